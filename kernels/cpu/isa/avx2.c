@@ -1,0 +1,49 @@
+// x86-64 with AVX2, FMA and F16C.
+#if defined(__x86_64__)
+#include <immintrin.h>
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+enum { LANES = 8, DOT_ROWS = 4, PANEL_TILES = 4 };
+#include "../ops/vector.h"
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE void store_halves(void* to, Floats values) { _mm_storeu_si128(to, _mm256_cvtps_ph(values, 0)); }
+INLINE void store_bytes(int8_t* to, Ints values) {
+  const __m256i all = (__m256i)values;
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(shorts, shorts));
+}
+
+// 4-bit sums are kept as two 16-bit halves. They may wrap on the way, but end within 32 * 8 * 127.
+INLINE int32_t span_offset(int32_t front, int32_t back) {
+  return (int32_t)((uint16_t)(-8 * front) | (uint32_t)(-8 * back) << 16);
+}
+INLINE Ints dot4(Ints sum, Ints nibbles, int32_t word) {
+  __m256i next = _mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)nibbles, _mm256_set1_epi32(word)));
+  __asm__("" : "+x"(next));  // or the compiler reorders the sums and spills them
+  return (Ints)next;
+}
+INLINE Ints finish4(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+
+// The code's sign moves to the activation: unsigned codes up to 255 would saturate the pair sums.
+INLINE Ints start8(int32_t offset) { return (void)offset, (Ints){0}; }
+INLINE Ints dot8(Ints sum, Ints codes, int32_t word) {
+  const __m256i with_sign = _mm256_sign_epi8(_mm256_set1_epi32(word), (__m256i)codes);
+  Ints next = sum + finish4((Ints)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)codes), with_sign));
+  __asm__("" : "+x"(next));
+  return next;
+}
+
+#define KERNELS avx2_kernels
+#include "../ops/all.h"
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

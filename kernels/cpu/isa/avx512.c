@@ -1,0 +1,39 @@
+// x86-64 with AVX-512 VNNI. Tests on other processors include an emulation of the intrinsics first.
+#if defined(__x86_64__)
+#ifndef AVX512_EMULATED
+#include <immintrin.h>
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512vl,avx512vnni,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512vl,avx512vnni,fma")
+#endif
+#endif
+
+enum { LANES = 16, DOT_ROWS = 8, PANEL_TILES = 16 };
+#include "../ops/vector.h"
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE void store_halves(void* to, Floats values) { _mm256_storeu_si256(to, _mm512_cvtps_ph(values, 0)); }
+INLINE void store_bytes(int8_t* to, Ints values) {
+  _mm_storeu_si128((__m128i*)to, _mm512_cvtsepi32_epi8((__m512i)values));
+}
+
+INLINE int32_t span_offset(int32_t front, int32_t back) { return -8 * (front + back); }
+INLINE Ints dot4(Ints sum, Ints nibbles, int32_t word) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)nibbles, _mm512_set1_epi32(word));
+}
+INLINE Ints finish4(Ints sum) { return sum; }
+
+// The instruction takes unsigned codes, so they gain 128: sixteen times what the offset takes away.
+INLINE Ints start8(int32_t offset) { return splat_int(16 * offset); }
+INLINE Ints dot8(Ints sum, Ints codes, int32_t word) { return dot4(sum, (Ints)((Bits)codes ^ 0x80808080u), word); }
+
+#define KERNELS avx512_kernels
+#include "../ops/all.h"
+#if defined(__clang__) && !defined(AVX512_EMULATED)
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,37 @@
+// aarch64 with the dot product extension: Cortex-A55 and A75 onwards, and every Jetson since Orin.
+#if defined(__aarch64__)
+#ifndef __clang__
+#pragma GCC target("arch=armv8.2-a+dotprod")
+#endif
+#include <arm_neon.h>
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
+#endif
+
+enum { LANES = 4, DOT_ROWS = 4, PANEL_TILES = 4 };
+#include "../ops/vector.h"
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return (Floats)vfmaq_f32(c, a, b); }
+INLINE Floats larger(Floats a, Floats b) { return (Floats)vmaxq_f32(a, b); }
+INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)vmaxq_s32(a, b); }
+INLINE Floats load_halves(const void* from) { return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+INLINE void store_halves(void* to, Floats values) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values))); }
+INLINE void store_bytes(int8_t* to, Ints values) {
+  const int16x4_t shorts = vmovn_s32(values);
+  *(Word*)to = vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);
+}
+
+INLINE int32_t span_offset(int32_t front, int32_t back) { return -8 * (front + back); }
+INLINE Ints dot4(Ints sum, Ints nibbles, int32_t word) {
+  return (Ints)vdotq_s32(sum, (int8x16_t)nibbles, (int8x16_t)vdupq_n_s32(word));
+}
+INLINE Ints finish4(Ints sum) { return sum; }
+INLINE Ints start8(int32_t offset) { return (void)offset, (Ints){0}; }
+INLINE Ints dot8(Ints sum, Ints codes, int32_t word) { return dot4(sum, codes, word); }
+
+#define KERNELS neon_kernels
+#include "../ops/all.h"
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

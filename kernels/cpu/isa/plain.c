@@ -1,0 +1,44 @@
+// Any little-endian processor: no intrinsics, only what the compiler makes of small vectors.
+enum { LANES = 4, DOT_ROWS = 1, PANEL_TILES = 2 };
+#include "../ops/vector.h"
+
+#define EACH_LANE for (int lane = 0; lane < LANES; ++lane)
+
+// Without the instruction, fmaf() is a hundred times slower. The last bits then differ from the other sets'.
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+#ifdef __FP_FAST_FMAF
+  EACH_LANE c[lane] = fmaf(a[lane], b[lane], c[lane]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+INLINE Ints pick(Ints mask, Ints yes, Ints no) { return (yes & mask) | (no & ~mask); }
+INLINE Floats larger(Floats a, Floats b) { return (Floats)pick(a > b, (Ints)a, (Ints)b); }
+INLINE Ints larger_ints(Ints a, Ints b) { return pick(a > b, a, b); }
+INLINE Floats load_halves(const void* from) {
+  Floats values = {0};
+  EACH_LANE values[lane] = half_to_float(((const uint16_t*)from)[lane]);
+  return values;
+}
+INLINE void store_halves(void* to, Floats values) { EACH_LANE((uint16_t*)to)[lane] = float_to_half(values[lane]); }
+INLINE void store_bytes(int8_t* to, Ints values) { EACH_LANE to[lane] = (int8_t)values[lane]; }
+
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t ShortBits __attribute__((vector_size(4 * LANES)));
+INLINE Shorts even_bytes(Ints words) { return (Shorts)((ShortBits)words << 8) >> 8; }
+INLINE Shorts odd_bytes(Ints words) { return (Shorts)words >> 8; }
+
+INLINE int32_t span_offset(int32_t front, int32_t back) { return -8 * (front + back); }
+INLINE Ints dot4(Ints sum, Ints nibbles, int32_t word) {
+  const Ints words = splat_int(word);
+  // Activations stop at 127, so two products fit in 16 bits even with 8-bit codes.
+  const Ints pairs = (Ints)(even_bytes(nibbles) * even_bytes(words) + odd_bytes(nibbles) * odd_bytes(words));
+  return sum + ((Ints)((Bits)pairs << 16) >> 16) + (pairs >> 16);
+}
+INLINE Ints finish4(Ints sum) { return sum; }
+INLINE Ints start8(int32_t offset) { return (void)offset, (Ints){0}; }
+INLINE Ints dot8(Ints sum, Ints codes, int32_t word) { return dot4(sum, codes, word); }
+
+#define KERNELS plain_kernels
+#include "../ops/all.h"

@@ -1,0 +1,12 @@
+// The threads and the instruction set that run a program.
+#pragma once
+#include "pool.h"
+#include "program.h"
+
+typedef struct {
+  const Kernels* kernels;
+  Pool* pool;
+  int threads;
+  float* scratch;  // for attention: [threads][scratch_floats]
+  size_t scratch_floats;
+} Machine;

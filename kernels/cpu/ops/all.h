@@ -1,0 +1,36 @@
+// Defines KERNELS from the primitives of the file in isa/ that includes this.
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+
+static int count_parts(const Op* op, const Step* step) {
+  switch (op->kind) {
+    case OP_LINEAR: return rows_for(op, step) ? tile_count(&op->matrix) : 0;
+    case OP_WRITE_KEYS: return op->keys.heads;
+    case OP_WRITE_VALUES: return op->values.heads;
+    default: return count_attention_parts(op, step);
+  }
+}
+
+static void run_part(const Op* op, const Step* step, int part, float* scratch) {
+  switch (op->kind) {
+    case OP_LINEAR: linear(op, part, rows_for(op, step)); break;
+    case OP_WRITE_KEYS: write_head(op, &op->keys, step, part); break;
+    case OP_WRITE_VALUES: write_head(op, &op->values, step, part); break;
+    default: attention(op, step, part, scratch);
+  }
+}
+
+// For measuring bandwidth. Which of the two ways is faster differs between processors.
+static uint32_t read_memory(const char* start, size_t bytes, int prefetch) {
+  Bits seen[PARTS] = {0};
+  for (const char* line = start; line < start + bytes; line += 64) {
+    if (prefetch) __builtin_prefetch(line + 4096, 0, 2);
+    UNROLL for (int p = 0; p < PARTS; ++p) seen[p] ^= ((const Bits*)line)[p];
+  }
+  uint32_t all = 0;
+  for (int lane = 0; lane < TILE; ++lane) all ^= seen[lane / LANES][lane % LANES];
+  return all;
+}
+
+const Kernels KERNELS = {run_row, count_parts, run_part, read_memory};

@@ -1,0 +1,175 @@
+// Cache writes and tree attention. A part is one cached head and up to MAX_QUERIES queries that read it together.
+// Sums run in position order, so a row's bits depend on its own path and not on the slots that hold it.
+#pragma once
+#include "panel.h"
+
+static void write_head(const Op* op, const CacheEntry* entry, const Step* step, int head) {
+  const size_t item_stride = item_step(entry);
+  for (int r = 0; r < step->row_count; ++r) {
+    const Row* row = &step->rows[r];
+    const float* from = row_of(op->a, r) + head * entry->head_size;
+    char* to = cache_slot(row->segment->cache, step->block_bytes, entry, head, row->slot);
+    for (int i = 0; i < entry->head_size; i += LANES, to += LANES * item_stride) {
+      uint16_t halves[LANES];
+      store_halves(halves, AT(from + i));
+      UNROLL for (int lane = 0; lane < LANES; ++lane) {
+        if (entry->item_bytes == 2) memcpy(to + lane * item_stride, halves + lane, 2);
+        else memcpy(to + lane * item_stride, from + i + lane, 4);
+      }
+    }
+  }
+}
+
+typedef struct {
+  const Op* op;
+  const Segment* segment;
+  size_t block_bytes;
+  int head, count;
+  int start, end;  // the slots that any of the queries may see; start is the first of a block
+  const Row* rows[MAX_QUERIES];
+  float* vectors;  // [count][head_size]: the queries, and later their results
+  float* scores;   // [count][stride], by slot - start, and later by position - start
+  size_t stride;
+} Queries;
+
+INLINE const char* slot_of(const Queries* q, const CacheEntry* entry, int slot) {
+  return cache_slot(q->segment->cache, q->block_bytes, entry, q->head, slot);
+}
+INLINE int first_visible(const Op* op, const Row* row) { return op->window ? max(0, row->position + 1 - op->window) : 0; }
+
+// The slots of the row's positions from in_order to its own.
+INLINE void trace_path(const Row* row, int* slots) {
+  const Segment* segment = row->segment;
+  for (int position = row->position, slot = row->slot; position >= row->in_order; --position) {
+    slots[position - row->in_order] = slot;
+    slot = segment->length + segment->parents[slot - segment->length];
+  }
+}
+
+static void score_keys(const Queries* q) {
+  const CacheEntry* keys = &q->op->keys;
+  for (int slot = q->start; slot < q->end; slot += CACHE_BLOCK) {
+    const char* block = slot_of(q, keys, slot);
+    const int is_last = slot + CACHE_BLOCK >= q->end;
+    const Panel panel = {
+        .a = q->vectors, .b = block, .out = q->scores + slot - q->start,
+        .a_stride = keys->head_size, .out_stride = q->stride,
+        .b_stride = TILE * keys->item_bytes, .tile_stride = (size_t)TILE * keys->head_size * keys->item_bytes,
+        .ahead = is_last ? slot_of(q, &q->op->values, q->start) - block : (ptrdiff_t)q->block_bytes,
+        .depth = keys->head_size, .tiles = (min(CACHE_BLOCK, q->end - slot) + TILE - 1) / TILE,
+        .item_bytes = keys->item_bytes, .starts_at_zero = 1,
+    };
+    multiply_panel(&panel, q->count);
+  }
+}
+
+// Turns one query's scores into weights in position order, and returns their sum.
+static float weigh(const Queries* q, int query, int* path) {
+  const Row* row = q->rows[query];
+  float* scores = q->scores + query * q->stride;
+  const int count = row->position + 1 - q->start, padded = round_up(count, TILE);
+  trace_path(row, path);
+  for (int position = max(row->in_order, q->start); position <= row->position; ++position)
+    scores[position - q->start] = scores[path[position - row->in_order] - q->start];
+  for (int i = 0; i < first_visible(q->op, row) - q->start; ++i) scores[i] = -INFINITY;
+  for (int i = count; i < padded; ++i) scores[i] = -INFINITY;
+  return sum_exponentials(scores, padded, largest_of(scores, padded), scores);
+}
+
+// The positions that a panel of queries all find in the slots of the same number.
+INLINE int shared_end(const Queries* q, int first_query) {
+  int end = q->end;
+  for (int i = first_query; i < min(first_query + PANEL_ROWS, q->count); ++i) end = min(end, q->rows[i]->in_order);
+  return max(end, q->start);
+}
+
+static void sum_shared_values(const Queries* q) {
+  const CacheEntry* values = &q->op->values;
+  for (int slot = q->start; slot < q->end; slot += CACHE_BLOCK) {
+    const char* block = slot_of(q, values, slot);
+    const char* next_head = slot_of(q, &q->op->keys, q->start) + head_bytes(&q->op->keys);
+    for (int query = 0; query < q->count; query += PANEL_ROWS) {
+      const Panel panel = {
+          .a = q->scores + query * q->stride + slot - q->start, .b = block,
+          .out = q->vectors + query * values->head_size, .a_stride = q->stride, .out_stride = values->head_size,
+          .b_stride = (size_t)values->head_size * values->item_bytes, .tile_stride = TILE * values->item_bytes,
+          .ahead = slot + CACHE_BLOCK >= q->end ? next_head - block : (ptrdiff_t)q->block_bytes,
+          .depth = min(CACHE_BLOCK, shared_end(q, query) - slot), .tiles = values->head_size / TILE,
+          .item_bytes = values->item_bytes,
+      };
+      if (panel.depth > 0) multiply_panel(&panel, min(PANEL_ROWS, q->count - query));
+    }
+  }
+}
+
+static void sum_own_values(const Queries* q, int query, int* path) {
+  const CacheEntry* values = &q->op->values;
+  const Row* row = q->rows[query];
+  float* out = q->vectors + query * values->head_size;
+  trace_path(row, path);
+  for (int position = shared_end(q, query - query % PANEL_ROWS); position <= row->position; ++position) {
+    const char* value = slot_of(q, values, position < row->in_order ? position : path[position - row->in_order]);
+    const Floats weight = splat(q->scores[query * q->stride + position - q->start]);
+    for (int v = 0; v < values->head_size / LANES; ++v)
+      AT(out + v * LANES) = fused(weight, load_items(value, v, values->item_bytes), AT(out + v * LANES));
+  }
+}
+
+// A segment's queries for one cached head are numbered row * group + member. These start at `first`.
+static void attend(Queries* q, const Step* step, int first_row, int first, float* scratch) {
+  const Op* op = q->op;
+  const int size = op->piece, group = op->width / size / op->keys.heads;
+  float *outputs[MAX_QUERIES], totals[MAX_QUERIES];
+  q->vectors = scratch;
+  q->start = INT32_MAX;
+  for (int i = 0; i < q->count; ++i) {
+    const int r = first_row + (first + i) / group, column = (q->head * group + (first + i) % group) * size;
+    q->rows[i] = &step->rows[r];
+    q->start = min(q->start, first_visible(op, q->rows[i]) / CACHE_BLOCK * CACHE_BLOCK);
+    q->end = q->rows[i]->slot + 1;
+    outputs[i] = row_of(op->out, r) + column;
+    for (int d = 0; d < size; d += LANES) AT(q->vectors + i * size + d) = AT(row_of(op->a, r) + column + d) * op->factor;
+  }
+  q->scores = scratch + q->count * size;
+  q->stride = round_up(q->end - q->start, TILE);
+  int* path = (int*)(q->scores + q->count * q->stride);
+  score_keys(q);
+  for (int i = 0; i < q->count; ++i) totals[i] = weigh(q, i, path);
+  memset(q->vectors, 0, sizeof(float) * q->count * size);
+  sum_shared_values(q);
+  for (int i = 0; i < q->count; ++i) {
+    sum_own_values(q, i, path);
+    for (int d = 0; d < size; d += LANES) AT(outputs[i] + d) = AT(q->vectors + i * size + d) / totals[i];
+  }
+}
+
+// As many as possible, but few enough to leave work for every thread.
+INLINE int queries_per_part(const Op* op, const Step* step) {
+  return min(MAX_QUERIES, (step->row_count * (op->width / op->piece) - 1) / step->threads + 1);
+}
+INLINE int queries_per_head(const Op* op, const Segment* segment) {
+  return segment->rows * (op->width / op->piece / op->keys.heads);
+}
+
+static int count_attention_parts(const Op* op, const Step* step) {
+  int parts = 0;
+  for (int s = 0; s < step->segment_count; ++s)
+    parts += (queries_per_head(op, &step->segments[s]) - 1) / queries_per_part(op, step) + 1;
+  return parts * op->keys.heads;
+}
+
+static void attention(const Op* op, const Step* step, int part, float* scratch) {
+  const int each = queries_per_part(op, step);
+  int first_row = 0;
+  for (const Segment* segment = step->segments;; first_row += segment++->rows) {
+    const int total = queries_per_head(op, segment), per_head = (total - 1) / each + 1;
+    if (part < per_head * op->keys.heads) {
+      const int first = part % per_head * each;
+      Queries queries = {.op = op, .segment = segment, .block_bytes = step->block_bytes,
+                         .head = part / per_head, .count = min(each, total - first)};
+      attend(&queries, step, first_row, first, scratch);
+      return;
+    }
+    part -= per_head * op->keys.heads;
+  }
+}

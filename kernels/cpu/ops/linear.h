@@ -1,0 +1,98 @@
+// One tile of a matrix times all rows. The tile comes from memory once, and the next is fetched meanwhile.
+#pragma once
+#include "panel.h"
+
+typedef struct {
+  const char *scales, *codes;
+  const char* inputs;
+  float* out;
+  size_t input_stride, out_stride;  // bytes, floats
+  int spans, spans_per_scale_log2;
+  const char* ahead;  // this pass's share of the next tile,
+  int ahead_step;     // and the bytes of it to fetch with each span
+} Pass;
+
+// Integer sums are exact, and each span's is added to the output in order: bits do not depend on `rows`.
+INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, const int span) {
+  const char *inputs = pass->inputs, *ahead = pass->ahead;
+  const Ints* codes = (const Ints*)pass->codes;
+  const size_t stride = pass->input_stride;
+  Floats totals[DOT_ROWS][PARTS];
+  UNROLL for (int r = 0; r < rows; ++r)
+    UNROLL for (int p = 0; p < PARTS; ++p) totals[r][p] = (Floats){0};
+  for (int s = 0; s < pass->spans; ++s, inputs += span + sizeof(SpanEnd), ahead += pass->ahead_step) {
+    for (int line = 0; line < pass->ahead_step; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+    Ints sums[DOT_ROWS][PARTS];
+    UNROLL for (int r = 0; r < rows; ++r) {
+      const int32_t offset = ((const SpanEnd*)(inputs + r * stride + span))->offset;
+      UNROLL for (int p = 0; p < PARTS; ++p) sums[r][p] = bits == 4 ? splat_int(offset) : start8(offset);
+    }
+    UNROLL for (int word = 0; word < span / 4; ++word) {
+      Ints weights[PARTS];
+      UNROLL for (int p = 0; p < PARTS; ++p)
+        weights[p] = bits == 8 ? codes[word * PARTS + p]
+                               : (Ints)((Bits)codes[word / 2 * PARTS + p] >> word % 2 * 4 & 0x0f0f0f0f);
+      UNROLL for (int r = 0; r < rows; ++r) {
+        const int32_t four = ((const Word*)(inputs + r * stride))[word];
+        UNROLL for (int p = 0; p < PARTS; ++p)
+          sums[r][p] = bits == 4 ? dot4(sums[r][p], weights[p], four) : dot8(sums[r][p], weights[p], four);
+      }
+    }
+    codes += span * bits / 32 * PARTS;
+    const char* scales = pass->scales + (s >> pass->spans_per_scale_log2) * TILE * 2;
+    UNROLL for (int p = 0; p < PARTS; ++p) {
+      const Floats scale = load_items(scales, p, 2);
+      UNROLL for (int r = 0; r < rows; ++r) {
+        const Floats sum = __builtin_convertvector(bits == 4 ? finish4(sums[r][p]) : sums[r][p], Floats);
+        totals[r][p] = fused(sum, scale * ((const SpanEnd*)(inputs + r * stride + span))->scale, totals[r][p]);
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < rows; ++r)
+    UNROLL for (int p = 0; p < PARTS; ++p) AT(pass->out + r * pass->out_stride + p * LANES) = totals[r][p];
+}
+
+static void run_pass(const Pass* pass, int rows, int bits, int span) {
+  UNROLL for (int count = 1; count <= DOT_ROWS; ++count) {  // one copy of the loops for each count
+    if (count != rows) continue;
+    if (bits == 4 && span == 32) multiply_pass(pass, count, 4, 32);
+    else if (bits == 4) multiply_pass(pass, count, 4, 64);
+    else if (span == 32) multiply_pass(pass, count, 8, 32);
+    else multiply_pass(pass, count, 8, 64);
+  }
+}
+
+static void quantized_tile(const Op* op, const char* tile, float* out, int rows) {
+  const Matrix* matrix = &op->matrix;
+  const int spans = matrix->inputs / op->piece, passes = (rows + DOT_ROWS - 1) / DOT_ROWS;
+  Pass pass = {
+      .scales = tile, .codes = tile + scale_bytes(matrix), .inputs = op->a.data, .out = out,
+      .input_stride = op->a.stride, .out_stride = op->out.stride / 4,
+      .spans = spans, .spans_per_scale_log2 = __builtin_ctz(matrix->group / op->piece),
+      .ahead = tile + tile_bytes(matrix), .ahead_step = (tile_bytes(matrix) - 1) / (spans * passes) + 1,
+  };
+  for (int left = passes; left; --left) {
+    const int count = (rows + left - 1) / left;
+    run_pass(&pass, count, matrix->bits, op->piece);
+    rows -= count;
+    pass.inputs += count * pass.input_stride;
+    pass.out += count * pass.out_stride;
+    pass.ahead += spans * pass.ahead_step;
+  }
+}
+
+static void linear(const Op* op, int tile_index, int rows) {
+  const Matrix* matrix = &op->matrix;
+  const char* tile = matrix->data + tile_index * tile_bytes(matrix);
+  float* out = row_of(op->out, 0) + tile_index * TILE;
+  if (matrix->bits <= 8) {
+    quantized_tile(op, tile, out, rows);
+    return;
+  }
+  const Panel panel = {
+      .a = row_of(op->a, 0), .b = tile, .out = out, .a_stride = op->a.stride / 4, .out_stride = op->out.stride / 4,
+      .b_stride = TILE * matrix->bits / 8, .ahead = 4096, .depth = matrix->inputs, .tiles = 1,
+      .item_bytes = matrix->bits / 8, .starts_at_zero = 1,
+  };
+  multiply_panel(&panel, rows);
+}

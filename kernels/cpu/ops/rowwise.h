@@ -1,0 +1,115 @@
+// Operations on one row. Rows are padded to a multiple of TILE floats.
+#pragma once
+#include "arithmetic.h"
+
+static float weight_at(const Matrix* matrix, int output, int input) {
+  const char* tile = matrix->data + output / TILE * tile_bytes(matrix);
+  const int lane = output % TILE;
+  if (matrix->bits == 32) return ((const float*)tile)[input * TILE + lane];
+  if (matrix->bits == 16) return half_to_float(((const uint16_t*)tile)[input * TILE + lane]);
+  const int8_t byte = tile[scale_bytes(matrix) + (input * matrix->bits / 32 * TILE + lane) * 4 + input % 4];
+  const int code = matrix->bits == 8 ? byte : ((uint8_t)byte >> (input & 4) & 15) - 8;
+  return code * half_to_float(((const uint16_t*)tile)[input / matrix->group * TILE + lane]);
+}
+
+static void norm(const Op* op, const float* x, const float* weight, float* out) {
+  for (int start = 0; start < op->width; start += op->piece, x += op->piece, out += op->piece) {
+    Floats squares[PARTS] = {0};
+    for (int i = 0; i < op->piece; i += TILE)
+      UNROLL for (int p = 0; p < PARTS; ++p) squares[p] = fused(AT(x + i + p * LANES), AT(x + i + p * LANES), squares[p]);
+    const float total = total_of(squares);
+    // An overflow must not pass for a row of zeros.
+    const float scale = isinf(total) ? NAN : 1.0f / sqrtf(total / op->piece + op->factor);
+    for (int i = 0; i < op->piece; i += LANES) AT(out + i) = AT(x + i) * scale * AT(weight + i);
+  }
+}
+
+INLINE Floats silu(Floats x) {
+  const Floats small = exponential((Floats)((Bits)x | 0x80000000u));  // e^-|x|
+  const Ints negative = x < 0.0f;
+  return x * (Floats)(((Ints)small & negative) | ((Ints)splat(1.0f) & ~negative)) / (1.0f + small);
+}
+
+// Cosines, and then sines. Rounding from double hides the differences between maths libraries.
+static void angles(const Op* op, int position, const float* frequencies, float* out) {
+  for (int i = 0; i < op->width / 2; ++i) {
+    const float angle = (float)position * frequencies[i];
+    out[i] = (float)cos(angle);
+    out[i + op->width / 2] = (float)sin(angle);
+  }
+}
+
+static void rotary(const Op* op, const float* restrict x, const float* restrict table, float* restrict out) {
+  const int half = op->piece / 2;
+  for (int start = 0; start < op->width; start += op->piece, x += op->piece, out += op->piece)
+    for (int i = 0; i < half; ++i) {
+      out[i] = x[i] * table[i] - x[i + half] * table[i + half];
+      out[i + half] = x[i + half] * table[i] + x[i] * table[i + half];
+    }
+}
+
+INLINE void quantize_span(const float* x, int8_t* out, const int span) {
+  // Magnitudes are compared as integers, where NaN is the largest and so reaches the scale.
+  Ints peaks = {0}, sums = {0};
+  UNROLL for (int i = 0; i < span; i += LANES) peaks = larger_ints(peaks, (Ints)AT(x + i) & 0x7fffffff);
+  int32_t peak_bits = 0, front = 0, back = 0;
+  UNROLL for (int lane = 0; lane < LANES; ++lane) peak_bits = max(peak_bits, peaks[lane]);
+  float peak;
+  memcpy(&peak, &peak_bits, 4);
+  const int usable = peak > 1e-30f && isfinite(peak);
+  const float inverse = usable ? 127.0f / peak : 0.0f;
+  UNROLL for (int i = 0; i < span; i += LANES) {
+    const Ints codes = (Ints)((Bits)(AT(x + i) * inverse + ROUNDER) - (Bits)splat(ROUNDER)) & -usable;
+    store_bytes(out + i, codes);
+    sums += codes;
+  }
+  UNROLL for (int lane = 0; lane < LANES; lane += 4) {
+    front += sums[lane] + sums[lane + 1];
+    back += sums[lane + 2] + sums[lane + 3];
+  }
+  *(SpanEnd*)(out + span) = (SpanEnd){peak / 127.0f, span_offset(front, back)};
+}
+
+static void quantize(const Op* op, const float* x, int8_t* out) {
+  for (int i = 0; i < op->width; i += op->piece, out += op->piece + sizeof(SpanEnd)) {
+    if (op->piece == 32) quantize_span(x + i, out, 32);
+    else quantize_span(x + i, out, 64);
+  }
+}
+
+// The best tokens, lowest id first among equals, and their probabilities: NaN if a logit is NaN or +inf.
+static void rank(const Op* op, float* logits, int32_t* tokens, float* chances) {
+  const int padded = round_up(op->width, TILE);
+  for (int i = op->width; i < padded; ++i) logits[i] = -INFINITY;
+  for (int k = 0; k < CANDIDATES; ++k) tokens[k] = 0, chances[k] = -INFINITY;
+  for (int start = 0; start < padded; start += 4 * TILE) {
+    const int count = min(4 * TILE, padded - start);
+    if (!(largest_of(logits + start, count) > chances[CANDIDATES - 1])) continue;
+    for (int token = start; token < start + count; ++token) {
+      int k = CANDIDATES - 1;
+      if (!(logits[token] > chances[k])) continue;
+      for (; k && logits[token] > chances[k - 1]; --k) tokens[k] = tokens[k - 1], chances[k] = chances[k - 1];
+      tokens[k] = token, chances[k] = logits[token];
+    }
+  }
+  const float largest = chances[0], total = sum_exponentials(logits, padded, largest, NULL);
+  for (int k = 0; k < CANDIDATES; ++k) chances[k] = expf(chances[k] - largest) / total;
+}
+
+static void run_row(const Op* op, const Step* step, int row) {
+  float* out = row_of(op->out, row);
+  float* a = row_of(op->a, op->kind == OP_GATHER_ROWS ? step->selected[row] : row);
+  float* b = row_of(op->b, row);
+  switch (op->kind) {
+    case OP_EMBED: for (int i = 0; i < op->width; ++i) out[i] = weight_at(&op->matrix, step->rows[row].token, i); break;
+    case OP_NORM: norm(op, a, b, out); break;
+    case OP_SILU: for (int i = 0; i < op->width; i += LANES) AT(out + i) = silu(AT(a + i)); break;
+    case OP_MULTIPLY: for (int i = 0; i < op->width; i += LANES) AT(out + i) = AT(a + i) * AT(b + i); break;
+    case OP_ADD: for (int i = 0; i < op->width; i += LANES) AT(out + i) = AT(a + i) + AT(b + i); break;
+    case OP_GATHER_ROWS: memcpy(out, a, sizeof(float) * op->width); break;
+    case OP_ANGLES: angles(op, step->rows[row].position, a, out); break;
+    case OP_ROTARY: rotary(op, a, b, out); break;
+    case OP_QUANTIZE: quantize(op, a, (int8_t*)out); break;
+    case OP_RANK: rank(op, a, (int32_t*)out, b); break;
+  }
+}

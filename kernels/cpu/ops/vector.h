@@ -1,0 +1,34 @@
+// The vector types, and what each file in isa/ must supply. It sets these before including this file:
+//   LANES        32-bit lanes in a register
+//   DOT_ROWS     rows that share one pass over a tile of quantized weights
+//   PANEL_TILES  tiles of float sums that fit in the registers
+#pragma once
+#include "../half.h"
+#include "../program.h"
+
+enum { PARTS = TILE / LANES };  // registers in a tile
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Word __attribute__((may_alias));  // four activations
+
+#define UNROLL _Pragma("GCC unroll 16")
+#define AT(pointer) (*(Floats*)(pointer))
+
+INLINE Floats splat(float value) { return value - (Floats){0}; }
+INLINE Ints splat_int(int32_t value) { return value + (Ints){0}; }
+
+INLINE Floats fused(Floats a, Floats b, Floats c);  // a * b + c
+INLINE Floats larger(Floats a, Floats b);           // NaN if b is
+INLINE Ints larger_ints(Ints a, Ints b);
+INLINE Floats load_halves(const void* from);
+INLINE void store_halves(void* to, Floats values);
+INLINE void store_bytes(int8_t* to, Ints values);
+
+// A span's dot product starts from its offset, which takes the 8 away from each 4-bit code.
+// `front` sums the activations in bytes 0 and 1 of the span's words, and `back` those in bytes 2 and 3.
+INLINE int32_t span_offset(int32_t front, int32_t back);
+INLINE Ints dot4(Ints sum, Ints nibbles, int32_t word);
+INLINE Ints finish4(Ints sum);
+INLINE Ints start8(int32_t offset);
+INLINE Ints dot8(Ints sum, Ints codes, int32_t word);

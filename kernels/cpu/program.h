@@ -1,0 +1,101 @@
+// A lowered graph and one step's inputs. runtimes/backends/cpu/library.py mirrors these structures.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
+
+enum {
+  TILE = 16,          // output features, or cached keys, that are stored side by side
+  CACHE_BLOCK = 64,   // slots of all layers that are stored together, so that a cache grows at its end
+  MAX_ROWS = 64,      // rows in one step
+  MAX_QUERIES = 64,   // queries that share one pass over a cached head
+  MAX_HEAD_SIZE = 256,
+  CANDIDATES = 8,     // best tokens reported for each row of logits
+};
+
+typedef enum {
+  OP_EMBED, OP_NORM, OP_SILU, OP_MULTIPLY, OP_ADD, OP_GATHER_ROWS, OP_ANGLES, OP_ROTARY, OP_QUANTIZE, OP_RANK,
+  OP_LINEAR, OP_WRITE_KEYS, OP_WRITE_VALUES, OP_ATTENTION,
+} OpKind;
+
+// Operations before OP_LINEAR are shared out by row. The others are cut into parts that each cover all rows.
+INLINE int works_by_row(int kind) { return kind < OP_LINEAR; }
+
+// Rows of `stride` bytes. A constant has stride 0.
+typedef struct { char* data; int64_t stride; } Tensor;
+INLINE float* row_of(Tensor tensor, int row) { return (float*)(tensor.data + row * tensor.stride); }
+
+// Tiles of TILE output features. With 16 or 32 bits a tile is [inputs][TILE] floats. With 4 or 8 it is
+// [groups][TILE] fp16 scales, padded to a cache line, and then [words][TILE] 32-bit words of codes.
+// An 8-bit word holds four signed codes. A 4-bit word holds inputs 0-3 in its low nibbles and 4-7 in its high ones.
+typedef struct { char* data; int32_t outputs, inputs, bits, group; } Matrix;
+
+INLINE size_t scale_bytes(const Matrix* m) {
+  return m->bits > 8 ? 0 : ((size_t)(m->inputs / m->group) * TILE * 2 + 63) / 64 * 64;
+}
+INLINE size_t tile_bytes(const Matrix* m) { return scale_bytes(m) + (size_t)m->inputs * TILE * m->bits / 8; }
+INLINE int tile_count(const Matrix* m) { return (m->outputs + TILE - 1) / TILE; }
+
+// A quantized row is a series of spans: 32 or 64 signed bytes, and then this.
+typedef struct { float scale; int32_t offset; } SpanEnd;
+
+// One layer's keys or values within each block of a cache. A head's keys are
+// [CACHE_BLOCK / TILE][head_size][TILE], and its values are [CACHE_BLOCK][head_size].
+typedef struct { int64_t offset; int32_t heads, head_size, item_bytes, is_keys; } CacheEntry;
+
+INLINE size_t head_bytes(const CacheEntry* e) { return (size_t)CACHE_BLOCK * e->head_size * e->item_bytes; }
+INLINE size_t item_step(const CacheEntry* e) { return (size_t)(e->is_keys ? TILE : 1) * e->item_bytes; }
+INLINE char* cache_slot(char* cache, size_t block_bytes, const CacheEntry* e, int head, int slot) {
+  const size_t at = slot % CACHE_BLOCK;
+  const size_t item = e->is_keys ? at / TILE * TILE * e->head_size + at % TILE : at * e->head_size;
+  return cache + slot / CACHE_BLOCK * block_bytes + e->offset + head * head_bytes(e) + item * e->item_bytes;
+}
+
+typedef struct {
+  int32_t kind;
+  int32_t starts_stage;  // every earlier operation must have finished
+  int32_t on_selected;   // runs on the rows that need logits, not on all rows
+  int32_t width;         // floats in a row
+  int32_t piece;         // floats in a head, a normalised run or a quantized span
+  int32_t window;        // positions that a query sees, or 0 for all
+  float factor;          // a norm's epsilon, or attention's scale
+  Tensor out, a, b;
+  Matrix matrix;
+  CacheEntry keys, values;
+} Op;
+
+typedef struct {
+  char* cache;
+  const int32_t* tokens;    // [rows]
+  const int32_t* parents;   // [earlier + rows], indices of provisional rows; -1 is the kept text
+  const int32_t* selected;  // [selected_count], indices of this segment's rows
+  int32_t length;           // kept tokens
+  int32_t earlier;          // provisional rows from earlier steps
+  int32_t rows, selected_count;
+} Segment;
+
+typedef struct {
+  const Segment* segment;
+  int32_t token, slot, position;
+  int32_t in_order;  // positions below this lie in the slot of the same number
+} Row;
+
+typedef struct {
+  const Segment* segments;
+  int32_t segment_count, row_count, selected_count, threads;
+  size_t block_bytes;
+  Row rows[MAX_ROWS];
+  int32_t selected[MAX_ROWS];
+} Step;
+
+INLINE int rows_for(const Op* op, const Step* step) { return op->on_selected ? step->selected_count : step->row_count; }
+
+// The operations, compiled once for each instruction set.
+typedef struct {
+  void (*run_row)(const Op*, const Step*, int row);
+  int (*count_parts)(const Op*, const Step*);
+  void (*run_part)(const Op*, const Step*, int part, float* scratch);
+  uint32_t (*read_memory)(const char* start, size_t bytes, int prefetch);
+} Kernels;

@@ -1,0 +1,89 @@
+// Runs a program over the rows of one step, stage by stage, and keeps the accepted path afterwards.
+#include <string.h>
+
+#include "machine.h"
+
+typedef struct { const Machine* machine; const Step* step; const Op *first, *end; } Stage;
+
+static void run_row_of_stage(void* context, int row, int thread) {
+  const Stage* stage = context;
+  (void)thread;
+  for (const Op* op = stage->first; op < stage->end; ++op) stage->machine->kernels->run_row(op, stage->step, row);
+}
+
+static void run_part_of_stage(void* context, int part, int thread) {
+  const Stage* stage = context;
+  const Machine* machine = stage->machine;
+  const Op* op = stage->first;
+  for (int parts; part >= (parts = machine->kernels->count_parts(op, stage->step)); ++op) part -= parts;
+  machine->kernels->run_part(op, stage->step, part, machine->scratch + thread * machine->scratch_floats);
+}
+
+static void run_stage(Stage stage) {
+  const Machine* machine = stage.machine;
+  if (works_by_row(stage.first->kind)) {
+    pool_run(machine->pool, rows_for(stage.first, stage.step), run_row_of_stage, &stage);
+    return;
+  }
+  int parts = 0;
+  for (const Op* op = stage.first; op < stage.end; ++op) parts += machine->kernels->count_parts(op, stage.step);
+  pool_run(machine->pool, parts, run_part_of_stage, &stage);
+}
+
+static Row describe_row(const Segment* segment, int index) {
+  const int node = segment->earlier + index;
+  int depth = 0, in_order = 0;
+  for (int above = segment->parents[node]; above >= 0; above = segment->parents[above]) ++depth;
+  // Parents precede children, so an ancestor whose index is its depth has only such ancestors itself.
+  for (int at = node, level = depth; at >= 0 && !in_order; at = segment->parents[at], --level)
+    if (at == level) in_order = level + 1;
+  return (Row){segment, segment->tokens[index], segment->length + node, segment->length + depth,
+               segment->length + in_order};
+}
+
+// The caller has checked the tokens, the parents and the room in each cache, and gives at most MAX_ROWS rows.
+EXPORT void edgekit_step(Machine* machine, const Op* ops, int op_count, const Segment* segments, int segment_count,
+                         size_t block_bytes) {
+  Step step = {.segments = segments, .segment_count = segment_count, .threads = machine->threads,
+               .block_bytes = block_bytes};
+  for (const Segment* segment = segments; segment < segments + segment_count; ++segment) {
+    for (int i = 0; i < segment->selected_count; ++i)
+      step.selected[step.selected_count++] = step.row_count + segment->selected[i];
+    for (int i = 0; i < segment->rows; ++i) step.rows[step.row_count++] = describe_row(segment, i);
+  }
+  for (int first = 0, end = 1; end <= op_count; ++end) {
+    if (end < op_count && !ops[end].starts_stage) continue;
+    run_stage((Stage){machine, &step, ops + first, ops + end});
+    first = end;
+  }
+}
+
+typedef struct {
+  char* cache;
+  size_t block_bytes;
+  const CacheEntry* entries;
+  const int32_t* path;
+  int length, count;
+} Keeping;
+
+static void keep_in_entry(void* context, int index, int thread) {
+  const Keeping* k = context;
+  const CacheEntry* entry = &k->entries[index];
+  const size_t stride = item_step(entry), end = entry->head_size * stride;
+  (void)thread;
+  for (int head = 0; head < entry->heads; ++head)
+    for (int i = 0; i < k->count; ++i) {  // path[i] >= i, so nothing is overwritten before it has moved
+      if (k->path[i] == i) continue;
+      const char* from = cache_slot(k->cache, k->block_bytes, entry, head, k->length + k->path[i]);
+      char* to = cache_slot(k->cache, k->block_bytes, entry, head, k->length + i);
+      if (!entry->is_keys) memcpy(to, from, end);
+      else if (entry->item_bytes == 2) for (size_t at = 0; at < end; at += stride) memcpy(to + at, from + at, 2);
+      else for (size_t at = 0; at < end; at += stride) memcpy(to + at, from + at, 4);
+    }
+}
+
+// Moves the provisional rows in `path` to the slots that follow the `length` kept ones.
+EXPORT void edgekit_keep(Machine* machine, const CacheEntry* entries, int entry_count, size_t block_bytes, char* cache,
+                         int length, const int32_t* path, int count) {
+  pool_run(machine->pool, entry_count, keep_in_entry, &(Keeping){cache, block_bytes, entries, path, length, count});
+}

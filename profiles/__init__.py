@@ -1,0 +1,1 @@
+"""What is known about the device: detected facts and saved measurements."""

@@ -1,0 +1,33 @@
+"""The cache folder. All that it holds can be rebuilt, so a record that cannot be saved is only logged."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import uuid
+from pathlib import Path
+
+import platformdirs
+
+log = logging.getLogger("edgekit")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("EDGEKIT_CACHE") or platformdirs.user_cache_dir("edgekit")).expanduser()
+
+
+def fingerprint(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:20]
+
+
+def save_record(path: Path, text: str) -> None:
+    """Replaces the file in one step, since other processes may be reading or writing it."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        log.warning("Cannot write to %s (%s). Set EDGEKIT_CACHE to a writable folder.", path.parent, error.strerror)
+        with contextlib.suppress(OSError):
+            partial.unlink()

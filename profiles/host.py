@@ -1,0 +1,75 @@
+"""The processor and memory that this process may use, within its affinity and its container's limits."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def processor_name(root: Path = ROOT) -> str:
+    facts = _read_fields(root / "proc/cpuinfo")
+    board = _read(root / "proc/device-tree/model").rstrip("\0")
+    name = board or facts.get("model name") or platform.machine()
+    # Virtual machines give many generations one name.
+    return f"{name} (family {facts['cpu family']}, model {facts.get('model')})" if "cpu family" in facts else name
+
+
+def default_threads(root: Path = ROOT) -> int:
+    """One thread for each physical core in the affinity mask, and no more than the CPU quota pays for."""
+    cpus = root / "sys/devices/system/cpu"
+    cores = {_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)}
+    return max(1, math.floor(min([len(cores), *_cpu_quotas(root)])))
+
+
+def available_memory(root: Path = ROOT) -> int | None:
+    """Bytes that can be had without swapping, or None if the system does not say."""
+    amounts = list(_container_memory(root))
+    if available := _read_fields(root / "proc/meminfo").get("MemAvailable"):
+        amounts.append(int(available.split()[0]) * 1024)
+    return min(amounts, default=None)
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held, mapped files included."""
+    return int(_read_fields(ROOT / "proc/self/status").get("VmHWM", "0").split()[0]) * 1024
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for group in _control_groups(root, "cpu"):
+        words = _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        quota, _, period = words.partition(" ")
+        if quota.isdigit() and period.isdigit():
+            yield int(quota) / int(period)
+
+
+def _container_memory(root: Path) -> Iterator[int]:
+    for group in _control_groups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            # Cached files are given back under pressure, so only anonymous memory counts as used.
+            usage = _read_fields(group / "memory.stat", separator=" ")
+            yield max(0, int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0))
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and those above it, in either version of the interface."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _read_fields(path: Path, separator: str = ":") -> dict[str, str]:
+    pairs = (line.partition(separator) for line in _read(path).splitlines())
+    return {name.strip(): value.strip() for name, _, value in pairs}

@@ -1,0 +1,74 @@
+"""Measured step times for one bundle on one backend and device, and their saved form."""
+
+import json
+import logging
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from edgekit.profiles.cache import cache_folder, save_record
+
+FORMAT_VERSION = 1
+
+log = logging.getLogger("edgekit")
+
+
+@dataclass(frozen=True)
+class Profile:
+    device: str
+    backend: str
+    kernels: str
+    threads: int
+    bundle: str
+    bytes_per_second: float
+    tree_sizes: list[int]
+    seconds: list[float]
+    """A step's time for each tree size, with an empty cache."""
+    context: int
+    seconds_at_context: list[float]
+    """The same with `context` tokens cached."""
+
+    def __post_init__(self) -> None:
+        figures = [self.bytes_per_second, self.context, self.threads, *self.seconds, *self.seconds_at_context]
+        if not all(math.isfinite(figure) and figure > 0 for figure in figures):
+            raise ValueError("its figures must be positive")
+        if self.tree_sizes[:1] != [1] or self.tree_sizes != sorted({int(size) for size in self.tree_sizes}):
+            raise ValueError("its tree sizes must rise from 1")
+        if not len(self.tree_sizes) == len(self.seconds) == len(self.seconds_at_context):
+            raise ValueError("it needs two times for each tree size")
+
+    def step_seconds(self, context: int) -> list[float]:
+        """The predicted time for trees of 1, 2, 3... nodes. Attention's cost is linear in the context."""
+        empty = np.array(self.seconds)
+        growth = np.maximum(np.array(self.seconds_at_context) - empty, 0)
+        sizes = np.arange(1, self.tree_sizes[-1] + 1)
+        return [float(time) for time in np.interp(sizes, self.tree_sizes, empty + growth * context / self.context)]
+
+
+def save_profile(key: str, profile: Profile) -> None:
+    save_record(_path(key), json.dumps({"format_version": FORMAT_VERSION, **asdict(profile)}, indent=1))
+
+
+def load_profile(key: str) -> Profile | None:
+    path = _path(key)
+    try:
+        fields = json.loads(path.read_text(encoding="utf-8"))
+        if fields.pop("format_version") != FORMAT_VERSION:
+            raise ValueError("it is of another format version")
+        return Profile(**fields)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        log.warning("Ignoring the profile %s: %s", path, error)
+        return None
+
+
+def saved_profiles() -> list[Profile]:
+    keys = sorted(path.stem for path in _path("any").parent.glob("*.json"))
+    return [profile for key in keys if (profile := load_profile(key))]
+
+
+def _path(key: str) -> Path:
+    return cache_folder() / "profiles" / f"{key}.json"

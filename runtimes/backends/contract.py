@@ -1,0 +1,162 @@
+"""What every backend offers, and the bookkeeping that they share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from edgekit.errors import InputError
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import Graph
+from edgekit.runtimes.bundle.weights import Array
+
+CANDIDATES = 8
+
+
+@dataclass(frozen=True)
+class BackendOptions:
+    context: int
+    threads: int
+    spill_folder: Path | None = None
+    """Where to keep repacked weights in a file, in place of memory of their own."""
+
+
+class Snapshot(NamedTuple):
+    tokens: list[int]
+    cache: list[Array]
+    """In the backend's own layout."""
+
+
+class Sequence(ABC):
+    """One text's cache: kept tokens, and after them provisional rows that form a tree."""
+
+    def __init__(self, graph: Graph, capacity: int) -> None:
+        self.graph = graph
+        self.capacity = capacity
+        self.tokens: list[int] = []
+        self.provisional: list[int] = []
+        self.parents: list[int] = []
+
+    def keep(self, path: list[int]) -> None:
+        """Keeps these provisional rows, each the child of the one before, and drops the others."""
+        if [self.parents[row] for row in path] != [-1, *path][:-1]:
+            raise ValueError(f"rows {path} are not a path from the kept text")
+        if path and path[-1] != len(path) - 1:
+            self._move(path)
+        self.tokens += [self.provisional[row] for row in path]
+        self.provisional, self.parents = [], []
+
+    def truncate(self, length: int) -> None:
+        del self.tokens[length:]
+        self.provisional, self.parents = [], []
+
+    def save(self) -> Snapshot:
+        return Snapshot(list(self.tokens), [part.copy() for part in self._memory_of(len(self.tokens))])
+
+    def load(self, snapshot: Snapshot) -> None:
+        """Becomes a copy of the sequence that was saved, which ran the same graph on the same backend."""
+        self._check_room(len(snapshot.tokens))
+        self.truncate(0)
+        for part, saved in zip(self._memory_of(len(snapshot.tokens)), snapshot.cache, strict=True):
+            part[:] = saved
+        self.tokens = list(snapshot.tokens)
+
+    def fill(self, length: int) -> None:
+        """Holds `length` blank tokens, to time a step at that context without a prefill."""
+        self._check_room(length)
+        self.truncate(0)
+        for part in self._memory_of(length):
+            part[:] = 0
+        self.tokens = [0] * length
+
+    def append(self, tokens: list[int], parents: list[int]) -> None:
+        """Adds provisional rows, after checking all that a kernel relies on."""
+        self._check_room(len(self.tokens) + len(self.provisional) + len(tokens))
+        for row, (token, parent) in enumerate(zip(tokens, parents, strict=True), len(self.provisional)):
+            if not 0 <= token < self.graph.vocabulary:
+                raise InputError(f"Token id {token} is outside the model's vocabulary of {self.graph.vocabulary}.")
+            if not -1 <= parent < row:
+                raise ValueError(f"row {row} cannot follow row {parent}")
+        self.provisional += tokens
+        self.parents += parents
+
+    def _check_room(self, length: int) -> None:
+        if length > self.capacity:
+            raise InputError(f"{length} tokens do not fit in the context of {self.capacity}.")
+
+    @abstractmethod
+    def _move(self, path: list[int]) -> None:
+        """Moves these provisional rows to the slots after the kept ones."""
+
+    @abstractmethod
+    def _memory_of(self, length: int) -> list[Array]:
+        """Writable views of the memory that holds the first `length` slots."""
+
+
+class Segment(NamedTuple):
+    """New rows of one sequence. A row sees the kept text and its ancestors, and its position follows its parent's."""
+
+    sequence: Sequence
+    tokens: list[int]
+    parents: list[int]
+    """Indices among the sequence's provisional rows, these included; -1 follows the kept text."""
+    selected: list[int]
+    """The rows that need logits, as indices into `tokens`."""
+
+    @classmethod
+    def chain(cls, sequence: Sequence, tokens: list[int], selected: list[int]) -> "Segment":
+        return cls(sequence, tokens, list(range(-1, len(tokens) - 1)), selected)
+
+
+class Scores(NamedTuple):
+    """What a segment's selected rows predict."""
+
+    candidates: list[list[int]]
+    """Each row's CANDIDATES best tokens, the lowest id first among equals."""
+    chances: list[list[float]]
+    """Their probabilities, which are NaN if the row's logits are not finite."""
+    logits: Array
+    """[rows, vocabulary], valid until the next run."""
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    max_rows: ClassVar[int] = 64
+    """In one run, over all its segments."""
+
+    kernels: str
+    """What does the work, for people: an instruction set, or a library's version."""
+    build: str
+    """Changes whenever saved timings stop applying."""
+
+    def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
+        self.options = options
+        self.busy_seconds = 0.0
+        """Time spent outside Python so far."""
+
+    def run(self, graph: str, segments: list[Segment]) -> list[Scores]:
+        """Runs all segments in one pass. Their rows stay provisional until `Sequence.keep`."""
+        rows = 0
+        for _, tokens, _, selected in segments:
+            rows += len(tokens)
+            if not tokens or len(selected) > len(tokens) or not all(0 <= row < len(tokens) for row in selected):
+                raise ValueError(f"rows {selected} cannot be selected among {len(tokens)}")
+        if rows > self.max_rows or len({id(segment.sequence) for segment in segments}) < len(segments):
+            raise ValueError(f"a run takes at most {self.max_rows} rows, and one segment for each sequence")
+        for sequence, tokens, parents, _ in segments:
+            sequence.append(tokens, parents)
+        return self._run(graph, segments)
+
+    @abstractmethod
+    def _run(self, graph: str, segments: list[Segment]) -> list[Scores]:
+        """The segments' rows are already the last provisional rows of their sequences."""
+
+    @abstractmethod
+    def new_sequence(self, graph: str) -> Sequence: ...
+
+    @abstractmethod
+    def measure_bandwidth(self) -> float:
+        """Bytes per second that this backend's threads can read from memory."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,150 @@
+"""Lays out lowered instructions for the C kernels: stages between barriers, buffers, and the cache's blocks."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from edgekit.errors import BackendError
+from edgekit.runtimes.backends.contract import CANDIDATES
+from edgekit.runtimes.backends.cpu import library
+from edgekit.runtimes.backends.cpu.library import CACHE_BLOCK, MAX_ROWS, TILE, CacheEntry, Op, Tensor
+from edgekit.runtimes.backends.cpu.packing import PackedWeights
+from edgekit.runtimes.backends.lowering import Instruction, Value
+from edgekit.runtimes.bundle.weights import Array
+
+_LONGEST_SPAN = 64  # a longer one would overflow AVX2's 16-bit sums
+
+
+def check_limits(instructions: list[Instruction]) -> None:
+    for instruction in instructions:
+        if instruction.kind == "attention" and (instruction.piece % TILE or instruction.piece > library.MAX_HEAD_SIZE):
+            raise BackendError(
+                f"The cpu backend takes head sizes that are multiples of {TILE}, up to {library.MAX_HEAD_SIZE}, "
+                f"and this model has {instruction.piece}."
+            )
+        if instruction.kind == "norm" and instruction.piece % TILE:
+            raise BackendError(
+                f"The cpu backend takes hidden sizes that are multiples of {TILE}, "
+                f"and this model has {instruction.piece}."
+            )
+
+
+class Program:
+    def __init__(self, instructions: list[Instruction], weights: PackedWeights) -> None:
+        self._weights = weights
+        stages = _split_into_stages(_quantize_inputs(instructions, weights))
+        self._buffers = _assign_buffers(stages)
+
+        self.block_bytes = 0
+        self._entries: dict[str, CacheEntry] = {}
+        for instruction in instructions:
+            if instruction.kind in ("write_keys", "write_values"):
+                self._add_cache_entry(instruction)
+        self.cache_entries = (CacheEntry * len(self._entries))(*self._entries.values())
+
+        logits = instructions[-1].output
+        self.logits = self._buffers[logits][:, : logits.width]
+        self.candidates = np.zeros((MAX_ROWS, CANDIDATES), np.int32)
+        self.chances = np.zeros((MAX_ROWS, CANDIDATES), np.float32)
+        ops = [self._encode(step, starts_stage=not i) for stage in stages for i, step in enumerate(stage)]
+        rank = Op(library.KINDS.index("rank"), starts_stage=True, on_selected=True, width=logits.width)
+        rank.a, rank.out, rank.b = _rows(self.logits), _rows(self.candidates), _rows(self.chances)
+        self.ops = (Op * (len(ops) + 1))(*ops, rank)
+
+    def _add_cache_entry(self, write: Instruction) -> None:
+        cache = write.keys or write.values
+        assert cache
+        item_bytes = np.dtype(cache.dtype).itemsize
+        self._entries[cache.name] = CacheEntry(
+            self.block_bytes, cache.heads, cache.head_size, item_bytes, bool(write.keys)
+        )
+        self.block_bytes += CACHE_BLOCK * cache.bytes_per_token
+
+    def _encode(self, instruction: Instruction, starts_stage: bool) -> Op:
+        output = instruction.output
+        width = instruction.inputs[0].width if instruction.kind == "quantize" else output.width
+        kind = library.KINDS.index(instruction.kind)
+        op = Op(kind, starts_stage, output.selected, width, instruction.piece, instruction.window, instruction.factor)
+        op.out = _rows(self._buffers[output])
+        operands = [_rows(self._buffers[value]) for value in instruction.inputs]
+        if instruction.weight in self._weights.vectors:
+            operands.append(Tensor(self._weights.vectors[instruction.weight].ctypes.data, 0))
+        elif instruction.weight:
+            op.matrix = self._weights.matrices[instruction.weight]
+        op.a, op.b, *_ = *operands, op.out, op.out  # an operand that is not used still points somewhere
+        if instruction.keys:
+            op.keys = self._entries[instruction.keys.name]
+        if instruction.values:
+            op.values = self._entries[instruction.values.name]
+        return op
+
+
+def _quantize_inputs(instructions: list[Instruction], weights: PackedWeights) -> list[Instruction]:
+    """Rounds each input of a quantized matrix to INT8, once for all the matrices that read it."""
+    result: list[Instruction] = []
+    rounded: dict[Value, Instruction] = {}
+    for instruction in instructions:
+        if (
+            instruction.kind == "linear"
+            and instruction.weight
+            and (group := weights.matrices[instruction.weight].group)
+        ):
+            (x,), span = instruction.inputs, min(group, _LONGEST_SPAN)
+            spans = Value(f"{x.name}/int8/{span}", x.width // span * (span + library.SPAN_END_BYTES) // 4, x.selected)
+            if spans not in rounded:
+                rounded[spans] = Instruction("quantize", spans, (x,), piece=span)
+                # Straight after its input, where it joins that stage or starts the only one between two.
+                made_at = max(i for i, earlier in enumerate(result) if earlier.output == x)
+                result.insert(made_at + 1, rounded[spans])
+            instruction = replace(instruction, inputs=(spans,), piece=span)
+        result.append(instruction)
+    return result
+
+
+def _split_into_stages(instructions: list[Instruction]) -> list[list[Instruction]]:
+    """Threads wait for each other only between stages."""
+    stages: list[list[Instruction]] = []
+    for instruction in instructions:
+        if stages and _can_join(stages[-1], instruction):
+            stages[-1].append(instruction)
+        else:
+            stages.append([instruction])
+    return stages
+
+
+def _can_join(stage: list[Instruction], instruction: Instruction) -> bool:
+    first = stage[0]
+    if instruction.kind in library.ROW_KINDS:  # one thread takes a row through the whole stage
+        same_rows = first.output.selected == instruction.output.selected
+        return first.kind in library.ROW_KINDS and same_rows
+    if instruction.kind == "linear":
+        return first.kind == "linear" and all(earlier.output not in instruction.inputs for earlier in stage)
+    return (first.kind, instruction.kind) == ("write_keys", "write_values")
+
+
+def _assign_buffers(stages: list[list[Instruction]]) -> dict[Value, Array]:
+    """A buffer is reused after the last stage that reads it, which keeps activations in the processor's cache."""
+    last_stage = {
+        value: index for index, stage in enumerate(stages) for step in stage for value in (step.output, *step.inputs)
+    }
+    buffers: dict[Value, Array] = {}
+    free: defaultdict[int, list[Array]] = defaultdict(list)
+    for index, stage in enumerate(stages):
+        for value in (instruction.output for instruction in stage):
+            width = -(-value.width // TILE) * TILE
+            buffers[value] = free[width].pop() if free[width] else _aligned_rows(width)
+        for value in dict.fromkeys(value for step in stage for value in (step.output, *step.inputs)):
+            if last_stage[value] == index:
+                free[buffers[value].shape[1]].append(buffers[value])
+    return buffers
+
+
+def _aligned_rows(width: int) -> Array:
+    floats = np.zeros(MAX_ROWS * width + TILE, np.float32)
+    start = -floats.ctypes.data % 64 // 4
+    return floats[start : start + MAX_ROWS * width].reshape(MAX_ROWS, width)
+
+
+def _rows(array: Array) -> Tensor:
+    return Tensor(array.ctypes.data, array.strides[0])

@@ -1,0 +1,157 @@
+"""Turns a graph's calls into instructions with checked shapes. Native backends start from these."""
+
+from dataclasses import dataclass
+
+from edgekit.runtimes.bundle.graph import LOGITS, Cache, Call, Graph
+from edgekit.runtimes.bundle.weights import QuantizedMatrix, Weight
+
+
+@dataclass(frozen=True)
+class Value:
+    """Rows of floats: one for each token, or for each selected token."""
+
+    name: str
+    width: int
+    selected: bool = False
+
+
+@dataclass(frozen=True)
+class Instruction:
+    kind: str
+    output: Value
+    inputs: tuple[Value, ...] = ()
+    weight: str | None = None
+    piece: int = 0
+    """Floats in a head, or in a run that is normalised by itself."""
+    factor: float = 0.0
+    """A norm's epsilon, or attention's scale."""
+    window: int = 0
+    keys: Cache | None = None
+    values: Cache | None = None
+
+
+def lower(graph: Graph, weights: dict[str, Weight]) -> list[Instruction]:
+    """The last instruction gives the logits. Raises ValueError, naming the call, where shapes do not agree."""
+    lowering = _Lowering(graph, weights)
+    for call in graph.calls:
+        try:
+            lowering.add(call)
+        except (ValueError, LookupError) as error:
+            raise ValueError(f"the {call.function} that gives {call.output} is not valid ({error})") from error
+    if not graph.calls or lowering.instructions[-1].output != Value(LOGITS, graph.vocabulary, selected=True):
+        raise ValueError("the graph does not end in the logits of the selected rows")
+    return lowering.instructions
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, weights: dict[str, Weight]) -> None:
+        self.instructions: list[Instruction] = []
+        self._graph = graph
+        self._weights = weights
+        self._values: dict[str, Value] = {}
+        self._unwritten = {cache.name: cache for cache in graph.caches}
+        self._written: dict[str, tuple[Cache, Value]] = {}
+
+    def add(self, call: Call) -> None:
+        _require(call.output not in self._values, "its name is taken")
+        rules = {
+            "Embed": self._embed,
+            "Norm": self._norm,
+            "Linear": self._linear,
+            "Silu": self._elementwise,
+            "Multiply": self._elementwise,
+            "Add": self._elementwise,
+            "GatherRows": self._gather_rows,
+            "Rotary": self._rotary,
+            "CacheWrite": self._cache_write,
+            "Attention": self._attention,
+        }
+        _require(call.function in rules, "there is no such function")
+        rules[call.function](call)
+
+    def _emit(self, instruction: Instruction) -> None:
+        self._values[instruction.output.name] = instruction.output
+        self.instructions.append(instruction)
+
+    def _matrix(self, name: str) -> tuple[int, ...]:
+        weight = self._weights[name]
+        is_float = not isinstance(weight, QuantizedMatrix) and weight.dtype.kind == "f" and weight.ndim == 2
+        _require(is_float or isinstance(weight, QuantizedMatrix), f"{name} is not a matrix")
+        return weight.shape
+
+    def _vector(self, name: str) -> int:
+        weight = self._weights[name]
+        is_vector = not isinstance(weight, QuantizedMatrix) and weight.dtype == "float32" and weight.ndim == 1
+        _require(is_vector, f"{name} is not an fp32 vector")
+        return int(weight.shape[0])
+
+    def _embed(self, call: Call) -> None:
+        _, table = call.inputs
+        tokens, width = self._matrix(table)
+        _require(tokens >= self._graph.vocabulary, "the table is smaller than the vocabulary")
+        self._emit(Instruction("embed", Value(call.output, width), weight=table))
+
+    def _norm(self, call: Call) -> None:
+        x, weight = self._values[call.inputs[0]], call.inputs[1]
+        piece = self._vector(weight)
+        _require(x.width % piece == 0, "its weight does not divide the row")
+        self._emit(Instruction("norm", _like(x, call), (x,), weight, piece, call.attributes["epsilon"]))
+
+    def _linear(self, call: Call) -> None:
+        x, weight = self._values[call.inputs[0]], call.inputs[1]
+        outputs, inputs = self._matrix(weight)
+        _require(inputs == x.width, f"{weight} takes {inputs} inputs, not {x.width}")
+        self._emit(Instruction("linear", Value(call.output, outputs, x.selected), (x,), weight))
+
+    def _elementwise(self, call: Call) -> None:
+        _require(len(call.inputs) == (1 if call.function == "Silu" else 2), "it has the wrong number of inputs")
+        weight = call.inputs[1] if call.inputs[-1] in self._weights else None
+        x, *others = (self._values[name] for name in call.inputs if name != weight)
+        _require(all(_like(other, call) == _like(x, call) for other in others), "its inputs differ in shape")
+        _require(weight is None or self._vector(weight) == x.width, "its constant differs in width")
+        self._emit(Instruction(call.function.lower(), _like(x, call), (x, *others), weight))
+
+    def _gather_rows(self, call: Call) -> None:
+        x = self._all_rows(call.inputs[0])
+        self._emit(Instruction("gather_rows", Value(call.output, x.width, selected=True), (x,)))
+
+    def _rotary(self, call: Call) -> None:
+        x, frequencies = self._all_rows(call.inputs[0]), call.inputs[2]
+        angles = Value(f"{frequencies}/angles", 2 * self._vector(frequencies))
+        _require(x.width % angles.width == 0, "its frequencies do not divide the row")
+        if angles.name not in self._values:  # once a step, for all the layers that share the frequencies
+            self._emit(Instruction("angles", angles, weight=frequencies))
+        _require(self._values[angles.name] == angles, "its angles' name is taken")
+        self._emit(Instruction("rotary", _like(x, call), (x, angles), piece=angles.width))
+
+    def _cache_write(self, call: Call) -> None:
+        """Waits for the attention that reads it, which tells keys from values."""
+        x, cache = self._all_rows(call.inputs[0]), self._unwritten.pop(call.inputs[1])
+        _require(cache.dtype in ("float16", "float32") and cache.heads > 0, "the cache's type is unknown")
+        _require(x.width == cache.heads * cache.head_size, "the cache differs in width")
+        self._written[call.output] = cache, x
+
+    def _attention(self, call: Call) -> None:
+        queries = self._all_rows(call.inputs[0])
+        (keys, new_keys), (values, new_values) = self._written.pop(call.inputs[1]), self._written.pop(call.inputs[2])
+        _require((keys.heads, keys.head_size) == (values.heads, values.head_size), "keys and values differ in shape")
+        _require(queries.width % new_keys.width == 0, "the keys do not divide the queries")
+        scale, window = call.attributes["scale"], int(call.attributes["window"])
+        _require(0 <= window < 2**31, "its window is out of range")
+        self.instructions.append(Instruction("write_keys", Value(call.inputs[1], 0), (new_keys,), keys=keys))
+        self.instructions.append(Instruction("write_values", Value(call.inputs[2], 0), (new_values,), values=values))
+        output = _like(queries, call)
+        self._emit(Instruction("attention", output, (queries,), None, keys.head_size, scale, window, keys, values))
+
+    def _all_rows(self, name: str) -> Value:
+        _require(not self._values[name].selected, f"{name} has only the selected rows")
+        return self._values[name]
+
+
+def _like(value: Value, call: Call) -> Value:
+    return Value(call.output, value.width, value.selected)
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)

@@ -1,0 +1,58 @@
+"""Large blocks of host memory, and the check that a model fits."""
+
+import contextlib
+import mmap
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from edgekit.errors import ResourceError
+from edgekit.profiles.host import available_memory
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.weights import Array
+from edgekit.runtimes.checks import format_size
+
+RUNTIME_BYTES = 250_000_000
+"""An allowance for Python, the tokenizer, activations and the drafters' tables."""
+BANDWIDTH_TEST_BYTES = 192 << 20
+"""Twice the largest cache of a consumer processor, and within the allowance."""
+
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int, spill_folder: Path | None = None) -> Array:
+    """Zeroed bytes that take up memory once written. Huge pages make reading through them faster."""
+    try:
+        if spill_folder:
+            with tempfile.TemporaryFile(dir=spill_folder) as file:
+                os.posix_fallocate(file.fileno(), 0, size)  # a full disk would otherwise be a bus error
+                return np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
+        pages = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise ResourceError(f"Cannot allocate {format_size(size)}: {error}.") from error
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    block = np.frombuffer(pages, np.uint8)
+    start = -block.ctypes.data % _HUGE_PAGE
+    return block[start : start + size]
+
+
+def check_fit(bundle: Bundle, context: int, memory_limit: int | None) -> None:
+    limits = {"the memory limit is": memory_limit, "this machine has": available_memory()}
+    per_token = bundle.target.cache_bytes_per_token
+    fixed = bundle.weight_bytes + RUNTIME_BYTES
+    exceeded = [
+        (size, name) for name, size in limits.items() if size is not None and size < fixed + context * per_token
+    ]
+    if not exceeded:
+        return
+    limit, name = min(exceeded)
+    fitting = (limit - fixed) // per_token // 64 * 64
+    raise ResourceError(
+        f"The model needs {format_size(fixed + context * per_token)} (weights {format_size(bundle.weight_bytes)}, "
+        f"cache for {context} tokens {format_size(context * per_token)}, runtime {format_size(RUNTIME_BYTES)}), "
+        f"but {name} {format_size(limit)}. "
+        + (f"A context of {fitting} fits." if fitting > 0 else "Use a smaller model or a lower precision.")
+    )

@@ -1,0 +1,132 @@
+"""ONNX Runtime on the CPU. It runs the functions' bodies, and so checks the native backends independently."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from edgekit.errors import BackendError
+from edgekit.runtimes.backends.contract import CANDIDATES, Backend, BackendOptions, Scores, Segment, Sequence
+from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import KEY_POSITIONS, LOGITS, POSITIONS, SELECTED, TOKENS, VISIBLE, Graph
+from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX
+from edgekit.runtimes.bundle.weights import Array
+
+
+class OrtSequence(Sequence):
+    def __init__(self, graph: Graph, capacity: int) -> None:
+        super().__init__(graph, capacity)
+        self.caches = [
+            allocate(capacity * cache.bytes_per_token).view(cache.dtype).reshape(capacity, cache.heads, -1)
+            for cache in graph.caches
+        ]
+
+    def _move(self, path: list[int]) -> None:
+        length = len(self.tokens)
+        for rows in self.caches:
+            rows[length : length + len(path)] = rows[length + np.array(path)]
+
+    def _memory_of(self, length: int) -> list[Array]:
+        return [rows[:length] for rows in self.caches]
+
+
+class OrtCpuBackend(Backend):
+    name = "ort-cpu"
+
+    def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
+        super().__init__(bundle, options)
+        runtime = _import_runtime()
+        self.kernels = self.build = f"onnxruntime {runtime.__version__}"
+        self._graphs = bundle.graphs
+        settings = runtime.SessionOptions()
+        settings.intra_op_num_threads = options.threads
+        settings.log_severity_level = 4
+        settings.add_session_config_entry("session.force_spinning_stop", "1")  # an idle model uses no CPU
+        try:
+            self._sessions = {
+                name: runtime.InferenceSession(
+                    str(bundle.folder / (name + GRAPH_SUFFIX)), settings, providers=["CPUExecutionProvider"]
+                )
+                for name in bundle.graphs
+            }
+        except Exception as error:  # its errors share no narrower base
+            raise BackendError(f"ONNX Runtime cannot load this bundle: {error}") from error
+
+    def new_sequence(self, graph: str) -> Sequence:
+        return OrtSequence(self._graphs[graph], self.options.context)
+
+    def measure_bandwidth(self) -> float:
+        block = allocate(BANDWIDTH_TEST_BYTES).view(np.int32)
+        block[:] = 1
+        times = []
+        with ThreadPoolExecutor(self.options.threads) as pool:
+            for _ in range(5):
+                start = time.perf_counter()
+                list(pool.map(np.max, np.array_split(block, self.options.threads)))
+                times.append(time.perf_counter() - start)
+        return block.nbytes / min(times)
+
+    def close(self) -> None:
+        self._sessions.clear()
+
+    def _run(self, graph: str, segments: list[Segment]) -> list[Scores]:
+        return [self._run_segment(graph, segment) for segment in segments]
+
+    def _run_segment(self, graph: str, segment: Segment) -> Scores:
+        sequence = segment.sequence
+        assert isinstance(sequence, OrtSequence)
+        caches = sequence.graph.caches
+        end = len(sequence.tokens) + len(sequence.provisional)
+        start = end - len(segment.tokens)
+        inputs = _describe_rows(segment)
+        inputs |= {cache.name: rows[:start] for cache, rows in zip(caches, sequence.caches, strict=True)}
+        began = time.perf_counter()
+        try:
+            logits, *new_rows = self._sessions[graph].run([LOGITS, *(cache.new_rows for cache in caches)], inputs)
+        except Exception as error:
+            raise BackendError(f"ONNX Runtime failed: {error}") from error
+        self.busy_seconds += time.perf_counter() - began
+        for rows, new in zip(sequence.caches, new_rows, strict=True):
+            rows[start:end] = new
+        return rank(logits[: len(segment.selected)])
+
+
+def rank(logits: Array) -> Scores:
+    candidates, chances = [], []
+    for row in logits:
+        with np.errstate(invalid="ignore"):
+            weights = np.exp(row - row.max())
+        least = np.partition(row, -CANDIDATES)[-CANDIDATES] if len(row) > CANDIDATES else -np.inf
+        best = np.flatnonzero(~(row < least))  # NaN stays in
+        best = best[np.argsort(-row[best], kind="stable")[:CANDIDATES]]
+        candidates.append(best.tolist())
+        chances.append((weights[best] / weights.sum()).tolist())
+    return Scores(candidates, chances, logits)
+
+
+def _describe_rows(segment: Segment) -> dict[str, Array]:
+    length, parents, rows = len(segment.sequence.tokens), segment.sequence.parents, len(segment.tokens)
+    ancestors = np.eye(len(parents), dtype=bool)
+    for row, parent in enumerate(parents):
+        if parent >= 0:
+            ancestors[row] |= ancestors[parent]
+    positions = np.concatenate([np.arange(length), length + ancestors.sum(axis=1) - 1])
+    return {
+        TOKENS: np.array(segment.tokens, np.int64),
+        POSITIONS: positions[-rows:],
+        KEY_POSITIONS: positions,
+        VISIBLE: np.hstack([np.ones((rows, length), bool), ancestors[-rows:]]),
+        SELECTED: np.array(segment.selected or [0], np.int64),  # the graph cannot select nothing
+    }
+
+
+def _import_runtime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise BackendError("The ort-cpu backend needs ONNX Runtime: run `pip install onnxruntime`.") from error
+    return onnxruntime

@@ -1,0 +1,90 @@
+"""A bundle: a folder of graphs, weights, tokenizer and drafter tables, checked as it is opened."""
+
+from pathlib import Path
+
+import safetensors.numpy
+
+from edgekit.profiles.cache import cache_folder, fingerprint, save_record
+from edgekit.runtimes.bundle.graph import TARGET, Graph
+from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX, MANIFEST, TOKENIZER, WEIGHTS, FileRecord, Manifest, damaged
+from edgekit.runtimes.bundle.onnx_reader import read_graph
+from edgekit.runtimes.bundle.weights import Array, Weight, WeightFile
+
+
+def is_bundle(path: Path) -> bool:
+    """True also for one that has lost its manifest, so that it is reported as damaged."""
+    return any((path / name).is_file() for name in (MANIFEST, TARGET + GRAPH_SUFFIX))
+
+
+class Bundle:
+    def __init__(self, folder: Path, *, rehash_weights: bool = False) -> None:
+        self.folder = folder
+        self.manifest = Manifest.read(folder)
+        self._check_files(rehash_weights)
+        self.graphs: dict[str, Graph] = {}
+        self.weights: dict[str, Weight] = {}
+        self.weight_file = WeightFile(folder / WEIGHTS)
+        for name in self._graph_files():
+            try:
+                self.graphs[name.removesuffix(GRAPH_SUFFIX)], weights = read_graph(folder / name, self.weight_file)
+            except (ValueError, LookupError) as error:
+                raise damaged(folder, f"{name} is not a valid graph ({error})") from error
+            self.weights |= weights
+
+    @property
+    def target(self) -> Graph:
+        return self.graphs[TARGET]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights.values())
+
+    @property
+    def identity(self) -> str:
+        """The same for every copy of these graphs and weights."""
+        return fingerprint(*(self.manifest.files[name].sha256 for name in (WEIGHTS, *self._graph_files())))
+
+    def step_bytes(self, context: int) -> int:
+        """What a step of the target must read: its matrices, and the cache."""
+        matrices = {call.inputs[1] for call in self.target.calls if call.function == "Linear"}
+        return sum(self.weights[name].nbytes for name in matrices) + context * self.target.cache_bytes_per_token
+
+    def read_text(self, name: str) -> str | None:
+        return (self.folder / name).read_bytes().decode(errors="replace") if name in self.manifest.files else None
+
+    def read_arrays(self, name: str) -> dict[str, Array] | None:
+        try:
+            return safetensors.numpy.load((self.folder / name).read_bytes()) if name in self.manifest.files else None
+        except safetensors.SafetensorError as error:
+            raise damaged(self.folder, f"{name} is not valid ({error})") from error
+
+    def _graph_files(self) -> list[str]:
+        return sorted(name for name in self.manifest.files if name.endswith(GRAPH_SUFFIX))
+
+    def _check_files(self, rehash_weights: bool) -> None:
+        for name in (WEIGHTS, TOKENIZER, TARGET + GRAPH_SUFFIX):
+            if name not in self.manifest.files:
+                raise damaged(self.folder, f"{MANIFEST} does not list {name}")
+        for name, record in self.manifest.files.items():
+            path = self.folder / name
+            try:
+                if (size := path.stat().st_size) != record.size or not size:
+                    raise damaged(self.folder, f"{name} has {size} bytes and should have {record.size}")
+                if name == WEIGHTS and not rehash_weights and _receipt(path, record).is_file():
+                    continue
+                if FileRecord.of(path) != record:
+                    raise damaged(self.folder, f"{name} does not match its hash")
+            except OSError as error:
+                raise damaged(self.folder, f"{name} cannot be read ({error.strerror})") from error
+            if name == WEIGHTS:
+                note_verified(path, record)
+
+
+def note_verified(path: Path, record: FileRecord) -> None:
+    """Hashing the weights takes seconds, so it is repeated only when the file has been written or copied."""
+    save_record(_receipt(path, record), "")
+
+
+def _receipt(path: Path, record: FileRecord) -> Path:
+    status = path.stat()
+    return cache_folder() / "verified" / fingerprint(record, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)

@@ -1,0 +1,83 @@
+"""edgekit.json: what a bundle is, where it came from, and the hash of each of its files."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, get_origin
+
+from edgekit.errors import BundleError
+
+FORMAT_VERSION = 1
+
+MANIFEST = "edgekit.json"
+WEIGHTS = "weights.bin"
+TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+RECYCLING_TABLE = "recycling.safetensors"
+REFERENCE = "reference.safetensors"
+GRAPH_SUFFIX = ".onnx"
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "FileRecord":
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+            return cls(file.tell(), digest.hexdigest())
+
+
+@dataclass(frozen=True)
+class Manifest:
+    source: dict[str, Any]
+    """For people to read: the checkpoint's name, revision, architecture and RoPE settings."""
+    options: dict[str, Any]
+    max_context: int
+    stop_tokens: list[int]
+    special_tokens: dict[str, str]
+    """What the chat template may refer to, such as `bos_token`."""
+    files: dict[str, FileRecord]
+
+    def write(self, folder: Path) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1)
+        (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            content = json.loads((folder / MANIFEST).read_bytes())
+            version = content["format_version"]
+            if version > FORMAT_VERSION:
+                raise BundleError(
+                    f"The bundle {folder} has format version {version}, and this edgekit reads up to "
+                    f"{FORMAT_VERSION}. Upgrade edgekit, or export the model again."
+                )
+            return cls._from_json(content)
+        except OSError as error:
+            raise damaged(folder, f"{MANIFEST} cannot be read ({error.strerror})") from error
+        except KeyError as error:
+            raise damaged(folder, f"{MANIFEST} lacks {error}") from error
+        except (ValueError, TypeError, RecursionError) as error:
+            raise damaged(folder, f"{MANIFEST} is not valid ({error})") from error
+
+    @classmethod
+    def _from_json(cls, content: dict[str, Any]) -> "Manifest":
+        for field in fields(cls):
+            if type(content[field.name]) is not (get_origin(field.type) or field.type):
+                raise TypeError(f"{field.name} has the wrong type")
+        if content["max_context"] < 1 or not all(type(token) is int for token in content["stop_tokens"]):
+            raise ValueError("max_context must be positive and stop_tokens must be token ids")
+        if strays := [name for name in content["files"] if Path(name).name != name]:
+            raise ValueError(f"{strays[0]!r} is not directly in the folder")
+        values = {field.name: content[field.name] for field in fields(cls)}
+        return cls(**values | {"files": {name: FileRecord(**record) for name, record in content["files"].items()}})
+
+
+def damaged(folder: Path, cause: str) -> BundleError:
+    return BundleError(f"The bundle {folder} is damaged: {cause}. Copy or export it again.")

@@ -1,0 +1,74 @@
+"""Reads the calls and the weights of a bundle's ONNX file. Function bodies are not read."""
+
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from edgekit.runtimes.bundle.graph import DOMAIN, FUNCTIONS_VERSION, LOGITS, Cache, Call, Graph
+from edgekit.runtimes.bundle.manifest import WEIGHTS
+from edgekit.runtimes.bundle.weights import GROUP_SIZES, Array, QuantizedMatrix, Weight, WeightFile
+
+QUANTIZED = "Quantized"
+"""Starts the name of a function whose last two inputs are a matrix's codes and scales."""
+CODES, SCALES = ".codes", ".scales"
+
+_DTYPES = {1: "float32", 2: "uint8", 10: "float16"}
+
+
+def read_graph(path: Path, weight_file: WeightFile) -> tuple[Graph, dict[str, Weight]]:
+    """Raises ValueError or LookupError for a file that edgekit did not write."""
+    schema = _onnx_schema()
+    try:
+        model = schema.ModelProto.FromString(path.read_bytes())
+    except Exception as error:  # protobuf's own class
+        raise ValueError(error) from error
+    if (version := {opset.domain: opset.version for opset in model.opset_import}[DOMAIN]) != FUNCTIONS_VERSION:
+        raise ValueError(f"it calls version {version} of the edgekit functions")
+    arrays = {tensor.name: _view(tensor, weight_file) for tensor in model.graph.initializer}
+    weights: dict[str, Weight] = {name: array for name, array in arrays.items() if not name.endswith((CODES, SCALES))}
+    calls = []
+    for node in model.graph.node:
+        if node.domain != DOMAIN:
+            raise ValueError(f"{node.op_type} is not an edgekit function")
+        inputs = tuple(node.input)
+        attributes = {item.name: item.f if item.type == item.FLOAT else item.i for item in node.attribute}
+        if node.op_type.startswith(QUANTIZED):
+            name = inputs[-2].removesuffix(CODES)
+            weights[name] = _quantized(name, arrays[inputs[-2]], arrays[inputs[-1]], attributes["bits"])
+            inputs, attributes = (*inputs[:-2], name), {}
+        calls.append(Call(node.op_type.removeprefix(QUANTIZED), inputs, node.output[0], attributes))
+
+    types = {value.name: value.type.tensor_type for value in (*model.graph.input, *model.graph.output)}
+    caches = []
+    for name in (call.inputs[1] for call in calls if call.function == "CacheWrite"):
+        _, heads, head_size = (dim.dim_value for dim in types[name].shape.dim)
+        caches.append(Cache(name, heads, head_size, _DTYPES[types[name].elem_type]))
+    return Graph(tuple(calls), tuple(caches), types[LOGITS].shape.dim[1].dim_value), weights
+
+
+def _view(tensor: Any, weight_file: WeightFile) -> Array:
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    if place.get("location") != WEIGHTS:
+        raise ValueError(f"{tensor.name} is not stored in {WEIGHTS}")
+    return weight_file.view(int(place["offset"]), _DTYPES[tensor.data_type], tuple(tensor.dims))
+
+
+def _quantized(name: str, codes: Array, scales: Array, bits: int) -> QuantizedMatrix:
+    matrix = QuantizedMatrix(codes, scales, bits)
+    layout = (codes.dtype, codes.ndim, scales.dtype, scales.shape)
+    if layout != ("uint8", 3, "float16", codes.shape[:2]) or bits not in (4, 8) or matrix.group_size not in GROUP_SIZES:
+        raise ValueError(f"the codes and scales of {name} do not form a quantized matrix")
+    return matrix
+
+
+@functools.cache
+def _onnx_schema() -> Any:
+    """The onnx package's protobuf classes alone: importing the package adds a second to every start."""
+    package = importlib.util.find_spec("onnx")
+    assert package and package.origin
+    spec = importlib.util.spec_from_file_location("onnx.onnx_ml_pb2", Path(package.origin).with_name("onnx_ml_pb2.py"))
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,43 @@
+"""Checks of the values that users pass as options."""
+
+import math
+import numbers
+import re
+
+from edgekit.errors import InputError
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def check_integer(name: str, value: object, least: int, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise InputError(f"{name} must be a whole number {_describe_range(least, most)}, not {value!r}.")
+
+
+def check_number(name: str, value: object, least: float, most: float = math.inf) -> None:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value) or not least <= float(value) <= most:
+        raise InputError(f"{name} must be a number {_describe_range(least, most)}, not {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: list[object]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+
+
+def parse_size(name: str, size: int | str) -> int:
+    """Bytes, from a number or from text such as "900MB" or "1.5 GiB"."""
+    match = re.fullmatch(r"(\d+\.?\d*) *((?:[kmgt]i?)?)b?", str(size).strip().lower())
+    if not match:
+        raise InputError(f"{name} must be a size such as 900MB or 4GiB, not {size!r}.")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def format_size(size: float) -> str:
+    for unit, places in (("g", 2), ("m", 0), ("k", 0)):
+        if size >= _UNITS[unit]:
+            return f"{size / _UNITS[unit]:.{places}f} {unit.upper()}B"
+    return f"{size:.0f} bytes"
+
+
+def _describe_range(least: float, most: float) -> str:
+    return f"of at least {least}" if most == math.inf else f"from {least} to {most}"

@@ -1,0 +1,1 @@
+"""The decode loop: draft a tree, verify it in one pass, commit."""

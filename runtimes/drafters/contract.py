@@ -1,0 +1,96 @@
+"""What a drafter offers the tree builder, and what it is told in return."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple, TypeAlias
+
+from edgekit.runtimes.backends.contract import Scores, Sequence
+from edgekit.runtimes.bundle import Bundle
+
+RECENT = 8
+"""Tokens of history that each node carries."""
+
+
+class Evidence:
+    """One kind of reason to propose a token, and the odds that it has earned.
+
+    A token's chance is the sum of the odds of its proposals, over 1 plus the odds of all proposals at that node.
+    The 1 stands for every token that nobody proposed.
+    """
+
+    __slots__ = ("exposure", "odds", "wins")
+
+    def __init__(self, odds: float, weight: float = 4.0) -> None:
+        """The starting odds count for as much as `weight` accepted tokens."""
+        self.odds = odds
+        self.wins = weight
+        self.exposure = weight / odds
+
+    def record(self, credit: float, exposure: float) -> None:
+        """One step towards the odds that best explain the outcomes, with old ones fading."""
+        fading = 1.0 - 0.02 * max(credit, exposure * self.odds)
+        self.wins = self.wins * fading + credit
+        self.exposure = self.exposure * fading + exposure
+        self.odds = min(max(self.wins / self.exposure, 1e-3), 100.0)
+
+
+Proposal: TypeAlias = tuple[int, Evidence]
+
+
+class Node:
+    """A token that may come next, in a tree whose root is the last committed token."""
+
+    __slots__ = ("chance", "depth", "parent", "proposals", "recent", "row", "token")
+
+    def __init__(self, recent: tuple[int, ...], parent: "Node | None" = None, chance: float = 1.0) -> None:
+        self.token = recent[-1]
+        self.recent = recent
+        """The last RECENT tokens up to this one."""
+        self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.chance = chance
+        """That the whole path to this node is accepted."""
+        self.row = 0
+        self.proposals: list[Proposal] | None = None
+        """What the drafters expect after it, once they have been asked."""
+
+
+class Round(NamedTuple):
+    """The outcome of verifying a tree."""
+
+    nodes: list[Node]
+    scores: Scores
+    """One row for each node."""
+    path: list[Node]
+    """The accepted nodes, root first."""
+    committed: list[int]
+    """The token chosen after each of them."""
+
+
+class Drafter(ABC):
+    """Serves all of a model's sequences. What it proposes affects speed and never the text."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def __init__(self, bundle: Bundle) -> None:
+        """Starts from the state that the bundle was exported with."""
+
+    @abstractmethod
+    def begin(self, sequence: Sequence, prompt: list[int]) -> None:
+        """The sequence's text is now `prompt`. State for it truncates to the part that agrees, and catches up."""
+
+    @abstractmethod
+    def expand(self, sequence: Sequence, frontier: list[Node]) -> list[list[Proposal]]:
+        """What may follow each of these nodes, as the target's token ids."""
+
+    @abstractmethod
+    def observe(self, sequence: Sequence, outcome: Round) -> None: ...
+
+
+def recent_tokens(tokens: list[int]) -> tuple[int, ...]:
+    return (-1,) * (RECENT - len(tokens)) + tuple(tokens[-RECENT:])
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

@@ -1,0 +1,61 @@
+"""Suffix matching: proposes what followed the longest earlier occurrence of the latest tokens."""
+
+import itertools
+from weakref import WeakKeyDictionary
+
+from edgekit.runtimes.backends.contract import Sequence
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.drafters.contract import RECENT, Drafter, Evidence, Node, Proposal, Round, common_length
+
+_ODDS_BY_LENGTH = {RECENT: 5.0, 5: 2.0, 3: 1.2, 2: 0.5, 1: 0.15}
+"""The suffix lengths that are indexed, and the starting odds of a follower seen once."""
+_FOLLOWERS = 6
+MAX_SUFFIXES = 200_000
+"""About 30 MB."""
+
+
+class SuffixDrafter(Drafter):
+    name = "suffix"
+
+    def __init__(self, bundle: Bundle) -> None:
+        # Keyed by the suffix's hash, to save memory: a collision only costs a poor draft. Latest follower first.
+        self._followers: dict[int, tuple[int, ...]] = {}
+        self._evidence: dict[tuple[int, int, int], Evidence] = {}
+        self._texts: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()
+
+    def begin(self, sequence: Sequence, prompt: list[int]) -> None:
+        known = common_length(self._texts.get(sequence, []), prompt)
+        self._texts[sequence] = list(prompt)
+        for end in range(max(known, 1), len(prompt)):
+            self._index(tuple(prompt[max(0, end - RECENT) : end]), prompt[end])
+
+    def expand(self, sequence: Sequence, frontier: list[Node]) -> list[list[Proposal]]:
+        return [self._propose(node.recent) for node in frontier]
+
+    def observe(self, sequence: Sequence, outcome: Round) -> None:
+        self._texts[sequence] += outcome.committed
+        for node, token in zip(outcome.path, outcome.committed, strict=True):
+            self._index(node.recent, token)
+
+    def _index(self, recent: tuple[int, ...], token: int) -> None:
+        followers = self._followers
+        for length in _ODDS_BY_LENGTH:
+            if length <= len(recent):
+                key = hash(recent[-length:])
+                followers[key] = (token, *followers.pop(key, ())[: _FOLLOWERS - 1])
+        if len(followers) > MAX_SUFFIXES:  # the half that was seen longest ago goes
+            self._followers = dict(itertools.islice(followers.items(), MAX_SUFFIXES // 2, None))
+
+    def _propose(self, recent: tuple[int, ...]) -> list[Proposal]:
+        for length in _ODDS_BY_LENGTH:
+            if followers := self._followers.get(hash(recent[-length:])):
+                proposals = []
+                for token in dict.fromkeys(followers):
+                    kind = length, followers.count(token), len(followers)
+                    proposals.append((token, self._evidence.get(kind) or self._new_evidence(*kind)))
+                return proposals
+        return []
+
+    def _new_evidence(self, length: int, count: int, total: int) -> Evidence:
+        evidence = self._evidence[length, count, total] = Evidence(_ODDS_BY_LENGTH[length] * count**1.3 / total)
+        return evidence

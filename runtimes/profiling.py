@@ -1,0 +1,84 @@
+"""Finds or measures the profile of a bundle on a backend."""
+
+import logging
+import time
+
+import numpy as np
+
+from edgekit.profiles.cache import fingerprint
+from edgekit.profiles.host import processor_name
+from edgekit.profiles.profile import Profile, load_profile, save_profile
+from edgekit.runtimes.backends.contract import Backend, Segment, Sequence
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.reference import check_against_reference
+
+_TREE_SIZES = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 24, 32)
+"""Close together where kernels move to another pass over the weights."""
+_CONTEXT = 1024
+_SECONDS = 3.0
+_MOST_REPEATS = 5
+_HOPELESS_COST = 4.0
+"""In plain steps. Larger trees are not measured, and so never built."""
+
+log = logging.getLogger("edgekit")
+
+
+def find_profile(bundle: Bundle, backend: Backend, *, redo: bool = False) -> Profile:
+    """A saved profile also vouches that the backend has passed its check with this bundle on this device."""
+    context = min(_CONTEXT, backend.options.context - _TREE_SIZES[-1])
+    facts = (processor_name(), backend.name, backend.kernels, backend.build, backend.options.threads, context)
+    key = fingerprint(bundle.identity, *facts)
+    if not redo and (profile := load_profile(key)):
+        return profile
+    log.info("Measuring this model's speed on this device. The result is saved.")
+    check_against_reference(backend, bundle)
+    profile = _measure(bundle, backend, context)
+    save_profile(key, profile)
+    return profile
+
+
+def time_tree(backend: Backend, sequence: Sequence, size: int) -> float:
+    """Seconds to verify a binary tree, with logits for every node. The sequence is left as it was."""
+    tokens = [(row * 997 + 13) % sequence.graph.vocabulary for row in range(size)]
+    segment = Segment(sequence, tokens, [(row - 1) // 2 for row in range(size)], list(range(size)))
+    before = backend.busy_seconds
+    backend.run(TARGET, [segment])
+    sequence.keep([])
+    return backend.busy_seconds - before
+
+
+def _measure(bundle: Bundle, backend: Backend, context: int) -> Profile:
+    bandwidth = backend.measure_bandwidth()
+    empty, full = backend.new_sequence(TARGET), backend.new_sequence(TARGET)
+    full.fill(context)
+    time_tree(backend, empty, 1)  # the first step touches new pages
+    start = time.perf_counter()
+    short = {1: time_tree(backend, empty, 1)}
+    for size in _TREE_SIZES[1:]:
+        short[size] = time_tree(backend, empty, size)
+        if size >= 8 and short[size] > _HOPELESS_COST * short[1]:
+            break
+    long = {size: time_tree(backend, full, size) for size in short if size in (1, 4, 16, max(short))}
+    # Repeats are interleaved and the fastest counts, so that a busy moment does not bend the curve.
+    sweep_seconds = time.perf_counter() - start
+    for _ in range(min(_MOST_REPEATS, int(_SECONDS / sweep_seconds))):
+        for sequence, times in ((empty, short), (full, long)):
+            for size in times:
+                times[size] = min(times[size], time_tree(backend, sequence, size))
+
+    sizes = list(short)
+    seconds = np.minimum.accumulate(list(short.values())[::-1])[::-1]  # no tree is slower than a larger one
+    attention = np.maximum.accumulate([max(0.0, long[size] - short[size]) for size in long])
+    return Profile(
+        device=processor_name(),
+        backend=backend.name,
+        kernels=backend.kernels,
+        threads=backend.options.threads,
+        bundle=str(bundle.folder.resolve()),
+        bytes_per_second=bandwidth,
+        tree_sizes=sizes,
+        seconds=seconds.tolist(),
+        context=context,
+        seconds_at_context=(seconds + np.interp(sizes, list(long), attention)).tolist(),
+    )

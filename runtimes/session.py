@@ -1,0 +1,71 @@
+"""A bundle opened on a backend: everything that requests share."""
+
+from pathlib import Path
+
+import numpy as np
+
+from edgekit.errors import InputError
+from edgekit.profiles.host import default_threads
+from edgekit.runtimes.backends import open_backend
+from edgekit.runtimes.backends.contract import BackendOptions, Segment
+from edgekit.runtimes.backends.memory import check_fit
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.bundle.weights import Array
+from edgekit.runtimes.checks import check_choice, check_integer, parse_size
+from edgekit.runtimes.decoding.engine import Engine
+from edgekit.runtimes.decoding.planner import Planner
+from edgekit.runtimes.drafters import DRAFTERS
+from edgekit.runtimes.drafters.contract import Drafter
+from edgekit.runtimes.profiling import find_profile
+from edgekit.runtimes.text.prompts import TextCodec
+
+DEFAULT_CONTEXT = 4096
+_LEAST_ROOM = 64  # for the backend's check and the profile, however short the context
+
+
+class Session:
+    def __init__(
+        self,
+        folder: Path,
+        backend: str = "auto",
+        context: int | None = None,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        *,
+        redo_profile: bool = False,
+    ) -> None:
+        self.bundle = Bundle(folder)
+        longest = self.bundle.manifest.max_context
+        self.context = min(DEFAULT_CONTEXT, longest) if context is None else context
+        check_integer("context", self.context, 2, longest)
+        threads = default_threads() if threads is None else threads
+        check_integer("threads", threads, 1, 1024)
+        check_fit(self.bundle, self.context, None if memory_limit is None else parse_size("memory_limit", memory_limit))
+
+        self.codec = TextCodec(self.bundle)
+        self.stop_tokens = frozenset(self.bundle.manifest.stop_tokens)
+        self._drafters = {name: drafter(self.bundle) for name, drafter in DRAFTERS.items()}
+        self.backend = open_backend(backend, self.bundle, BackendOptions(max(self.context, _LEAST_ROOM), threads))
+        self.profile = find_profile(self.bundle, self.backend, redo=redo_profile)
+        self.engine = Engine(self.bundle, self.backend, Planner(self.profile))
+
+    def drafters(self, draft: str, remember: bool) -> list[Drafter]:
+        check_choice("draft", draft, ["auto", "none", *DRAFTERS])
+        names = [name for name in DRAFTERS if draft in ("auto", name)]
+        return [self._drafters[name] if remember else DRAFTERS[name](self.bundle) for name in names]
+
+    def logits(self, tokens: list[int]) -> Array:
+        if not 0 < len(tokens) <= self.context:
+            raise InputError(f"Logits need from 1 to {self.context} tokens, the context's size, not {len(tokens)}.")
+        sequence = self.engine.free_sequence()
+        sequence.truncate(0)
+        logits = np.empty((len(tokens), self.bundle.target.vocabulary), np.float32)
+        for start in range(0, len(tokens), self.backend.max_rows):
+            chunk = tokens[start : start + self.backend.max_rows]
+            rows = list(range(len(chunk)))
+            logits[start : start + len(chunk)] = self.backend.run(TARGET, [Segment.chain(sequence, chunk, rows)])[
+                0
+            ].logits
+            sequence.keep(rows)
+        return logits

@@ -1,0 +1,33 @@
+"""A model on its way to a bundle. Compression steps are functions from one Model to another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from edgekit.runtimes.bundle.graph import Graph
+from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, Weight
+
+
+@dataclass(frozen=True)
+class LazyWeight:
+    """Computed a few rows at a time as it is written, so that no step holds a whole model."""
+
+    shape: tuple[int, ...]
+    rows: Callable[[int, int], Weight]
+    """From one index of the first dimension up to another."""
+    bytes_per_value: float = 4.0
+
+    def floats(self, start: int, stop: int) -> Array:
+        """Rows of a weight that has not been quantized."""
+        rows = self.rows(start, stop)
+        assert not isinstance(rows, QuantizedMatrix)
+        return rows
+
+
+@dataclass(frozen=True)
+class Model:
+    graphs: dict[str, Graph]
+    weights: dict[str, LazyWeight]
+    max_context: int
+    facts: dict[str, Any] = field(default_factory=dict)
+    """Recorded in the manifest."""

@@ -1,0 +1,104 @@
+"""checkpoint -> Model -> precision -> bundle."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TypeAlias
+
+import safetensors.numpy
+
+from edgekit.errors import BackendError
+from edgekit.exporters import architectures
+from edgekit.exporters.checkpoint import Checkpoint
+from edgekit.exporters.config import Config, read_json
+from edgekit.exporters.model import Model
+from edgekit.exporters.onnx_writer import write_graph
+from edgekit.exporters.precision import Precision, apply_precision
+from edgekit.exporters.recycling_table import CONTEXT_TEXT, make_recycling_table
+from edgekit.exporters.source import CONFIG, Source
+from edgekit.exporters.staging import check_destination, staged_folder
+from edgekit.exporters.tokenizer_files import TokenizerFiles
+from edgekit.exporters.weight_writer import write_weights
+from edgekit.profiles.host import default_threads
+from edgekit.runtimes.backends import open_backend
+from edgekit.runtimes.backends.contract import BackendOptions
+from edgekit.runtimes.bundle import Bundle, note_verified
+from edgekit.runtimes.bundle import manifest as files
+from edgekit.runtimes.bundle.manifest import FileRecord, Manifest
+from edgekit.runtimes.checks import check_number
+from edgekit.runtimes.reference import PROBE_TEXT, make_reference
+from edgekit.runtimes.text.prompts import TextCodec
+
+Progress: TypeAlias = Callable[[str, float], AbstractContextManager[Callable[[float], None]]]
+"""Given a label and a total, shows a task and yields the function that advances it."""
+
+_MOST_RESIDENT_BYTES = 1_300_000_000
+"""A larger model is run from a temporary file, so that exporting never needs memory for all of it."""
+
+log = logging.getLogger("edgekit")
+
+
+def export_bundle(name: str, folder: Path, precision: Precision, warm_seconds: float, progress: Progress) -> None:
+    check_number("warm_seconds", warm_seconds, 0)
+    check_destination(folder)
+    source = Source(name)
+    config = Config(read_json(source.require(CONFIG)))
+    architecture = architectures.describe(config)
+    text = TokenizerFiles.read(source, config)
+    model = apply_precision(architecture.build(Checkpoint(source)), precision)
+
+    values = sum(math.prod(weight.shape) for weight in model.weights.values())
+    size = int(sum(math.prod(weight.shape) * weight.bytes_per_value for weight in model.weights.values()))
+    spills = size > _MOST_RESIDENT_BYTES
+    origin = {"name": source.name, "revision": source.revision, "architecture": config.values["model_type"]}
+    with staged_folder(folder, size * (2 if spills else 1)) as staging:
+        with progress("Writing weights", values) as advance:
+            _write_model(model, text, staging, advance)
+        manifest = Manifest(
+            source=origin | model.facts,
+            options=asdict(precision),
+            max_context=model.max_context,
+            stop_tokens=text.stop_tokens,
+            special_tokens=text.special_tokens,
+            files={},
+        )
+        manifest = _record_new_files(manifest, staging)
+        _run_model(Bundle(staging), staging if spills else None, warm_seconds, progress)
+        _record_new_files(manifest, staging)
+
+
+def _write_model(model: Model, text: TokenizerFiles, folder: Path, advance: Callable[[float], None]) -> None:
+    stored = write_weights(model.weights, folder / files.WEIGHTS, advance)
+    for name, graph in model.graphs.items():
+        write_graph(graph, stored, folder / (name + files.GRAPH_SUFFIX))
+    (folder / files.TOKENIZER).write_bytes(text.tokenizer)
+    if text.chat_template:
+        (folder / files.CHAT_TEMPLATE).write_bytes(text.chat_template)
+
+
+def _record_new_files(manifest: Manifest, folder: Path) -> Manifest:
+    paths = [path for path in sorted(folder.iterdir()) if path.name not in (files.MANIFEST, *manifest.files)]
+    manifest = replace(manifest, files=manifest.files | {path.name: FileRecord.of(path) for path in paths})
+    manifest.write(folder)
+    note_verified(folder / files.WEIGHTS, manifest.files[files.WEIGHTS])
+    return manifest
+
+
+def _run_model(bundle: Bundle, spill_folder: Path | None, warm_seconds: float, progress: Progress) -> None:
+    """Adds the files that take a forward pass: the reference logits and the recycling table."""
+    try:
+        backend = open_backend("auto", bundle, BackendOptions(128, default_threads(), spill_folder))
+    except BackendError as error:
+        log.warning("The bundle will have no reference logits and no warm draft table. %s", error)
+        return
+    codec = TextCodec(bundle)
+    probe, context = (codec.encode_raw(text)[:32] or [0] for text in (PROBE_TEXT, CONTEXT_TEXT))
+    with closing(backend):
+        (bundle.folder / files.REFERENCE).write_bytes(safetensors.numpy.save(make_reference(backend, probe)))
+        if warm_seconds:
+            with progress("Warming the draft table", warm_seconds) as advance:
+                table = make_recycling_table(backend, context, warm_seconds, advance)
+            (bundle.folder / files.RECYCLING_TABLE).write_bytes(safetensors.numpy.save(table))

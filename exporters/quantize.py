@@ -1,0 +1,46 @@
+"""Rounds rows of a matrix to INT4 or INT8, with each group's scale searched for the least squared error."""
+
+import numpy as np
+
+from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix
+
+# A group's largest value is tried at each of these codes. Beyond the lowest code it is clipped, for a finer step.
+_PEAK_CODES = {4: np.arange(-9.2, -6.7, 0.3), 8: np.array([-128.0, -127.0, -126.0])}
+_GROUPS_AT_ONCE = 2048  # small enough for the processor's cache
+
+
+def quantize(rows: Array, bits: int, group_size: int, importance: Array | None = None) -> QuantizedMatrix:
+    """`importance` weighs each input's error."""
+    groups = rows.reshape(-1, group_size)
+    weights = None if importance is None else np.broadcast_to(importance, rows.shape).reshape(-1, group_size)
+    codes, scales = np.empty(groups.shape, np.uint8), np.empty(len(groups), np.float16)
+    for start in range(0, len(groups), _GROUPS_AT_ONCE):
+        part = slice(start, start + _GROUPS_AT_ONCE)
+        columns = np.ascontiguousarray(groups[part].T)  # NumPy sums fastest down columns
+        scales[part] = _search_scales(columns, bits, None if weights is None else np.ascontiguousarray(weights[part].T))
+        codes[part] = (_round(columns, scales[part].astype(np.float32), bits) + 2 ** (bits - 1)).T
+    if bits == 4:
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    return QuantizedMatrix(codes.reshape(len(rows), -1, codes.shape[1]), scales.reshape(len(rows), -1), bits)
+
+
+def _search_scales(columns: Array, bits: int, importance: Array | None) -> Array:
+    """Scales take the sign that puts a group's largest value on the negative side, which has one code more."""
+    highest, lowest = columns.max(axis=0), columns.min(axis=0)
+    peaks = np.where(highest > -lowest, highest, lowest)
+    best_scales, best_gains = np.zeros_like(peaks), np.zeros_like(peaks)
+    for peak_code in _PEAK_CODES[bits]:
+        codes = _round(columns, peaks / np.float32(peak_code), bits)
+        weighted = codes if importance is None else codes * importance
+        # For fixed codes the best scale is a least-squares fit, and it takes `gains` off the squared error.
+        agreement = np.einsum("ij,ij->j", weighted, columns)
+        scales = agreement / np.maximum(np.einsum("ij,ij->j", weighted, codes), 1e-30)
+        gains = scales * agreement
+        best_scales = np.where(gains > best_gains, scales, best_scales)
+        best_gains = np.maximum(gains, best_gains)
+    return best_scales
+
+
+def _round(columns: Array, scales: Array, bits: int) -> Array:
+    codes: Array = columns * np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-30)
+    return np.clip(np.rint(codes, out=codes), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, out=codes)

@@ -1,0 +1,51 @@
+"""Asks the model what follows its most frequent tokens, so that token recycling starts warm."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from edgekit.runtimes.backends.contract import Backend, Segment
+from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.bundle.weights import Array
+
+CONTEXT_TEXT = "Here is a short answer, with the steps and an example. It says that"
+MAX_TOKENS = 16_384
+
+
+def make_recycling_table(
+    backend: Backend, context: list[int], seconds: float, advance: Callable[[float], None]
+) -> dict[str, Array]:
+    """Calls `advance` with the seconds that each batch took."""
+    sequence = backend.new_sequence(TARGET)
+    vocabulary, rows = sequence.graph.vocabulary, list(range(len(context)))
+    # No corpus is at hand, so a token counts as frequent if the model often predicts it.
+    frequency = _probability_mass(backend.run(TARGET, [Segment.chain(sequence, context, rows)])[0].logits)
+    sequence.keep(rows)
+    tokens: list[int] = []
+    candidates: list[list[int]] = []
+    chances: list[list[float]] = []
+    while seconds > 0 and (count := min(backend.max_rows, min(vocabulary, MAX_TOKENS) - len(tokens))):
+        start = time.perf_counter()
+        batch = np.argpartition(frequency, -count)[-count:].tolist()
+        (scores,) = backend.run(TARGET, [Segment(sequence, batch, [-1] * count, list(range(count)))])
+        sequence.keep([])
+        frequency += _probability_mass(scores.logits)
+        frequency[batch] = -np.inf
+        tokens += batch
+        candidates += scores.candidates
+        chances += scores.chances
+        seconds -= (taken := time.perf_counter() - start)
+        advance(taken)
+    return {
+        "tokens": np.array(tokens, np.int32),
+        "candidates": np.array(candidates, np.int32),
+        "chances": np.array(chances, np.float16),
+    }
+
+
+def _probability_mass(logits: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+    mass: Array = np.nansum(weights / weights.sum(axis=1, keepdims=True), axis=0)
+    return mass

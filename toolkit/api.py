@@ -1,0 +1,69 @@
+"""The two entry points: export a model, and load one."""
+
+import logging
+import os
+from pathlib import Path
+
+from edgekit.errors import InputError
+from edgekit.model import Model
+from edgekit.model_cache import cached_bundle_path
+from edgekit.progress import no_progress, progress_bar
+from edgekit.runtimes.backends import check_backend_name
+from edgekit.runtimes.bundle import is_bundle
+from edgekit.runtimes.session import Session
+
+WARM_SECONDS = 30.0
+
+log = logging.getLogger("edgekit")
+
+
+def export(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    quant: str = "int4",
+    group_size: int | None = None,
+    head_quant: str | None = None,
+    warm_seconds: float = WARM_SECONDS,
+    progress: bool = True,
+) -> Path:
+    """Writes a Hugging Face model, given by hub id or folder, as a bundle in the new or empty folder `output`.
+
+    `warm_seconds` bounds the time spent on the drafter's starting table, which affects speed and never the text.
+    """
+    # Imported here because the ONNX libraries take over a second, and running a bundle needs none of them.
+    from edgekit.exporters.pipeline import export_bundle
+    from edgekit.exporters.precision import Precision
+
+    if is_bundle(Path(model).expanduser()):
+        raise InputError(f"{model} is already a bundle. Export from the original checkpoint.")
+    folder = Path(output).expanduser().resolve()
+    precision = Precision(quant, group_size, head_quant)
+    export_bundle(os.fspath(model), folder, precision, warm_seconds, progress_bar if progress else no_progress)
+    return folder
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    backend: str = "auto",
+    context: int | None = None,
+    threads: int | None = None,
+    memory_limit: int | str | None = None,
+) -> Model:
+    """Opens a bundle. A hub id or a checkpoint folder is exported with the defaults first, once."""
+    check_backend_name(backend)
+    return Model(Session(find_bundle(os.fspath(model)), backend, context, threads, memory_limit))
+
+
+def find_bundle(model: str) -> Path:
+    if is_bundle(folder := Path(model).expanduser()):
+        return folder
+    if not is_bundle(cached := cached_bundle_path(model)):
+        try:
+            export(model, cached)
+        except InputError:
+            if not is_bundle(cached):  # or another process has just finished the same export
+                raise
+        log.info("Exported %s to %s for later runs.", model, cached)
+    return cached

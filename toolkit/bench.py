@@ -1,0 +1,101 @@
+"""Times plain against speculative decoding, prompt by prompt."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from edgekit.model import Model
+from edgekit.prompt_files import Question
+from edgekit.runtimes.decoding.result import Result, Stats
+
+_NOTICE = (
+    "The library on Mill Street will close for repairs on Monday 3 March and will open again on Friday 28 March. "
+    "While it is closed, books can be returned at the town hall between nine and five. Books that fall due during "
+    "the repairs will be renewed without charge, and the children's reading hour moves to the school on Park Road."
+)
+_CODE = """def mean_by_key(rows, key, field):
+    totals = {}
+    counts = {}
+    for row in rows:
+        totals[row[key]] = totals.get(row[key], 0) + row[field]
+        counts[row[key]] = counts.get(row[key], 0) + 1
+    return {name: totals[name] / counts[name] for name in totals}
+"""
+BUILT_IN = [
+    Question("chat", "Why does bread go stale, and how can I keep it fresh for longer?"),
+    Question("chat", "Suggest a plan for a rainy weekend with two small children."),
+    Question("code", "Write a Python function that merges two sorted lists, and explain how it works."),
+    Question("arithmetic", "A van carries 14 crates of 36 bottles, and 57 bottles break. How many are left? Explain."),
+    Question("rewriting", f"Rename `rows` to `records` in this function, and print all of it.\n\n{_CODE}"),
+    Question("rewriting", f"Repeat this notice with March changed to April.\n\n{_NOTICE}"),
+]
+
+
+@dataclass(frozen=True)
+class Pair:
+    run: int
+    category: str
+    plain: Result
+    speculative: Result
+
+
+def first_of_each_category(questions: list[Question], count: int) -> list[Question]:
+    by_category = defaultdict(list)
+    for question in questions:
+        by_category[question.category].append(question)
+    return [question for group in by_category.values() for question in group[:count]]
+
+
+def run_pairs(
+    model: Model, questions: list[Question], runs: int, draft: str, advance: Callable[[float], None], **options: Any
+) -> list[Pair]:
+    """No run learns from another, and the two kinds take turns at going first, so that drift favours neither."""
+    pairs = []
+    for run in range(runs):
+        for index, question in enumerate(questions):
+            order = 1 if (run + index) % 2 else -1
+            modes = ["none", draft][::order]
+            results = [model.generate(question.text, draft=mode, remember=False, **options) for mode in modes]
+            pairs.append(Pair(run, question.category, *results[::order]))
+            advance(1)
+    return pairs
+
+
+def summarise(pairs: list[Pair]) -> dict[str, Any]:
+    """Each figure is the median over the runs of that run's totals."""
+    runs = [[pair for pair in pairs if pair.run == run] for run in sorted({pair.run for pair in pairs})]
+    plain = [_total([pair.plain.stats for pair in run]) for run in runs]
+    speculative = [_total([pair.speculative.stats for pair in run]) for run in runs]
+    speed_ups = [
+        fast.tokens_per_second / slow.tokens_per_second if slow.rounds else 1.0
+        for slow, fast in zip(plain, speculative, strict=True)
+    ]
+    return {
+        "prompts": len(runs[0]),
+        "plain": _medians(plain, len(runs[0])),
+        "speculative": _medians(speculative, len(runs[0])),
+        "speed_up": statistics.median(speed_ups),
+        "speed_up_range": [min(speed_ups), max(speed_ups)],
+        "identical": all(pair.plain.token_ids == pair.speculative.token_ids for pair in pairs),
+    }
+
+
+def _total(stats: list[Stats]) -> Stats:
+    return Stats(*map(sum, zip(*map(astuple, stats), strict=True)))
+
+
+def _medians(totals: list[Stats], prompts: int) -> dict[str, float]:
+    figures = [
+        {
+            "tokens_per_second": total.tokens_per_second,
+            "tokens_per_round": total.tokens_per_round,
+            "time_to_first_token": total.time_to_first_token / prompts,
+            "prefill_tokens_per_second": total.prefill_tokens_per_second,
+            "gigabytes_per_second": total.gigabytes_per_second,
+            "host_seconds_per_round": total.host_seconds / max(1, total.rounds),
+        }
+        for total in totals
+    ]
+    return {name: statistics.median(figure[name] for figure in figures) for name in figures[0]}

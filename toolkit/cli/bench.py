@@ -1,0 +1,92 @@
+"""edgekit bench"""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from edgekit import api
+from edgekit.bench import BUILT_IN, first_of_each_category, run_pairs, summarise
+from edgekit.cli import options
+from edgekit.cli.tables import print_table
+from edgekit.model import Model
+from edgekit.profiles.host import peak_memory
+from edgekit.progress import progress_bar
+from edgekit.prompt_files import read_questions
+from edgekit.runtimes.checks import format_size
+from edgekit.runtimes.session import Session
+
+
+def bench(
+    model: options.ModelName,
+    prompts: Annotated[
+        Path | None, Option(help="JSON Lines in Spec-Bench's format. Default: built-in prompts.")
+    ] = None,
+    per_category: Annotated[int, Option(min=1, help="Use each category's first prompts, up to this many.")] = 6,
+    runs: Annotated[int, Option(min=1, help="Report the median of this many.")] = 3,
+    max_tokens: Annotated[int, Option(min=2, help="For each answer.")] = 128,
+    temperature: options.Temperature = 0.0,
+    draft: options.Draft = "auto",
+    backend: options.Backend = "auto",
+    context: options.Context = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time plain against speculative decoding, by category."""
+    questions = first_of_each_category(read_questions(prompts) if prompts else BUILT_IN, per_category)
+    session = Session(api.find_bundle(model), backend, context, threads)
+    settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": 0}
+    with Model(session) as loaded:
+        for question in questions:  # a prompt that cannot be used is reported before the wait
+            loaded.stream(question.text, draft=draft, **settings)
+        with progress_bar("Timing", runs * len(questions)) as advance:
+            pairs = run_pairs(loaded, questions, runs, draft, advance, **settings)
+    categories = dict.fromkeys(question.category for question in questions)
+    profile = session.profile
+    report = {
+        **{name: getattr(profile, name) for name in ("device", "backend", "kernels", "threads")},
+        "runs": runs,
+        "categories": {name: summarise([pair for pair in pairs if pair.category == name]) for name in categories},
+        "overall": summarise(pairs),
+        "bandwidth_gigabytes_per_second": profile.bytes_per_second / 1e9,
+        "peak_memory_bytes": peak_memory(),
+    }
+    if as_json:
+        print(json.dumps(report))
+    else:
+        _print_report(report)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    print("{device}: {backend} backend ({kernels}), {threads} threads, median of {runs} runs\n".format(**report))
+    headings = [
+        "",
+        "plain\ntok/s",
+        "spec.\ntok/s",
+        "speed-up\n(range)",
+        "tokens\n/round",
+        "first\ntoken",
+        "plain\nGB/s",
+    ]
+    rows = [*report["categories"].items(), ("overall", report["overall"])]
+    print_table([*headings, "same\ntext"], [_cells(name, summary) for name, summary in rows])
+    print(
+        f"\nMemory reads at up to {report['bandwidth_gigabytes_per_second']:.1f} GB/s. "
+        f"Peak memory: {format_size(report['peak_memory_bytes'])}. "
+        f"Python's share of a round: {report['overall']['speculative']['host_seconds_per_round'] * 1e3:.2f} ms."
+    )
+
+
+def _cells(name: str, summary: dict[str, Any]) -> list[str]:
+    plain, speculative = summary["plain"], summary["speculative"]
+    return [
+        name,
+        f"{plain['tokens_per_second']:.1f}",
+        f"{speculative['tokens_per_second']:.1f}",
+        "{:.2f} ({:.2f}-{:.2f})".format(summary["speed_up"], *summary["speed_up_range"]),
+        f"{speculative['tokens_per_round']:.2f}",
+        f"{speculative['time_to_first_token']:.2f} s",
+        f"{plain['gigabytes_per_second']:.1f}",
+        "yes" if summary["identical"] else "NO",
+    ]

@@ -1,0 +1,67 @@
+"""edgekit inspect"""
+
+import json
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from edgekit.cli import options
+from edgekit.errors import BundleError
+from edgekit.model_cache import cached_bundle_path
+from edgekit.runtimes.bundle import Bundle, is_bundle
+from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, RECYCLING_TABLE
+from edgekit.runtimes.bundle.weights import precision_name
+from edgekit.runtimes.checks import format_size
+
+
+def inspect(
+    bundle: Annotated[str, Argument(metavar="BUNDLE", help="A bundle, or a model that `run` has cached.")],
+    verify: Annotated[bool, Option("--verify", help="Hash the weights even if they passed before.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Describe a bundle, and check its files."""
+    folder = next(filter(is_bundle, (Path(bundle).expanduser(), cached_bundle_path(bundle))), None)
+    if not folder:
+        raise BundleError(f"{bundle} is not a bundle. `edgekit export` makes one.")
+    facts = _describe(Bundle(folder, rehash_weights=verify))
+    if as_json:
+        print(json.dumps(facts))
+        return
+    lines = {
+        "folder": facts["folder"],
+        **{name: value for name, value in facts["source"].items() if value is not None},
+        "parameters": f"{facts['parameters']:,}",
+        "vocabulary": facts["vocabulary"],
+        "longest context": facts["max_context"],
+        "weights": "; ".join(f"{format_size(size)} in {name}" for name, size in facts["weight_bytes"].items()),
+        "cache": f"{format_size(facts['cache_bytes_per_token'])} a token",
+        "stop tokens": facts["stop_tokens"],
+        "chat template": "yes" if facts["chat_template"] else "no",
+        "warm draft table": f"{facts['warm_tokens']} tokens",
+        "files": "match their hashes",
+    }
+    for name, value in lines.items():
+        print(f"{name:<17} {value}")
+
+
+def _describe(bundle: Bundle) -> dict[str, Any]:
+    manifest = bundle.manifest
+    weight_bytes: Counter[str] = Counter()
+    for weight in bundle.weights.values():
+        weight_bytes[precision_name(weight)] += weight.nbytes
+    return {
+        "folder": str(bundle.folder),
+        "source": manifest.source,
+        "options": manifest.options,
+        "parameters": sum(math.prod(weight.shape) for weight in bundle.weights.values()),
+        "vocabulary": bundle.target.vocabulary,
+        "max_context": manifest.max_context,
+        "weight_bytes": dict(weight_bytes.most_common()),
+        "cache_bytes_per_token": bundle.target.cache_bytes_per_token,
+        "stop_tokens": manifest.stop_tokens,
+        "chat_template": CHAT_TEMPLATE in manifest.files,
+        "warm_tokens": len((bundle.read_arrays(RECYCLING_TABLE) or {}).get("tokens", ())),
+    }

@@ -1,0 +1,161 @@
+"""edgekit run"""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from edgekit import api
+from edgekit.cli import options
+from edgekit.errors import InputError
+from edgekit.model import Model, Stream
+from edgekit.prompt_files import decode_text, read_text
+from edgekit.runtimes.decoding.result import Result
+
+
+def run(
+    model: options.ModelName,
+    prompt: Annotated[
+        str | None, Argument(metavar="[PROMPT]", help="Without it: read standard input, or chat on a terminal.")
+    ] = None,
+    prompt_file: Annotated[Path | None, Option(help="Read the prompt from this file.")] = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    template_arg: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="For the chat template, such as enable_thinking=false.")
+    ] = None,
+    max_tokens: Annotated[int | None, Option(help="Default: until the model stops or the context is full.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
+    temperature: options.Temperature = 0.0,
+    top_k: Annotated[int, Option(help="Sample among this many likeliest tokens. 0 is all.")] = 0,
+    top_p: Annotated[float, Option(help="Sample among the likeliest tokens that hold this probability.")] = 1.0,
+    min_p: Annotated[float, Option(help="Leave out tokens less likely than this share of the likeliest.")] = 0.0,
+    seed: Annotated[int | None, Option(help="Repeats a sampled text. Default: random.")] = None,
+    repetition_penalty: Annotated[float, Option(help="Above 1, discourages tokens of the prompt and output.")] = 1.0,
+    presence_penalty: Annotated[float, Option(help="Taken off the logit of each token already generated.")] = 0.0,
+    frequency_penalty: Annotated[float, Option(help="The same, for each time that it was generated.")] = 0.0,
+    draft: options.Draft = "auto",
+    backend: options.Backend = "auto",
+    context: options.Context = None,
+    threads: options.Threads = None,
+    memory_limit: options.MemoryLimit = None,
+    as_json: options.Json = False,
+) -> None:
+    """Answer a prompt, or chat."""
+    prompt = _read_prompt(prompt, prompt_file)
+    if prompt is None and (raw or as_json):
+        raise InputError("--raw and --json need a prompt: a chat cannot use them.")
+    settings = {
+        "system": system,
+        "raw": raw,
+        "template_args": dict(map(_parse_template_arg, template_arg or [])),
+        "max_tokens": max_tokens,
+        "stop": stop,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "seed": seed,
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "draft": draft,
+    }
+    _answer(
+        api.load(model, backend=backend, context=context, threads=threads, memory_limit=memory_limit),
+        prompt,
+        as_json,
+        settings,
+    )
+
+
+def _answer(model: Model, prompt: str | None, as_json: bool, settings: dict[str, Any]) -> None:
+    with model:
+        if prompt is None:
+            _chat(model, settings)
+        elif as_json:
+            print(json.dumps(model.generate(prompt, **settings).to_dict() | {"backend": model.backend}))
+        else:
+            _show(model, model.stream(prompt, **settings))
+
+
+def _read_prompt(prompt: str | None, prompt_file: Path | None) -> str | None:
+    """None asks for a chat."""
+    if prompt is not None and prompt_file:
+        raise InputError("Give a prompt or --prompt-file, not both.")
+    if prompt_file:
+        return read_text(prompt_file).removesuffix("\n")
+    if prompt is None and not sys.stdin.isatty():
+        return decode_text(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
+    return prompt
+
+
+def _parse_template_arg(argument: str) -> tuple[str, Any]:
+    name, equals, value = argument.partition("=")
+    if not name or not equals:
+        raise InputError(f"--template-arg takes NAME=VALUE, not {argument!r}.")
+    try:  # as text, Python's False would count as true
+        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return name, value
+
+
+def _chat(model: Model, settings: dict[str, Any]) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives input() line editing and history)
+
+    model.stream("Hello", **settings)  # bad options are reported now, and not after each message
+    print("Ctrl-C stops an answer, /clear starts over, and Ctrl-D leaves.", file=sys.stderr)
+    messages: list[dict[str, str]] = []
+    while (line := _ask()) is not None:
+        if line == "/clear":
+            messages = []
+        elif line:
+            question = {"role": "user", "content": line}
+            try:
+                stream = model.stream([*messages, question], **settings)
+            except InputError as error:
+                print(f"{error} /clear starts a new conversation.", file=sys.stderr)
+                continue
+            with contextlib.suppress(KeyboardInterrupt):
+                _show(model, stream)
+            stream.cancel()
+            assert stream.result
+            messages += [question, {"role": "assistant", "content": stream.result.text}]
+
+
+def _ask() -> str | None:
+    try:
+        return input("> ").strip()
+    except EOFError:
+        print(file=sys.stderr)
+        return None
+
+
+def _show(model: Model, stream: Stream) -> None:
+    try:
+        for piece in stream:
+            sys.stdout.buffer.write(piece.encode(sys.stdout.encoding, "replace"))
+            sys.stdout.flush()
+    finally:
+        print(flush=True)
+    assert stream.result
+    print(_summary(model, stream.result), file=sys.stderr)
+
+
+def _summary(model: Model, result: Result) -> str:
+    stats = result.stats
+    parts = [f"{stats.generated_tokens} tokens on {model.backend}", f"first after {stats.time_to_first_token:.2f} s"]
+    if stats.rounds:
+        parts += [f"{stats.tokens_per_second:.1f} tokens/s"]
+        parts += [f"{stats.tokens_per_round:.2f} a round" if stats.drafted_tokens else "no drafts"]
+        parts += [f"{stats.gigabytes_per_second:.1f} GB/s"]
+    if result.seed:
+        parts += [f"seed {result.seed}"]
+    if result.finish_reason == "length":
+        is_full = stats.prompt_tokens + stats.generated_tokens == model.context
+        parts += ["cut off by --context" if is_full else "cut off by --max-tokens"]
+    return f"[{', '.join(parts)}]"

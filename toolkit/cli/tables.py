@@ -1,0 +1,15 @@
+"""Tables for people, on standard output."""
+
+from collections.abc import Iterable, Sequence
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Plain text that is never wrapped or cut, so that it can be pasted. A heading may have two lines."""
+    lines = [*zip(*(f"\n{heading}".split("\n")[-2:] for heading in headings), strict=True), *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for first, *others in filter(any, lines):
+        print(
+            first.ljust(widths[0]),
+            *(cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True)),
+            sep="  ",
+        )

@@ -14,6 +14,7 @@ from edgekit.errors import BackendError
 from edgekit.exporters import architectures
 from edgekit.exporters.checkpoint import Checkpoint
 from edgekit.exporters.config import Config, read_json
+from edgekit.exporters.importance import measure_importance, sample_text
 from edgekit.exporters.model import Model
 from edgekit.exporters.onnx_writer import write_graph
 from edgekit.exporters.precision import Precision, apply_precision
@@ -30,7 +31,6 @@ from edgekit.runtimes.bundle import manifest as files
 from edgekit.runtimes.bundle.manifest import FileRecord, Manifest
 from edgekit.runtimes.checks import check_number
 from edgekit.runtimes.reference import PROBE_TEXT, make_reference
-from edgekit.runtimes.text.prompts import TextCodec
 
 Progress: TypeAlias = Callable[[str, float], AbstractContextManager[Callable[[float], None]]]
 """Given a label and a total, shows a task and yields the function that advances it."""
@@ -48,9 +48,14 @@ def export_bundle(name: str, folder: Path, precision: Precision, warm_seconds: f
     config = Config(read_json(source.require(CONFIG)))
     architecture = architectures.describe(config)
     text = TokenizerFiles.read(source, config)
-    model = apply_precision(architecture.build(Checkpoint(source)), precision)
+    model = architecture.build(Checkpoint(source))
 
     values = sum(math.prod(weight.shape) for weight in model.weights.values())
+    importance = {}
+    if precision.least_bits == 4:
+        with progress("Measuring activations", values) as advance:
+            importance = measure_importance(model, text.encode(sample_text()), advance)
+    model = apply_precision(model, precision, importance)
     size = int(sum(math.prod(weight.shape) * weight.bytes_per_value for weight in model.weights.values()))
     spills = size > _MOST_RESIDENT_BYTES
     origin = {"name": source.name, "revision": source.revision, "architecture": config.values["model_type"]}
@@ -66,7 +71,7 @@ def export_bundle(name: str, folder: Path, precision: Precision, warm_seconds: f
             files={},
         )
         manifest = _record_new_files(manifest, staging)
-        _run_model(Bundle(staging), staging if spills else None, warm_seconds, progress)
+        _run_model(Bundle(staging), text, staging if spills else None, warm_seconds, progress)
         _record_new_files(manifest, staging)
 
 
@@ -74,7 +79,7 @@ def _write_model(model: Model, text: TokenizerFiles, folder: Path, advance: Call
     stored = write_weights(model.weights, folder / files.WEIGHTS, advance)
     for name, graph in model.graphs.items():
         write_graph(graph, stored, folder / (name + files.GRAPH_SUFFIX))
-    (folder / files.TOKENIZER).write_bytes(text.tokenizer)
+    (folder / files.TOKENIZER).write_bytes(text.tokenizer_json)
     if text.chat_template:
         (folder / files.CHAT_TEMPLATE).write_bytes(text.chat_template)
 
@@ -87,15 +92,16 @@ def _record_new_files(manifest: Manifest, folder: Path) -> Manifest:
     return manifest
 
 
-def _run_model(bundle: Bundle, spill_folder: Path | None, warm_seconds: float, progress: Progress) -> None:
+def _run_model(
+    bundle: Bundle, text: TokenizerFiles, spill_folder: Path | None, warm_seconds: float, progress: Progress
+) -> None:
     """Adds the files that take a forward pass: the reference logits and the recycling table."""
     try:
         backend = open_backend("auto", bundle, BackendOptions(128, default_threads(), spill_folder))
     except BackendError as error:
         log.warning("The bundle will have no reference logits and no warm draft table. %s", error)
         return
-    codec = TextCodec(bundle)
-    probe, context = (codec.encode_raw(text)[:32] or [0] for text in (PROBE_TEXT, CONTEXT_TEXT))
+    probe, context = text.encode(PROBE_TEXT), text.encode(CONTEXT_TEXT)[:32]
     with closing(backend):
         (bundle.folder / files.REFERENCE).write_bytes(safetensors.numpy.save(make_reference(backend, probe)))
         if warm_seconds:

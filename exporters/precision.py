@@ -9,11 +9,11 @@ from edgekit.errors import CheckpointError, InputError
 from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.quantize import quantize
 from edgekit.runtimes.bundle.graph import LOGITS
-from edgekit.runtimes.bundle.weights import GROUP_SIZES, Weight
+from edgekit.runtimes.bundle.weights import GROUP_SIZES, Array, Weight
 from edgekit.runtimes.checks import check_choice
 
 BITS = {"int4": 4, "int8": 8, "fp16": 16, "fp32": 32}
-_DEFAULT_GROUPS = {4: 32, 8: 64}
+_DEFAULT_GROUP = 64
 _LARGEST_FP16 = 65504
 
 log = logging.getLogger("edgekit")
@@ -32,15 +32,20 @@ class Precision:
             check_choice("head_quant", self.head_quant, [*BITS])
         if self.group_size is not None:
             check_choice("group_size", self.group_size, [*GROUP_SIZES])
-            if min(BITS[self.quant], self.head_bits) > 8:
+            if self.least_bits > 8:
                 raise InputError(f"group_size applies to int4 and int8, not to {self.quant}.")
 
     @property
     def head_bits(self) -> int:
         return BITS[self.head_quant] if self.head_quant else max(8, BITS[self.quant])
 
+    @property
+    def least_bits(self) -> int:
+        return min(BITS[self.quant], self.head_bits)
 
-def apply_precision(model: Model, precision: Precision) -> Model:
+
+def apply_precision(model: Model, precision: Precision, importance: dict[str, Array]) -> Model:
+    """`importance` weighs the error of each input of a matrix, for those that it names."""
     heads = {call.inputs[1] for graph in model.graphs.values() for call in graph.calls if call.output == LOGITS}
     weights = dict(model.weights)
     substitutes: dict[int, str] = {}
@@ -50,11 +55,11 @@ def apply_precision(model: Model, precision: Precision) -> Model:
             continue
         group = None
         if bits <= 8:
-            wanted = precision.group_size or _DEFAULT_GROUPS[bits]
+            wanted = precision.group_size or _DEFAULT_GROUP
             group = max((size for size in GROUP_SIZES if size <= wanted and weight.shape[1] % size == 0), default=None)
             if group != wanted and (precision.group_size or not group):
                 substitutes[weight.shape[1]] = f"groups of {group}" if group else "fp16"
-        weights[name] = _narrowed(name, weight, bits if group else 16, group)
+        weights[name] = _narrowed(name, weight, bits if group else 16, group, importance.get(name))
     for inputs, substitute in substitutes.items():
         log.warning("The group size does not divide %d, so matrices with that many inputs use %s.", inputs, substitute)
 
@@ -66,11 +71,11 @@ def apply_precision(model: Model, precision: Precision) -> Model:
     return replace(model, graphs=graphs, weights=weights)
 
 
-def _narrowed(name: str, weight: LazyWeight, bits: int, group: int | None) -> LazyWeight:
+def _narrowed(name: str, weight: LazyWeight, bits: int, group: int | None, importance: Array | None) -> LazyWeight:
     def rows(start: int, stop: int) -> Weight:
         values = weight.floats(start, stop)
         if max(values.max(), -values.min()) > _LARGEST_FP16:
             raise CheckpointError(f"The tensor {name} has values beyond fp16's range. Export it with `--quant fp32`.")
-        return quantize(values, bits, group) if group else values.astype(np.float16)
+        return quantize(values, bits, group, importance) if group else values.astype(np.float16)
 
     return LazyWeight(weight.shape, rows, bits / 8 + (2 / group if group else 0))

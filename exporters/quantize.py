@@ -5,7 +5,7 @@ import numpy as np
 from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix
 
 # A group's largest value is tried at each of these codes. Beyond the lowest code it is clipped, for a finer step.
-_PEAK_CODES = {4: np.arange(-9.2, -6.7, 0.3), 8: np.array([-128.0, -127.0, -126.0])}
+_PEAK_CODES = {4: np.linspace(-10.0, -6.8, 9), 8: np.array([-128.0, -127.0, -126.0])}
 _GROUPS_AT_ONCE = 2048  # small enough for the processor's cache
 
 

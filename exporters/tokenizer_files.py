@@ -12,7 +12,8 @@ from edgekit.exporters.source import Source
 
 @dataclass(frozen=True)
 class TokenizerFiles:
-    tokenizer: bytes
+    tokenizer: Tokenizer
+    tokenizer_json: bytes
     chat_template: bytes | None
     special_tokens: dict[str, str]
     stop_tokens: list[int]
@@ -24,6 +25,8 @@ class TokenizerFiles:
             tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise CheckpointError(f"{path} is not a valid tokenizer: {error}.") from error
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
         settings = _optional_json(source, "tokenizer_config.json")
         special_tokens = _special_tokens(_optional_json(source, "special_tokens_map.json")) | _special_tokens(settings)
 
@@ -31,7 +34,12 @@ class TokenizerFiles:
         stop_tokens = _token_ids(config.values.get("eos_token_id"))
         stop_tokens += _token_ids(_optional_json(source, "generation_config.json").get("eos_token_id"))
         stop_tokens += _token_ids(tokenizer.token_to_id(special_tokens.get("eos_token", "")))
-        return cls(path.read_bytes(), _chat_template(source, settings), special_tokens, sorted(set(stop_tokens)))
+        return cls(
+            tokenizer, path.read_bytes(), _chat_template(source, settings), special_tokens, sorted(set(stop_tokens))
+        )
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text).ids) or [0]
 
 
 def _optional_json(source: Source, name: str) -> dict[str, Any]:

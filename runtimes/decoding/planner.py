@@ -25,8 +25,10 @@ class Planner:
         """Of every step, as when a board throttles."""
         self._errors = [1.0] * profile.tree_sizes[-1]
         """Of each size, beyond the slowdown."""
-        self._overhead = [0.0, 0.0]
-        """Drafting and the host's work: seconds in a plain round, and seconds more for each drafted node."""
+        self._host_seconds = 0.0
+        """The rest of a plain round."""
+        self._node_seconds = 0.0
+        """What drafting and committing add for each drafted node."""
         self._costs: dict[int, list[float]] = {}
         self._rounds = 0
 
@@ -34,9 +36,8 @@ class Planner:
         """Seconds for a whole round with 1, 2, 3... nodes."""
         bucket = context // _CONTEXT_STEP
         if bucket not in self._costs:
-            fixed, per_node = self._overhead
             self._costs[bucket] = [
-                seconds * self._slowdown * error + fixed + drafted * per_node
+                seconds * self._slowdown * error + self._host_seconds + drafted * self._node_seconds
                 for drafted, (seconds, error) in enumerate(zip(self._times(bucket), self._errors, strict=True))
             ]
         return self._costs[bucket]
@@ -47,16 +48,17 @@ class Planner:
         self._slowdown *= 1 + 0.2 * surprise
         self._errors[size - 1] *= 1 + 0.05 * surprise
 
-        overhead = self._overhead
-        unexplained = min(other_seconds - overhead[0] - (size - 1) * overhead[1], predicted)
-        overhead[0] = max(0.0, overhead[0] + 0.1 * unexplained / size)
-        overhead[1] = max(0.0, overhead[1] + 0.1 * unexplained / size * (size > 1))
+        unexplained = min(other_seconds - self._host_seconds - (size - 1) * self._node_seconds, predicted)
+        if size == 1:
+            self._host_seconds += 0.1 * unexplained
+        else:
+            self._node_seconds = max(0.0, self._node_seconds + 0.2 * unexplained / (size - 1))
 
         self._rounds += 1
         if self._rounds % _REFRESH_ROUNDS == 0:
             # Corrections fade, so that a size that once looked slow is tried again.
             self._errors = [error**0.97 for error in self._errors]
-            overhead[1] *= 0.97
+            self._node_seconds *= 0.97
             self._costs.clear()
 
     def _times(self, bucket: int) -> list[float]:

@@ -1,0 +1,123 @@
+// Runs a small layer through every operation and weight format, and prints a digest of the results' bits for each
+// instruction set. It needs no Python, so it also runs under emulators and sanitisers.
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "half.h"
+#include "machine.c"
+#include "pack.c"
+#include "step.c"
+
+enum { WIDTH = 384, KV_HEADS = 2, VOCABULARY = 101, CONTEXT = 192 };
+
+static uint64_t state, digest;
+static void* blocks[64];
+static int block_count;
+
+static uint32_t draw(void) { return (state = state * 6364136223846793005u + 1) >> 32; }
+static float draw_float(void) { return (int32_t)draw() * 0x1p-31f; }
+static void* zeros(size_t bytes) { return blocks[block_count++] = calloc(bytes, 1); }
+static Tensor rows_of(int floats) { return (Tensor){zeros(MAX_ROWS * floats * 4), floats * 4}; }
+
+static void absorb(const void* data, size_t bytes) {
+  for (size_t i = 0; i < bytes; ++i) digest = (digest ^ ((const uint8_t*)data)[i]) * 0x100000001b3;
+}
+
+static Tensor random_vector(int count) {
+  float* values = zeros(count * 4);
+  for (int i = 0; i < count; ++i) values[i] = draw_float();
+  return (Tensor){(char*)values, 0};
+}
+
+static Matrix random_matrix(Machine* machine, int outputs, int bits, int group) {
+  Matrix matrix = {NULL, outputs, WIDTH, bits, group};
+  const int count = outputs * WIDTH;
+  char* values = zeros(count * bits / 8);
+  uint16_t* scales = zeros(group ? count / group * 2 : 1);
+  for (int i = 0; i < count; ++i) {
+    if (bits == 32) ((float*)values)[i] = draw_float() / 8;
+    else if (bits == 16) ((uint16_t*)values)[i] = float_to_half(draw_float() / 8);
+    else values[i * bits / 8] = draw(), scales[i / group] = float_to_half(draw_float() / (1 << bits));
+  }
+  matrix.data = zeros(edgekit_packed_bytes(&matrix));
+  edgekit_pack(machine, &matrix, values, (char*)scales, 0, tile_count(&matrix));
+  return matrix;
+}
+
+static int check_format(Machine* machine, int bits, int group, int head_size, int window) {
+  const int span = group > 64 ? 64 : group, item_bytes = bits == 32 ? 4 : 2, kv_width = KV_HEADS * head_size;
+  const CacheEntry keys = {0, KV_HEADS, head_size, item_bytes, 1};
+  const CacheEntry values = {KV_HEADS * head_bytes(&keys), KV_HEADS, head_size, item_bytes, 0};
+  const size_t block_bytes = 2 * values.offset;
+  const Matrix table = random_matrix(machine, VOCABULARY, bits, group);
+  const Tensor x = rows_of(WIDTH), q = rows_of(WIDTH), turned = rows_of(WIDTH), mixed = rows_of(WIDTH);
+  const Tensor k = rows_of(kv_width), angles = rows_of(head_size), logits = rows_of(112), best = rows_of(CANDIDATES);
+  const Tensor spans = group ? rows_of(WIDTH / span * (span + 8) / 4) : x;
+  const Op round_x = {.kind = group ? OP_QUANTIZE : OP_SILU, .piece = span, .out = spans, .a = x};
+  Op ops[] = {
+      {.kind = OP_EMBED, .out = mixed, .matrix = table},
+      {.kind = OP_NORM, .piece = WIDTH, .factor = 1e-5f, .out = x, .a = mixed, .b = random_vector(WIDTH)},
+      round_x,
+      {.kind = OP_LINEAR, .piece = span, .out = q, .a = spans, .matrix = random_matrix(machine, WIDTH, bits, group)},
+      {.kind = OP_LINEAR, .piece = span, .out = k, .a = spans, .matrix = random_matrix(machine, kv_width, bits, group)},
+      {.kind = OP_ANGLES, .width = head_size, .out = angles, .a = random_vector(head_size / 2)},
+      {.kind = OP_ROTARY, .piece = head_size, .out = turned, .a = q, .b = angles},
+      {.kind = OP_WRITE_KEYS, .a = k, .keys = keys},
+      {.kind = OP_WRITE_VALUES, .a = q, .values = values},
+      {.kind = OP_ATTENTION, .piece = head_size, .window = window, .factor = 0.5f, .out = mixed, .a = turned,
+       .keys = keys, .values = values},
+      {.kind = OP_SILU, .out = turned, .a = mixed},
+      {.kind = OP_MULTIPLY, .out = mixed, .a = turned, .b = q},
+      {.kind = OP_ADD, .out = turned, .a = mixed, .b = x},
+      {.kind = OP_GATHER_ROWS, .out = x, .a = turned},
+      round_x,
+      {.kind = OP_LINEAR, .piece = span, .out = logits, .a = spans, .matrix = table},
+      {.kind = OP_RANK, .width = VOCABULARY, .out = best, .a = logits, .b = rows_of(CANDIDATES)},
+  };
+  const int op_count = sizeof ops / sizeof *ops;
+  for (Op* op = ops; op < ops + op_count; ++op) {
+    op->starts_stage = 1;
+    op->on_selected = op >= ops + op_count - 4;
+    if (!op->width) op->width = WIDTH;
+    if (!op->a.data) op->a = x;
+    if (!op->b.data) op->b = x;
+  }
+
+  int32_t tokens[MAX_ROWS], parents[MAX_ROWS], selected[MAX_ROWS], path[MAX_ROWS], finite = 1;
+  Segment segment = {zeros(CONTEXT / CACHE_BLOCK * block_bytes), tokens, parents, selected, 0, 0, 0, 0};
+  static const int sizes[] = {64, 57, 1, 2, 3, 4, 5, 6, 7, 8, 9, 17};
+  for (int round = 0; round < 12; ++round) {
+    segment.rows = segment.selected_count = sizes[round];
+    for (int r = 0; r < segment.rows; ++r) {
+      tokens[r] = draw() % VOCABULARY, selected[r] = r;
+      parents[r] = round < 2 || r == 0 ? r - 1 : (int)(draw() % r);
+    }
+    edgekit_step(machine, ops, op_count, &segment, 1, block_bytes);
+    for (int r = 0; r < segment.rows; ++r) {
+      absorb(row_of(logits, r), VOCABULARY * 4);
+      absorb(row_of(best, r), CANDIDATES * 4);
+      finite &= isnormal(row_of(logits, r)[0]);
+    }
+    int count = 0;
+    for (int r = segment.rows - 1; r >= 0; r = parents[r]) path[MAX_ROWS - ++count] = r;
+    edgekit_keep(machine, (CacheEntry[]){keys, values}, 2, block_bytes, segment.cache, segment.length,
+                 path + MAX_ROWS - count, count);
+    segment.length += count;
+  }
+  while (block_count) free(blocks[--block_count]);
+  return finite;
+}
+
+int main(void) {
+  static const int formats[][4] = {{4, 32, 64, 0}, {4, 64, 96, 20}, {4, 128, 16, 0}, {8, 32, 32, 70},
+                                   {8, 128, 64, 0}, {16, 0, 48, 0}, {32, 0, 64, 9}};
+  for (int set = 0; edgekit_instruction_set(set); ++set) {
+    Machine* machine = edgekit_open(set, 3, CONTEXT);
+    state = digest = 1;
+    for (int f = 0; f < 7; ++f)
+      if (!check_format(machine, formats[f][0], formats[f][1], formats[f][2], formats[f][3])) return 1;
+    printf("%s %016llx\n", edgekit_instruction_set(set), (unsigned long long)digest);
+    edgekit_close(machine);
+  }
+  return 0;
+}

@@ -1,0 +1,103 @@
+"""Tiny random checkpoints, saved by transformers, and ways to damage them."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import safetensors.numpy
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from edgekit.runtimes.bundle.manifest import FileRecord, Manifest
+
+VOCABULARY = 263  # not a multiple of any tile
+TEMPLATE = (
+    "{% for m in messages %}{{ '<s>' + m.role + ':' + m.content + '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% if enable_thinking is false %}quick:{% endif %}{% endif %}"
+)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "llama": ("llama", {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+    "llama2": ("llama", {"num_key_value_heads": 4, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {"sliding_window": 8, "head_dim": 48, "intermediate_size": 200}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 64, "num_key_value_heads": 1, "tie_word_embeddings": True}),
+}
+
+
+def byte_tokenizer():
+    """One token for each byte, and then <s> and </s>."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    return tokenizer
+
+
+def save_checkpoint(folder, family, dtype=torch.float32, max_shard_size="1GB", **changes):
+    """It has no stop token, so it writes for as long as a test asks."""
+    model_type, settings = FAMILIES[family]
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
+    config = transformers.AutoConfig.for_model(model_type, eos_token_id=None, **sizes | settings | changes)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():  # ones and zeros would hide a misplaced norm or bias
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.3 if parameter.ndim == 1 else 0.12)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "bos_token": "<s>"}))
+    return folder
+
+
+def as_floats(weight):
+    if isinstance(weight, np.ndarray):
+        return weight.astype(np.float32)
+    codes = np.stack([weight.codes & 15, weight.codes >> 4], -1) if weight.bits == 4 else weight.codes
+    centred = codes.reshape(*weight.scales.shape, -1).astype(np.float32) - 2 ** (weight.bits - 1)
+    return (centred * weight.scales[..., None]).reshape(weight.shape)
+
+
+def reference_logits(folder, tokens, weights=None):
+    """With a bundle's `weights` in place of the checkpoint's, if they are given."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for name, parameter in model.named_parameters() if weights else ():
+        parameter.data = torch.tensor(as_floats(weights[name]))
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def relative_error(actual, expected):
+    """The worst row's largest error, against that row's largest logit."""
+    return (np.abs(actual - expected).max(axis=1) / np.abs(expected).max(axis=1)).max()
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(VOCABULARY, size=count).tolist()
+
+
+def edit_json(path, remove=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if key not in remove}))
+
+
+def edit_tensors(folder, change):
+    tensors = {name: array.copy() for name, array in safetensors.numpy.load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def rehash(folder):
+    """Makes the manifest agree with files that a test has changed."""
+    manifest = Manifest.read(folder)
+    replace(manifest, files={name: FileRecord.of(folder / name) for name in manifest.files}).write(folder)

@@ -1,0 +1,100 @@
+"""Damaged bundles are refused before any text is written."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+import edgekit
+from support.checkpoints import edit_json, rehash
+
+FILES = ["weights.bin", "target.onnx", "tokenizer.json", "chat_template.jinja", "recycling.safetensors", "edgekit.json"]
+
+
+def edit_graph(bundle, change):
+    model = onnx.load(bundle / "target.onnx", load_external_data=False)
+    change(model.graph)
+    (bundle / "target.onnx").write_bytes(model.SerializeToString())
+    rehash(bundle)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_truncated_or_missing_file(bundle, name):
+    os.truncate(bundle / name, 20)
+    with pytest.raises(edgekit.BundleError, match=f"damaged: {name}"):
+        edgekit.load(bundle)
+    (bundle / name).unlink()
+    with pytest.raises(edgekit.BundleError, match=f"damaged: {name} cannot be read"):
+        edgekit.load(bundle)
+
+
+@pytest.mark.parametrize("name", FILES[:-1])
+def test_one_changed_byte_after_a_good_load(bundle, name):
+    edgekit.load(bundle).close()
+    content = bytearray((bundle / name).read_bytes())
+    content[len(content) // 2] ^= 1
+    (bundle / name).write_bytes(content)
+    with pytest.raises(edgekit.BundleError, match=f"{name} does not match its hash"):
+        edgekit.load(bundle)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": 2, "files": "different"}, "format version 2.*Upgrade edgekit"),
+        ({"format_version": "1"}, "not valid"),
+        ({"max_context": "long"}, "max_context has the wrong type"),
+        ({"remove": ["stop_tokens"]}, "lacks 'stop_tokens'"),
+        ({"files": {}}, "does not list weights.bin"),
+        ({"files": {"../weights.bin": {"size": 1, "sha256": ""}}}, "not directly in the folder"),
+    ],
+)
+def test_a_bad_manifest(bundle, changes, message):
+    edit_json(bundle / "edgekit.json", **changes)
+    with pytest.raises(edgekit.BundleError, match=message):
+        edgekit.load(bundle)
+
+
+def move_first_weight(graph, key, value):
+    next(entry for entry in graph.initializer[0].external_data if entry.key == key).value = value
+
+
+def rewire_first(graph, function, index, name):
+    next(node for node in graph.node if node.op_type == function).input[index] = name
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda graph: move_first_weight(graph, "offset", "99999999"), "not a valid graph"),
+        (lambda graph: move_first_weight(graph, "location", "../other"), "not stored in weights.bin"),
+        (lambda graph: graph.initializer[0].dims.pop(), "do not form a quantized matrix"),
+        (lambda graph: rewire_first(graph, "Multiply", 1, "embed_0"), "inputs differ in shape"),
+        (lambda graph: rewire_first(graph, "Norm", 0, "nowhere"), "nowhere"),
+        (lambda graph: graph.node.pop(), "does not end in the logits"),
+    ],
+)
+def test_a_graph_whose_shapes_are_wrong_never_reaches_a_kernel(bundle, change, message):
+    edit_graph(bundle, change)
+    with pytest.raises(edgekit.BundleError, match=message):
+        edgekit.load(bundle, backend="cpu")
+
+
+def test_the_check_on_first_load_catches_one_corrupted_layer(bundle, backend):
+    graph = onnx.load(bundle / "target.onnx", load_external_data=False).graph
+    tensor = next(t for t in graph.initializer if t.name == "model.layers.1.mlp.down_proj.weight.codes")
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    codes = np.memmap(bundle / "weights.bin", np.uint8, "r+", int(place["offset"]), (int(place["length"]),))
+    codes[:] = codes >> 4 | codes << 4  # as a kernel that takes the nibbles in the wrong order would read them
+    codes.flush()
+    rehash(bundle)
+    with pytest.raises(edgekit.BackendError, match="does not reproduce the logits"):
+        edgekit.load(bundle, backend=backend)
+
+
+def test_a_bundle_can_be_moved(bundle, tmp_path, backend):
+    with edgekit.load(bundle, backend=backend) as model:
+        expected = model.generate("Hello", max_tokens=5, draft="none").token_ids
+    with edgekit.load(bundle.rename(tmp_path / "un modèle"), backend=backend) as model:
+        assert model.generate("Hello", max_tokens=5, draft="none").token_ids == expected

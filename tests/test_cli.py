@@ -1,0 +1,136 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import edgekit
+from edgekit.bench import BUILT_IN, run_pairs, summarise
+from edgekit.errors import InputError
+from edgekit.prompt_files import Question, read_questions
+from support.checkpoints import save_checkpoint
+
+COMMAND = [sys.executable, "-m", "edgekit"]
+
+
+def run(*arguments, stdin=b"", status=0):
+    finished = subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, check=False)
+    assert finished.returncode == status, finished.stderr.decode()
+    return finished.stdout.decode(), finished.stderr.decode()
+
+
+def test_export_inspect_and_run(checkpoints, tmp_path):
+    output, progress = run("export", checkpoints("llama3"), "-o", tmp_path / "out", "--quant", "int8")
+    assert (output, "Writing weights" in progress) == ("", True)
+    assert "int8, groups of 64" in run("inspect", tmp_path / "out", "--verify")[0]
+    assert json.loads(run("inspect", tmp_path / "out", "--json")[0])["warm_tokens"] == 263
+
+    options = {"max_tokens": 30, "temperature": 0.9, "top_k": 50, "top_p": 0.9, "min_p": 0.01, "seed": 3, "system": "S"}
+    options |= {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.2, "stop": "never"}
+    with edgekit.load(tmp_path / "out") as model:
+        expected = model.generate("Héllo", template_args={"enable_thinking": False}, **options)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    command = ["run", tmp_path / "out", *flags, "--template-arg", "enable_thinking=False"]
+    output, figures = run(*command, "Héllo")
+    assert output == expected.text + "\n"
+    assert "tokens/s" in figures
+
+    (tmp_path / "prompt").write_text("Héllo\r\n", encoding="utf-16")
+    for more, stdin in (([], "Héllo\n".encode()), (["--prompt-file", tmp_path / "prompt"], b"")):
+        result = json.loads(run(*command, *more, "--json", stdin=stdin)[0])
+        assert (result["text"], result["token_ids"]) == (expected.text, expected.token_ids)
+        assert result["finish_reason"] == "length"
+        assert result["stats"]["tokens_per_second"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "BUNDLE", "x" * 600], "no room in the context of 512"),
+        (["run", "BUNDLE"], "prompt is empty"),
+        (["run", "BUNDLE", "--prompt-file", "missing"], "Cannot read missing"),
+        (["run", "missing", "Hi"], "neither a folder nor"),
+        (["export", "BUNDLE", "-o", "unused"], "already a bundle"),
+        (["inspect", "missing"], "not a bundle"),
+    ],
+)
+def test_a_failure_is_one_line(bundles, arguments, message):
+    edgekit.load(bundles("llama")).close()
+    output, errors = run(*(bundles("llama") if word == "BUNDLE" else word for word in arguments), status=1)
+    assert (output, errors.count("\n")) == ("", 1)
+    assert message in errors
+
+
+def test_bench(bundles, tmp_path):
+    lines = [{"category": name, "turns": [name * 9, "unused"]} for name in ("qa", "qa", "qa", "writing", "coding")]
+    (tmp_path / "prompts").write_text("\n".join(map(json.dumps, lines)))
+    command = ["bench", bundles("llama"), "--runs", 2, "--max-tokens", 20]
+    report = json.loads(run(*command, "--prompts", tmp_path / "prompts", "--per-category", 2, "--json")[0])
+    assert {name: row["prompts"] for name, row in report["categories"].items()} == {"qa": 2, "conversation": 2}
+    overall = report["overall"]
+    assert overall["identical"]
+    assert overall["plain"]["tokens_per_round"] == 1 <= overall["speculative"]["tokens_per_round"]
+    assert report["peak_memory_bytes"] > 10**7
+    assert "rewriting" in run(*command)[0]
+
+
+def test_bench_notices_texts_that_differ(model, monkeypatch):
+    generate = model.generate
+    monkeypatch.setattr(model, "generate", lambda text, **options: generate(text + options["draft"], **options))
+    assert not summarise(run_pairs(model, BUILT_IN[:1], 1, "auto", lambda _: None, max_tokens=9))["identical"]
+
+
+def test_profile_shows_and_redoes(bundles, empty_cache):
+    assert "Nothing has been measured" in run("profile")[0]
+    first, again, redone = (run("profile", bundles("llama"), "--json", *more)[0] for more in ([], [], ["--redo"]))
+    assert first == again != redone
+    assert "GB/s" in run("profile")[0]
+
+
+def test_a_chat_on_a_terminal_keeps_its_turns(bundles, model):
+    options, messages = {"max_tokens": 8}, []
+    for line in ("one", "two"):
+        messages.append({"role": "user", "content": line})
+        messages.append({"role": "assistant", "content": model.generate(messages, **options).text})
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"one\n\ntwo\n/clear\none\n\x04")
+    command = [*COMMAND, "run", bundles("llama3"), "--max-tokens=8"]
+    output = subprocess.run(command, stdin=terminal, capture_output=True, check=True, timeout=120).stdout.decode()
+    first, second = messages[1]["content"], messages[3]["content"]
+    assert output == f"> {first}\n> > {second}\n> > {first}\n> "
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_long_answer_without_a_traceback(tmp_path, number):
+    checkpoint = save_checkpoint(tmp_path, "llama3", max_position_embeddings=200_000)
+    command = [*COMMAND, "run", checkpoint, "Hi", "--context=200000", "--temperature=1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        process.send_signal(number)
+        _, errors = process.communicate(timeout=30)
+    assert process.returncode == 128 + number
+    assert b"Traceback" not in errors
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_question_files_as_people_save_them(tmp_path, encoding):
+    (tmp_path / "q").write_text('\r\n{"turns": ["é\u2028"]}\r\n\r\n{"turns": ["b"], "category": "qa"}', encoding)
+    assert read_questions(tmp_path / "q") == [Question("other", "é\u2028"), Question("qa", "b")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "no prompts"),
+        (b'{"turns": ["a"]}\n{', "line 2"),
+        (b'{"text": "a"}', "line 1: expected"),
+        (b"\n\xe9", "line 2"),
+    ],
+)
+def test_a_bad_question_file_names_the_line(tmp_path, content, message):
+    (tmp_path / "q").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_questions(tmp_path / "q")

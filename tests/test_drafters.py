@@ -1,0 +1,127 @@
+import random
+
+import pytest
+
+from edgekit.exporters.recycling_table import CONTEXT_TEXT
+from edgekit.runtimes.backends.contract import Scores, Segment
+from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.decoding.tree import build_tree, calibrate
+from edgekit.runtimes.drafters import DRAFTERS, recycling, suffix
+from edgekit.runtimes.drafters.contract import Evidence, Node, Round, recent_tokens
+
+
+@pytest.fixture
+def sequence(model):
+    return model._session.backend.new_sequence(TARGET)
+
+
+def make(model, name):
+    return DRAFTERS[name](model._session.bundle)
+
+
+def node(*tokens):
+    return Node(recent_tokens(list(tokens)))
+
+
+def proposed(drafter, sequence, *tokens):
+    """Likeliest first."""
+    (proposals,) = drafter.expand(sequence, [node(*tokens)])
+    return [token for token, evidence in sorted(proposals, key=lambda proposal: -proposal[1].odds)]
+
+
+def teach(drafter, sequence, text, start=1):
+    for end in range(start, len(text)):
+        root = node(*text[:end][-8:])
+        drafter.observe(sequence, Round([root], Scores([[text[end]]], [[0.9]], None), [root], [text[end]]))
+
+
+class Table:
+    """Proposes by the last token alone."""
+
+    def __init__(self, odds):
+        self.table = {key: [(token, Evidence(o)) for token, o in row.items()] for key, row in odds.items()}
+
+    def expand(self, sequence, frontier):
+        return [self.table.get(node.token, []) for node in frontier]
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_every_drafter_learns_a_text_and_a_new_one_knows_nothing_of_it(model, sequence, name):
+    text, drafter = list(range(10, 40)), make(model, name)
+    before = [proposed(drafter, sequence, *text[:end]) for end in range(1, 30)]
+    drafter.begin(sequence, text[:1])
+    teach(drafter, sequence, text)
+    drafter.begin(sequence, text[:1])
+    assert [proposed(drafter, sequence, *text[:end])[0] for end in range(1, 30)] == text[1:]
+    assert [proposed(make(model, name), sequence, *text[:end]) for end in range(1, 30)] == before
+
+
+def test_suffixes_prefer_the_longest_match_and_then_the_commonest(model, sequence):
+    drafter = make(model, "suffix")
+    drafter.begin(sequence, [1, 2, 3, 7, 9, 3, 8, 9, 3, 8, 5, 3, 6])
+    assert proposed(drafter, sequence, 1, 2, 3) == [7]
+    assert proposed(drafter, sequence, 4, 3)[0] == 8
+    assert proposed(drafter, sequence, 4) == []
+
+
+def test_a_prompt_that_returns_is_not_counted_twice(model, sequence):
+    drafter = make(model, "suffix")
+    for prompt in ([1, 2], [1, 2], [1, 2], [1, 2, 5, 1, 3, 6, 1, 3]):
+        drafter.begin(sequence, prompt)
+    assert proposed(drafter, sequence, 9, 1) == [3, 2]
+
+
+def test_recycling_starts_from_the_model_s_own_ranking(model, sequence):
+    from_table = make(model, "recycling")
+    context = model._session.codec.encode_raw(CONTEXT_TEXT)[:32]
+    (scores,) = model._session.backend.run(TARGET, [Segment.chain(sequence, [*context, 77], [32])])
+    assert proposed(from_table, sequence, 77)[0] == scores.candidates[0][0]
+
+
+def test_recycling_learns_from_rejected_nodes_but_not_from_nan(model, sequence):
+    drafter, nodes = make(model, "recycling"), [node(1), node(1, 2), node(1, 3)]
+    for row, each in enumerate(nodes):
+        each.row = row
+    drafter.observe(
+        sequence, Round(nodes, Scores([[5], [6], [0]], [[0.9], [0.9], [float("nan")]], None), nodes[:1], [5])
+    )
+    assert (proposed(drafter, sequence, 9, 2), proposed(drafter, sequence, 9, 3)) == ([6], [])
+
+
+def test_tables_are_bounded(model, sequence, monkeypatch):
+    monkeypatch.setattr(suffix, "MAX_SUFFIXES", 500)
+    monkeypatch.setattr(recycling, "MAX_PAIRS", 500)
+    text, suffixes, recycled = (
+        random.Random(0).choices(range(200), k=3000),
+        make(model, "suffix"),
+        make(model, "recycling"),
+    )
+    suffixes.begin(sequence, text)
+    teach(recycled, sequence, text)
+    assert max(len(suffixes._followers), len(recycled._seen)) <= 502
+    assert proposed(suffixes, sequence, *text[:-1]) == proposed(recycled, sequence, *text[:-1]) == text[-1:]
+
+
+def test_the_tree_joins_equal_siblings_and_keeps_the_likeliest_paths(sequence):
+    drafters = [Table({0: {1: 1.0, 2: 1.5}, 1: {4: 9.0}}), Table({0: {1: 1.0, 3: 0.5}})]
+    nodes = build_tree(node(0), drafters, sequence, [1.0] * 4, depth=9)
+    assert [(n.token, n.parent and n.parent.token) for n in nodes] == [(0, None), (1, 0), (4, 1), (2, 0)]
+    assert [n.chance for n in nodes] == pytest.approx([1, 0.4, 0.36, 0.3])
+
+
+@pytest.mark.parametrize(
+    ("costs", "size"),
+    [([1] * 6, 6), ([1, 1.1, 1.2, 1.3, 3, 3], 4), ([1, 2, 3, 4, 5, 6], 1), ([1, 2.5, 2.6, 2.7, 2.8, 2.9], 6)],
+)
+def test_the_tree_s_size_follows_the_costs(sequence, costs, size):
+    assert len(build_tree(node(0), [Table({0: {0: 9.0}})], sequence, costs, depth=9)) == size
+
+
+def test_chances_move_to_what_is_really_accepted_even_while_decoding_plainly(sequence):
+    drafter, dice, chances = Table({0: {1: 20.0, 2: 0.05}}), random.Random(0), []
+    for _ in range(1500):
+        (root,) = build_tree(node(0), [drafter], sequence, [1.0], depth=9)
+        calibrate(Round([root], None, [root], dice.choices([1, 2, 3], [0.1, 0.6, 0.3])))
+        chances.append({n.token: n.chance for n in build_tree(node(0), [drafter], sequence, [1.0] * 3, depth=1)})
+    for token, expected in ((1, 0.1), (2, 0.6)):
+        assert sum(found[token] for found in chances[500:]) / 1000 == pytest.approx(expected, abs=0.04)

@@ -1,0 +1,191 @@
+"""Bad checkpoints and bad destinations get one message, and leave nothing behind."""
+
+import errno
+import json
+import os
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+import edgekit
+from edgekit.exporters import pipeline
+from edgekit.exporters.quantize import quantize
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.weights import precision_name
+from support.checkpoints import as_floats, edit_json, edit_tensors, save_checkpoint
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def assert_refused(checkpoint, message, error=edgekit.CheckpointError, **options):
+    before = sorted(checkpoint.parent.iterdir())
+    with pytest.raises(error, match=message):
+        edgekit.export(checkpoint, checkpoint.parent / "out", **options)
+    assert sorted(checkpoint.parent.iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mixtral"}, "'mixtral' is not supported. These are: llama, mistral"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, "RoPE type 'spiral'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"already quantized \(awq\)"),
+        ({"hidden_size": "128"}, "hidden_size must be a whole number"),
+        ({"vocab_size": None}, "lacks vocab_size"),
+        ({"num_key_value_heads": 3}, "cannot share 3"),
+        ({"intermediate_size": 128}, r"gate_proj.weight has shape \[256, 128\], but config.json implies \[128, 128\]"),
+        ({"num_hidden_layers": 1}, "does not account for: model.layers.1"),
+        ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+    ],
+)
+def test_bad_configs(checkpoint, changes, message):
+    edit_json(checkpoint / "config.json", **changes)
+    assert_refused(checkpoint, message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop(UP), f"lacks the tensor {UP}"),
+        (lambda t: t.update(stray=t[UP]), "does not account for: stray"),
+        (lambda t: t.update({UP: t[UP].astype(np.int8)}), f"{UP} is I8"),
+        (lambda t: t[UP].put(5, np.nan), f"{UP} holds NaN"),
+        (lambda t: t[UP].put(5, -1e6), f"{UP} has values beyond fp16's range"),
+    ],
+)
+def test_bad_tensors(checkpoint, change, message):
+    edit_tensors(checkpoint, change)
+    assert_refused(checkpoint, message)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_truncated_and_missing_files(checkpoint, name):
+    os.truncate(checkpoint / name, (checkpoint / name).stat().st_size - 9)
+    assert_refused(checkpoint, name)
+    (checkpoint / name).unlink()
+    assert_refused(checkpoint, f"has no {name}")
+
+
+def test_a_missing_shard(tmp_path):
+    checkpoint = save_checkpoint(tmp_path / "in", "llama", max_shard_size="300KB")
+    shard = sorted(checkpoint.glob("*.safetensors"))[1]
+    shard.unlink()
+    assert_refused(checkpoint, f"has no {shard.name}")
+
+
+def test_a_cache_that_overflows_fp16_is_caught_at_export(checkpoint):
+    edit_tensors(checkpoint, lambda t: t["model.layers.0.self_attn.v_proj.weight"].__imul__(5e4))
+    assert_refused(checkpoint, "not finite.*fp32", edgekit.NumericalError)
+
+
+@pytest.mark.parametrize(
+    "option", [{"quant": "int3"}, {"group_size": 48}, {"group_size": 32, "quant": "fp16"}, {"warm_seconds": -1}]
+)
+def test_bad_options(checkpoint, option):
+    assert_refused(checkpoint, next(iter(option)), edgekit.InputError, **option)
+
+
+def test_a_checkpoint_s_code_is_never_run(checkpoint, tmp_path):
+    (checkpoint / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_json(checkpoint / "config.json", auto_map={"AutoConfig": "custom.A", "AutoModelForCausalLM": "custom.B"})
+    assert not list(edgekit.export(checkpoint, tmp_path / "out").glob("*.py"))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_stop_tokens_are_the_union_and_the_template_file_wins(checkpoint, tmp_path):
+    edit_json(checkpoint / "config.json", eos_token_id=2)
+    (checkpoint / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 7]}))
+    edit_json(checkpoint / "tokenizer_config.json", eos_token={"content": "</s>"})
+    (checkpoint / "chat_template.jinja").write_text("newer")
+    bundle = Bundle(edgekit.export(checkpoint, tmp_path / "out"))
+    assert bundle.manifest.stop_tokens == [2, 7, 257]
+    assert bundle.read_text("chat_template.jinja") == "newer"
+
+
+def test_a_folder_that_is_not_empty_is_left_alone(checkpoint, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "notes").write_text("mine")
+    assert_refused(checkpoint, "not an empty folder", edgekit.InputError)
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["mine"]
+
+
+def test_a_folder_that_fills_during_the_export_is_left_alone(checkpoint, tmp_path, monkeypatch):
+    (tmp_path / "out").mkdir()
+    monkeypatch.setattr(pipeline, "_run_model", lambda *_: (tmp_path / "out" / "notes").write_text("mine"))
+    assert_refused(checkpoint, "not an empty folder", edgekit.InputError)
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["notes"]
+
+
+def test_too_little_disk_is_found_before_the_work(checkpoint, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert_refused(checkpoint, r"needs \d+ KB of disk space.*has 1 KB", edgekit.ResourceError)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        (OSError(errno.ENOSPC, "No space"), edgekit.ResourceError, "disk is full"),
+        (KeyboardInterrupt(), KeyboardInterrupt, None),
+    ],
+)
+def test_a_failure_midway_leaves_nothing(checkpoint, monkeypatch, fault, error, message):
+    def fail(*_):
+        raise fault
+
+    monkeypatch.setattr(pipeline, "write_graph", fail)
+    assert_refused(checkpoint, message, error)
+
+
+def test_a_large_model_is_run_from_a_file_with_the_same_result(checkpoint, bundles, tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "_MOST_RESIDENT_BYTES", 0)
+    assert (
+        Bundle(edgekit.export(checkpoint, tmp_path / "out")).manifest.files == Bundle(bundles("llama")).manifest.files
+    )
+
+
+def test_an_unreachable_hub(tmp_path, monkeypatch):
+    def unreachable(*_, **__):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(huggingface_hub, "model_info", unreachable)
+    with pytest.raises(edgekit.CheckpointError, match=r"nobody/nothing is not a folder.*no route"):
+        edgekit.export("nobody/nothing", tmp_path / "out")
+    with pytest.raises(edgekit.CheckpointError, match="neither a folder nor"):
+        edgekit.export(tmp_path / "missing", tmp_path / "out")
+
+
+def test_a_group_size_that_does_not_divide_is_replaced_aloud(checkpoints, tmp_path, caplog):
+    weights = Bundle(edgekit.export(checkpoints("mistral"), tmp_path / "out", group_size=128)).weights
+    assert precision_name(weights[UP]) == "int4, groups of 128"
+    assert precision_name(weights["model.layers.0.self_attn.o_proj.weight"]) == "int4, groups of 64"
+    assert precision_name(weights["model.layers.0.mlp.down_proj.weight"]) == "fp16"
+    assert "192, so matrices with that many inputs use groups of 64" in caplog.text
+
+
+@pytest.mark.parametrize(("bits", "most"), [(4, 0.93), (8, 1.0)])
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_searched_scales_beat_scales_from_the_largest_value(bits, group, most):
+    values = np.random.default_rng(0).standard_t(8, (64, 1024)).astype(np.float32)
+    values[0] = 0
+    matrix, middle = quantize(values, bits, group), 2 ** (bits - 1)
+    restored = as_floats(matrix).reshape(64, -1, group)
+    assert not restored[0].any()
+
+    groups = values[1:].reshape(63, -1, group)
+    steps = np.take_along_axis(groups, np.abs(groups).argmax(-1)[..., None], -1) / -middle
+    simple = np.clip(np.rint(groups / steps), -middle, middle - 1) * steps
+    assert np.square(restored[1:] - groups).sum() < most * np.square(simple - groups).sum()
+
+
+def test_important_inputs_get_less_error():
+    values, importance = np.random.default_rng(0).normal(size=(64, 1024)).astype(np.float32), np.ones(1024, np.float32)
+    importance[::64] = 1000
+    even, weighted = (as_floats(quantize(values, 4, 64, weights)) - values for weights in (None, importance))
+    assert np.square(weighted[:, ::64]).mean() < 0.2 * np.square(even[:, ::64]).mean()

@@ -1,0 +1,94 @@
+"""Every instruction set gives the same bits. Other tests hold this machine's best set to transformers."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import edgekit
+from edgekit.runtimes.backends.cpu import library
+from edgekit.runtimes.reference import kl_divergence
+from support.checkpoints import random_tokens
+
+HERE = Path(__file__).parent / "kernels"
+KERNELS = Path(__file__).parents[1] / "kernels" / "cpu"
+USABLE = library.instruction_sets(library.open_library(library.library_path()))
+HAS_AVX2 = "avx2" in USABLE
+
+
+def need(is_there, package):
+    if not is_there:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the Debian package {package}")
+
+
+def build_digest(folder, compiler, *flags):
+    sources = [HERE / "digest.c", KERNELS / "pool.c", *sorted((KERNELS / "isa").glob("*.c"))]
+    common = ["-std=gnu11", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", f"-I{KERNELS}"]
+    subprocess.run([compiler, *common, *flags, *sources, "-lm", "-pthread", "-o", folder / "digest"], check=True)
+    return folder / "digest"
+
+
+def digests(*command):
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return dict(line.split() for line in output.splitlines())
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    if USABLE == ["plain"]:
+        pytest.skip("this processor has no vector set to compare with")
+    fused = ["-mfma"] if HAS_AVX2 else []  # with which plain C agrees too
+    found = digests(build_digest(tmp_path_factory.mktemp("native"), "gcc", "-O3", *fused))
+    assert list(found) == USABLE
+    assert len(set(found.values())) == 1
+    return found["plain"]
+
+
+@pytest.mark.skipif(platform.machine() == "aarch64", reason="runs natively")
+def test_neon_under_qemu(tmp_path, expected):
+    need(shutil.which("aarch64-linux-gnu-gcc"), "gcc-aarch64-linux-gnu")
+    need(shutil.which("qemu-aarch64"), "qemu-user")
+    program = build_digest(tmp_path, "aarch64-linux-gnu-gcc", "-O3", "-static")
+    assert digests("qemu-aarch64", "-cpu", "cortex-a76", program) == {"neon": expected, "plain": expected}
+    assert digests("qemu-aarch64", "-cpu", "cortex-a57", program) == {"plain": expected}
+
+
+@pytest.mark.skipif(not HAS_AVX2 or "avx512" in USABLE, reason="emulation needs AVX2, and no AVX-512")
+def test_avx512_in_emulation(tmp_path, expected):
+    need(Path("/usr/include/simde").is_dir(), "libsimde-dev")
+    flags = ["-O1", "-mavx2", "-mfma", "-mf16c", "-D_GNU_SOURCE=", "-include", HERE / "emulated_avx512.h"]
+    assert digests(build_digest(tmp_path, "gcc", *flags))["avx512"] == expected
+
+
+@pytest.mark.skipif(not HAS_AVX2, reason="emulates an older x86")
+def test_a_processor_without_avx_runs_plain_c(tmp_path):
+    need(shutil.which("qemu-x86_64"), "qemu-user")
+    assert list(digests("qemu-x86_64", "-cpu", "Nehalem", build_digest(tmp_path, "gcc", "-O1"))) == ["plain"]
+
+
+def test_kernels_are_clean_under_sanitisers(tmp_path, expected):
+    program = build_digest(tmp_path, "gcc", "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    assert digests(program)[USABLE[0]] == expected
+
+
+@pytest.mark.parametrize("quant", ["int4", "int8", "fp16"])
+def test_each_usable_set_runs_a_bundle(bundles, monkeypatch, quant):
+    logits = {}
+    for name in USABLE:
+        monkeypatch.setenv("EDGEKIT_ISA", name)
+        with edgekit.load(bundles("llama", quant)) as model:
+            assert model._session.backend.kernels == name
+            logits[name] = model.logits(random_tokens(70))
+    best, plain = logits[USABLE[0]], logits.pop("plain")
+    assert all(np.array_equal(found, best) for found in logits.values())
+    assert kl_divergence(best, plain).mean() < 1e-3
+
+
+def test_a_set_that_the_processor_lacks_is_refused(bundles, monkeypatch):
+    monkeypatch.setenv("EDGEKIT_ISA", "altivec")
+    with pytest.raises(edgekit.BackendError, match=r"altivec.*plain"):
+        edgekit.load(bundles("llama"), backend="cpu")

@@ -55,16 +55,18 @@ EXPORT Machine* edgekit_open(int instruction_set, int threads, int context) {
   return NULL;
 }
 
-enum { READ_PIECE = 1 << 20 };
-typedef struct { const Kernels* kernels; const char* start; int prefetch; } Reading;
+enum { READ_PIECE = (1 << 20) / PLANES };
+typedef struct { const Kernels* kernels; const char* start; size_t spacing; int prefetch; } Reading;
 
 static void read_piece(void* context, int index, int thread) {
   const Reading* reading = context;
   (void)thread;
-  reading->kernels->read_memory(reading->start + (size_t)index * READ_PIECE, READ_PIECE, reading->prefetch);
+  reading->kernels->read_memory(reading->start + (size_t)index * READ_PIECE, READ_PIECE, reading->spacing,
+                                reading->prefetch);
 }
 
 // Reads whole mebibytes on all threads, for the caller to time.
 EXPORT void edgekit_read(Machine* machine, const char* start, int mebibytes, int prefetch) {
-  pool_run(machine->pool, mebibytes, read_piece, &(Reading){machine->kernels, start, prefetch});
+  const size_t spacing = (size_t)mebibytes * READ_PIECE - 17 * LINE;
+  pool_run(machine->pool, mebibytes, read_piece, &(Reading){machine->kernels, start, spacing, prefetch});
 }

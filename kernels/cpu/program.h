@@ -8,6 +8,8 @@
 
 enum {
   TILE = 16,          // output features, or cached keys, that are stored side by side
+  LINE = 4 * TILE,    // bytes in a cache line
+  PLANES = 4,
   CACHE_BLOCK = 64,   // slots of all layers that are stored together, so that a cache grows at its end
   MAX_ROWS = 64,      // rows in one step
   MAX_QUERIES = 64,   // queries that share one pass over a cached head
@@ -27,16 +29,22 @@ INLINE int works_by_row(int kind) { return kind < OP_LINEAR; }
 typedef struct { char* data; int64_t stride; } Tensor;
 INLINE float* row_of(Tensor tensor, int row) { return (float*)(tensor.data + row * tensor.stride); }
 
-// Tiles of TILE output features. With 16 or 32 bits a tile is [inputs][TILE] floats. With 4 or 8 it is
-// [groups][TILE] fp16 scales, padded to a cache line, and then [words][TILE] 32-bit words of codes.
-// An 8-bit word holds four signed codes. A 4-bit word holds inputs 0-3 in its low nibbles and 4-7 in its high ones.
+// Tiles of TILE output features. With 16 or 32 bits, a tile is [inputs][TILE] floats.
+// With 4 or 8, a tile is a series of lines, each with one 32-bit word of codes for every feature. An 8-bit word holds
+// four signed codes. A 4-bit word holds inputs 0-3 in its low nibbles and 4-7 in its high ones.
+// Lines are dealt in turn to PLANES arrays, because a core reads several streams much faster than one.
+// After the planes come the fp16 scales, as [tiles][groups][TILE].
 typedef struct { char* data; int32_t outputs, inputs, bits, group; } Matrix;
 
-INLINE size_t scale_bytes(const Matrix* m) {
-  return m->bits > 8 ? 0 : ((size_t)(m->inputs / m->group) * TILE * 2 + 63) / 64 * 64;
-}
-INLINE size_t tile_bytes(const Matrix* m) { return scale_bytes(m) + (size_t)m->inputs * TILE * m->bits / 8; }
 INLINE int tile_count(const Matrix* m) { return (m->outputs + TILE - 1) / TILE; }
+INLINE size_t tile_bytes(const Matrix* m) { return (size_t)m->inputs * TILE * m->bits / 8; }
+INLINE size_t scale_bytes(const Matrix* m) { return (size_t)(m->inputs / m->group) * TILE * 2; }
+// The padding keeps the planes out of each other's cache sets.
+INLINE size_t plane_bytes(const Matrix* m) { return tile_count(m) * tile_bytes(m) / PLANES + 17 * LINE; }
+INLINE char* tile_line(const Matrix* m, int tile, size_t line) {
+  return m->data + line % PLANES * plane_bytes(m) + tile * tile_bytes(m) / PLANES + line / PLANES * LINE;
+}
+INLINE char* tile_scales(const Matrix* m, int tile) { return m->data + PLANES * plane_bytes(m) + tile * scale_bytes(m); }
 
 // A quantized row is a series of spans: 32 or 64 signed bytes, and then this.
 typedef struct { float scale; int32_t offset; } SpanEnd;
@@ -97,5 +105,5 @@ typedef struct {
   void (*run_row)(const Op*, const Step*, int row);
   int (*count_parts)(const Op*, const Step*);
   void (*run_part)(const Op*, const Step*, int part, float* scratch);
-  uint32_t (*read_memory)(const char* start, size_t bytes, int prefetch);
+  uint32_t (*read_memory)(const char* start, size_t bytes, size_t spacing, int prefetch);
 } Kernels;

@@ -21,13 +21,15 @@ static void run_part(const Op* op, const Step* step, int part, float* scratch) {
   }
 }
 
-// For measuring bandwidth. Which of the two ways is faster differs between processors.
-static uint32_t read_memory(const char* start, size_t bytes, int prefetch) {
+// Reads PLANES streams, to measure bandwidth. Prefetching helps some processors and hinders others.
+static uint32_t read_memory(const char* start, size_t bytes, size_t spacing, int prefetch) {
   Bits seen[PARTS] = {0};
-  for (const char* line = start; line < start + bytes; line += 64) {
-    if (prefetch) __builtin_prefetch(line + 4096, 0, 2);
-    UNROLL for (int p = 0; p < PARTS; ++p) seen[p] ^= ((const Bits*)line)[p];
-  }
+  for (size_t at = 0; at < bytes; at += LINE)
+    UNROLL for (int stream = 0; stream < PLANES; ++stream) {
+      const char* line = start + stream * spacing + at;
+      if (prefetch) __builtin_prefetch(line + 2048, 0, 2);
+      UNROLL for (int p = 0; p < PARTS; ++p) seen[p] ^= ((const Bits*)line)[p];
+    }
   uint32_t all = 0;
   for (int lane = 0; lane < TILE; ++lane) all ^= seen[lane / LANES][lane % LANES];
   return all;

@@ -8,37 +8,39 @@ typedef struct {
   float* out;
   size_t input_stride, out_stride;  // bytes, floats
   int spans, spans_per_scale_log2;
-  const char* ahead;  // this pass's share of the next tile,
-  int ahead_step;     // and the bytes of it to fetch with each span
+  size_t plane_bytes;
+  const char* ahead;  // this pass's share of the next tile, in the first plane,
+  int ahead_step;     // and the bytes of each plane to fetch with each span
 } Pass;
 
 // Integer sums are exact, and each span's is added to the output in order: bits do not depend on `rows`.
 INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, const int span) {
-  const char *inputs = pass->inputs, *ahead = pass->ahead;
-  const Ints* codes = (const Ints*)pass->codes;
-  const size_t stride = pass->input_stride;
+  const char *inputs = pass->inputs, *codes = pass->codes, *ahead = pass->ahead;
+  const size_t stride = pass->input_stride, plane = pass->plane_bytes;
   Floats totals[DOT_ROWS][PARTS];
   UNROLL for (int r = 0; r < rows; ++r)
     UNROLL for (int p = 0; p < PARTS; ++p) totals[r][p] = (Floats){0};
   for (int s = 0; s < pass->spans; ++s, inputs += span + sizeof(SpanEnd), ahead += pass->ahead_step) {
-    for (int line = 0; line < pass->ahead_step; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+    for (int at = -(uintptr_t)ahead % LINE; at < pass->ahead_step; at += LINE)
+      UNROLL for (int i = 0; i < PLANES; ++i) __builtin_prefetch(ahead + i * plane + at, 0, 2);
     Ints sums[DOT_ROWS][PARTS];
     UNROLL for (int r = 0; r < rows; ++r) {
       const int32_t offset = ((const SpanEnd*)(inputs + r * stride + span))->offset;
       UNROLL for (int p = 0; p < PARTS; ++p) sums[r][p] = bits == 4 ? splat_int(offset) : start8(offset);
     }
     UNROLL for (int word = 0; word < span / 4; ++word) {
+      const int line = word * bits / 8;
+      const Bits* stored = (const Bits*)(codes + line % PLANES * plane + line / PLANES * LINE);
       Ints weights[PARTS];
       UNROLL for (int p = 0; p < PARTS; ++p)
-        weights[p] = bits == 8 ? codes[word * PARTS + p]
-                               : (Ints)((Bits)codes[word / 2 * PARTS + p] >> word % 2 * 4 & 0x0f0f0f0f);
+        weights[p] = bits == 8 ? (Ints)stored[p] : (Ints)(stored[p] >> word % 2 * 4 & 0x0f0f0f0f);
       UNROLL for (int r = 0; r < rows; ++r) {
         const int32_t four = ((const Word*)(inputs + r * stride))[word];
         UNROLL for (int p = 0; p < PARTS; ++p)
           sums[r][p] = bits == 4 ? dot4(sums[r][p], weights[p], four) : dot8(sums[r][p], weights[p], four);
       }
     }
-    codes += span * bits / 32 * PARTS;
+    codes += span * bits / 32 * LINE / PLANES;
     const char* scales = pass->scales + (s >> pass->spans_per_scale_log2) * TILE * 2;
     UNROLL for (int p = 0; p < PARTS; ++p) {
       const Floats scale = load_items(scales, p, 2);
@@ -62,14 +64,15 @@ static void run_pass(const Pass* pass, int rows, int bits, int span) {
   }
 }
 
-static void quantized_tile(const Op* op, const char* tile, float* out, int rows) {
+static void quantized_tile(const Op* op, int tile, float* out, int rows) {
   const Matrix* matrix = &op->matrix;
   const int spans = matrix->inputs / op->piece, passes = (rows + DOT_ROWS - 1) / DOT_ROWS;
   Pass pass = {
-      .scales = tile, .codes = tile + scale_bytes(matrix), .inputs = op->a.data, .out = out,
+      .scales = tile_scales(matrix, tile), .codes = tile_line(matrix, tile, 0), .plane_bytes = plane_bytes(matrix),
+      .inputs = op->a.data, .out = out,
       .input_stride = op->a.stride, .out_stride = op->out.stride / 4,
       .spans = spans, .spans_per_scale_log2 = __builtin_ctz(matrix->group / op->piece),
-      .ahead = tile + tile_bytes(matrix), .ahead_step = (tile_bytes(matrix) - 1) / (spans * passes) + 1,
+      .ahead = tile_line(matrix, tile + 1, 0), .ahead_step = (tile_bytes(matrix) / PLANES - 1) / (spans * passes) + 1,
   };
   for (int left = passes; left; --left) {
     const int count = (rows + left - 1) / left;
@@ -81,16 +84,16 @@ static void quantized_tile(const Op* op, const char* tile, float* out, int rows)
   }
 }
 
-static void linear(const Op* op, int tile_index, int rows) {
+static void linear(const Op* op, int tile, int rows) {
   const Matrix* matrix = &op->matrix;
-  const char* tile = matrix->data + tile_index * tile_bytes(matrix);
-  float* out = row_of(op->out, 0) + tile_index * TILE;
+  float* out = row_of(op->out, 0) + tile * TILE;
   if (matrix->bits <= 8) {
     quantized_tile(op, tile, out, rows);
     return;
   }
   const Panel panel = {
-      .a = row_of(op->a, 0), .b = tile, .out = out, .a_stride = op->a.stride / 4, .out_stride = op->out.stride / 4,
+      .a = row_of(op->a, 0), .b = matrix->data + tile * tile_bytes(matrix), .out = out,
+      .a_stride = op->a.stride / 4, .out_stride = op->out.stride / 4,
       .b_stride = TILE * matrix->bits / 8, .ahead = 4096, .depth = matrix->inputs, .tiles = 1,
       .item_bytes = matrix->bits / 8, .starts_at_zero = 1,
   };

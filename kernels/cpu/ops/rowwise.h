@@ -3,13 +3,13 @@
 #include "arithmetic.h"
 
 static float weight_at(const Matrix* matrix, int output, int input) {
-  const char* tile = matrix->data + output / TILE * tile_bytes(matrix);
-  const int lane = output % TILE;
-  if (matrix->bits == 32) return ((const float*)tile)[input * TILE + lane];
-  if (matrix->bits == 16) return half_to_float(((const uint16_t*)tile)[input * TILE + lane]);
-  const int8_t byte = tile[scale_bytes(matrix) + (input * matrix->bits / 32 * TILE + lane) * 4 + input % 4];
+  const int tile = output / TILE, lane = output % TILE;
+  const size_t item = ((size_t)tile * matrix->inputs + input) * TILE + lane;
+  if (matrix->bits == 32) return ((const float*)matrix->data)[item];
+  if (matrix->bits == 16) return half_to_float(((const uint16_t*)matrix->data)[item]);
+  const int8_t byte = tile_line(matrix, tile, input * matrix->bits / 32)[lane * 4 + input % 4];
   const int code = matrix->bits == 8 ? byte : ((uint8_t)byte >> (input & 4) & 15) - 8;
-  return code * half_to_float(((const uint16_t*)tile)[input / matrix->group * TILE + lane]);
+  return code * half_to_float(((const uint16_t*)tile_scales(matrix, tile))[input / matrix->group * TILE + lane]);
 }
 
 static void norm(const Op* op, const float* x, const float* weight, float* out) {

@@ -101,7 +101,7 @@ def _run_model(
     except BackendError as error:
         log.warning("The bundle will have no reference logits and no warm draft table. %s", error)
         return
-    probe, context = text.encode(PROBE_TEXT), text.encode(CONTEXT_TEXT)[:32]
+    probe, context = text.encode(PROBE_TEXT), text.encode(CONTEXT_TEXT)
     with closing(backend):
         (bundle.folder / files.REFERENCE).write_bytes(safetensors.numpy.save(make_reference(backend, probe)))
         if warm_seconds:

@@ -9,7 +9,8 @@ from edgekit.runtimes.backends.contract import Backend, Segment
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.weights import Array
 
-CONTEXT_TEXT = "Here is a short answer, with the steps and an example. It says that"
+CONTEXT_TEXT = "Answer:\n"
+"""Longer contexts, and a choice among several, gave fewer accepted tokens."""
 MAX_TOKENS = 16_384
 
 

@@ -73,8 +73,8 @@ def test_a_prompt_that_returns_is_not_counted_twice(model, sequence):
 
 def test_recycling_starts_from_the_model_s_own_ranking(model, sequence):
     from_table = make(model, "recycling")
-    context = model._session.codec.encode_raw(CONTEXT_TEXT)[:32]
-    (scores,) = model._session.backend.run(TARGET, [Segment.chain(sequence, [*context, 77], [32])])
+    context = model._session.codec.encode_raw(CONTEXT_TEXT)
+    (scores,) = model._session.backend.run(TARGET, [Segment.chain(sequence, [*context, 77], [len(context)])])
     assert proposed(from_table, sequence, 77)[0] == scores.candidates[0][0]
 
 

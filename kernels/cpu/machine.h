@@ -10,3 +10,10 @@ typedef struct {
   float* scratch;  // for attention: [threads][scratch_floats]
   size_t scratch_floats;
 } Machine;
+
+typedef struct {
+  const Machine* machine;
+  const Op* ops;
+  const CacheEntry* entries;
+  int64_t op_count, entry_count, block_bytes;
+} Program;

@@ -41,12 +41,26 @@ static Row describe_row(const Segment* segment, int index) {
                segment->length + in_order};
 }
 
+// Reads a segment from `words`: the cache's address in two halves, the four counts, and then the three lists.
+static const int32_t* read_segment(const int32_t* words, Segment* segment) {
+  *segment = (Segment){(char*)(uintptr_t)((uint64_t)words[0] << 31 | words[1]), .length = words[2],
+                       .earlier = words[3], .rows = words[4], .selected_count = words[5], .tokens = words + 6};
+  segment->parents = segment->tokens + segment->rows;
+  segment->selected = segment->parents + segment->earlier + segment->rows;
+  return segment->selected + segment->selected_count;
+}
+
+// `words` holds the number of segments and then each of them: Python builds one flat list far faster than structures.
 // The caller has checked the tokens, the parents and the room in each cache, and gives at most MAX_ROWS rows.
-EXPORT void edgekit_step(Machine* machine, const Op* ops, int op_count, const Segment* segments, int segment_count,
-                         size_t block_bytes) {
-  Step step = {.segments = segments, .segment_count = segment_count, .threads = machine->threads,
-               .block_bytes = block_bytes};
-  for (const Segment* segment = segments; segment < segments + segment_count; ++segment) {
+EXPORT void edgekit_step(const Program* program, const int32_t* words) {
+  const Machine* machine = program->machine;
+  const Op* ops = program->ops;
+  const int op_count = program->op_count;
+  Segment segments[MAX_ROWS];
+  Step step = {.segments = segments, .segment_count = *words++, .threads = machine->threads,
+               .block_bytes = program->block_bytes};
+  for (Segment* segment = segments; segment < segments + step.segment_count; ++segment) {
+    words = read_segment(words, segment);
     for (int i = 0; i < segment->selected_count; ++i)
       step.selected[step.selected_count++] = step.row_count + segment->selected[i];
     for (int i = 0; i < segment->rows; ++i) step.rows[step.row_count++] = describe_row(segment, i);
@@ -58,24 +72,18 @@ EXPORT void edgekit_step(Machine* machine, const Op* ops, int op_count, const Se
   }
 }
 
-typedef struct {
-  char* cache;
-  size_t block_bytes;
-  const CacheEntry* entries;
-  const int32_t* path;
-  int length, count;
-} Keeping;
+typedef struct { const Program* program; char* cache; const int32_t* path; int length, count; } Keeping;
 
 static void keep_in_entry(void* context, int index, int thread) {
   const Keeping* k = context;
-  const CacheEntry* entry = &k->entries[index];
+  const CacheEntry* entry = &k->program->entries[index];
   const size_t stride = item_step(entry), end = entry->head_size * stride;
   (void)thread;
   for (int head = 0; head < entry->heads; ++head)
     for (int i = 0; i < k->count; ++i) {  // path[i] >= i, so nothing is overwritten before it has moved
       if (k->path[i] == i) continue;
-      const char* from = cache_slot(k->cache, k->block_bytes, entry, head, k->length + k->path[i]);
-      char* to = cache_slot(k->cache, k->block_bytes, entry, head, k->length + i);
+      const char* from = cache_slot(k->cache, k->program->block_bytes, entry, head, k->length + k->path[i]);
+      char* to = cache_slot(k->cache, k->program->block_bytes, entry, head, k->length + i);
       if (!entry->is_keys) memcpy(to, from, end);
       else if (entry->item_bytes == 2) for (size_t at = 0; at < end; at += stride) memcpy(to + at, from + at, 2);
       else for (size_t at = 0; at < end; at += stride) memcpy(to + at, from + at, 4);
@@ -83,7 +91,6 @@ static void keep_in_entry(void* context, int index, int thread) {
 }
 
 // Moves the provisional rows in `path` to the slots that follow the `length` kept ones.
-EXPORT void edgekit_keep(Machine* machine, const CacheEntry* entries, int entry_count, size_t block_bytes, char* cache,
-                         int length, const int32_t* path, int count) {
-  pool_run(machine->pool, entry_count, keep_in_entry, &(Keeping){cache, block_bytes, entries, path, length, count});
+EXPORT void edgekit_keep(const Program* program, char* cache, int length, const int32_t* path, int count) {
+  pool_run(program->machine->pool, program->entry_count, keep_in_entry, &(Keeping){program, cache, path, length, count});
 }

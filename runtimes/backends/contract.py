@@ -115,8 +115,13 @@ class Scores(NamedTuple):
     """Each row's CANDIDATES best tokens, the lowest id first among equals."""
     chances: list[list[float]]
     """Their probabilities, which are NaN if the row's logits are not finite."""
-    logits: Array
-    """[rows, vocabulary], valid until the next run."""
+    buffer: Array
+    first_row: int = 0
+
+    @property
+    def logits(self) -> Array:
+        """[rows, vocabulary], valid until the next run. Greedy decoding never asks for them."""
+        return self.buffer[self.first_row : self.first_row + len(self.candidates)]
 
 
 class Backend(ABC):

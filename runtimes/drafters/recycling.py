@@ -8,13 +8,13 @@ from edgekit.runtimes.drafters.contract import Drafter, Evidence, Node, Proposal
 _Ranking = tuple[list[int], list[float]]
 
 _LEVELS = 8  # of the target's probability, which is cut by its square root
-_LEAST_CHANCE = 0.02
+_LEAST_CHANCE = 0.05
 MAX_PAIRS = 16_384
 """Tokens and pairs together. About 12 MB."""
 
 
 def _evidence_by_level(scale: float) -> list[Evidence]:
-    return [Evidence(scale * ((level + 0.5) / _LEVELS) ** 2) for level in range(_LEVELS + 1)]
+    return [Evidence(scale * ((level + 0.5) / _LEVELS) ** 1.35) for level in range(_LEVELS + 1)]
 
 
 class RecyclingDrafter(Drafter):
@@ -22,16 +22,17 @@ class RecyclingDrafter(Drafter):
 
     def __init__(self, bundle: Bundle) -> None:
         self._seen: dict[int | tuple[int, ...], _Ranking] = {}
-        self._after_pair, self._after_token, self._from_table = map(_evidence_by_level, (1.5, 0.5, 0.7))
-        self._table_rows: dict[int, int] = {}
+        self._after_pair, self._after_token, self._from_table = map(_evidence_by_level, (1.1, 0.5, 0.42))
+        self._table: dict[int, _Ranking] = {}
         if table := bundle.read_arrays(RECYCLING_TABLE):
             try:
-                tokens, self._candidates, self._chances = table["tokens"], table["candidates"], table["chances"]
+                tokens, candidates, chances = table["tokens"], table["candidates"], table["chances"]
             except KeyError as error:
                 raise damaged(bundle.folder, f"{RECYCLING_TABLE} lacks {error}") from error
-            if not self._candidates.shape == self._chances.shape == (tokens.size, CANDIDATES):
+            if not candidates.shape == chances.shape == (tokens.size, CANDIDATES):
                 raise damaged(bundle.folder, f"the shapes in {RECYCLING_TABLE} do not agree")
-            self._table_rows = {token: row for row, token in enumerate(tokens.ravel().tolist())}
+            rankings = zip(candidates.astype(int).tolist(), chances.tolist(), strict=True)
+            self._table = dict(zip(tokens.ravel().tolist(), rankings, strict=True))
 
     def begin(self, sequence: Sequence, prompt: list[int]) -> None:
         """Prompts are not scored, so there is nothing to learn from them."""
@@ -44,7 +45,7 @@ class RecyclingDrafter(Drafter):
             self._seen = {key: ranking for key, ranking in self._seen.items() if isinstance(key, int)}
             if len(self._seen) > MAX_PAIRS // 2:
                 self._seen.clear()
-        seen, (candidates, chances, _) = self._seen, outcome.scores
+        seen, candidates, chances = self._seen, outcome.scores.candidates, outcome.scores.chances
         for node in (*reversed(outcome.nodes), *outcome.path):  # what really happened is written last
             seen[node.token] = seen[node.recent[-2:]] = candidates[node.row], chances[node.row]
 
@@ -53,13 +54,12 @@ class RecyclingDrafter(Drafter):
             evidence = self._after_pair
         elif ranking := self._seen.get(node.token):
             evidence = self._after_token
-        elif (row := self._table_rows.get(node.token)) is not None:
-            ranking, evidence = (self._candidates[row].tolist(), self._chances[row].tolist()), self._from_table
         else:
-            return []
-        # NaN fails the comparison too.
-        return [
-            (token, evidence[int(chance**0.5 * _LEVELS)])
-            for token, chance in zip(*ranking, strict=True)
-            if _LEAST_CHANCE <= chance <= 1
-        ]
+            ranking, evidence = self._table.get(node.token, ([], [])), self._from_table
+        tokens, chances = ranking
+        proposals = []
+        for rank, chance in enumerate(chances):
+            if not _LEAST_CHANCE <= chance <= 1:  # NaN too
+                break
+            proposals.append((tokens[rank], evidence[int(chance**0.5 * _LEVELS)]))
+        return proposals

@@ -7,7 +7,7 @@ from edgekit.runtimes.backends.contract import Sequence
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.drafters.contract import RECENT, Drafter, Evidence, Node, Proposal, Round, common_length
 
-_ODDS_BY_LENGTH = {RECENT: 5.0, 5: 2.0, 3: 1.2, 2: 0.5, 1: 0.15}
+_ODDS_BY_LENGTH = {RECENT: 12.0, 5: 3.2, 3: 2.2, 2: 1.0, 1: 0.33}
 """The suffix lengths that are indexed, and the starting odds of a follower seen once."""
 _FOLLOWERS = 6
 MAX_SUFFIXES = 200_000

@@ -83,26 +83,28 @@ static int check_format(Machine* machine, int bits, int group, int head_size, in
     if (!op->b.data) op->b = x;
   }
 
-  int32_t tokens[MAX_ROWS], parents[MAX_ROWS], selected[MAX_ROWS], path[MAX_ROWS], finite = 1;
-  Segment segment = {zeros(CONTEXT / CACHE_BLOCK * block_bytes), tokens, parents, selected, 0, 0, 0, 0};
+  int32_t path[MAX_ROWS], length = 0, finite = 1;
+  const Program program = {machine, ops, (CacheEntry[]){keys, values}, op_count, 2, block_bytes};
+  char* cache = zeros(CONTEXT / CACHE_BLOCK * block_bytes);
   static const int sizes[] = {64, 57, 1, 2, 3, 4, 5, 6, 7, 8, 9, 17};
   for (int round = 0; round < 12; ++round) {
-    segment.rows = segment.selected_count = sizes[round];
-    for (int r = 0; r < segment.rows; ++r) {
+    const int rows = sizes[round];
+    int32_t words[7 + 3 * MAX_ROWS] = {1, (uintptr_t)cache >> 31, (uintptr_t)cache & INT32_MAX, length, 0, rows, rows};
+    int32_t *tokens = words + 7, *parents = tokens + rows, *selected = parents + rows;
+    for (int r = 0; r < rows; ++r) {
       tokens[r] = draw() % VOCABULARY, selected[r] = r;
       parents[r] = round < 2 || r == 0 ? r - 1 : (int)(draw() % r);
     }
-    edgekit_step(machine, ops, op_count, &segment, 1, block_bytes);
-    for (int r = 0; r < segment.rows; ++r) {
+    edgekit_step(&program, words);
+    for (int r = 0; r < rows; ++r) {
       absorb(row_of(logits, r), VOCABULARY * 4);
       absorb(row_of(best, r), CANDIDATES * 4);
       finite &= isnormal(row_of(logits, r)[0]);
     }
     int count = 0;
-    for (int r = segment.rows - 1; r >= 0; r = parents[r]) path[MAX_ROWS - ++count] = r;
-    edgekit_keep(machine, (CacheEntry[]){keys, values}, 2, block_bytes, segment.cache, segment.length,
-                 path + MAX_ROWS - count, count);
-    segment.length += count;
+    for (int r = rows - 1; r >= 0; r = parents[r]) path[MAX_ROWS - ++count] = r;
+    edgekit_keep(&program, cache, length, path + MAX_ROWS - count, count);
+    length += count;
   }
   while (block_count) free(blocks[--block_count]);
   return finite;

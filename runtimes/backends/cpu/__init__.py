@@ -1,10 +1,11 @@
 """The native CPU backend. One call into C runs a whole step."""
 
-import ctypes
 import time
+from array import array
+from typing import Any
 
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Scores, Segment, Sequence
-from edgekit.runtimes.backends.cpu.library import CACHE_BLOCK, MAX_ROWS, Machine, NativeSegment
+from edgekit.runtimes.backends.cpu.library import CACHE_BLOCK, MAX_ROWS, Machine
 from edgekit.runtimes.backends.cpu.packing import PackedWeights
 from edgekit.runtimes.backends.cpu.program import Program, check_limits
 from edgekit.runtimes.backends.lowering import lower
@@ -21,28 +22,13 @@ class CpuSequence(Sequence):
         self._backend = backend
         self._program = program
         self._cache = allocate(-(-self.capacity // CACHE_BLOCK) * program.block_bytes)
-        self._parents = (ctypes.c_int32 * self.capacity)()
-        self._tokens, self._selected = (ctypes.c_int32 * MAX_ROWS)(), (ctypes.c_int32 * MAX_ROWS)()
-        self._addresses = (
-            self._cache.ctypes.data,
-            *map(ctypes.addressof, (self._tokens, self._parents, self._selected)),
-        )
-
-    def describe(self, segment: Segment) -> NativeSegment:
-        rows, selected = len(segment.tokens), len(segment.selected)
-        self._tokens[:rows] = segment.tokens
-        self._parents[: len(self.parents)] = self.parents
-        self._selected[:selected] = segment.selected
-        return NativeSegment(*self._addresses, len(self.tokens), len(self.parents) - rows, rows, selected)
+        self.address = self._cache.ctypes.data
 
     def _move(self, path: list[int]) -> None:
-        machine, entries = self._backend.machine, self._program.cache_entries
-        rows = self._parents  # free until the next run
-        rows[: len(path)] = path
-        cache = (self._program.block_bytes, self._addresses[0], len(self.tokens))
+        backend, rows = self._backend, array("i", path).tobytes()
         start = time.perf_counter()
-        machine.library.edgekit_keep(machine.handle, entries, len(entries), *cache, rows, len(path))
-        self._backend.busy_seconds += time.perf_counter() - start
+        backend.machine.library.edgekit_keep(self._program.address, self.address, len(self.tokens), rows, len(path))
+        backend.busy_seconds += time.perf_counter() - start
 
     def _memory_of(self, length: int) -> list[Array]:
         return [self._cache[: -(-length // CACHE_BLOCK) * self._program.block_bytes]]
@@ -65,8 +51,7 @@ class CpuBackend(Backend):
         self.build = FileRecord.of(self.machine.path).sha256
         self._graphs = bundle.graphs
         self._weights = PackedWeights(bundle, self.machine, options.spill_folder)
-        self._programs = {name: Program(instructions, self._weights) for name, instructions in lowered.items()}
-        self._segments = (NativeSegment * MAX_ROWS)()
+        self._programs = {name: Program(steps, self._weights, self.machine) for name, steps in lowered.items()}
 
     def new_sequence(self, graph: str) -> Sequence:
         return CpuSequence(self, self._graphs[graph], self._programs[graph])
@@ -88,20 +73,20 @@ class CpuBackend(Backend):
         self.machine.close()
 
     def _run(self, graph: str, segments: list[Segment]) -> list[Scores]:
-        program, machine = self._programs[graph], self.machine
-        for index, segment in enumerate(segments):
-            assert isinstance(segment.sequence, CpuSequence)
-            self._segments[index] = segment.sequence.describe(segment)
+        program, words = self._programs[graph], [len(segments)]
+        for sequence, tokens, _, selected in segments:
+            assert isinstance(sequence, CpuSequence)
+            counts = len(sequence.tokens), len(sequence.parents) - len(tokens), len(tokens), len(selected)
+            words += (*divmod(sequence.address, 1 << 31), *counts, *tokens, *sequence.parents, *selected)
+        step, packed = self.machine.library.edgekit_step, array("i", words).tobytes()
         start = time.perf_counter()
-        machine.library.edgekit_step(
-            machine.handle, program.ops, len(program.ops), self._segments, len(segments), program.block_bytes
-        )
+        step(program.address, packed)
         self.busy_seconds += time.perf_counter() - start
         scores, first = [], 0
         for segment in segments:
             rows = slice(first, first + len(segment.selected))
-            scores.append(
-                Scores(program.candidates[rows].tolist(), program.chances[rows].tolist(), program.logits[rows])
-            )
+            candidates: Any = program.candidates[rows].tolist()
+            chances: Any = program.chances[rows].tolist()
+            scores.append(Scores(candidates, chances, program.logits, first))
             first = rows.stop
         return scores

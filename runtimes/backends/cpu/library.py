@@ -1,4 +1,4 @@
-"""The compiled kernels, and the structures of kernels/cpu/program.h."""
+"""The compiled kernels, and the structures of kernels/cpu/program.h and machine.h."""
 
 import ctypes
 import functools
@@ -46,10 +46,10 @@ class Op(ctypes.Structure):
     )
 
 
-class NativeSegment(ctypes.Structure):
+class NativeProgram(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("cache", "tokens", "parents", "selected")),
-        *_integers("length", "earlier", "rows", "selected_count"),
+        *((name, c_void_p) for name in ("machine", "ops", "entries")),
+        *((name, c_int64) for name in ("op_count", "entry_count", "block_bytes")),
     )
 
 
@@ -78,8 +78,8 @@ def open_library(path: Path) -> ctypes.CDLL:
         ("read", None, [machine, pointer, c_int, c_int]),
         ("packed_bytes", c_size_t, [POINTER(Matrix)]),
         ("pack", None, [machine, POINTER(Matrix), pointer, pointer, c_int, c_int]),
-        ("step", None, [machine, pointer, c_int, pointer, c_int, c_size_t]),
-        ("keep", None, [machine, pointer, c_int, c_size_t, pointer, c_int, pointer, c_int]),
+        ("step", None, [pointer, pointer]),
+        ("keep", None, [pointer, pointer, c_int, pointer, c_int]),
     ):
         function = getattr(library, f"edgekit_{name}")
         function.restype, function.argtypes = result, arguments

@@ -1,6 +1,7 @@
 """Lays out lowered instructions for the C kernels: stages between barriers, buffers, and the cache's blocks."""
 
 from collections import defaultdict
+from ctypes import addressof
 from dataclasses import replace
 
 import numpy as np
@@ -31,7 +32,7 @@ def check_limits(instructions: list[Instruction]) -> None:
 
 
 class Program:
-    def __init__(self, instructions: list[Instruction], weights: PackedWeights) -> None:
+    def __init__(self, instructions: list[Instruction], weights: PackedWeights, machine: library.Machine) -> None:
         self._weights = weights
         stages = _split_into_stages(_quantize_inputs(instructions, weights))
         self._buffers = _assign_buffers(stages)
@@ -41,16 +42,19 @@ class Program:
         for instruction in instructions:
             if instruction.kind in ("write_keys", "write_values"):
                 self._add_cache_entry(instruction)
-        self.cache_entries = (CacheEntry * len(self._entries))(*self._entries.values())
+        self._cache_entries = (CacheEntry * len(self._entries))(*self._entries.values())
 
         logits = instructions[-1].output
         self.logits = self._buffers[logits][:, : logits.width]
-        self.candidates = np.zeros((MAX_ROWS, CANDIDATES), np.int32)
-        self.chances = np.zeros((MAX_ROWS, CANDIDATES), np.float32)
+        candidates, chances = np.zeros((MAX_ROWS, CANDIDATES), np.int32), np.zeros((MAX_ROWS, CANDIDATES), np.float32)
+        self.candidates, self.chances = candidates.data, chances.data  # a step leaves NumPy's code out of the caches
         ops = [self._encode(step, starts_stage=not i) for stage in stages for i, step in enumerate(stage)]
         rank = Op(library.KINDS.index("rank"), starts_stage=True, on_selected=True, width=logits.width)
-        rank.a, rank.out, rank.b = _rows(self.logits), _rows(self.candidates), _rows(self.chances)
-        self.ops = (Op * (len(ops) + 1))(*ops, rank)
+        rank.a, rank.out, rank.b = _rows(self.logits), _rows(candidates), _rows(chances)
+        self._ops = (Op * (len(ops) + 1))(*ops, rank)
+        tables = (self._ops, self._cache_entries)
+        self._native = library.NativeProgram(machine.handle, *map(addressof, tables), *map(len, tables), self.block_bytes)
+        self.address = addressof(self._native)
 
     def _add_cache_entry(self, write: Instruction) -> None:
         cache = write.keys or write.values

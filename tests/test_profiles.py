@@ -2,6 +2,7 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +11,8 @@ from edgekit.profiles import host
 from edgekit.profiles.profile import Profile, saved_profiles
 from edgekit.runtimes import profiling
 from edgekit.runtimes.decoding import engine
-from edgekit.runtimes.decoding.planner import Planner, best_size
+from edgekit.runtimes.decoding.planner import Planner
+from edgekit.runtimes.decoding.tree import best_size
 from support.drafting import ScriptedDrafter, use_drafter
 
 
@@ -87,17 +89,17 @@ def test_step_time_grows_with_the_context():
 
 
 def test_the_planner_follows_a_throttled_board_and_later_tries_a_slow_size_again():
-    planner, chances = Planner(profile_of([1.0, 1.1])), [1.0, 0.4]
-    assert best_size(chances, planner.costs(0)) == 2
+    planner, nodes = Planner(profile_of([1.0, 1.1])), [SimpleNamespace(chance=chance) for chance in (1.0, 0.4)]
+    assert best_size(nodes, planner.costs(0)) == 2
     for _ in range(160):
-        size = best_size(chances, planner.costs(0))
+        size = best_size(nodes, planner.costs(0))
         planner.observe(size, 0, [2.0, 4.0][size - 1], 0.0)
         planner.observe(1, 0, 2.0, 0.0)
     assert planner.costs(0)[0] == pytest.approx(2, rel=0.15)
-    assert best_size(chances, planner.costs(0)) == 1
+    assert best_size(nodes, planner.costs(0)) == 1
     for _ in range(1000):
         planner.observe(1, 0, 2.0, 0.0)
-    assert best_size(chances, planner.costs(0)) == 2
+    assert best_size(nodes, planner.costs(0)) == 2
 
 
 @pytest.mark.parametrize(("node_seconds", "speculates"), [(0.0, True), (1.5, False)])

@@ -39,11 +39,15 @@ class Sequence(ABC):
 
     def keep(self, path: list[int]) -> None:
         """Keeps these provisional rows, each the child of the one before, and drops the others."""
-        if [self.parents[row] for row in path] != [-1, *path][:-1]:
-            raise ValueError(f"rows {path} are not a path from the kept text")
-        if path and path[-1] != len(path) - 1:
+        last, tokens = -1, []
+        for row in path:
+            if self.parents[row] != last:
+                raise ValueError(f"rows {path} are not a path from the kept text")
+            last = row
+            tokens.append(self.provisional[row])
+        if last != len(path) - 1:
             self._move(path)
-        self.tokens += [self.provisional[row] for row in path]
+        self.tokens += tokens
         self.provisional, self.parents = [], []
 
     def truncate(self, length: int) -> None:
@@ -69,10 +73,17 @@ class Sequence(ABC):
             part[:] = 0
         self.tokens = [0] * length
 
-    def append(self, tokens: list[int], parents: list[int]) -> None:
+    def append(self, segment: "Segment") -> None:
         """Adds provisional rows, after checking all that a kernel relies on."""
+        tokens, parents = segment.tokens, segment.parents
+        if not tokens or not len(segment.selected) <= len(tokens) == len(parents):
+            raise ValueError("a segment needs tokens, a parent for each, and no more selected rows than that")
+        for row in segment.selected:
+            if not 0 <= row < len(tokens):
+                raise ValueError(f"row {row} cannot be selected among {len(tokens)}")
         self._check_room(len(self.tokens) + len(self.provisional) + len(tokens))
-        for row, (token, parent) in enumerate(zip(tokens, parents, strict=True), len(self.provisional)):
+        for index, token in enumerate(tokens):
+            row, parent = len(self.provisional) + index, parents[index]
             if not 0 <= token < self.graph.vocabulary:
                 raise InputError(f"Token id {token} is outside the model's vocabulary of {self.graph.vocabulary}.")
             if not -1 <= parent < row:
@@ -141,15 +152,13 @@ class Backend(ABC):
 
     def run(self, graph: str, segments: list[Segment]) -> list[Scores]:
         """Runs all segments in one pass. Their rows stay provisional until `Sequence.keep`."""
-        rows = 0
-        for _, tokens, _, selected in segments:
-            rows += len(tokens)
-            if not tokens or len(selected) > len(tokens) or not all(0 <= row < len(tokens) for row in selected):
-                raise ValueError(f"rows {selected} cannot be selected among {len(tokens)}")
-        if rows > self.max_rows or len({id(segment.sequence) for segment in segments}) < len(segments):
-            raise ValueError(f"a run takes at most {self.max_rows} rows, and one segment for each sequence")
-        for sequence, tokens, parents, _ in segments:
-            sequence.append(tokens, parents)
+        rows, sequences = 0, []
+        for segment in segments:
+            rows += len(segment.tokens)
+            if rows > self.max_rows or segment.sequence in sequences:
+                raise ValueError(f"a run takes at most {self.max_rows} rows, and one segment for each sequence")
+            sequences.append(segment.sequence)
+            segment.sequence.append(segment)
         return self._run(graph, segments)
 
     @abstractmethod

@@ -1,7 +1,8 @@
 """The one decode loop. Plain decoding is a tree of one node, and a prefill chunk is a round without a tree."""
 
+import weakref
+from collections.abc import Callable
 from time import perf_counter
-from weakref import WeakKeyDictionary
 
 from edgekit.runtimes.backends.contract import Backend, Scores, Segment, Sequence
 from edgekit.runtimes.bundle import Bundle
@@ -19,41 +20,46 @@ class Engine:
         self._weight_bytes = bundle.step_bytes(0)
         self._bytes_per_token = bundle.target.cache_bytes_per_token
         self._main_sequence = backend.new_sequence(TARGET)
-        self._sequences: WeakKeyDictionary[Request, Sequence] = WeakKeyDictionary()
+        self._main_holder: Callable[[], Request | None] = lambda: None
 
     def step(self, requests: list[Request]) -> None:
-        """Advances each of these unfinished requests by a prefill chunk or a round, in one pass over the weights."""
-        start, busy_before = perf_counter(), self._backend.busy_seconds
-        rows = self._backend.max_rows // len(requests)
-        plans = [self._plan(request, rows) for request in requests]
-        all_scores = self._backend.run(TARGET, [segment for segment, _ in plans])
-        verify_seconds = self._backend.busy_seconds - busy_before
-        decoding = [request.stats.generated_tokens > 0 for request in requests]
-        for request, (segment, nodes), scores in zip(requests, plans, all_scores, strict=True):
-            self._commit(request, segment, nodes, scores)
+        """Advances each of these unfinished requests by a prefill chunk or a round, in one pass over the weights.
 
+        Each pass empties the processor's caches, so the Python on this path runs cold and is kept plain.
+        """
+        backend = self._backend
+        start, busy_before = perf_counter(), backend.busy_seconds
+        segments, trees = [], []
+        for request in requests:
+            segment, nodes = self._plan(request, backend.max_rows // len(requests))
+            segments.append(segment)
+            trees.append(nodes)
+        scores = backend.run(TARGET, segments)
+        verify_seconds = backend.busy_seconds - busy_before
+        for index, request in enumerate(requests):
+            self._commit(request, segments[index], trees[index], scores[index])
+
+        if len(requests) == 1 and request.stats.rounds:
+            other_seconds = perf_counter() - start - verify_seconds
+            self._planner.observe(len(nodes), len(request.tokens), verify_seconds, other_seconds)
         seconds = perf_counter() - start
-        if decoding == [True]:
-            self._planner.observe(len(nodes), len(segment.sequence.tokens), verify_seconds, seconds - verify_seconds)
-        seconds = perf_counter() - start
-        for request, is_decoding in zip(requests, decoding, strict=True):
-            if is_decoding:
-                request.stats.decode_seconds += seconds
-                request.stats.host_seconds += seconds - (self._backend.busy_seconds - busy_before)
+        for request in requests:
+            stats = request.stats
+            if stats.rounds:
+                stats.decode_seconds += seconds
+                stats.host_seconds += seconds - (backend.busy_seconds - busy_before)
             else:
-                request.stats.time_to_first_token += seconds
+                stats.time_to_first_token += seconds
 
     def free_sequence(self) -> Sequence:
         """The cache made at load, or a temporary one if an unfinished request holds that."""
-        for request, sequence in list(self._sequences.items()):
-            if request.finish_reason:
-                del self._sequences[request]
-            elif sequence is self._main_sequence:
-                return self._backend.new_sequence(TARGET)
-        return self._main_sequence
+        holder = self._main_holder()
+        return self._backend.new_sequence(TARGET) if holder and not holder.finish_reason else self._main_sequence
 
     def _admit(self, request: Request) -> Sequence:
-        sequence = self._sequences[request] = self.free_sequence()
+        sequence = request.sequence = self.free_sequence()
+        if sequence is self._main_sequence:
+            self._main_holder = weakref.ref(request)  # a stream that is dropped lets go of it
         # The last token is always run again, for its logits.
         sequence.truncate(common_length(sequence.tokens, request.tokens[:-1]) if request.uses_cache else 0)
         request.stats.cached_tokens = len(sequence.tokens)
@@ -62,27 +68,32 @@ class Engine:
         return sequence
 
     def _plan(self, request: Request, rows: int) -> tuple[Segment, list[Node]]:
-        sequence = self._sequences.get(request) or self._admit(request)
+        sequence = request.sequence or self._admit(request)
         tokens, cached = request.tokens, len(sequence.tokens)
         if len(tokens) - cached > rows:
             return Segment.chain(sequence, tokens[cached : cached + rows], []), []
         root = Node(recent_tokens(tokens))
         if not request.stats.generated_tokens:
             return Segment.chain(sequence, tokens[cached:], [len(tokens) - cached - 1]), [root]
-        costs = self._planner.costs(cached)[: min(rows, sequence.capacity - cached)]
-        nodes = build_tree(root, request.drafters, sequence, costs, depth=request.limit - len(tokens) - 1)
-        parents = [node.parent.row if node.parent else -1 for node in nodes]
-        return Segment(sequence, [node.token for node in nodes], parents, list(range(len(nodes)))), nodes
+        costs = self._planner.costs(cached)[:rows][: sequence.capacity - cached]
+        nodes = build_tree(root, request.drafters, sequence, costs, request.limit - len(tokens) - 1)
+        segment = Segment(sequence, [], [], [])
+        for node in nodes:
+            segment.tokens.append(node.token)
+            segment.parents.append(node.parent.row if node.parent else -1)
+            segment.selected.append(node.row)
+        return segment, nodes
 
     def _commit(self, request: Request, segment: Segment, nodes: list[Node], scores: Scores) -> None:
         sequence, stats = segment.sequence, request.stats
         prompt_rows = len(segment.tokens) - len(nodes)
-        kept = list(range(prompt_rows))
+        kept = list(range(prompt_rows)) if prompt_rows else []
         if nodes:
-            outcome = request.accept(nodes, scores)
-            kept += [prompt_rows + node.row for node in outcome.path]
+            drafters, outcome = request.drafters, request.accept(nodes, scores)
+            for node in outcome.path:
+                kept.append(prompt_rows + node.row)
             calibrate(outcome)
-            for drafter in request.drafters:
+            for drafter in drafters:
                 drafter.observe(sequence, outcome)
             if stats.generated_tokens > 1:
                 stats.rounds += 1

@@ -4,17 +4,6 @@ from edgekit.profiles.profile import Profile
 
 _CONTEXT_STEP = 64
 _REFRESH_ROUNDS = 16
-_PLAIN_BONUS = 1.02  # a tree must beat plain decoding by more than the errors in its prediction
-
-
-def best_size(chances: list[float], costs: list[float]) -> int:
-    """How many of the nodes, likeliest first, give the most expected tokens for their time."""
-    best, best_rate, expected = 1, _PLAIN_BONUS / costs[0], 0.0
-    for size, chance in enumerate(chances, 1):
-        expected += chance
-        if expected > best_rate * costs[size - 1]:
-            best, best_rate = size, expected / costs[size - 1]
-    return best
 
 
 class Planner:
@@ -44,15 +33,16 @@ class Planner:
 
     def observe(self, size: int, context: int, verify_seconds: float, other_seconds: float) -> None:
         predicted = self._times(context // _CONTEXT_STEP)[size - 1] * self._slowdown * self._errors[size - 1]
-        surprise = min(max(verify_seconds / predicted, 0.7), 1.3) - 1  # bounded, since the system stalls now and then
-        self._slowdown *= 1 + 0.2 * surprise
-        self._errors[size - 1] *= 1 + 0.05 * surprise
+        surprise = (verify_seconds - predicted) / (verify_seconds + predicted)  # under 1, however long a stall
+        self._slowdown *= 1 + 0.3 * surprise
+        self._errors[size - 1] *= 1 + 0.08 * surprise
 
-        unexplained = min(other_seconds - self._host_seconds - (size - 1) * self._node_seconds, predicted)
+        if other_seconds > size * predicted:  # a stall again, or a cost that already rules this size out
+            other_seconds = size * predicted
         if size == 1:
-            self._host_seconds += 0.1 * unexplained
-        else:
-            self._node_seconds = max(0.0, self._node_seconds + 0.2 * unexplained / (size - 1))
+            self._host_seconds += 0.1 * (other_seconds - self._host_seconds)
+        elif other_seconds > self._host_seconds:
+            self._node_seconds += 0.2 * ((other_seconds - self._host_seconds) / (size - 1) - self._node_seconds)
 
         self._rounds += 1
         if self._rounds % _REFRESH_ROUNDS == 0:

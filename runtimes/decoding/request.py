@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from edgekit.errors import InputError
-from edgekit.runtimes.backends.contract import Scores
+from edgekit.runtimes.backends.contract import Scores, Sequence
 from edgekit.runtimes.checks import check_integer
 from edgekit.runtimes.decoding.result import Result, Stats
 from edgekit.runtimes.decoding.sampling import Sampler, Sampling
@@ -38,6 +38,8 @@ class Request:
         """Of prompt and output together."""
         self.drafters = drafters
         self.uses_cache = uses_cache
+        self.sequence: Sequence | None = None
+        """Its cache, from its first step until it finishes."""
         self.stats = Stats(prompt_tokens=len(prompt))
         self.finish_reason: str | None = "length" if max_tokens == 0 else None
         self.pieces: list[str] = []
@@ -66,6 +68,7 @@ class Request:
         if self.finish_reason is None:
             self._add_text(self._detokenizer.flush())
             self.finish_reason = "stop" if self._detokenizer.stopped else reason
+            self.sequence, self.drafters = None, []  # a finished stream that is kept holds no tables
 
     def result(self) -> Result:
         assert self.finish_reason

@@ -1,15 +1,11 @@
 """Merges all drafters' proposals into one tree, and corrects their odds from what was accepted."""
 
-from operator import attrgetter
-
 from edgekit.runtimes.backends.contract import Sequence
-from edgekit.runtimes.decoding.planner import best_size
-from edgekit.runtimes.drafters.contract import Drafter, Node, Round
+from edgekit.runtimes.drafters.contract import Drafter, Node, Proposal, Round
 
-_LEAST_CHANCE = 0.015
+_LEAST_CHANCE = 0.025
 _PROMISING = 0.5  # a node that does not pay alone may pay with its descendants
-
-_by_chance = attrgetter("chance")
+_PLAIN_BONUS = 1.02  # a tree must beat plain decoding by more than the errors in its prediction
 
 
 def build_tree(root: Node, drafters: list[Drafter], sequence: Sequence, costs: list[float], depth: int) -> list[Node]:
@@ -17,34 +13,57 @@ def build_tree(root: Node, drafters: list[Drafter], sequence: Sequence, costs: l
     nodes, size = [root], 1
     frontier = [root] if drafters else []
     while frontier:
-        for node, *offers in zip(frontier, *[drafter.expand(sequence, frontier) for drafter in drafters], strict=True):
-            node.proposals = [proposal for offer in offers for proposal in offer]
-            if node.depth < depth:
-                _add_children(node, nodes, sequence.graph.vocabulary)
-        nodes.sort(key=_by_chance, reverse=True)  # stable, and no child is likelier than its parent
+        offers = []
+        for drafter in drafters:
+            offers.append(drafter.expand(sequence, frontier))
+        known = len(nodes)
+        for index, node in enumerate(frontier):
+            node.proposals = []
+            for offer in offers:
+                node.proposals += offer[index]
+            if node.proposals and node.depth < depth:
+                _add_children(node, node.proposals, nodes, sequence.graph.vocabulary)
+        if len(nodes) == known:
+            break
         del nodes[len(costs) :]
-        size = best_size(list(map(_by_chance, nodes)), costs)
-        frontier = [n for row, n in enumerate(nodes) if n.proposals is None and (row < size or n.chance > _PROMISING)]
-    del nodes[size:]
-    for row, node in enumerate(nodes):
-        node.row = row
-    return nodes
+        size, frontier = best_size(nodes, costs), []
+        for row, node in enumerate(nodes):
+            node.row = row
+            if node.proposals is None and (row < size or node.chance > _PROMISING):
+                frontier.append(node)
+    return nodes[:size]
 
 
-def _add_children(node: Node, nodes: list[Node], vocabulary: int) -> None:
+def _add_children(parent: Node, proposals: list[Proposal], nodes: list[Node], vocabulary: int) -> None:
+    """Keeps `nodes` in order of chance. No child is likelier than its parent, so it comes after it."""
     odds: dict[int, float] = {}
-    for token, evidence in node.proposals or ():
+    total = 1.0
+    for token, evidence in proposals:
         odds[token] = odds.get(token, 0.0) + evidence.odds
-    scale = node.chance / (1.0 + sum(odds.values()))
-    for token, token_odds in odds.items():
-        if token_odds * scale > _LEAST_CHANCE and 0 <= token < vocabulary:
-            nodes.append(Node((*node.recent[1:], token), node, token_odds * scale))
+        total += evidence.odds
+    for token in odds:
+        chance = parent.chance * odds[token] / total
+        if chance > _LEAST_CHANCE and 0 <= token < vocabulary:
+            place = len(nodes)
+            while nodes[place - 1].chance < chance:
+                place -= 1
+            nodes.insert(place, Node(parent.recent[1:] + (token,), parent, chance))  # noqa: RUF005  (faster)
+
+
+def best_size(nodes: list[Node], costs: list[float]) -> int:
+    """How many of the nodes, likeliest first, give the most expected tokens for their time."""
+    best, best_rate, expected = 1, _PLAIN_BONUS / costs[0], 0.0
+    for row, node in enumerate(nodes):
+        expected += node.chance
+        if expected > best_rate * costs[row]:
+            best, best_rate = row + 1, expected / costs[row]
+    return best
 
 
 def calibrate(outcome: Round) -> None:
     """Proposals are scored even if the tree left them out, so drafters that sit out can earn their way back."""
-    for node, chosen in zip(outcome.path, outcome.committed, strict=True):
-        total, winning = 1.0, 0.0
+    for node in outcome.path:
+        chosen, total, winning = outcome.committed[node.depth], 1.0, 0.0
         for token, evidence in node.proposals or ():
             total += evidence.odds
             if token == chosen:

@@ -8,6 +8,7 @@ from edgekit.runtimes.bundle import Bundle
 
 RECENT = 8
 """Tokens of history that each node carries."""
+_LARGEST_ODDS = 100.0
 
 
 class Evidence:
@@ -27,10 +28,10 @@ class Evidence:
 
     def record(self, credit: float, exposure: float) -> None:
         """One step towards the odds that best explain the outcomes, with old ones fading."""
-        fading = 1.0 - 0.02 * max(credit, exposure * self.odds)
+        fading = 1.0 - 0.02 * exposure * self.odds
         self.wins = self.wins * fading + credit
-        self.exposure = self.exposure * fading + exposure
-        self.odds = min(max(self.wins / self.exposure, 1e-3), 100.0)
+        self.exposure = self.exposure * fading + exposure + credit / _LARGEST_ODDS
+        self.odds = self.wins / self.exposure
 
 
 Proposal: TypeAlias = tuple[int, Evidence]
@@ -76,8 +77,11 @@ class Drafter(ABC):
         """Starts from the state that the bundle was exported with."""
 
     @abstractmethod
-    def begin(self, sequence: Sequence, prompt: list[int]) -> None:
-        """The sequence's text is now `prompt`. State for it truncates to the part that agrees, and catches up."""
+    def begin(self, sequence: Sequence, text: list[int]) -> None:
+        """The sequence now holds this prompt, so its state truncates to the part that agrees, and catches up.
+
+        The list is the request's own, and grows as tokens are committed.
+        """
 
     @abstractmethod
     def expand(self, sequence: Sequence, frontier: list[Node]) -> list[list[Proposal]]:
@@ -88,7 +92,7 @@ class Drafter(ABC):
 
 
 def recent_tokens(tokens: list[int]) -> tuple[int, ...]:
-    return (-1,) * (RECENT - len(tokens)) + tuple(tokens[-RECENT:])
+    return tuple(tokens[-RECENT:] if len(tokens) >= RECENT else [-1] * (RECENT - len(tokens)) + tokens)
 
 
 def common_length(first: list[int], second: list[int]) -> int:

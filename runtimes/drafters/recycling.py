@@ -1,5 +1,7 @@
 """Token recycling: proposes what the target ranked highest when it last saw the same token or pair of tokens."""
 
+from math import sqrt
+
 from edgekit.runtimes.backends.contract import CANDIDATES, Sequence
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import RECYCLING_TABLE, damaged
@@ -34,7 +36,7 @@ class RecyclingDrafter(Drafter):
             rankings = zip(candidates.astype(int).tolist(), chances.tolist(), strict=True)
             self._table = dict(zip(tokens.ravel().tolist(), rankings, strict=True))
 
-    def begin(self, sequence: Sequence, prompt: list[int]) -> None:
+    def begin(self, sequence: Sequence, text: list[int]) -> None:
         """Prompts are not scored, so there is nothing to learn from them."""
 
     def expand(self, sequence: Sequence, frontier: list[Node]) -> list[list[Proposal]]:
@@ -46,7 +48,7 @@ class RecyclingDrafter(Drafter):
             if len(self._seen) > MAX_PAIRS // 2:
                 self._seen.clear()
         seen, candidates, chances = self._seen, outcome.scores.candidates, outcome.scores.chances
-        for node in (*reversed(outcome.nodes), *outcome.path):  # what really happened is written last
+        for node in outcome.nodes[::-1] + outcome.path:  # what really happened is written last
             seen[node.token] = seen[node.recent[-2:]] = candidates[node.row], chances[node.row]
 
     def _propose(self, node: Node) -> list[Proposal]:
@@ -61,5 +63,5 @@ class RecyclingDrafter(Drafter):
         for rank, chance in enumerate(chances):
             if not _LEAST_CHANCE <= chance <= 1:  # NaN too
                 break
-            proposals.append((tokens[rank], evidence[int(chance**0.5 * _LEVELS)]))
+            proposals.append((tokens[rank], evidence[int(sqrt(chance) * _LEVELS)]))
         return proposals

@@ -23,26 +23,25 @@ class SuffixDrafter(Drafter):
         self._evidence: dict[tuple[int, int, int], Evidence] = {}
         self._texts: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()
 
-    def begin(self, sequence: Sequence, prompt: list[int]) -> None:
-        known = common_length(self._texts.get(sequence, []), prompt)
-        self._texts[sequence] = list(prompt)
-        for end in range(max(known, 1), len(prompt)):
-            self._index(tuple(prompt[max(0, end - RECENT) : end]), prompt[end])
+    def begin(self, sequence: Sequence, text: list[int]) -> None:
+        known = common_length(self._texts.get(sequence, []), text)
+        self._texts[sequence] = text
+        for end in range(max(known, 1), len(text)):
+            self._index(tuple(text[max(0, end - RECENT) : end]), text[end])
 
     def expand(self, sequence: Sequence, frontier: list[Node]) -> list[list[Proposal]]:
         return [self._propose(node.recent) for node in frontier]
 
     def observe(self, sequence: Sequence, outcome: Round) -> None:
-        self._texts[sequence] += outcome.committed
-        for node, token in zip(outcome.path, outcome.committed, strict=True):
-            self._index(node.recent, token)
+        for node in outcome.path:
+            self._index(node.recent, outcome.committed[node.depth])
 
     def _index(self, recent: tuple[int, ...], token: int) -> None:
         followers = self._followers
         for length in _ODDS_BY_LENGTH:
             if length <= len(recent):
                 key = hash(recent[-length:])
-                followers[key] = (token, *followers.pop(key, ())[: _FOLLOWERS - 1])
+                followers[key] = (token, *followers.pop(key)[: _FOLLOWERS - 1]) if key in followers else (token,)
         if len(followers) > MAX_SUFFIXES:  # the half that was seen longest ago goes
             self._followers = dict(itertools.islice(followers.items(), MAX_SUFFIXES // 2, None))
 
@@ -50,7 +49,7 @@ class SuffixDrafter(Drafter):
         for length in _ODDS_BY_LENGTH:
             if followers := self._followers.get(hash(recent[-length:])):
                 proposals = []
-                for token in dict.fromkeys(followers):
+                for token in dict.fromkeys(followers) if len(followers) > 1 else followers:
                     kind = length, followers.count(token), len(followers)
                     proposals.append((token, self._evidence.get(kind) or self._new_evidence(*kind)))
                 return proposals

@@ -6,24 +6,24 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class Detokenizer:
-    def __init__(self, decode: Callable[[list[int]], str], stop: list[str], preceding: list[int]) -> None:
+    def __init__(self, decode: Callable[[tuple[int, ...]], str], stop: list[str], preceding: list[int]) -> None:
         """`preceding` is the token before the first, if any: some tokenizers drop a space that starts a text."""
         self.stopped = False
         self._decode = decode
         self._stop = stop
         self._held = ""
         # The tokens of the last piece and those that wait. Decoding them together shows what the new ones add.
-        self._window = list(preceding) if _INCOMPLETE not in decode(preceding) else []
+        self._window = tuple(preceding) if _INCOMPLETE not in decode(tuple(preceding)) else ()
         self._known_tokens = len(self._window)
         self._known_text = len(decode(self._window))
 
     def push(self, token: int) -> str:
-        self._window.append(token)
+        self._window += (token,)
         text = self._decode(self._window)
         if len(text) <= self._known_text or text.endswith(_INCOMPLETE):
             return ""
         piece = text[self._known_text :]
-        del self._window[: self._known_tokens]
+        self._window = self._window[self._known_tokens :]
         self._known_tokens = len(self._window)
         self._known_text = len(self._decode(self._window))
         return self._release(piece) if self._stop else piece

@@ -14,6 +14,8 @@ from edgekit.runtimes.text.detokenizer import Detokenizer
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
+_REMEMBERED_PIECES = 16_384
+
 
 class TextCodec:
     def __init__(self, bundle: Bundle) -> None:
@@ -24,6 +26,7 @@ class TextCodec:
         # Some are saved with a trainer's settings, which would cut or pad a prompt silently.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._decode = functools.lru_cache(_REMEMBERED_PIECES)(self._tokenizer.decode)
         self._template_source = bundle.read_text(CHAT_TEMPLATE)
         self._special_tokens = bundle.manifest.special_tokens
 
@@ -40,7 +43,7 @@ class TextCodec:
         strings = [stop] if isinstance(stop, str) else stop or []
         if not isinstance(strings, Sequence) or not all(isinstance(string, str) and string for string in strings):
             raise InputError(f"stop must be one or more strings that are not empty, not {stop!r}.")
-        return Detokenizer(self._tokenizer.decode, list(strings), preceding)
+        return Detokenizer(self._decode, list(strings), preceding)
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:

@@ -53,7 +53,9 @@ class Program:
         rank.a, rank.out, rank.b = _rows(self.logits), _rows(candidates), _rows(chances)
         self._ops = (Op * (len(ops) + 1))(*ops, rank)
         tables = (self._ops, self._cache_entries)
-        self._native = library.NativeProgram(machine.handle, *map(addressof, tables), *map(len, tables), self.block_bytes)
+        self._native = library.NativeProgram(
+            machine.handle, *map(addressof, tables), *map(len, tables), self.block_bytes
+        )
         self.address = addressof(self._native)
 
     def _add_cache_entry(self, write: Instruction) -> None:

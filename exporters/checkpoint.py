@@ -23,7 +23,7 @@ class Checkpoint:
         self._slices: dict[str, Any] = {}
         for path in _tensor_files(source):
             try:
-                file = safe_open(path, framework="numpy")
+                file: Any = safe_open(path, framework="numpy")
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from error
             for name in file.keys():  # noqa: SIM118  (not a dictionary)

@@ -13,7 +13,8 @@ def quantize(rows: Array, bits: int, group_size: int, importance: Array | None =
     """`importance` weighs each input's error."""
     groups = rows.reshape(-1, group_size)
     weights = None if importance is None else np.broadcast_to(importance, rows.shape).reshape(-1, group_size)
-    codes, scales = np.empty(groups.shape, np.uint8), np.empty(len(groups), np.float16)
+    codes: Array = np.empty(groups.shape, np.uint8)
+    scales = np.empty(len(groups), np.float16)
     for start in range(0, len(groups), _GROUPS_AT_ONCE):
         part = slice(start, start + _GROUPS_AT_ONCE)
         columns = np.ascontiguousarray(groups[part].T)  # NumPy sums fastest down columns
@@ -42,5 +43,8 @@ def _search_scales(columns: Array, bits: int, importance: Array | None) -> Array
 
 
 def _round(columns: Array, scales: Array, bits: int) -> Array:
-    codes: Array = columns * np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-30)
-    return np.clip(np.rint(codes, out=codes), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, out=codes)
+    inverses = np.zeros_like(scales)
+    np.divide(1, scales, out=inverses, where=np.abs(scales) > 1e-30)
+    codes: Array = columns * inverses
+    np.clip(np.rint(codes, out=codes), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, out=codes)
+    return codes

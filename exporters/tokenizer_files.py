@@ -52,7 +52,7 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def _token_ids(value: object) -> list[int]:
-    ids = value if isinstance(value, list) else [] if value is None else [value]
+    ids: list[Any] = value if isinstance(value, list) else [] if value is None else [value]
     if not all(type(token) is int for token in ids):
         raise CheckpointError(f"eos_token_id must be a token id or a list of them, not {value!r}.")
     return ids

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -175,16 +174,16 @@ def test_nan_is_an_error_and_never_a_token(checkpoints, tmp_path, backend, quant
 
 
 def test_closing_ends_the_threads_and_an_idle_model_uses_no_cpu(bundles):
-    threads = set(os.listdir("/proc/self/task"))
+    threads = set(Path("/proc/self/task").iterdir())
     with edgekit.load(bundles("llama"), backend="cpu", threads=4) as model:
         model.generate("Hi", max_tokens=5)
-        started = set(os.listdir("/proc/self/task")) - threads
+        started = set(Path("/proc/self/task").iterdir()) - threads
         assert len(started) == 3
         deadline = time.monotonic() + 10
-        while not all("(sleeping)" in Path(f"/proc/self/task/{task}/status").read_text() for task in started):
+        while not all("(sleeping)" in (task / "status").read_text() for task in started):
             assert time.monotonic() < deadline
     time.sleep(0.05)
-    assert not started & set(os.listdir("/proc/self/task"))
+    assert not started & set(Path("/proc/self/task").iterdir())
     with pytest.raises(edgekit.InputError, match="closed"):
         model.generate("Hi")
 

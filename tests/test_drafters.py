@@ -3,7 +3,7 @@ import random
 import pytest
 
 from edgekit.exporters.recycling_table import CONTEXT_TEXT
-from edgekit.runtimes.backends.contract import Scores, Segment
+from edgekit.runtimes.backends.contract import Scores
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.decoding.tree import build_tree, calibrate
 from edgekit.runtimes.drafters import DRAFTERS, recycling, suffix
@@ -74,8 +74,9 @@ def test_a_prompt_that_returns_is_not_counted_twice(model, sequence):
 def test_recycling_starts_from_the_model_s_own_ranking(model, sequence):
     from_table = make(model, "recycling")
     context = model._session.codec.encode_raw(CONTEXT_TEXT)
-    (scores,) = model._session.backend.run(TARGET, [Segment.chain(sequence, [*context, 77], [len(context)])])
-    assert proposed(from_table, sequence, 77)[0] == scores.candidates[0][0]
+    firsts = {token: proposed(from_table, sequence, token)[:1] for token in range(60)}
+    assert sum(map(len, firsts.values())) > 10
+    assert all(first in ([], [model.logits([*context, token])[-1].argmax()]) for token, first in firsts.items())
 
 
 def test_recycling_learns_from_rejected_nodes_but_not_from_nan(model, sequence):

@@ -51,11 +51,12 @@ def test_int4_is_close_and_answers(int4, oracle, backend):
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_drafters_keep_the_text_and_are_accepted(int4, temperature):
-    settings = {"max_tokens": 200, "temperature": temperature, "seed": 5, "remember": False}
+    settings = {"max_tokens": 120, "temperature": temperature, "seed": 5, "remember": False}
     with edgekit.load(int4, backend="cpu") as model:
         use_drafter(model, tree_size=8)
-        plain = model.generate(BUILT_IN[2].text, draft="none", **settings)
+        plain = [model.generate(question.text, draft="none", **settings) for question in BUILT_IN]
         for draft, floor in {"suffix": 1.1, "recycling": 1.1, "auto": 1.2}.items():
-            result = model.generate(BUILT_IN[2].text, draft=draft, **settings)
-            assert (result.token_ids, result.text) == (plain.token_ids, plain.text)
-            assert result.stats.tokens_per_round > floor
+            results = [model.generate(question.text, draft=draft, **settings) for question in BUILT_IN]
+            assert [result.token_ids for result in results] == [result.token_ids for result in plain]
+            rounds = sum(result.stats.rounds for result in results)
+            assert 1 + sum(result.stats.accepted_tokens for result in results) / rounds > floor

@@ -5,7 +5,8 @@ import transformers as hf
 
 from edgekit.errors import InputError
 from edgekit.runtimes.backends.ort_cpu import rank
-from edgekit.runtimes.decoding.sampling import Sampler, Sampling, gumbel_noise
+from edgekit.runtimes.decoding.noise import gumbel, random_bits
+from edgekit.runtimes.decoding.sampling import Sampler, Sampling
 from support.drafting import use_drafter
 
 LOGITS = np.array([[1.0, 2.5, -0.5, 0.3, 2.0, -3.0, 1.4, 0.0]], np.float32)
@@ -48,7 +49,7 @@ def test_shortcuts_choose_what_the_definition_does(filters):
     for seed in range(40):
         logits = np.random.default_rng(seed).normal(0, 1 + seed % 8, (1, 3000)).astype(np.float32)
         with np.errstate(divide="ignore"):
-            noisy = np.log(exact_probabilities(logits, **filters)) + gumbel_noise(seed, 2, np.arange(3000))
+            noisy = np.log(exact_probabilities(logits, **filters)) + gumbel(random_bits(seed, 2, 3000))
         assert Sampler(Sampling(seed=seed, **filters), [0, 0]).choose(rank(logits), 0) == noisy.argmax()
 
 
@@ -65,7 +66,7 @@ def test_speculative_pairs_of_tokens_have_their_exact_probabilities(model):
 
 
 def test_the_noise_is_fixed_so_that_a_seed_keeps_its_text():
-    np.testing.assert_allclose(gumbel_noise(1, 2, np.array([0, 3])), [-0.505136786, -0.068623234], atol=1e-8)
+    assert random_bits(1, 2, 3).tolist() == [3969051486, 1990129021, 1317941446]
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,8 @@ class Manifest:
         if strays := [name for name in content["files"] if Path(name).name != name]:
             raise ValueError(f"{strays[0]!r} is not directly in the folder")
         values = {field.name: content[field.name] for field in fields(cls)}
-        return cls(**values | {"files": {name: FileRecord(**record) for name, record in content["files"].items()}})
+        values["files"] = {name: FileRecord(**record) for name, record in content["files"].items()}
+        return cls(**values)
 
 
 def damaged(folder: Path, cause: str) -> BundleError:

@@ -56,7 +56,7 @@ def _view(tensor: Any, weight_file: WeightFile) -> Array:
 
 def _quantized(name: str, codes: Array, scales: Array, bits: int) -> QuantizedMatrix:
     matrix = QuantizedMatrix(codes, scales, bits)
-    layout = (codes.dtype, codes.ndim, scales.dtype, scales.shape)
+    layout = (codes.dtype.name, codes.ndim, scales.dtype.name, scales.shape)
     if layout != ("uint8", 3, "float16", codes.shape[:2]) or bits not in (4, 8) or matrix.group_size not in GROUP_SIZES:
         raise ValueError(f"the codes and scales of {name} do not form a quantized matrix")
     return matrix

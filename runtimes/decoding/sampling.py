@@ -10,12 +10,9 @@ from edgekit.errors import NumericalError
 from edgekit.runtimes.backends.contract import Scores
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.checks import check_integer, check_number
+from edgekit.runtimes.decoding import noise
 
-_MASK = 2**64 - 1
-_GOLDEN = 0x9E3779B97F4A7C15
-_MIXERS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))  # SplitMix64's
-_LARGEST_NOISE = 22.9  # of 32 random bits
-_SMALLEST_NOISE = -3.14
+_COLDEST = 1e-20  # a lower temperature would overflow, and chooses the same
 
 
 @dataclass(frozen=True)
@@ -34,26 +31,10 @@ class Sampling:
         check_integer("top_k", self.top_k, 0)
         check_number("top_p", self.top_p, 0, 1)
         check_number("min_p", self.min_p, 0, 1)
-        check_integer("seed", self.seed, 0, _MASK)
+        check_integer("seed", self.seed, 0, 2**64 - 1)
         check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
         check_number("presence_penalty", self.presence_penalty, -100, 100)
         check_number("frequency_penalty", self.frequency_penalty, -100, 100)
-
-
-def gumbel_noise(seed: int, position: int, tokens: Array) -> Array:
-    """A hash, so that the noise is the same however the position was reached."""
-    key = (_mix(_mix(seed + _GOLDEN & _MASK) + position & _MASK)) & _MASK
-    bits = tokens.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)
-    for shift, factor in _MIXERS:
-        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
-    noise: Array = -np.log(-np.log(((bits >> np.uint64(32)) + 0.5) / 2**32))
-    return noise
-
-
-def _mix(bits: int) -> int:
-    for shift, factor in _MIXERS:
-        bits = (bits ^ bits >> shift) * factor & _MASK
-    return bits ^ bits >> 31
 
 
 class Sampler:
@@ -93,32 +74,31 @@ class Sampler:
 
     def _sample(self, logits: Array) -> int:
         settings, peak = self._settings, float(logits.max())
-        least = _SMALLEST_NOISE - _LARGEST_NOISE  # no noise can lift a lower token over the best
+        bits = noise.random_bits(int(settings.seed), self._position, len(logits))
+        # The best token always survives the filters. Only one that is near it, or that drew large noise, can beat it.
+        tokens = np.flatnonzero(
+            (logits >= peak - noise.USUAL_SPREAD * settings.temperature) | (bits >= noise.RARE_BITS)
+        )
         if settings.min_p:
-            least = max(least, math.log(settings.min_p))
-        tokens = np.flatnonzero(logits >= peak + least * settings.temperature)
+            tokens = tokens[logits[tokens] >= peak + math.log(settings.min_p) * settings.temperature]
         if settings.top_k or settings.top_p < 1:
-            tokens = np.intersect1d(tokens, self._most_likely(logits, peak), assume_unique=True)
-        scaled = (logits[tokens].astype(np.float64) - peak) / settings.temperature
-        return int(tokens[np.argmax(scaled + gumbel_noise(int(settings.seed), self._position, tokens))])
+            last = self._last_survivor(logits, peak)
+            tokens = tokens[np.where(tokens <= last, logits[tokens] >= logits[last], logits[tokens] > logits[last])]
+        scaled = (logits[tokens].astype(np.float64) - peak) / max(settings.temperature, _COLDEST)
+        return int(tokens[np.argmax(scaled + noise.gumbel(bits[tokens]))])
 
-    def _most_likely(self, logits: Array, peak: float) -> Array:
-        """The tokens that top-k and then top-p leave. Among equals, the lowest ids stay."""
+    def _last_survivor(self, logits: Array, peak: float) -> int:
+        """The least likely token that top-k and then top-p leave. Among equals, the lowest ids stay."""
         settings = self._settings
-        top_k = settings.top_k if settings.top_k < len(logits) else 0
-        if top_k:
-            tokens = np.flatnonzero(logits >= np.partition(logits, -top_k)[-top_k])
-        else:
-            # All the tokens below this bound together hold less than top-p leaves out, so they need no sorting.
-            bound = math.log(max(1 - settings.top_p, 1e-12) / len(logits))
-            tokens = np.flatnonzero(logits >= peak + bound * settings.temperature)
-        tokens = tokens[np.argsort(-logits[tokens], kind="stable")[: top_k or None]]
-        if settings.top_p == 1:
-            return tokens
-        running = np.cumsum(self._weights(logits[tokens], peak), dtype=np.float64)
-        total = running[-1] if top_k else self._weights(logits, peak).sum()
-        return tokens[: np.searchsorted(running, settings.top_p * total) + 1]
-
-    def _weights(self, logits: Array, peak: float) -> Array:
-        weights: Array = np.exp((logits - peak) / max(self._settings.temperature, 1e-20))
-        return weights
+        ranked = logits
+        if 0 < settings.top_k < len(logits):
+            ranked = np.partition(logits, -settings.top_k)[-settings.top_k :]
+        if settings.top_p < 1:
+            weights = np.exp((ranked - peak) / max(settings.temperature, _COLDEST))
+            total = float(weights.sum())
+            # Together, the tokens below this bound hold less than top-p leaves out, so they need no sorting.
+            matters = weights >= min(1, (1 - settings.top_p) * total / len(weights))
+            running = np.cumsum(np.sort(weights[matters])[::-1], dtype=np.float64)
+            ranked = np.sort(ranked[matters])[::-1][: np.searchsorted(running, settings.top_p * total) + 1]
+        least = ranked.min()
+        return int(np.flatnonzero(logits == least)[np.count_nonzero(ranked == least) - 1])

@@ -28,7 +28,7 @@ class Evidence:
 
     def record(self, credit: float, exposure: float) -> None:
         """One step towards the odds that best explain the outcomes, with old ones fading."""
-        fading = 1.0 - 0.02 * exposure * self.odds
+        fading = 1.0 - 0.04 * exposure * self.odds
         self.wins = self.wins * fading + credit
         self.exposure = self.exposure * fading + exposure + credit / _LARGEST_ODDS
         self.odds = self.wins / self.exposure

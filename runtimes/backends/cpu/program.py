@@ -3,6 +3,7 @@
 from collections import defaultdict
 from ctypes import addressof
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,7 @@ class Program:
         rank = Op(library.KINDS.index("rank"), starts_stage=True, on_selected=True, width=logits.width)
         rank.a, rank.out, rank.b = _rows(self.logits), _rows(candidates), _rows(chances)
         self._ops = (Op * (len(ops) + 1))(*ops, rank)
-        tables = (self._ops, self._cache_entries)
+        tables: tuple[Any, ...] = (self._ops, self._cache_entries)
         self._native = library.NativeProgram(
             machine.handle, *map(addressof, tables), *map(len, tables), self.block_bytes
         )
@@ -101,7 +102,7 @@ def _quantize_inputs(instructions: list[Instruction], weights: PackedWeights) ->
             if spans not in rounded:
                 rounded[spans] = Instruction("quantize", spans, (x,), piece=span)
                 # Straight after its input, where it joins that stage or starts the only one between two.
-                made_at = max(i for i, earlier in enumerate(result) if earlier.output == x)
+                made_at = next(i for i in reversed(range(len(result))) if result[i].output == x)
                 result.insert(made_at + 1, rounded[spans])
             instruction = replace(instruction, inputs=(spans,), piece=span)
         result.append(instruction)

@@ -17,11 +17,11 @@ class LlamaCpp:
     model: Path
     threads: int
 
-    def seconds(self, *, prompt: int = 0, generate: int = 0, cached: int = 0, repeats: int = 3) -> dict[str, float]:
-        """The median time of one test, for each attention setting."""
+    def best_seconds(self, *, prompt: int = 0, generate: int = 0, cached: int = 0, repeats: int = 3) -> float:
+        """The median time of one test, with flash attention or without: whichever is faster."""
         test = ["-p", prompt, "-n", generate, "-d", cached, "-r", repeats, "-fa", "on,off", "-o", "json"]
         results = json.loads(self._run("llama-bench", *test))
-        return {f"flash_attn={row['flash_attn']}": float(np.median(row["samples_ns"])) / 1e9 for row in results}
+        return min(float(np.median(row["samples_ns"])) for row in results) / 1e9
 
     def log_probabilities(self, text: str, context: int, chunks: int) -> tuple[Array, Array]:
         """The tokens of each chunk of the text, and what is predicted after those in its second half but the last."""

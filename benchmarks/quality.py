@@ -1,0 +1,69 @@
+"""KL divergence from the fp32 model in transformers, for bundles and for GGUF files, on the same tokens."""
+
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+from llama_cpp_tools import LlamaCpp
+from transformers import AutoModelForCausalLM
+
+import edgekit
+from edgekit.cli.tables import print_table
+from edgekit.profiles.host import default_threads
+from edgekit.prompt_files import read_questions
+from edgekit.runtimes.bundle.weights import Array
+from edgekit.runtimes.reference import kl_divergence
+
+CONTEXT = 512
+SCORED = slice(CONTEXT // 2, -1)  # the rows that llama-perplexity saves
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", help="a hub id or folder")
+    parser.add_argument("prompts", type=Path, help="in Spec-Bench's format; its summarization articles are the text")
+    parser.add_argument("tools", type=Path, help="the folder that holds llama-perplexity")
+    parser.add_argument("--gguf", type=Path, nargs="+", required=True)
+    parser.add_argument("--bundle", type=Path, nargs="+", required=True)
+    parser.add_argument("--chunks", type=int, default=8)
+    arguments = parser.parse_args()
+
+    text = "\n\n".join(q.text for q in read_questions(arguments.prompts) if q.category == "summarization")
+    peers = {}
+    for path in arguments.gguf:
+        peer = LlamaCpp(arguments.tools, path, default_threads())
+        chunks, peers[path] = peer.log_probabilities(text, CONTEXT, arguments.chunks)
+    expected = fp32_logits(arguments.checkpoint, chunks)
+
+    rows = [describe(path, path.stat().st_size, expected, found) for path, found in peers.items()]
+    for folder in arguments.bundle:
+        with edgekit.load(folder, backend="cpu") as model:
+            logits = (model.logits(tokens)[SCORED] for tokens in chunks)
+            rows.append(describe(folder, sum(path.stat().st_size for path in folder.iterdir()), expected, logits))
+    print_table(["", "size", "KL ± s.e.", "same top token"], rows)
+
+
+def fp32_logits(checkpoint: str, chunks: Array) -> list[Array]:
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    with torch.no_grad():
+        return [model(torch.tensor([tokens.tolist()])).logits[0, SCORED].numpy() for tokens in chunks]
+
+
+def describe(path: Path, size: int, expected: list[Array], actual: Iterable[Array]) -> list[str]:
+    divergences, agreements = [], []
+    for exact, found in zip(expected, actual, strict=True):
+        divergences.append(kl_divergence(exact, found).mean())
+        agreements.append((exact.argmax(axis=1) == found.argmax(axis=1)).mean())
+    error = np.std(divergences, ddof=1) / np.sqrt(len(divergences))
+    return [
+        path.name,
+        f"{size / 1e6:.0f} MB",
+        f"{np.mean(divergences):.4f} ± {error:.4f}",
+        f"{np.mean(agreements):.1%}",
+    ]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""Gumbel noise hashed from (seed, position, token id), and so the same however the position was reached.
+
+Changing it changes the text of every seed.
+"""
+
+import numpy as np
+
+from edgekit.runtimes.bundle.weights import Array
+
+RARE_BITS = 2**32 - 2**24
+USUAL_SPREAD = 8.7
+"""Noise from bits below RARE_BITS lies between -3.14 and 5.55."""
+
+_MASK = 2**64 - 1
+
+
+def random_bits(seed: int, position: int, vocabulary: int) -> Array:
+    """32 bits for each token id, from three rounds of multiplying and folding."""
+    high, low = divmod(_split_mix(_split_mix(seed) + position), 2**32)
+    bits = np.arange(vocabulary, dtype=np.uint32)
+    for key, factor in ((low, 0x9E3779B1), (high, 0x85EBCA6B), (0, 0xC2B2AE35)):
+        bits += np.uint32(key)
+        bits *= np.uint32(factor)
+        bits ^= bits >> np.uint32(16)
+    return bits
+
+
+def gumbel(bits: Array) -> Array:
+    noise: Array = -np.log(-np.log((bits + 0.5) / 2**32))
+    return noise
+
+
+def _split_mix(state: int) -> int:
+    state = state + 0x9E3779B97F4A7C15 & _MASK
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
+    return state ^ state >> 31

@@ -29,7 +29,8 @@ def _search_scales(columns: Array, bits: int, importance: Array | None) -> Array
     """Scales take the sign that puts a group's largest value on the negative side, which has one code more."""
     highest, lowest = columns.max(axis=0), columns.min(axis=0)
     peaks = np.where(highest > -lowest, highest, lowest)
-    best_scales, best_gains = np.zeros_like(peaks), np.zeros_like(peaks)
+    best_scales: Array = np.zeros_like(peaks)
+    best_gains = np.zeros_like(peaks)
     for peak_code in _PEAK_CODES[bits]:
         codes = _round(columns, peaks / np.float32(peak_code), bits)
         weighted = codes if importance is None else codes * importance

@@ -17,7 +17,8 @@ static void find_rows(const Matrix* matrix, int tile, const char* source, size_t
 }
 
 INLINE void gather(void* restrict to, const char* const rows[TILE], size_t index, const size_t item_bytes) {
-  for (int lane = 0; lane < TILE; ++lane) memcpy((char*)to + lane * item_bytes, rows[lane] + index * item_bytes, item_bytes);
+  for (int lane = 0; lane < TILE; ++lane)
+    memcpy((char*)to + lane * item_bytes, rows[lane] + index * item_bytes, item_bytes);
 }
 
 static void pack_tile(void* context, int index, int thread) {

@@ -44,7 +44,9 @@ INLINE size_t plane_bytes(const Matrix* m) { return tile_count(m) * tile_bytes(m
 INLINE char* tile_line(const Matrix* m, int tile, size_t line) {
   return m->data + line % PLANES * plane_bytes(m) + tile * tile_bytes(m) / PLANES + line / PLANES * LINE;
 }
-INLINE char* tile_scales(const Matrix* m, int tile) { return m->data + PLANES * plane_bytes(m) + tile * scale_bytes(m); }
+INLINE char* tile_scales(const Matrix* m, int tile) {
+  return m->data + PLANES * plane_bytes(m) + tile * scale_bytes(m);
+}
 
 // A quantized row is a series of spans: 32 or 64 signed bytes, and then this.
 typedef struct { float scale; int32_t offset; } SpanEnd;

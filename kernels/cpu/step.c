@@ -92,5 +92,6 @@ static void keep_in_entry(void* context, int index, int thread) {
 
 // Moves the provisional rows in `path` to the slots that follow the `length` kept ones.
 EXPORT void edgekit_keep(const Program* program, char* cache, int length, const int32_t* path, int count) {
-  pool_run(program->machine->pool, program->entry_count, keep_in_entry, &(Keeping){program, cache, path, length, count});
+  Keeping keeping = {program, cache, path, length, count};
+  pool_run(program->machine->pool, program->entry_count, keep_in_entry, &keeping);
 }

@@ -6,7 +6,7 @@ enum { LANES = 4, DOT_ROWS = 1, PANEL_TILES = 2 };
 
 // Without the instruction, fmaf() is a hundred times slower. The last bits then differ from the other sets'.
 INLINE Floats fused(Floats a, Floats b, Floats c) {
-#ifdef __FP_FAST_FMAF
+#if defined(__FP_FAST_FMAF) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
   EACH_LANE c[lane] = fmaf(a[lane], b[lane], c[lane]);
   return c;
 #else

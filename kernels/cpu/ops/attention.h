@@ -35,7 +35,9 @@ typedef struct {
 INLINE const char* slot_of(const Queries* q, const CacheEntry* entry, int slot) {
   return cache_slot(q->segment->cache, q->block_bytes, entry, q->head, slot);
 }
-INLINE int first_visible(const Op* op, const Row* row) { return op->window ? max(0, row->position + 1 - op->window) : 0; }
+INLINE int first_visible(const Op* op, const Row* row) {
+  return op->window ? max(0, row->position + 1 - op->window) : 0;
+}
 
 // The slots of the row's positions from in_order to its own.
 INLINE void trace_path(const Row* row, int* slots) {
@@ -128,7 +130,8 @@ static void attend(Queries* q, const Step* step, int first_row, int first, float
     q->start = min(q->start, first_visible(op, q->rows[i]) / CACHE_BLOCK * CACHE_BLOCK);
     q->end = q->rows[i]->slot + 1;
     outputs[i] = row_of(op->out, r) + column;
-    for (int d = 0; d < size; d += LANES) AT(q->vectors + i * size + d) = AT(row_of(op->a, r) + column + d) * op->factor;
+    for (int d = 0; d < size; d += LANES)
+      AT(q->vectors + i * size + d) = AT(row_of(op->a, r) + column + d) * op->factor;
   }
   q->scores = scratch + q->count * size;
   q->stride = round_up(q->end - q->start, TILE);

@@ -16,7 +16,8 @@ static void norm(const Op* op, const float* x, const float* weight, float* out) 
   for (int start = 0; start < op->width; start += op->piece, x += op->piece, out += op->piece) {
     Floats squares[PARTS] = {0};
     for (int i = 0; i < op->piece; i += TILE)
-      UNROLL for (int p = 0; p < PARTS; ++p) squares[p] = fused(AT(x + i + p * LANES), AT(x + i + p * LANES), squares[p]);
+      UNROLL for (int p = 0; p < PARTS; ++p)
+        squares[p] = fused(AT(x + i + p * LANES), AT(x + i + p * LANES), squares[p]);
     const float total = total_of(squares);
     // An overflow must not pass for a row of zeros.
     const float scale = isinf(total) ? NAN : 1.0f / sqrtf(total / op->piece + op->factor);

@@ -56,7 +56,7 @@ class GraphBuilder:
 
     def rotary(self, x: str, frequencies: Array) -> str:
         name = f"rotary.{hashlib.sha256(frequencies.tobytes()).hexdigest()[:8]}"  # equal tables are stored once
-        self.weights[name] = LazyWeight(frequencies.shape, lambda start, stop: frequencies[start:stop])
+        self.weights[name] = LazyWeight.of(frequencies)
         return self._call("Rotary", self._widths[x], x, POSITIONS, name)
 
     def cache_write(self, x: str, name: str, head_size: int) -> str:

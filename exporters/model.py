@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from edgekit.runtimes.bundle.graph import Graph
-from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, Weight
+from edgekit.runtimes.bundle.weights import Array, Weight, as_floats
 
 
 @dataclass(frozen=True)
@@ -17,11 +17,12 @@ class LazyWeight:
     """From one index of the first dimension up to another."""
     bytes_per_value: float = 4.0
 
+    @classmethod
+    def of(cls, weight: Weight) -> "LazyWeight":
+        return cls(weight.shape, lambda start, stop: weight[start:stop])
+
     def floats(self, start: int, stop: int) -> Array:
-        """Rows of a weight that has not been quantized."""
-        rows = self.rows(start, stop)
-        assert not isinstance(rows, QuantizedMatrix)
-        return rows
+        return as_floats(self.rows(start, stop))
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from edgekit.exporters.model import Model
 from edgekit.exporters.onnx_writer import write_graph
 from edgekit.exporters.precision import Precision, apply_precision
 from edgekit.exporters.recycling_table import CONTEXT_TEXT, make_recycling_table
+from edgekit.exporters.reference_logits import PROBE_TEXT, make_reference
 from edgekit.exporters.source import CONFIG, Source
 from edgekit.exporters.staging import check_destination, staged_folder
 from edgekit.exporters.tokenizer_files import TokenizerFiles
@@ -30,7 +31,6 @@ from edgekit.runtimes.bundle import Bundle, note_verified
 from edgekit.runtimes.bundle import manifest as files
 from edgekit.runtimes.bundle.manifest import FileRecord, Manifest
 from edgekit.runtimes.checks import check_number
-from edgekit.runtimes.reference import PROBE_TEXT, make_reference
 
 Progress: TypeAlias = Callable[[str, float], AbstractContextManager[Callable[[float], None]]]
 """Given a label and a total, shows a task and yields the function that advances it."""
@@ -47,7 +47,7 @@ def export_bundle(name: str, folder: Path, precision: Precision, warm_seconds: f
     source = Source(name)
     config = Config(read_json(source.require(CONFIG)))
     architecture = architectures.describe(config)
-    text = TokenizerFiles.read(source, config)
+    text = TokenizerFiles.read(source, config, architecture.vocabulary)
     model = architecture.build(Checkpoint(source))
 
     values = sum(math.prod(weight.shape) for weight in model.weights.values())
@@ -57,7 +57,7 @@ def export_bundle(name: str, folder: Path, precision: Precision, warm_seconds: f
             importance = measure_importance(model, text.encode(sample_text()), advance)
     model = apply_precision(model, precision, importance)
     size = int(sum(math.prod(weight.shape) * weight.bytes_per_value for weight in model.weights.values()))
-    spills = size > _MOST_RESIDENT_BYTES
+    spills = size > _MOST_RESIDENT_BYTES and warm_seconds > 0
     origin = {"name": source.name, "revision": source.revision, "architecture": config.values["model_type"]}
     with staged_folder(folder, size * (2 if spills else 1)) as staging:
         with progress("Writing weights", values) as advance:
@@ -71,7 +71,12 @@ def export_bundle(name: str, folder: Path, precision: Precision, warm_seconds: f
             files={},
         )
         manifest = _record_new_files(manifest, staging)
-        _run_model(Bundle(staging), text, staging if spills else None, warm_seconds, progress)
+        bundle = Bundle(staging)
+        with progress("Computing reference logits", values) as advance:
+            reference = make_reference(bundle, text.encode(PROBE_TEXT), advance)
+        (staging / files.REFERENCE).write_bytes(safetensors.numpy.save(reference))
+        if warm_seconds:
+            _warm_drafter(bundle, text.encode(CONTEXT_TEXT), warm_seconds, spills, progress)
         _record_new_files(manifest, staging)
 
 
@@ -79,9 +84,9 @@ def _write_model(model: Model, text: TokenizerFiles, folder: Path, advance: Call
     stored = write_weights(model.weights, folder / files.WEIGHTS, advance)
     for name, graph in model.graphs.items():
         write_graph(graph, stored, folder / (name + files.GRAPH_SUFFIX))
-    (folder / files.TOKENIZER).write_bytes(text.tokenizer_json)
+    (folder / files.TOKENIZER).write_bytes(text.tokenizer.to_str().encode())
     if text.chat_template:
-        (folder / files.CHAT_TEMPLATE).write_bytes(text.chat_template)
+        (folder / files.CHAT_TEMPLATE).write_bytes(text.chat_template.encode())
 
 
 def _record_new_files(manifest: Manifest, folder: Path) -> Manifest:
@@ -92,19 +97,14 @@ def _record_new_files(manifest: Manifest, folder: Path) -> Manifest:
     return manifest
 
 
-def _run_model(
-    bundle: Bundle, text: TokenizerFiles, spill_folder: Path | None, warm_seconds: float, progress: Progress
-) -> None:
-    """Adds the files that take a forward pass: the reference logits and the recycling table."""
+def _warm_drafter(bundle: Bundle, context: list[int], seconds: float, spills: bool, progress: Progress) -> None:
     try:
-        backend = open_backend("auto", bundle, BackendOptions(128, default_threads(), spill_folder))
+        backend = open_backend(
+            "auto", bundle, BackendOptions(128, default_threads(), bundle.folder if spills else None)
+        )
     except BackendError as error:
-        log.warning("The bundle will have no reference logits and no warm draft table. %s", error)
+        log.warning("The bundle will have no warm draft table. %s", error)
         return
-    probe, context = text.encode(PROBE_TEXT), text.encode(CONTEXT_TEXT)
-    with closing(backend):
-        (bundle.folder / files.REFERENCE).write_bytes(safetensors.numpy.save(make_reference(backend, probe)))
-        if warm_seconds:
-            with progress("Warming the draft table", warm_seconds) as advance:
-                table = make_recycling_table(backend, context, warm_seconds, advance)
-            (bundle.folder / files.RECYCLING_TABLE).write_bytes(safetensors.numpy.save(table))
+    with closing(backend), progress("Warming the draft table", seconds) as advance:
+        table = make_recycling_table(backend, context, seconds, advance)
+    (bundle.folder / files.RECYCLING_TABLE).write_bytes(safetensors.numpy.save(table))

@@ -8,6 +8,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError
 
 from edgekit.errors import CheckpointError, ResourceError
+from edgekit.runtimes.checks import user_path
 
 CONFIG = "config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -19,7 +20,7 @@ class Source:
         self.revision: str | None = None
         self._folder: Path | None = None
         self._hub_files: set[str] = set()
-        folder = Path(model).expanduser()
+        folder = user_path(model)
         if model and folder.is_dir():
             self._folder, self.name = folder, folder.resolve().name
         elif _HUB_ID.fullmatch(model) and not folder.exists():

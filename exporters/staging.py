@@ -19,7 +19,7 @@ def check_destination(folder: Path) -> None:
         raise ResourceError(f"Cannot write to {folder}: {error.strerror}.") from error
     if taken:
         raise InputError(f"{folder} exists and is not an empty folder. Choose another, or remove it.")
-    if folder == Path.cwd() or os.path.ismount(folder):
+    if folder.exists() and (folder.samefile(".") or os.path.ismount(folder)):
         raise InputError(f"{folder} cannot be replaced while it is in use. Choose a new folder inside it.")
 
 
@@ -37,6 +37,8 @@ def staged_folder(folder: Path, size: int) -> Iterator[Path]:
         for path in (*staging.iterdir(), staging):
             _sync(path)
         check_destination(folder)
+        if folder.exists():
+            shutil.copymode(folder, staging)
         staging.rename(folder)  # which itself refuses a folder that has been filled since
     except OSError as error:
         if error.errno == errno.ENOTEMPTY:

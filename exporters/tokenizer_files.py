@@ -1,45 +1,81 @@
 """The tokenizer, the chat template and the stop tokens, gathered from files that may disagree."""
 
+import json
+import logging
 from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
-from edgekit.errors import CheckpointError
+from edgekit.errors import CheckpointError, InputError
 from edgekit.exporters.config import Config, read_json
 from edgekit.exporters.source import Source
+from edgekit.runtimes.text.chat_template import ChatTemplate
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+log = logging.getLogger("edgekit")
 
 
 @dataclass(frozen=True)
 class TokenizerFiles:
     tokenizer: Tokenizer
-    tokenizer_json: bytes
-    chat_template: bytes | None
+    vocabulary: int
+    """The model's, which the tokenizer's may exceed."""
+    chat_template: str | None
     special_tokens: dict[str, str]
     stop_tokens: list[int]
 
     @classmethod
-    def read(cls, source: Source, config: Config) -> "TokenizerFiles":
-        path = source.require("tokenizer.json", "Saving the tokenizer with transformers writes one.")
-        try:
-            tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(f"{path} is not a valid tokenizer: {error}.") from error
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
+    def read(cls, source: Source, config: Config, vocabulary: int) -> "TokenizerFiles":
         settings = _optional_json(source, "tokenizer_config.json")
         special_tokens = _special_tokens(_optional_json(source, "special_tokens_map.json")) | _special_tokens(settings)
+        tokenizer = _read_tokenizer(source, settings)
+        if (size := tokenizer.get_vocab_size()) > vocabulary:
+            log.warning("The tokenizer has %d tokens and the model %d. Prompts cannot use the rest.", size, vocabulary)
 
         # Any one of the three may be alone in naming the token that ends a turn.
         stop_tokens = _token_ids(config.values.get("eos_token_id"))
         stop_tokens += _token_ids(_optional_json(source, "generation_config.json").get("eos_token_id"))
         stop_tokens += _token_ids(tokenizer.token_to_id(special_tokens.get("eos_token", "")))
-        return cls(
-            tokenizer, path.read_bytes(), _chat_template(source, settings), special_tokens, sorted(set(stop_tokens))
-        )
+        stop_tokens = sorted({token for token in stop_tokens if 0 <= token < vocabulary})
+        if not stop_tokens:
+            log.warning("The checkpoint names no end token in its vocabulary, so the model will not stop by itself.")
+
+        if template := _chat_template(source, settings):
+            try:
+                ChatTemplate(template, special_tokens)
+            except InputError as error:
+                log.warning("%s", error)
+        return cls(tokenizer, vocabulary, template, special_tokens, stop_tokens)
 
     def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text).ids) or [0]
+        return [token for token in self.tokenizer.encode(text).ids if token < self.vocabulary] or [0]
+
+
+def _read_tokenizer(source: Source, settings: dict[str, Any]) -> Tokenizer:
+    """tokenizer.json, with the changes that transformers makes to it for tokenizer_config.json."""
+    path = source.require("tokenizer.json", "Saving the tokenizer with transformers writes one.")
+    try:
+        content = path.read_bytes()
+        tokenizer = Tokenizer.from_buffer(content)
+        for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+            if tokenizer.token_to_id(token["content"]) is None:
+                flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
+                tokenizer.add_tokens([AddedToken(token["content"], **flags)])
+    except Exception as error:  # the library raises nothing narrower
+        raise CheckpointError(f"{path} and its settings are not a valid tokenizer: {error}.") from error
+    # Some are saved with a trainer's settings, which would cut or pad a prompt silently.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    # Older SentencePiece conversions put a space after every special token, unlike the text that models learnt from.
+    steps = (json.loads(content).get("normalizer") or {}).get("normalizers", [])
+    if [step["type"] for step in steps] == ["Prepend", "Replace"] and not settings.get("legacy"):
+        scheme = "never" if settings.get("add_prefix_space") is False else "first"
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+    return tokenizer
 
 
 def _optional_json(source: Source, name: str) -> dict[str, Any]:
@@ -58,11 +94,11 @@ def _token_ids(value: object) -> list[int]:
     return ids
 
 
-def _chat_template(source: Source, settings: dict[str, Any]) -> bytes | None:
+def _chat_template(source: Source, settings: dict[str, Any]) -> str | None:
     if path := source.find("chat_template.jinja"):
-        return path.read_bytes()
+        return path.read_text(encoding="utf-8", errors="replace")
     template = settings.get("chat_template")
     if isinstance(template, list):  # several, by name
         defaults = (item for item in template if isinstance(item, dict) and item.get("name") == "default")
         template = next(defaults, {}).get("template")
-    return template.encode() if isinstance(template, str) else None
+    return template if isinstance(template, str) else None

@@ -1,5 +1,6 @@
 """The processor and memory that this process may use, within its affinity and its container's limits."""
 
+import contextlib
 import math
 import os
 import platform
@@ -33,8 +34,13 @@ def available_memory(root: Path = ROOT) -> int | None:
 
 
 def peak_memory() -> int:
-    """The most bytes that this process has held, mapped files included."""
+    """The most bytes that this process has held since the last reset, mapped files included."""
     return int(_read_fields(ROOT / "proc/self/status").get("VmHWM", "0").split()[0]) * 1024
+
+
+def reset_peak_memory() -> None:
+    with contextlib.suppress(OSError):  # then the peak is the whole process's
+        (ROOT / "proc/self/clear_refs").write_text("5")
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:

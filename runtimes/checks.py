@@ -2,7 +2,9 @@
 
 import math
 import numbers
+import os
 import re
+from pathlib import Path
 
 from edgekit.errors import InputError
 
@@ -20,13 +22,18 @@ def check_number(name: str, value: object, least: float, most: float = math.inf)
 
 
 def check_choice(name: str, value: object, choices: list[object]) -> None:
-    if value not in choices:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise InputError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With ~ expanded. Unlike Path's method, it leaves an unknown user's name alone."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def parse_size(name: str, size: int | str) -> int:
     """Bytes, from a number or from text such as "900MB" or "1.5 GiB"."""
-    match = re.fullmatch(r"(\d+\.?\d*) *((?:[kmgt]i?)?)b?", str(size).strip().lower())
+    match = re.fullmatch(r"(\d{1,20}\.?\d*) *((?:[kmgt]i?)?)b?", str(size).strip().lower())
     if not match:
         raise InputError(f"{name} must be a size such as 900MB or 4GiB, not {size!r}.")
     return int(float(match[1]) * _UNITS[match[2]])

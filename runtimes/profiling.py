@@ -1,6 +1,7 @@
 """Finds or measures the profile of a bundle on a backend."""
 
 import logging
+import math
 import time
 
 import numpy as np
@@ -26,7 +27,7 @@ log = logging.getLogger("edgekit")
 
 def find_profile(bundle: Bundle, backend: Backend, *, redo: bool = False) -> Profile:
     """A saved profile also vouches that the backend has passed its check with this bundle on this device."""
-    context = min(_CONTEXT, backend.options.context - _TREE_SIZES[-1])
+    context = min(_CONTEXT, 2 ** int(math.log2(backend.options.context - _TREE_SIZES[-1])))
     facts = (processor_name(), backend.name, backend.kernels, backend.build, backend.options.threads, context)
     key = fingerprint(bundle.identity, *facts)
     if not redo and (profile := load_profile(key)):

@@ -2,36 +2,26 @@
 
 import numpy as np
 
-from edgekit.errors import BackendError, NumericalError
+from edgekit.errors import BackendError
 from edgekit.runtimes.backends.contract import Backend, Segment
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.manifest import REFERENCE, damaged
 from edgekit.runtimes.bundle.weights import Array
 
-PROBE_TEXT = "The river rises in the hills, and it reaches the sea after three days. In 1887, a bridge was built there."
-PREFILL_ROWS = 8
+_PREFILL_ROWS = 8
 _TREE_PARENTS = [-1, 0, 0, 1, 2, 3, 3, 6]
-PROBE_ROWS = PREFILL_ROWS + len(_TREE_PARENTS)
+PROBE_PARENTS = [*range(-1, _PREFILL_ROWS - 1), *(_PREFILL_ROWS + parent for parent in _TREE_PARENTS)]
+"""A chain, and a tree after it."""
 
 MAX_DIVERGENCE = 0.05
 """In nats, as a mean over the rows. Backends round activations differently, so logits cannot be compared closely."""
 
 
-def make_reference(backend: Backend, text_tokens: list[int]) -> dict[str, Array]:
-    tokens = np.resize(np.array(text_tokens, np.int32), PROBE_ROWS)
-    logits = _run_probe(backend, tokens.tolist())
-    if not np.isfinite(logits).all():
-        raise NumericalError("The exported model's logits are not finite. Its activations may overflow: try fp32.")
-    return {"tokens": tokens, "log_probabilities": np.maximum(log_softmax(logits), -1000).astype(np.float16)}
-
-
 def check_against_reference(backend: Backend, bundle: Bundle) -> None:
-    reference = bundle.read_arrays(REFERENCE)
-    if reference is None:  # exported where no backend could run
-        return
+    reference, rows = bundle.read_arrays(REFERENCE), len(PROBE_PARENTS)
     shapes = {name: array.shape for name, array in reference.items()}
-    if shapes != {"tokens": (PROBE_ROWS,), "log_probabilities": (PROBE_ROWS, bundle.target.vocabulary)}:
+    if shapes != {"tokens": (rows,), "log_probabilities": (rows, bundle.target.vocabulary)}:
         raise damaged(bundle.folder, f"{REFERENCE} does not fit the model")
     logits = _run_probe(backend, reference["tokens"].tolist())
     divergence = kl_divergence(reference["log_probabilities"], logits).mean()
@@ -57,8 +47,8 @@ def kl_divergence(expected: Array, actual: Array) -> Array:
 
 
 def _run_probe(backend: Backend, tokens: list[int]) -> Array:
-    sequence, rows = backend.new_sequence(TARGET), list(range(PREFILL_ROWS))
-    prefill = backend.run(TARGET, [Segment.chain(sequence, tokens[:PREFILL_ROWS], rows)])[0].logits.copy()
+    sequence, rows = backend.new_sequence(TARGET), list(range(_PREFILL_ROWS))
+    prefill = backend.run(TARGET, [Segment.chain(sequence, tokens[:_PREFILL_ROWS], rows)])[0].logits.copy()
     sequence.keep(rows)
-    tree = Segment(sequence, tokens[PREFILL_ROWS:], _TREE_PARENTS, list(range(len(_TREE_PARENTS))))
+    tree = Segment(sequence, tokens[_PREFILL_ROWS:], _TREE_PARENTS, list(range(len(_TREE_PARENTS))))
     return np.concatenate([prefill, backend.run(TARGET, [tree])[0].logits])

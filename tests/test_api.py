@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -138,6 +139,25 @@ def test_interleaved_streams_and_threads_do_not_mix(model):
 def test_an_abandoned_stream_gives_its_cache_back(model):
     next(model.stream("Hi"))
     assert model.generate("Hi", max_tokens=1).stats.cached_tokens > 0
+    cancelled = model.stream("Hi")
+    next(cancelled)
+    cancelled.cancel()
+    assert model.generate("Hi", max_tokens=1).stats.cached_tokens > 0
+
+
+def test_a_request_that_does_not_remember_needs_no_files_and_leaves_the_conversation(bundle):
+    with edgekit.load(bundle) as model:
+        shutil.rmtree(bundle)
+        prompt_tokens = model.generate("Hi", max_tokens=1).stats.prompt_tokens
+        model.generate("Something else", max_tokens=5, remember=False)
+        assert model.generate("Hi", max_tokens=1).stats.cached_tokens == prompt_tokens - 1
+
+
+def test_closing_frees_the_weights_while_a_stream_is_held(model):
+    stream, weights = model.stream("Hi"), weakref.ref(model._session.backend._weights.memory)
+    next(stream)
+    model.close()
+    assert weights() is None
 
 
 def test_the_model_works_on_after_an_interruption(model, monkeypatch):
@@ -211,14 +231,17 @@ def test_without_the_kernels_auto_says_what_it_uses_or_what_to_install(checkpoin
         patch.setitem(sys.modules, "onnxruntime", None)
         with pytest.raises(edgekit.BackendError, match=r"install gcc.*pip install onnxruntime"):
             edgekit.load(edgekit.export(checkpoint, tmp_path / "second"))
-    with edgekit.load(tmp_path / "second") as model:
+    with edgekit.load(tmp_path / "second") as model:  # it has no warm table
         assert len(model.generate("Hi", max_tokens=3).token_ids) == 3
 
 
 def test_a_checkpoint_is_exported_once_and_again_when_it_changes(checkpoint, empty_cache):
-    for _ in range(2):
-        edgekit.load(checkpoint).close()
-    assert len(list((empty_cache / "bundles").iterdir())) == 1
+    edgekit.load(checkpoint).close()
+    (first,) = empty_cache.glob("bundles/*/*")
+    (checkpoint / "notes.txt").write_text("not part of the model")
+    edgekit.load(checkpoint).close()
+    assert list(empty_cache.glob("bundles/*/*")) == [first]
     edit_json(checkpoint / "config.json", max_position_embeddings=100)
     with edgekit.load(checkpoint) as model:
         assert model.context == 100
+    assert not first.exists()

@@ -111,6 +111,7 @@ def test_rope_in_the_layout_of_transformers_4(checkpoints, tmp_path, family, old
     [
         ("mistral", ["sliding_window"], {}, [4096, 4096]),
         ("mistral", [], {"sliding_window": None}, [0, 0]),
+        ("mistral", [], {"layer_types": ["full_attention", "sliding_attention"]}, [0, 8]),
         ("qwen2", ["layer_types"], {}, [0, 70]),
         ("qwen2", ["layer_types"], {"use_sliding_window": False}, [0, 0]),
     ],

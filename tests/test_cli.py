@@ -4,6 +4,7 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -54,14 +55,26 @@ def test_export_inspect_and_run(checkpoints, tmp_path):
         (["run", "BUNDLE", "--prompt-file", "missing"], "Cannot read missing"),
         (["run", "missing", "Hi"], "neither a folder nor"),
         (["export", "BUNDLE", "-o", "unused"], "already a bundle"),
+        (["run", "a prompt in its place " * 20], "File name too long"),
+        (["run", "~nobody-here/model", "Hi"], "neither a folder nor"),
         (["inspect", "missing"], "not a bundle"),
     ],
 )
 def test_a_failure_is_one_line(bundles, arguments, message):
     edgekit.load(bundles("llama")).close()
-    output, errors = run(*(bundles("llama") if word == "BUNDLE" else word for word in arguments), status=1)
+    stdin = b"" if arguments == ["run", "BUNDLE"] else b"Hi"
+    output, errors = run(*(bundles("llama") if word == "BUNDLE" else word for word in arguments), stdin=stdin, status=1)
     assert (output, errors.count("\n")) == ("", 1)
     assert message in errors
+
+
+@pytest.mark.parametrize("arguments", [["inspect"], ["run", "Hi", "--max-tokens=9"]])
+def test_a_full_disk_under_standard_output(bundles, arguments):
+    edgekit.load(bundles("llama3")).close()
+    with Path("/dev/full").open("w") as full:
+        command = [*COMMAND, arguments[0], bundles("llama3"), *arguments[1:]]
+        finished = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (finished.returncode, finished.stderr) == (1, "error: Standard output: No space left on device.\n")
 
 
 def test_bench(bundles, tmp_path):
@@ -73,8 +86,8 @@ def test_bench(bundles, tmp_path):
     overall = report["overall"]
     assert overall["identical"]
     assert overall["plain"]["tokens_per_round"] == 1 <= overall["speculative"]["tokens_per_round"]
-    assert report["peak_memory_bytes"] > 10**7
-    assert "rewriting" in run(*command)[0]
+    assert report["categories"]["qa"]["peak_memory_bytes"] > 10**7
+    assert "rewriting" in run(*command, "--raw")[0]
 
 
 def test_bench_notices_texts_that_differ(model, monkeypatch):
@@ -103,7 +116,7 @@ def test_a_chat_on_a_terminal_keeps_its_turns(bundles, model):
     assert output == f"> {first}\n> > {second}\n> > {first}\n> "
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_ends_a_long_answer_without_a_traceback(tmp_path, number):
     checkpoint = save_checkpoint(tmp_path, "llama3", max_position_embeddings=200_000)
     command = [*COMMAND, "run", checkpoint, "Hi", "--context=200000", "--temperature=1"]

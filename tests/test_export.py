@@ -82,7 +82,7 @@ def test_a_missing_shard(tmp_path):
 
 def test_a_cache_that_overflows_fp16_is_caught_at_export(checkpoint):
     edit_tensors(checkpoint, lambda t: t["model.layers.0.self_attn.v_proj.weight"].__imul__(5e4))
-    assert_refused(checkpoint, "not finite.*fp32", edgekit.NumericalError)
+    assert_refused(checkpoint, "not finite at .*layers.0.self_attn.values", edgekit.NumericalError)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +109,20 @@ def test_stop_tokens_are_the_union_and_the_template_file_wins(checkpoint, tmp_pa
     assert bundle.read_text("chat_template.jinja") == "newer"
 
 
+def test_what_cannot_work_is_said_at_export(checkpoint, tmp_path, caplog):
+    edit_json(checkpoint / "config.json", eos_token_id=[-1, 99999])
+    added = {str(258 + i): {"content": f"<{i}>"} for i in range(9)}
+    edit_json(checkpoint / "tokenizer_config.json", chat_template="{% if %}", added_tokens_decoder=added)
+    edgekit.export(checkpoint, tmp_path / "out")
+    for warning in ("will not stop by itself", "chat template is not valid", "267 tokens and the model 263"):
+        assert warning in caplog.text
+
+
+def test_an_empty_folder_keeps_its_permissions(checkpoint, tmp_path):
+    (tmp_path / "out").mkdir(mode=0o700)
+    assert edgekit.export(checkpoint, tmp_path / "out").stat().st_mode & 0o777 == 0o700
+
+
 def test_a_folder_that_is_not_empty_is_left_alone(checkpoint, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "notes").write_text("mine")
@@ -118,7 +132,7 @@ def test_a_folder_that_is_not_empty_is_left_alone(checkpoint, tmp_path):
 
 def test_a_folder_that_fills_during_the_export_is_left_alone(checkpoint, tmp_path, monkeypatch):
     (tmp_path / "out").mkdir()
-    monkeypatch.setattr(pipeline, "_run_model", lambda *_: (tmp_path / "out" / "notes").write_text("mine"))
+    monkeypatch.setattr(pipeline, "_warm_drafter", lambda *_: (tmp_path / "out" / "notes").write_text("mine"))
     assert_refused(checkpoint, "not an empty folder", edgekit.InputError)
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["notes"]
 

@@ -1,12 +1,14 @@
 import pytest
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, normalizers
 
+import edgekit
 from edgekit.errors import InputError
 from edgekit.runtimes.text.chat_template import ChatTemplate
 from edgekit.runtimes.text.detokenizer import Detokenizer
-from support.checkpoints import byte_tokenizer
+from support.checkpoints import byte_tokenizer, edit_json
 
 BYTES = byte_tokenizer()
 HELLO = [{"role": "user", "content": "<é>"}]
@@ -46,6 +48,8 @@ def test_sentencepiece_spaces_survive():
     tokenizer.decoder = decoders.Sequence(steps)
     assert "".join(pieces(tokenizer.decode, [0, 6, 1, 2, 3, 4, 5, 3, 0])) == "the cats ď  the"
     assert "".join(pieces(tokenizer.decode, [1, 2], preceding=[0])) == " cats"
+    assert "".join(pieces(tokenizer.decode, [1], preceding=[0, 4, 5])) == " cat"
+    assert "".join(pieces(tokenizer.decode, [0, 4, 5, 4])) == "theď\ufffd"
 
 
 @given(st.text("abé", max_size=20), st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))
@@ -57,6 +61,25 @@ def test_text_ends_before_the_first_stop_string_to_complete(text, stops):
 
 def test_only_a_possible_stop_string_is_held_back():
     assert pieces(BYTES.decode, BYTES.encode("aENbE").ids, ["END"]) == ["a", "", "", "ENb", "", "E"]
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_llama_2_tokenizer_with_an_added_token_agrees_with_transformers(checkpoint, legacy):
+    words = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    vocabulary = {word: token for token, word in enumerate(words)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.add_special_tokens(words[:3])
+    tokenizer.save(str(checkpoint / "tokenizer.json"))
+    added = {token: {"content": word, "special": True} for token, word in [*enumerate(words[:3]), (262, "<|end|>")]}
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "eos_token": "<|end|>"}
+    edit_json(checkpoint / "tokenizer_config.json", added_tokens_decoder=added, **settings)
+    messages = [{"role": "user", "content": "a é</s>a<|end|>a a"}]
+    oracle = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    with edgekit.load(checkpoint) as model:
+        tokens = model._session.codec.encode_chat(messages, None, {})
+        assert tokens == oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert model._session.stop_tokens == {262}
 
 
 def test_templates_have_what_transformers_gives_them():

@@ -2,14 +2,17 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from edgekit.errors import InputError
 from edgekit.model import Model
-from edgekit.model_cache import cached_bundle_path
+from edgekit.model_cache import cached_bundle_path, remove_earlier_exports
 from edgekit.progress import no_progress, progress_bar
 from edgekit.runtimes.backends import check_backend_name
 from edgekit.runtimes.bundle import is_bundle
+from edgekit.runtimes.checks import user_path
 from edgekit.runtimes.session import Session
 
 WARM_SECONDS = 30.0
@@ -35,11 +38,12 @@ def export(
     from edgekit.exporters.pipeline import export_bundle
     from edgekit.exporters.precision import Precision
 
-    if is_bundle(Path(model).expanduser()):
-        raise InputError(f"{model} is already a bundle. Export from the original checkpoint.")
-    folder = Path(output).expanduser().resolve()
     precision = Precision(quant, group_size, head_quant)
-    export_bundle(os.fspath(model), folder, precision, warm_seconds, progress_bar if progress else no_progress)
+    with _path_errors():
+        if is_bundle(user_path(model)):
+            raise InputError(f"{model} is already a bundle. Export from the original checkpoint.")
+        folder = Path(os.path.realpath(user_path(output)))
+        export_bundle(os.fspath(model), folder, precision, warm_seconds, progress_bar if progress else no_progress)
     return folder
 
 
@@ -56,8 +60,17 @@ def load(
     return Model(Session(find_bundle(os.fspath(model)), backend, context, threads, memory_limit))
 
 
+@contextmanager
+def _path_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot use {error.filename or 'a path'}: {error.strerror}.") from error
+
+
+@_path_errors()
 def find_bundle(model: str) -> Path:
-    if is_bundle(folder := Path(model).expanduser()):
+    if is_bundle(folder := user_path(model)):
         return folder
     if not is_bundle(cached := cached_bundle_path(model)):
         try:
@@ -65,5 +78,6 @@ def find_bundle(model: str) -> Path:
         except InputError:
             if not is_bundle(cached):  # or another process has just finished the same export
                 raise
+        remove_earlier_exports(cached)
         log.info("Exported %s to %s for later runs.", model, cached)
     return cached

@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from edgekit.model import Model
+from edgekit.profiles.host import peak_memory, reset_peak_memory
 from edgekit.prompt_files import Question
 from edgekit.runtimes.decoding.result import Result, Stats
 
@@ -39,6 +40,7 @@ class Pair:
     category: str
     plain: Result
     speculative: Result
+    peak_memory: int
 
 
 def first_of_each_category(questions: list[Question], count: int) -> list[Question]:
@@ -56,9 +58,11 @@ def run_pairs(
     for run in range(runs):
         for index, question in enumerate(questions):
             order = 1 if (run + index) % 2 else -1
+            reset_peak_memory()
             modes = ["none", draft][::order]
             results = [model.generate(question.text, draft=mode, remember=False, **options) for mode in modes]
-            pairs.append(Pair(run, question.category, *results[::order]))
+            plain, speculative = results[::order]
+            pairs.append(Pair(run, question.category, plain, speculative, peak_memory()))
             advance(1)
     return pairs
 
@@ -78,6 +82,7 @@ def summarise(pairs: list[Pair]) -> dict[str, Any]:
         "speculative": _medians(speculative, len(runs[0])),
         "speed_up": statistics.median(speed_ups),
         "speed_up_range": [min(speed_ups), max(speed_ups)],
+        "peak_memory_bytes": max(pair.peak_memory for pair in pairs),
         "identical": all(pair.plain.token_ids == pair.speculative.token_ids for pair in pairs),
     }
 

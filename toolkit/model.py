@@ -57,7 +57,7 @@ class Model:
         """Yields pieces of the answer to one user message, or to a list of messages.
 
         With `raw`, the prompt is continued as it is. Without `remember`, the request starts from an empty cache and
-        the drafters' exported state, and teaches them nothing.
+        the drafters' exported state, and leaves nothing behind.
         """
         session = self._open_session()
         if raw and (system is not None or template_args):
@@ -75,7 +75,7 @@ class Model:
             max_tokens=max_tokens,
             sampling=Sampling(temperature, top_k, top_p, min_p, seed, *penalties),
             stop_tokens=session.stop_tokens,
-            detokenizer=codec.detokenizer(stop, tokens[-1:] if raw else []),
+            detokenizer=codec.detokenizer(stop, tokens if raw else []),
             drafters=session.drafters(draft, remember),
             uses_cache=remember,
         )
@@ -119,18 +119,17 @@ class Stream:
         self._model = model
         self._request = request
         self._delivered = 0
-        self._cancelled = False
 
     @property
     def result(self) -> Result | None:
         """None until the stream has ended or been cancelled."""
-        if self._cancelled and not self._request.finish_reason:
+        if self._request.cancelled and not self._request.finish_reason:
             self._advance()
         return self._request.result() if self._request.finish_reason else None
 
     def cancel(self) -> None:
         """Ends the stream after the current round. Any thread or signal handler may call it."""
-        self._cancelled = True
+        self._request.cancelled = True
 
     def __iter__(self) -> "Stream":
         return self
@@ -147,7 +146,7 @@ class Stream:
     def _advance(self) -> None:
         with self._model._lock:
             try:
-                if self._cancelled:
+                if self._request.cancelled:
                     self._request.finish("cancelled")
                 elif not self._request.finish_reason:
                     self._model._open_session().engine.step([self._request])

@@ -1,18 +1,27 @@
 """Where the bundle lives that `load` exports from a hub id or a checkpoint folder."""
 
 import re
+import shutil
 from pathlib import Path
 
 from edgekit.profiles.cache import cache_folder, fingerprint
+from edgekit.runtimes.checks import user_path
+
+_CHECKPOINT_SUFFIXES = (".json", ".jinja", ".safetensors")
 
 
 def cached_bundle_path(model: str) -> Path:
     """A folder is exported again when its files change. A hub id is not, so its text stays and it works offline."""
-    folder = Path(model).expanduser()
+    folder, stamps = user_path(model), []
     if folder.is_dir():
-        stamps = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file()]
-        name = folder.resolve().name
-        key = fingerprint(str(folder.resolve()), [(name, stamp.st_size, stamp.st_mtime_ns) for name, stamp in stamps])
-    else:
-        name, key = model, fingerprint(model)
-    return cache_folder() / "bundles" / f"{re.sub(r'[^A-Za-z0-9.]+', '-', name)[-80:]}-{key}"
+        model = str(folder.resolve())
+        files = sorted(path for path in folder.iterdir() if path.suffix in _CHECKPOINT_SUFFIXES and path.is_file())
+        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    name = re.sub(r"[^A-Za-z0-9]+", "-", Path(model).name)[:80]
+    return cache_folder() / "bundles" / f"{name}-{fingerprint(model)}" / fingerprint(stamps)
+
+
+def remove_earlier_exports(bundle: Path) -> None:
+    for earlier in bundle.parent.glob("[!.]*"):
+        if earlier != bundle:
+            shutil.rmtree(earlier, ignore_errors=True)

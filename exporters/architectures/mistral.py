@@ -1,16 +1,12 @@
-"""Mistral: Llama with a sliding window in every layer."""
+"""Mistral: Llama with a sliding window."""
 
 from dataclasses import replace
 
 from edgekit.exporters.architectures.decoder import Decoder
+from edgekit.exporters.architectures.windows import layer_windows, sliding_window
 from edgekit.exporters.config import Config
 
 
 def describe(config: Config) -> Decoder:
     decoder = Decoder.read(config, max_context=131_072, kv_heads=8)
-    return replace(decoder, windows=(sliding_window(config),) * len(decoder.windows))
-
-
-def sliding_window(config: Config) -> int:
-    """An absent key means 4096, and null means no window."""
-    return config.integer("sliding_window", 0 if "sliding_window" in config.values else 4096, least=0)
+    return replace(decoder, windows=layer_windows(config, len(decoder.windows), sliding_window(config)))

@@ -2,12 +2,9 @@
 
 from dataclasses import replace
 
-from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures.decoder import Decoder
-from edgekit.exporters.architectures.mistral import sliding_window
+from edgekit.exporters.architectures.windows import layer_windows, sliding_window
 from edgekit.exporters.config import Config
-
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def describe_qwen2(config: Config) -> Decoder:
@@ -24,8 +21,4 @@ def describe_qwen3(config: Config) -> Decoder:
 
 def _windows(config: Config, layers: int) -> tuple[int, ...]:
     window = sliding_window(config) if config.flag("use_sliding_window", False) else 0
-    first_sliding = config.integer("max_window_layers", 28, least=0)
-    kinds = config.values.get("layer_types") or [_SLIDING if i >= first_sliding else _FULL for i in range(layers)]
-    if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in (_FULL, _SLIDING) for kind in kinds):
-        raise CheckpointError(f"In config.json, layer_types must give {_FULL} or {_SLIDING} for {layers} layers.")
-    return tuple(window if kind == _SLIDING else 0 for kind in kinds)
+    return layer_windows(config, layers, window, first_sliding=config.integer("max_window_layers", 28, least=0))

@@ -85,7 +85,10 @@ class Sequence(ABC):
         for index, token in enumerate(tokens):
             row, parent = len(self.provisional) + index, parents[index]
             if not 0 <= token < self.graph.vocabulary:
-                raise InputError(f"Token id {token} is outside the model's vocabulary of {self.graph.vocabulary}.")
+                raise InputError(
+                    f"Token id {token} is outside the model's vocabulary of {self.graph.vocabulary}. "
+                    "Were tokens added to the tokenizer but not to the embedding?"
+                )
             if not -1 <= parent < row:
                 raise ValueError(f"row {row} cannot follow row {parent}")
         self.provisional += tokens

@@ -11,7 +11,7 @@ from edgekit.errors import BackendError
 from edgekit.runtimes.backends.contract import CANDIDATES, Backend, BackendOptions, Scores, Segment, Sequence
 from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.graph import KEY_POSITIONS, LOGITS, POSITIONS, SELECTED, TOKENS, VISIBLE, Graph
+from edgekit.runtimes.bundle.graph import LOGITS, Graph, graph_inputs
 from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX
 from edgekit.runtimes.bundle.weights import Array
 
@@ -81,7 +81,8 @@ class OrtCpuBackend(Backend):
         caches = sequence.graph.caches
         end = len(sequence.tokens) + len(sequence.provisional)
         start = end - len(segment.tokens)
-        inputs = _describe_rows(segment)
+        selected = segment.selected or [0]  # the graph cannot select nothing
+        inputs = graph_inputs(len(sequence.tokens), segment.tokens, sequence.parents, selected)
         inputs |= {cache.name: rows[:start] for cache, rows in zip(caches, sequence.caches, strict=True)}
         began = time.perf_counter()
         try:
@@ -105,22 +106,6 @@ def rank(logits: Array) -> Scores:
         candidates.append(best.tolist())
         chances.append((weights[best] / weights.sum()).tolist())
     return Scores(candidates, chances, logits)
-
-
-def _describe_rows(segment: Segment) -> dict[str, Array]:
-    length, parents, rows = len(segment.sequence.tokens), segment.sequence.parents, len(segment.tokens)
-    ancestors = np.eye(len(parents), dtype=bool)
-    for row, parent in enumerate(parents):
-        if parent >= 0:
-            ancestors[row] |= ancestors[parent]
-    positions = np.concatenate([np.arange(length), length + ancestors.sum(axis=1) - 1])
-    return {
-        TOKENS: np.array(segment.tokens, np.int64),
-        POSITIONS: positions[-rows:],
-        KEY_POSITIONS: positions,
-        VISIBLE: np.hstack([np.ones((rows, length), bool), ancestors[-rows:]]),
-        SELECTED: np.array(segment.selected or [0], np.int64),  # the graph cannot select nothing
-    }
 
 
 def _import_runtime() -> Any:

@@ -21,6 +21,7 @@ class Bundle:
         self.folder = folder
         self.manifest = Manifest.read(folder)
         self._check_files(rehash_weights)
+        self._arrays: dict[str, dict[str, Array]] = {}
         self.graphs: dict[str, Graph] = {}
         self.weights: dict[str, Weight] = {}
         self.weight_file = WeightFile(folder / WEIGHTS)
@@ -50,13 +51,19 @@ class Bundle:
         return sum(self.weights[name].nbytes for name in matrices) + context * self.target.cache_bytes_per_token
 
     def read_text(self, name: str) -> str | None:
-        return (self.folder / name).read_bytes().decode(errors="replace") if name in self.manifest.files else None
+        return self._read(name).decode(errors="replace") if name in self.manifest.files else None
 
-    def read_arrays(self, name: str) -> dict[str, Array] | None:
-        try:
-            return safetensors.numpy.load((self.folder / name).read_bytes()) if name in self.manifest.files else None
-        except safetensors.SafetensorError as error:
-            raise damaged(self.folder, f"{name} is not valid ({error})") from error
+    def read_arrays(self, name: str) -> dict[str, Array]:
+        """Empty if the bundle has no such file. It is read once."""
+        if name not in self._arrays and name in self.manifest.files:
+            try:
+                self._arrays[name] = safetensors.numpy.load(self._read(name))
+            except safetensors.SafetensorError as error:
+                raise damaged(self.folder, f"{name} is not valid ({error})") from error
+        return self._arrays.get(name, {})
+
+    def _read(self, name: str) -> bytes:
+        return (self.folder / name).read_bytes()
 
     def _graph_files(self) -> list[str]:
         return sorted(name for name in self.manifest.files if name.endswith(GRAPH_SUFFIX))

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from edgekit.runtimes.bundle.weights import Array
+
 DOMAIN = "edgekit"
 FUNCTIONS_VERSION = 1
 TARGET = "target"
@@ -52,3 +54,19 @@ class Graph:
     @property
     def cache_bytes_per_token(self) -> int:
         return sum(cache.bytes_per_token for cache in self.caches)
+
+
+def graph_inputs(kept: int, tokens: list[int], parents: list[int], selected: list[int]) -> dict[str, Array]:
+    """All but the caches. `parents` describes the tree that follows `kept` tokens, and `tokens` are its last rows."""
+    ancestors = np.eye(len(parents), dtype=bool)
+    for row, parent in enumerate(parents):
+        if parent >= 0:
+            ancestors[row] |= ancestors[parent]
+    positions = np.concatenate([np.arange(kept), kept + ancestors.sum(axis=1) - 1])
+    return {
+        TOKENS: np.array(tokens, np.int64),
+        POSITIONS: positions[-len(tokens) :],
+        KEY_POSITIONS: positions,
+        VISIBLE: np.hstack([np.ones((len(tokens), kept), bool), ancestors[-len(tokens) :]]),
+        SELECTED: np.array(selected, np.int64),
+    }

@@ -81,4 +81,4 @@ class Manifest:
 
 
 def damaged(folder: Path, cause: str) -> BundleError:
-    return BundleError(f"The bundle {folder} is damaged: {cause}. Copy or export it again.")
+    return BundleError(f"The bundle {folder} is damaged: {cause}. Delete it, and copy or export it again.")

@@ -36,8 +36,24 @@ class QuantizedMatrix:
     def nbytes(self) -> int:
         return self.codes.nbytes + self.scales.nbytes
 
+    def __getitem__(self, rows: slice) -> "QuantizedMatrix":
+        return QuantizedMatrix(self.codes[rows], self.scales[rows], self.bits)
+
 
 Weight: TypeAlias = Array | QuantizedMatrix
+
+
+def as_floats(weight: Weight) -> Array:
+    if not isinstance(weight, QuantizedMatrix):
+        return weight.astype(np.float32, copy=False)
+    codes = weight.codes
+    if weight.bits == 4:
+        pairs = codes.astype("<u2")
+        codes = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+    values: Array = codes.astype(np.float32)
+    values -= 2 ** (weight.bits - 1)
+    values *= weight.scales.astype(np.float32)[..., None]
+    return values.reshape(weight.shape)
 
 
 def precision_name(weight: Weight) -> str:

@@ -54,14 +54,15 @@ class Engine:
     def free_sequence(self) -> Sequence:
         """The cache made at load, or a temporary one if an unfinished request holds that."""
         holder = self._main_holder()
-        return self._backend.new_sequence(TARGET) if holder and not holder.finish_reason else self._main_sequence
+        is_held = holder and not holder.finish_reason and not holder.cancelled
+        return self._backend.new_sequence(TARGET) if is_held else self._main_sequence
 
     def _admit(self, request: Request) -> Sequence:
-        sequence = request.sequence = self.free_sequence()
+        sequence = request.sequence = self.free_sequence() if request.uses_cache else self._backend.new_sequence(TARGET)
         if sequence is self._main_sequence:
             self._main_holder = weakref.ref(request)  # a stream that is dropped lets go of it
         # The last token is always run again, for its logits.
-        sequence.truncate(common_length(sequence.tokens, request.tokens[:-1]) if request.uses_cache else 0)
+        sequence.truncate(common_length(sequence.tokens, request.tokens[:-1]))
         request.stats.cached_tokens = len(sequence.tokens)
         for drafter in request.drafters:
             drafter.begin(sequence, request.tokens)
@@ -102,5 +103,3 @@ class Engine:
                 stats.accepted_tokens += len(outcome.path) - 1
                 stats.bytes_read += self._weight_bytes + len(sequence.tokens) * self._bytes_per_token
         sequence.keep(kept)
-        if request.finish_reason and not request.uses_cache:
-            sequence.truncate(0)

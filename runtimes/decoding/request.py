@@ -42,6 +42,8 @@ class Request:
         """Its cache, from its first step until it finishes."""
         self.stats = Stats(prompt_tokens=len(prompt))
         self.finish_reason: str | None = "length" if max_tokens == 0 else None
+        self.cancelled = False
+        """Once set, the request takes no further step."""
         self.pieces: list[str] = []
         self._seed = int(sampling.seed)
         self._sampler = Sampler(sampling, prompt)

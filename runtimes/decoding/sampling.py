@@ -91,8 +91,8 @@ class Sampler:
         """The least likely token that top-k and then top-p leave. Among equals, the lowest ids stay."""
         settings = self._settings
         ranked = logits
-        if 0 < settings.top_k < len(logits):
-            ranked = np.partition(logits, -settings.top_k)[-settings.top_k :]
+        if 0 < (top_k := int(settings.top_k)) < len(logits):
+            ranked = np.partition(logits, -top_k)[-top_k:]
         if settings.top_p < 1:
             weights = np.exp((ranked - peak) / max(settings.temperature, _COLDEST))
             total = float(weights.sum())

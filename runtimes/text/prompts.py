@@ -20,12 +20,9 @@ _REMEMBERED_PIECES = 16_384
 class TextCodec:
     def __init__(self, bundle: Bundle) -> None:
         try:
-            self._tokenizer = Tokenizer.from_str(bundle.read_text(TOKENIZER) or "")
+            self._tokenizer = Tokenizer.from_str(bundle.read_text(TOKENIZER))
         except Exception as error:  # the library raises nothing narrower
             raise damaged(bundle.folder, f"{TOKENIZER} is not valid ({error})") from error
-        # Some are saved with a trainer's settings, which would cut or pad a prompt silently.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self._decode = functools.lru_cache(_REMEMBERED_PIECES)(self._tokenizer.decode)
         self._template_source = bundle.read_text(CHAT_TEMPLATE)
         self._special_tokens = bundle.manifest.special_tokens

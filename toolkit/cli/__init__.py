@@ -1,6 +1,7 @@
 """The `edgekit` command. Text goes to standard output, and progress and figures to standard error."""
 
 import logging
+import os
 import signal
 import sys
 
@@ -27,9 +28,19 @@ def main() -> None:
     log = logging.getLogger("edgekit")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that an export cleans up
+    for number in (signal.SIGTERM, signal.SIGHUP):  # as exceptions, so that an export cleans up
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    if sys.stdout is None:
+        sys.exit("error: Standard output is closed.")
     try:
-        app(prog_name="edgekit")
+        try:
+            app(prog_name="edgekit")
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
+        sys.exit(f"error: {error.filename or 'Standard output'}: {error.strerror}.")
     except EdgekitError as error:
         sys.exit(f"error: {error}")
     except MemoryError:

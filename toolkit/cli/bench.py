@@ -11,7 +11,6 @@ from edgekit.bench import BUILT_IN, first_of_each_category, run_pairs, summarise
 from edgekit.cli import options
 from edgekit.cli.tables import print_table
 from edgekit.model import Model
-from edgekit.profiles.host import peak_memory
 from edgekit.progress import progress_bar
 from edgekit.prompt_files import read_questions
 from edgekit.runtimes.checks import format_size
@@ -27,6 +26,8 @@ def bench(
     runs: Annotated[int, Option(min=1, help="Report the median of this many.")] = 3,
     max_tokens: Annotated[int, Option(min=2, help="For each answer.")] = 128,
     temperature: options.Temperature = 0.0,
+    raw: options.Raw = False,
+    template_arg: options.TemplateArgs = None,
     draft: options.Draft = "auto",
     backend: options.Backend = "auto",
     context: options.Context = None,
@@ -36,7 +37,8 @@ def bench(
     """Time plain against speculative decoding, by category."""
     questions = first_of_each_category(read_questions(prompts) if prompts else BUILT_IN, per_category)
     session = Session(api.find_bundle(model), backend, context, threads)
-    settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": 0}
+    settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": 0, "raw": raw}
+    settings["template_args"] = options.parse_template_args(template_arg)
     with Model(session) as loaded:
         for question in questions:  # a prompt that cannot be used is reported before the wait
             loaded.stream(question.text, draft=draft, **settings)
@@ -50,7 +52,6 @@ def bench(
         "categories": {name: summarise([pair for pair in pairs if pair.category == name]) for name in categories},
         "overall": summarise(pairs),
         "bandwidth_gigabytes_per_second": profile.bytes_per_second / 1e9,
-        "peak_memory_bytes": peak_memory(),
     }
     if as_json:
         print(json.dumps(report))
@@ -70,10 +71,9 @@ def _print_report(report: dict[str, Any]) -> None:
         "plain\nGB/s",
     ]
     rows = [*report["categories"].items(), ("overall", report["overall"])]
-    print_table([*headings, "same\ntext"], [_cells(name, summary) for name, summary in rows])
+    print_table([*headings, "peak\nmemory", "same\ntext"], [_cells(name, summary) for name, summary in rows])
     print(
         f"\nMemory reads at up to {report['bandwidth_gigabytes_per_second']:.1f} GB/s. "
-        f"Peak memory: {format_size(report['peak_memory_bytes'])}. "
         f"Python's share of a round: {report['overall']['speculative']['host_seconds_per_round'] * 1e3:.2f} ms."
     )
 
@@ -88,5 +88,6 @@ def _cells(name: str, summary: dict[str, Any]) -> list[str]:
         f"{speculative['tokens_per_round']:.2f}",
         f"{speculative['time_to_first_token']:.2f} s",
         f"{plain['gigabytes_per_second']:.1f}",
+        format_size(summary["peak_memory_bytes"]),
         "yes" if summary["identical"] else "NO",
     ]

@@ -3,7 +3,6 @@
 import json
 import math
 from collections import Counter
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -14,7 +13,7 @@ from edgekit.model_cache import cached_bundle_path
 from edgekit.runtimes.bundle import Bundle, is_bundle
 from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, RECYCLING_TABLE
 from edgekit.runtimes.bundle.weights import precision_name
-from edgekit.runtimes.checks import format_size
+from edgekit.runtimes.checks import format_size, user_path
 
 
 def inspect(
@@ -23,7 +22,7 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Describe a bundle, and check its files."""
-    folder = next(filter(is_bundle, (Path(bundle).expanduser(), cached_bundle_path(bundle))), None)
+    folder = next(filter(is_bundle, (user_path(bundle), cached_bundle_path(bundle))), None)
     if not folder:
         raise BundleError(f"{bundle} is not a bundle. `edgekit export` makes one.")
     facts = _describe(Bundle(folder, rehash_weights=verify))
@@ -41,7 +40,7 @@ def inspect(
         "stop tokens": facts["stop_tokens"],
         "chat template": "yes" if facts["chat_template"] else "no",
         "warm draft table": f"{facts['warm_tokens']} tokens",
-        "files": "match their hashes",
+        "files": "match the hashes in edgekit.json",
     }
     for name, value in lines.items():
         print(f"{name:<17} {value}")
@@ -63,5 +62,5 @@ def _describe(bundle: Bundle) -> dict[str, Any]:
         "cache_bytes_per_token": bundle.target.cache_bytes_per_token,
         "stop_tokens": manifest.stop_tokens,
         "chat_template": CHAT_TEMPLATE in manifest.files,
-        "warm_tokens": len((bundle.read_arrays(RECYCLING_TABLE) or {}).get("tokens", ())),
+        "warm_tokens": len(bundle.read_arrays(RECYCLING_TABLE).get("tokens", ())),
     }

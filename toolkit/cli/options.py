@@ -1,9 +1,11 @@
 """Arguments and options that several commands take."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from edgekit.errors import InputError
 from edgekit.runtimes.backends import BACKENDS
 from edgekit.runtimes.drafters import DRAFTERS
 
@@ -17,3 +19,21 @@ Threads = Annotated[int | None, Option(help="Default: the physical cores that th
 MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="Refuse to load a model that needs more, such as 4GB.")]
 Temperature = Annotated[float, Option(help="0 always takes the likeliest token.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Raw = Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")]
+TemplateArgs = Annotated[
+    list[str] | None, Option(metavar="NAME=VALUE", help="For the chat template, such as enable_thinking=false.")
+]
+
+
+def parse_template_args(arguments: list[str] | None) -> dict[str, Any]:
+    return dict(map(_parse_template_arg, arguments or []))
+
+
+def _parse_template_arg(argument: str) -> tuple[str, Any]:
+    name, equals, value = argument.partition("=")
+    if not name or not equals:
+        raise InputError(f"--template-arg takes NAME=VALUE, not {argument!r}.")
+    try:  # as text, Python's False would count as true
+        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return name, value

@@ -23,10 +23,8 @@ def run(
     ] = None,
     prompt_file: Annotated[Path | None, Option(help="Read the prompt from this file.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
-    template_arg: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="For the chat template, such as enable_thinking=false.")
-    ] = None,
+    raw: options.Raw = False,
+    template_arg: options.TemplateArgs = None,
     max_tokens: Annotated[int | None, Option(help="Default: until the model stops or the context is full.")] = None,
     stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
     temperature: options.Temperature = 0.0,
@@ -51,7 +49,7 @@ def run(
     settings = {
         "system": system,
         "raw": raw,
-        "template_args": dict(map(_parse_template_arg, template_arg or [])),
+        "template_args": options.parse_template_args(template_arg),
         "max_tokens": max_tokens,
         "stop": stop,
         "temperature": temperature,
@@ -88,24 +86,19 @@ def _read_prompt(prompt: str | None, prompt_file: Path | None) -> str | None:
         raise InputError("Give a prompt or --prompt-file, not both.")
     if prompt_file:
         return read_text(prompt_file).removesuffix("\n")
+    if prompt is None and sys.stdin is None:
+        raise InputError("There is no prompt, and standard input is closed.")
     if prompt is None and not sys.stdin.isatty():
         return decode_text(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
     return prompt
 
 
-def _parse_template_arg(argument: str) -> tuple[str, Any]:
-    name, equals, value = argument.partition("=")
-    if not name or not equals:
-        raise InputError(f"--template-arg takes NAME=VALUE, not {argument!r}.")
-    try:  # as text, Python's False would count as true
-        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-    except ValueError:
-        return name, value
-
-
 def _chat(model: Model, settings: dict[str, Any]) -> None:
     with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  (gives input() line editing and history)
+        import readline  # gives input() line editing and history
+
+        if sys.stdout.isatty():
+            readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines form one message
 
     model.stream("Hello", **settings)  # bad options are reported now, and not after each message
     print("Ctrl-C stops an answer, /clear starts over, and Ctrl-D leaves.", file=sys.stderr)
@@ -130,6 +123,9 @@ def _chat(model: Model, settings: dict[str, Any]) -> None:
 def _ask() -> str | None:
     try:
         return input("> ").strip()
+    except KeyboardInterrupt:  # it may have been meant for an answer that has just ended
+        print("\nCtrl-D leaves.", file=sys.stderr)
+        return ""
     except EOFError:
         print(file=sys.stderr)
         return None

@@ -17,21 +17,25 @@ from edgekit.runtimes.bundle.weights import Array
 
 
 class CpuSequence(Sequence):
-    def __init__(self, backend: "CpuBackend", graph: Graph, program: Program) -> None:
+    def __init__(self, backend: "CpuBackend", name: str, graph: Graph) -> None:
         super().__init__(graph, backend.options.context)
         self._backend = backend
-        self._program = program
-        self._cache = allocate(-(-self.capacity // CACHE_BLOCK) * program.block_bytes)
+        self._name = name
+        self._cache = allocate(self._bytes_for(self.capacity))
         self.address = self._cache.ctypes.data
 
     def _move(self, path: list[int]) -> None:
         backend, rows = self._backend, array("i", path).tobytes()
+        program = backend.programs[self._name]
         start = time.perf_counter()
-        backend.machine.library.edgekit_keep(self._program.address, self.address, len(self.tokens), rows, len(path))
+        backend.machine.library.edgekit_keep(program.address, self.address, len(self.tokens), rows, len(path))
         backend.busy_seconds += time.perf_counter() - start
 
     def _memory_of(self, length: int) -> list[Array]:
-        return [self._cache[: -(-length // CACHE_BLOCK) * self._program.block_bytes]]
+        return [self._cache[: self._bytes_for(length)]]
+
+    def _bytes_for(self, length: int) -> int:
+        return -(-length // CACHE_BLOCK) * self._backend.programs[self._name].block_bytes
 
 
 class CpuBackend(Backend):
@@ -51,10 +55,10 @@ class CpuBackend(Backend):
         self.build = FileRecord.of(self.machine.path).sha256
         self._graphs = bundle.graphs
         self._weights = PackedWeights(bundle, self.machine, options.spill_folder)
-        self._programs = {name: Program(steps, self._weights, self.machine) for name, steps in lowered.items()}
+        self.programs = {name: Program(steps, self._weights, self.machine) for name, steps in lowered.items()}
 
     def new_sequence(self, graph: str) -> Sequence:
-        return CpuSequence(self, self._graphs[graph], self._programs[graph])
+        return CpuSequence(self, graph, self._graphs[graph])
 
     def measure_bandwidth(self) -> float:
         block = self._weights.memory
@@ -71,9 +75,11 @@ class CpuBackend(Backend):
 
     def close(self) -> None:
         self.machine.close()
+        self.programs.clear()
+        self._weights.memory = allocate(0)  # sequences that outlive the model still refer to the backend
 
     def _run(self, graph: str, segments: list[Segment]) -> list[Scores]:
-        program, words = self._programs[graph], [len(segments)]
+        program, words = self.programs[graph], [len(segments)]
         for sequence, tokens, _, selected in segments:
             assert isinstance(sequence, CpuSequence)
             counts = len(sequence.tokens), len(sequence.parents) - len(tokens), len(tokens), len(selected)

@@ -15,7 +15,8 @@ PROBE_PARENTS = [*range(-1, _PREFILL_ROWS - 1), *(_PREFILL_ROWS + parent for par
 """A chain, and a tree after it."""
 
 MAX_DIVERGENCE = 0.05
-"""In nats, as a mean over the rows. Backends round activations differently, so logits cannot be compared closely."""
+"""In nats, for the median row of the chain and of the tree. Rounding activations to INT8 costs a typical row 0.01,
+but a text's first token, whose activations are huge, up to 0.9."""
 
 
 def check_against_reference(backend: Backend, bundle: Bundle) -> None:
@@ -24,7 +25,8 @@ def check_against_reference(backend: Backend, bundle: Bundle) -> None:
     if shapes != {"tokens": (rows,), "log_probabilities": (rows, bundle.target.vocabulary)}:
         raise damaged(bundle.folder, f"{REFERENCE} does not fit the model")
     logits = _run_probe(backend, reference["tokens"].tolist())
-    divergence = kl_divergence(reference["log_probabilities"], logits).mean()
+    by_row = kl_divergence(reference["log_probabilities"], logits)
+    divergence = np.max([np.median(by_row[:_PREFILL_ROWS]), np.median(by_row[_PREFILL_ROWS:])])
     if not divergence <= MAX_DIVERGENCE:
         raise BackendError(
             f"The {backend.name} backend ({backend.kernels}) does not reproduce the logits that this bundle was "

@@ -2,6 +2,8 @@
 #if defined(__aarch64__)
 #ifndef __clang__
 #pragma GCC target("arch=armv8.2-a+dotprod")
+#elif !defined(__ARM_FEATURE_DOTPROD)
+#define __ARM_FEATURE_DOTPROD 1  // before version 16, clang hides the intrinsics without it
 #endif
 #include <arm_neon.h>
 #ifdef __clang__

@@ -21,7 +21,7 @@ lint: .venv/with-lint
 	cp -rs "$(CURDIR)/toolkit" build/layout/edgekit
 	cp -rs "$(CURDIR)/exporters" "$(CURDIR)/runtimes" "$(CURDIR)/profiles" build/layout/edgekit
 	MYPYPATH=build/layout $(BIN)/mypy build/layout/edgekit benchmarks
-	PYTHONPATH=build/layout $(BIN)/lint-imports --no-cache
+	PYTHONPATH=build/layout $(BIN)/lint-imports --no-cache --no-logo
 
 wheel-check: .venv/with-lint
 	bash .ci/wheel-check "$(CURDIR)/$(BIN)/python"

@@ -20,7 +20,7 @@ _REMEMBERED_PIECES = 16_384
 class TextCodec:
     def __init__(self, bundle: Bundle) -> None:
         try:
-            self._tokenizer = Tokenizer.from_str(bundle.read_text(TOKENIZER))
+            self._tokenizer = Tokenizer.from_str(bundle.read_text(TOKENIZER) or "")
         except Exception as error:  # the library raises nothing narrower
             raise damaged(bundle.folder, f"{TOKENIZER} is not valid ({error})") from error
         self._decode = functools.lru_cache(_REMEMBERED_PIECES)(self._tokenizer.decode)

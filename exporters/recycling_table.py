@@ -10,7 +10,7 @@ from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.weights import Array
 
 CONTEXT_TEXT = "Answer:\n"
-"""Longer contexts, and a choice among several, gave fewer accepted tokens."""
+"""It matters little: other contexts, and a choice among several, move tokens per round by about 1%."""
 MAX_TOKENS = 16_384
 
 

@@ -46,7 +46,7 @@ def run(
     prompt = _read_prompt(prompt, prompt_file)
     if prompt is None and (raw or as_json):
         raise InputError("--raw and --json need a prompt: a chat cannot use them.")
-    settings = {
+    settings: dict[str, Any] = {
         "system": system,
         "raw": raw,
         "template_args": options.parse_template_args(template_arg),
@@ -62,22 +62,13 @@ def run(
         "frequency_penalty": frequency_penalty,
         "draft": draft,
     }
-    _answer(
-        api.load(model, backend=backend, context=context, threads=threads, memory_limit=memory_limit),
-        prompt,
-        as_json,
-        settings,
-    )
-
-
-def _answer(model: Model, prompt: str | None, as_json: bool, settings: dict[str, Any]) -> None:
-    with model:
+    with api.load(model, backend=backend, context=context, threads=threads, memory_limit=memory_limit) as loaded:
         if prompt is None:
-            _chat(model, settings)
+            _chat(loaded, settings)
         elif as_json:
-            print(json.dumps(model.generate(prompt, **settings).to_dict() | {"backend": model.backend}))
+            print(json.dumps(loaded.generate(prompt, **settings).to_dict() | {"backend": loaded.backend}))
         else:
-            _show(model, model.stream(prompt, **settings))
+            _show(loaded, loaded.stream(prompt, **settings))
 
 
 def _read_prompt(prompt: str | None, prompt_file: Path | None) -> str | None:

@@ -19,10 +19,9 @@ def make_recycling_table(
 ) -> dict[str, Array]:
     """Calls `advance` with the seconds that each batch took."""
     sequence = backend.new_sequence(TARGET)
-    vocabulary, rows = sequence.graph.vocabulary, list(range(len(context)))
+    vocabulary = sequence.graph.vocabulary
     # No corpus is at hand, so a token counts as frequent if the model often predicts it.
-    frequency = _probability_mass(backend.run(TARGET, [Segment.chain(sequence, context, rows)])[0].logits)
-    sequence.keep(rows)
+    frequency = _probability_mass(backend.extend(TARGET, sequence, context))
     tokens: list[int] = []
     candidates: list[list[int]] = []
     chances: list[list[float]] = []

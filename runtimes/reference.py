@@ -49,8 +49,7 @@ def kl_divergence(expected: Array, actual: Array) -> Array:
 
 
 def _run_probe(backend: Backend, tokens: list[int]) -> Array:
-    sequence, rows = backend.new_sequence(TARGET), list(range(_PREFILL_ROWS))
-    prefill = backend.run(TARGET, [Segment.chain(sequence, tokens[:_PREFILL_ROWS], rows)])[0].logits.copy()
-    sequence.keep(rows)
+    sequence = backend.new_sequence(TARGET)
+    prefill = backend.extend(TARGET, sequence, tokens[:_PREFILL_ROWS])
     tree = Segment(sequence, tokens[_PREFILL_ROWS:], _TREE_PARENTS, list(range(len(_TREE_PARENTS))))
     return np.concatenate([prefill, backend.run(TARGET, [tree])[0].logits])

@@ -2,12 +2,10 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from edgekit.errors import InputError
 from edgekit.profiles.host import default_threads
 from edgekit.runtimes.backends import open_backend
-from edgekit.runtimes.backends.contract import BackendOptions, Segment
+from edgekit.runtimes.backends.contract import BackendOptions
 from edgekit.runtimes.backends.memory import check_fit
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
@@ -60,12 +58,4 @@ class Session:
             raise InputError(f"Logits need from 1 to {self.context} tokens, the context's size, not {len(tokens)}.")
         sequence = self.engine.free_sequence()
         sequence.truncate(0)
-        logits = np.empty((len(tokens), self.bundle.target.vocabulary), np.float32)
-        for start in range(0, len(tokens), self.backend.max_rows):
-            chunk = tokens[start : start + self.backend.max_rows]
-            rows = list(range(len(chunk)))
-            logits[start : start + len(chunk)] = self.backend.run(TARGET, [Segment.chain(sequence, chunk, rows)])[
-                0
-            ].logits
-            sequence.keep(rows)
-        return logits
+        return self.backend.extend(TARGET, sequence, tokens)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
 from edgekit.errors import InputError
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import Graph
@@ -149,6 +151,7 @@ class Backend(ABC):
     """Changes whenever saved timings stop applying."""
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
+        self.graphs = bundle.graphs
         self.options = options
         self.busy_seconds = 0.0
         """Time spent outside Python so far."""
@@ -163,6 +166,17 @@ class Backend(ABC):
             sequences.append(segment.sequence)
             segment.sequence.append(segment)
         return self._run(graph, segments)
+
+    def extend(self, graph: str, sequence: Sequence, tokens: list[int]) -> Array:
+        """Runs and keeps any number of tokens, and returns a copy of the logits after each."""
+        logits = np.empty((len(tokens), sequence.graph.vocabulary), np.float32)
+        for start in range(0, len(tokens), self.max_rows):
+            chunk = tokens[start : start + self.max_rows]
+            rows = list(range(len(chunk)))
+            (scores,) = self.run(graph, [Segment.chain(sequence, chunk, rows)])
+            logits[start : start + len(chunk)] = scores.logits
+            sequence.keep(rows)
+        return logits
 
     @abstractmethod
     def _run(self, graph: str, segments: list[Segment]) -> list[Scores]:

@@ -40,7 +40,6 @@ class OrtCpuBackend(Backend):
         super().__init__(bundle, options)
         runtime = _import_runtime()
         self.kernels = self.build = f"onnxruntime {runtime.__version__}"
-        self._graphs = bundle.graphs
         settings = runtime.SessionOptions()
         settings.intra_op_num_threads = options.threads
         settings.log_severity_level = 4
@@ -56,7 +55,7 @@ class OrtCpuBackend(Backend):
             raise BackendError(f"ONNX Runtime cannot load this bundle: {error}") from error
 
     def new_sequence(self, graph: str) -> Sequence:
-        return OrtSequence(self._graphs[graph], self.options.context)
+        return OrtSequence(self.graphs[graph], self.options.context)
 
     def measure_bandwidth(self) -> float:
         block = allocate(BANDWIDTH_TEST_BYTES).view(np.int32)

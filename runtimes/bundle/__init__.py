@@ -45,10 +45,11 @@ class Bundle:
         """The same for every copy of these graphs and weights."""
         return fingerprint(*(self.manifest.files[name].sha256 for name in (WEIGHTS, *self._graph_files())))
 
-    def step_bytes(self, context: int) -> int:
-        """What a step of the target must read: its matrices, and the cache."""
+    @property
+    def step_weight_bytes(self) -> int:
+        """The matrices that every step of the target reads."""
         matrices = {call.inputs[1] for call in self.target.calls if call.function == "Linear"}
-        return sum(self.weights[name].nbytes for name in matrices) + context * self.target.cache_bytes_per_token
+        return sum(self.weights[name].nbytes for name in matrices)
 
     def read_text(self, name: str) -> str | None:
         return self._read(name).decode(errors="replace") if name in self.manifest.files else None

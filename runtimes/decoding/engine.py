@@ -17,7 +17,7 @@ class Engine:
     def __init__(self, bundle: Bundle, backend: Backend, planner: Planner) -> None:
         self._backend = backend
         self._planner = planner
-        self._weight_bytes = bundle.step_bytes(0)
+        self._weight_bytes = bundle.step_weight_bytes
         self._bytes_per_token = bundle.target.cache_bytes_per_token
         self._main_sequence = backend.new_sequence(TARGET)
         self._main_holder: Callable[[], Request | None] = lambda: None

@@ -11,14 +11,13 @@ from edgekit.runtimes.backends.cpu.program import Program, check_limits
 from edgekit.runtimes.backends.lowering import lower
 from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.graph import Graph
 from edgekit.runtimes.bundle.manifest import FileRecord, damaged
 from edgekit.runtimes.bundle.weights import Array
 
 
 class CpuSequence(Sequence):
-    def __init__(self, backend: "CpuBackend", name: str, graph: Graph) -> None:
-        super().__init__(graph, backend.options.context)
+    def __init__(self, backend: "CpuBackend", name: str) -> None:
+        super().__init__(backend.graphs[name], backend.options.context)
         self._backend = backend
         self._name = name
         self._cache = allocate(self._bytes_for(self.capacity))
@@ -53,12 +52,11 @@ class CpuBackend(Backend):
         self.machine = Machine(options.threads, options.context)
         self.kernels = self.machine.instruction_set
         self.build = FileRecord.of(self.machine.path).sha256
-        self._graphs = bundle.graphs
         self._weights = PackedWeights(bundle, self.machine, options.spill_folder)
         self.programs = {name: Program(steps, self._weights, self.machine) for name, steps in lowered.items()}
 
     def new_sequence(self, graph: str) -> Sequence:
-        return CpuSequence(self, graph, self._graphs[graph])
+        return CpuSequence(self, graph)
 
     def measure_bandwidth(self) -> float:
         block = self._weights.memory

@@ -16,14 +16,10 @@ class PackedWeights:
     def __init__(self, bundle: Bundle, machine: Machine, spill_folder: Path | None) -> None:
         self.vectors: dict[str, Array] = {}
         self.matrices: dict[str, Matrix] = {}
-        # In order of use, so that prefetching past the end of one matrix reaches the next.
-        for name in dict.fromkeys(
-            name for graph in bundle.graphs.values() for call in graph.calls for name in call.inputs
-        ):
-            weight = bundle.weights.get(name)
+        for name, weight in bundle.weights.items():
             if isinstance(weight, np.ndarray) and weight.ndim == 1:
                 self.vectors[name] = np.pad(weight, (0, -len(weight) % TILE))
-            elif weight is not None:
+            else:
                 self.matrices[name] = _describe(weight)
 
         sizes = [-(-machine.library.edgekit_packed_bytes(matrix) // 64) * 64 for matrix in self.matrices.values()]

@@ -1,0 +1,46 @@
+// What the threads of a block do together. A block's size is a multiple of 32.
+#pragma once
+#include "ptx.cuh"
+
+constexpr unsigned ALL_LANES = 0xffffffff;
+
+DEVICE void follow_previous_kernel() {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+}
+
+// Every thread gets the result. The order of combining depends on the block's size alone.
+template <class T, class Combine> DEVICE T block_reduce(T value, Combine combine) {
+  __shared__ T of_warp[32];
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  if (blockDim.x == 32) return value;
+  __syncthreads();  // the last reduction may still be read
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = of_warp[0];
+  for (unsigned warp = 1; warp < blockDim.x / 32; ++warp) value = combine(value, of_warp[warp]);
+  return value;
+}
+
+template <class T> DEVICE T block_sum(T value) {
+  return block_reduce(value, [](T a, T b) { return a + b; });
+}
+
+template <class T> DEVICE T block_max(T value) {
+  return block_reduce(value, [](T a, T b) { return a > b ? a : b; });
+}
+
+// True in the last of `blocks` to get here, which may then read the others' results past L1, with __ldcg.
+DEVICE bool arrives_last(int* arrivals, int blocks) {
+  __shared__ bool is_last;
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    is_last = atomicAdd(arrivals, 1) == blocks - 1;
+    if (is_last) *arrivals = 0;
+    __threadfence();
+  }
+  __syncthreads();
+  return is_last;
+}

@@ -1,0 +1,97 @@
+// What both forms of matmul share. Weights are the mma's 16 rows and tokens its 8 columns, so 1 to 8 tokens cost the same.
+//
+// The inputs are cut into `splits` runs of chunks. Each run is summed in order from zero, and then the runs are added
+// in order. So an output's bits depend on `splits`, and not on the form, the tiling or the other tokens.
+//
+// Set by the host: BITS; SCALES in a chunk (0 to 2); TILES of outputs and TOKEN_TILES of 8 tokens for each warp.
+#pragma once
+#include "cache.cuh"
+#include "matrix.cuh"
+
+constexpr int WORDS = BITS / 4;
+constexpr int TOKENS = TOKEN_TILES * 8;
+
+enum Epilogue { STORE, GATE, PLACE_HEADS };
+
+struct MatmulArguments {
+  Matrix matrix;
+  const uint4* operand;
+  const int* rows;
+  const float2* bias;   // by pair, or null
+  const float* addend;  // for STORE: shaped like the output, or null
+  Output output;
+  Heads heads;
+  int splits, epilogue;
+};
+
+// One lane's share of a tile's chunk.
+struct Weights {
+  uint4 codes[WORDS];
+  Half2 scales[2];
+};
+
+using Sums = float[TOKEN_TILES][4];
+
+DEVICE int chunks_in_split(const MatmulArguments& args) { return (args.matrix.chunks + args.splits - 1) / args.splits; }
+
+DEVICE void multiply_slab(Sums& sums, const Weights& weights, int slab, const uint4 (&x)[TOKEN_TILES]) {
+  unsigned words[4 * WORDS];
+#pragma unroll
+  for (int i = 0; i < WORDS; ++i) {
+    const uint4 codes = weights.codes[i];
+    words[4 * i] = codes.x, words[4 * i + 1] = codes.y, words[4 * i + 2] = codes.z, words[4 * i + 3] = codes.w;
+  }
+  const Half2 scales = SCALES ? weights.scales[SCALES == 2 ? slab : 0] : 0;
+  const uint4 first = unpack<BITS>(words + 2 * slab * WORDS, __byte_perm(scales, 0, 0x1010));
+  const uint4 second = unpack<BITS>(words + (2 * slab + 1) * WORDS, __byte_perm(scales, 0, 0x3232));
+#pragma unroll
+  for (int t = 0; t < TOKEN_TILES; ++t) mma(sums[t], {first.x, second.x, first.y, second.y}, x[t].x, x[t].y);
+#pragma unroll
+  for (int t = 0; t < TOKEN_TILES; ++t) mma(sums[t], {first.z, second.z, first.w, second.w}, x[t].z, x[t].w);
+}
+
+DEVICE void finish_pair(const MatmulArguments& args, int row, int pair, float2 sum) {
+  if (args.bias) sum = {sum.x + args.bias[pair].x, sum.y + args.bias[pair].y};
+  if (args.epilogue == GATE) {
+    args.output.put(row, pair, silu(sum.x) * sum.y);
+  } else if (args.epilogue == PLACE_HEADS) {
+    const Heads& heads = args.heads;
+    const int head = pair / (heads.size / 2);
+    if (head < heads.query_heads + 2 * heads.key_heads) heads.put(row, head, pair % (heads.size / 2), sum);
+  } else {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const int column = 2 * pair + side, width = args.output.width;
+      const float addend = args.addend && column < width ? args.addend[row * width + column] : 0;
+      args.output.put(row, column, addend + (side ? sum.y : sum.x));
+    }
+  }
+}
+
+// Passes the block's sums through shared memory, as [layer][token][pair], to add the layers and to write in runs.
+// `across` warps lie side by side in each layer.
+DEVICE void finish_block(const MatmulArguments& args, const Sums (&sums)[TILES], int across, int layers, int tokens) {
+  float2* shared = reinterpret_cast<float2*>(dynamic_shared());
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int pairs = across * TILES * 8, stride = pairs + 2;  // against bank conflicts
+  float2* own = shared + (warp / across * TOKENS + lane % 4 * 2) * stride + warp % across * TILES * 8 + lane / 4;
+#pragma unroll
+  for (int tile = 0; tile < TILES; ++tile) {
+#pragma unroll
+    for (int t = 0; t < TOKEN_TILES; ++t) {
+      own[t * 8 * stride + tile * 8] = {sums[tile][t][0], sums[tile][t][2]};
+      own[(t * 8 + 1) * stride + tile * 8] = {sums[tile][t][1], sums[tile][t][3]};
+    }
+  }
+  __syncthreads();
+  const int column = threadIdx.x % pairs, pair = blockIdx.y * pairs + column;
+  if (pair >= args.matrix.tiles * 8) return;
+  for (int token = threadIdx.x / pairs; token < tokens; token += blockDim.x / pairs) {
+    float2 total = {0, 0};
+    for (int layer = 0; layer < layers; ++layer) {
+      const float2 sum = shared[(layer * TOKENS + token) * stride + column];
+      total = {total.x + sum.x, total.y + sum.y};
+    }
+    finish_pair(args, blockIdx.x * TOKENS + token, pair, total);
+  }
+}

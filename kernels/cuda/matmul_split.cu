@@ -1,0 +1,66 @@
+// The matmul for a few tokens on many SMs: each split has warps of its own, which read straight into registers.
+// Grid: (blocks of tokens, blocks of outputs).
+#include "matmul.cuh"
+
+// Chunks of weights that a warp has in flight. Registers for more are better spent on the sums of many tokens.
+constexpr int IN_FLIGHT = TILES * TOKEN_TILES > 4 ? 4 : 8;
+constexpr int DEPTH = TILES * WORDS < IN_FLIGHT ? IN_FLIGHT / (TILES * WORDS) : 1;
+
+KERNEL(matmul_split, MatmulArguments, 512) {
+  let_next_kernel_start();
+  const Matrix& matrix = args.matrix;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, across = blockDim.x / 32 / args.splits;
+  const int begin = warp / across * chunks_in_split(args), end = min(begin + chunks_in_split(args), matrix.chunks);
+
+  const uint4* codes[TILES];
+  const Half2* scales[TILES];
+#pragma unroll
+  for (int tile = 0; tile < TILES; ++tile) {
+    const size_t index = min(int(blockIdx.y * across + warp % across) * TILES + tile, matrix.tiles - 1);
+    codes[tile] = matrix.codes + index * matrix.chunks * WORDS * 32 + lane;
+    scales[tile] = matrix.scales + index * matrix.groups * 8 + lane / 4;
+  }
+  auto fetch = [&](Weights(&into)[TILES], int chunk) {
+    if (chunk >= end) return;
+#pragma unroll
+    for (int tile = 0; tile < TILES; ++tile) {
+#pragma unroll
+      for (int i = 0; i < WORDS; ++i) into[tile].codes[i] = load_once(codes[tile] + (chunk * WORDS + i) * 32);
+#pragma unroll
+      for (int i = 0; i < SCALES; ++i) into[tile].scales[i] = scales[tile][((2 * chunk >> matrix.group_shift) + i) * 8];
+    }
+  };
+  Weights ring[DEPTH][TILES];
+#pragma unroll
+  for (int d = 0; d < DEPTH; ++d) fetch(ring[d], begin + d);
+
+  const int tokens = min(*args.rows - int(blockIdx.x) * TOKENS, TOKENS);
+  if (tokens <= 0) return;
+  wait_for_previous_kernel();
+
+  const uint4* operand = args.operand + blockIdx.x * TOKEN_TILES * matrix.chunks * 64 + lane;
+  uint4 x[2][TOKEN_TILES] = {};
+  auto fetch_slab = [&](int chunk, int slab) {
+#pragma unroll
+    for (int t = 0; t < TOKEN_TILES; ++t)
+      if (chunk < end && t * 8 + lane / 4 < tokens) x[slab][t] = operand[((t * matrix.chunks + chunk) * 2 + slab) * 32];
+  };
+  fetch_slab(begin, 0);
+  fetch_slab(begin, 1);
+
+  Sums sums[TILES] = {};
+  for (int first = begin; first < end; first += DEPTH) {
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d) {
+      if (first + d >= end) break;
+#pragma unroll
+      for (int slab = 0; slab < 2; ++slab) {
+#pragma unroll
+        for (int tile = 0; tile < TILES; ++tile) multiply_slab(sums[tile], ring[d][tile], slab, x[slab]);
+        fetch_slab(first + d + 1, slab);
+      }
+      fetch(ring[d], first + d + DEPTH);
+    }
+  }
+  finish_block(args, sums, across, args.splits, tokens);
+}

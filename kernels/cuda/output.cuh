@@ -1,0 +1,30 @@
+// Activations, as fp32 rows and as the fp16 operand of a matmul. A kernel writes whichever forms will be read.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int CHUNK = 64;  // inputs that a matmul takes at a time, as two slabs
+constexpr int SLAB = 32;
+
+struct Output {
+  float* floats;  // [row][width]
+  Half* operand;  // [row / 8][slab][row % 8][32], zero up to a whole chunk: a warp's fragment is 512 bytes in a run
+  int width;
+
+  DEVICE void put(int row, int column, float value) const {
+    if (column >= width) return;
+    if (floats) floats[size_t(row) * width + column] = value;
+    const int slabs = (width + CHUNK - 1) / CHUNK * 2;
+    if (operand) operand[((row / 8 * slabs + column / SLAB) * 8 + row % 8) * SLAB + column % SLAB] = narrow(value, 0);
+  }
+};
+
+DEVICE float silu(float x) { return x / (1 + expf(-x)); }
+
+DEVICE float2 rotate(float2 x, float cosine, float sine) {
+  return {x.x * cosine - x.y * sine, x.y * cosine + x.x * sine};
+}
+
+// A sum of squares that overflowed would otherwise turn the row into zeros, which look like a result.
+DEVICE float inverse_rms(float squares, int count, float epsilon) {
+  return 1 / sqrtf(squares / count + epsilon) + (squares - squares);
+}

@@ -1,0 +1,111 @@
+// Work on one row at a time, in fp32. blockIdx.x is the row.
+#include "block.cuh"
+#include "cache.cuh"
+#include "matrix.cuh"
+
+struct EmbedArguments {
+  const Step* step;
+  Matrix table;
+  Output output;
+};
+
+KERNEL(embed, EmbedArguments, 1024) {
+  follow_previous_kernel();
+  if (blockIdx.x >= args.step->rows) return;
+  const Matrix& table = args.table;
+  const int line = args.step->row(blockIdx.x).token, in_word = 32 / table.bits;
+  for (int input = threadIdx.x; input < args.output.width; input += blockDim.x) {
+    const unsigned word = *table.word_of(line, input / 8, input % 8 / in_word);
+    const int shift = table.bits == 4 ? nibble_shift(input % 8) : input % in_word * table.bits;
+    const int code = word >> shift & (1 << table.bits) - 1;
+    const float value = table.bits == 16
+        ? widen(code)
+        : (code - (1 << table.bits) / 2) * widen(*table.scale_of(line, input / SLAB >> table.group_shift));
+    args.output.put(blockIdx.x, input, value);
+  }
+}
+
+struct RowArguments {
+  const Step* step;
+  const int* rows;
+  const float *first, *second;
+  Output output;
+  int second_stride;  // 0 for a constant
+  int operation, piece;
+  float epsilon;
+};
+
+// blockIdx.y is the piece of the row, and `second` is the weight.
+KERNEL(norm_rows, RowArguments, 1024) {
+  follow_previous_kernel();
+  if (blockIdx.x >= *args.rows) return;
+  const int start = blockIdx.y * args.piece;
+  const float* x = args.first + blockIdx.x * args.output.width + start;
+  float squares = 0;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < args.piece; i += blockDim.x) squares = fmaf(x[i], x[i], squares);
+  const float inverse = inverse_rms(block_sum(squares), args.piece, args.epsilon);
+#pragma unroll 4
+  for (int i = threadIdx.x; i < args.piece; i += blockDim.x)
+    args.output.put(blockIdx.x, start + i, x[i] * inverse * args.second[i]);
+}
+
+enum Operation { ADD, MULTIPLY, SILU, GATHER_ROWS, ANGLES, ROTARY };
+
+DEVICE float element(const RowArguments& args, int row, int column) {
+  const int width = args.output.width, half = args.piece / 2;
+  const float *first = args.first + row * width, *second = args.second + row * args.second_stride;
+  switch (args.operation) {
+    case ADD: return first[column] + second[column];
+    case MULTIPLY: return first[column] * second[column];
+    case SILU: return silu(first[column]);
+    case GATHER_ROWS: return args.first[args.step->selections[row].row * width + column];
+    case ANGLES: {
+      const float angle = args.step->row(row).position * second[column % (width / 2)];
+      return column < width / 2 ? cosf(angle) : sinf(angle);
+    }
+    default: {
+      const int pair = column % half, start = column - column % args.piece + pair;
+      const float2 rotated = rotate({first[start], first[start + half]}, second[pair], second[half + pair]);
+      return column == start ? rotated.x : rotated.y;
+    }
+  }
+}
+
+// Whatever no other kernel has taken in.
+KERNEL(elementwise, RowArguments, 1024) {
+  follow_previous_kernel();
+  if (blockIdx.x >= *args.rows) return;
+  for (int column = threadIdx.x; column < args.output.width; column += blockDim.x)
+    args.output.put(blockIdx.x, column, element(args, blockIdx.x, column));
+}
+
+struct HeadSource {
+  const float *rows, *norm;  // the norm's weight may be null
+  int stride;
+  float epsilon;
+};
+
+struct PlaceArguments {
+  Heads heads;
+  HeadSource queries, keys, values;
+};
+
+// For heads that a matmul cannot place, since a norm comes first. One warp for each; blockIdx.y is the head.
+KERNEL(place_heads, PlaceArguments, 32) {
+  follow_previous_kernel();
+  const Heads& heads = args.heads;
+  if (blockIdx.x >= heads.step->rows) return;
+  const int key = int(blockIdx.y) - heads.query_heads, value = key - heads.key_heads, half = heads.size / 2;
+  const HeadSource& source = key < 0 ? args.queries : value < 0 ? args.keys : args.values;
+  const float* x = source.rows + blockIdx.x * source.stride + (key < 0 ? blockIdx.y : value < 0 ? key : value) * heads.size;
+  float inverse = 1;
+  if (source.norm) {
+    float squares = 0;
+    for (int i = threadIdx.x; i < heads.size; i += 32) squares = fmaf(x[i], x[i], squares);
+    inverse = inverse_rms(block_sum(squares), heads.size, source.epsilon);
+  }
+  auto at = [&](int i) { return source.norm ? x[i] * inverse * source.norm[i] : x[i]; };
+  for (int pair = threadIdx.x; pair < half; pair += 32)
+    heads.put(blockIdx.x, blockIdx.y, pair, value < 0 ? float2{at(pair), at(half + pair)} : float2{at(2 * pair), at(2 * pair + 1)});
+}

@@ -1,0 +1,31 @@
+// The table that describes one step. Graphs read every length and cache address from it, so one graph serves any text.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int MAX_SELECTED = 64;
+
+struct Row {
+  uint4* cache;
+  int token, position;
+  int slot;    // where its keys and values go
+  int trunk;   // positions below this lie in the slot of the same number
+  int branch;  // the word of the table where the slots of its later positions are listed
+  int parent;  // a row of this step, or negative
+};
+
+struct Selection {
+  int row;
+  int draw;  // the word of the table where its Draw starts, or 0 for none
+};
+
+struct Step {
+  int rows, selected;
+  Selection selections[MAX_SELECTED];
+
+  DEVICE const Row& row(int index) const { return reinterpret_cast<const Row*>(this + 1)[index]; }
+  DEVICE const int* word(int index) const { return reinterpret_cast<const int*>(this) + index; }
+
+  DEVICE int slot_seen_by(const Row& row, int position) const {
+    return position < row.trunk ? position : *word(row.branch + position - row.trunk);
+  }
+};

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import safetensors.numpy
 
-from edgekit.errors import BackendError
+from edgekit.errors import BackendError, ResourceError
 from edgekit.exporters import architectures
 from edgekit.exporters.checkpoint import Checkpoint
 from edgekit.exporters.config import Config, read_json
@@ -102,7 +102,7 @@ def _warm_drafter(bundle: Bundle, context: list[int], seconds: float, spills: bo
         backend = open_backend(
             "auto", bundle, BackendOptions(128, default_threads(), bundle.folder if spills else None)
         )
-    except BackendError as error:
+    except (BackendError, ResourceError) as error:
         log.warning("The bundle will have no warm draft table. %s", error)
         return
     with closing(backend), progress("Warming the draft table", seconds) as advance:

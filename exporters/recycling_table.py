@@ -25,7 +25,7 @@ def make_recycling_table(
     tokens: list[int] = []
     candidates: list[list[int]] = []
     chances: list[list[float]] = []
-    while seconds > 0 and (count := min(backend.max_rows, min(vocabulary, MAX_TOKENS) - len(tokens))):
+    while seconds > 0 and (count := min(backend.max_selected, min(vocabulary, MAX_TOKENS) - len(tokens))):
         start = time.perf_counter()
         batch = np.argpartition(frequency, -count)[-count:].tolist()
         (scores,) = backend.run(TARGET, [Segment(sequence, batch, [-1] * count, list(range(count)))])

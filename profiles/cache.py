@@ -7,25 +7,27 @@ import os
 import uuid
 from pathlib import Path
 
-import platformdirs
-
 log = logging.getLogger("edgekit")
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("EDGEKIT_CACHE") or platformdirs.user_cache_dir("edgekit")).expanduser()
+    if not (folder := os.environ.get("EDGEKIT_CACHE")):
+        import platformdirs
+
+        folder = platformdirs.user_cache_dir("edgekit")
+    return Path(folder).expanduser()
 
 
 def fingerprint(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:20]
 
 
-def save_record(path: Path, text: str) -> None:
+def save_record(path: Path, content: str | bytes) -> None:
     """Replaces the file in one step, since other processes may be reading or writing it."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
         partial.replace(path)
     except OSError as error:
         log.warning("Cannot write to %s (%s). Set EDGEKIT_CACHE to a writable folder.", path.parent, error.strerror)

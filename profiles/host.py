@@ -10,10 +10,14 @@ from pathlib import Path
 ROOT = Path("/")
 
 
+def board_name(root: Path = ROOT) -> str:
+    """Empty on a machine without a device tree, such as a PC."""
+    return _read(root / "proc/device-tree/model").rstrip("\0")
+
+
 def processor_name(root: Path = ROOT) -> str:
     facts = _read_fields(root / "proc/cpuinfo")
-    board = _read(root / "proc/device-tree/model").rstrip("\0")
-    name = board or facts.get("model name") or platform.machine()
+    name = board_name(root) or facts.get("model name") or platform.machine()
     # Virtual machines give many generations one name.
     return f"{name} (family {facts['cpu family']}, model {facts.get('model')})" if "cpu family" in facts else name
 

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,8 @@ class Profile:
     context: int
     seconds_at_context: list[float]
     """The same with `context` tokens cached."""
+    tuning: dict[str, str] = field(default_factory=dict)
+    """The backend's fastest choices, such as a tiling for each shape of matrix."""
 
     def __post_init__(self) -> None:
         figures = [self.bytes_per_second, self.context, self.threads, *self.seconds, *self.seconds_at_context]
@@ -38,6 +40,8 @@ class Profile:
             raise ValueError("its tree sizes must rise from 1")
         if not len(self.tree_sizes) == len(self.seconds) == len(self.seconds_at_context):
             raise ValueError("it needs two times for each tree size")
+        if not all(isinstance(choice, str) for choice in self.tuning.values()):
+            raise ValueError("its tuning must hold names")
 
     def step_seconds(self, context: int) -> list[float]:
         """The predicted time for trees of 1, 2, 3... nodes. Attention's cost is linear in the context."""

@@ -7,7 +7,6 @@ import time
 import numpy as np
 
 from edgekit.profiles.cache import fingerprint
-from edgekit.profiles.host import processor_name
 from edgekit.profiles.profile import Profile, load_profile, save_profile
 from edgekit.runtimes.backends.contract import Backend, Segment, Sequence
 from edgekit.runtimes.bundle import Bundle
@@ -28,13 +27,16 @@ log = logging.getLogger("edgekit")
 def find_profile(bundle: Bundle, backend: Backend, *, redo: bool = False) -> Profile:
     """A saved profile also vouches that the backend has passed its check with this bundle on this device."""
     context = min(_CONTEXT, 2 ** int(math.log2(backend.options.context - _TREE_SIZES[-1])))
-    facts = (processor_name(), backend.name, backend.kernels, backend.build, backend.options.threads, context)
+    facts = (backend.device_name, backend.name, backend.kernels, backend.build, backend.options.threads, context)
     key = fingerprint(bundle.identity, *facts)
     if not redo and (profile := load_profile(key)):
+        backend.use_tuning(profile.tuning)
         return profile
     log.info("Measuring this model's speed on this device. The result is saved.")
+    tuning = backend.tune()
+    backend.use_tuning(tuning)
     check_against_reference(backend, bundle)
-    profile = _measure(bundle, backend, context)
+    profile = _measure(bundle, backend, context, tuning)
     save_profile(key, profile)
     return profile
 
@@ -49,9 +51,9 @@ def time_tree(backend: Backend, sequence: Sequence, size: int) -> float:
     return backend.busy_seconds - before
 
 
-def _measure(bundle: Bundle, backend: Backend, context: int) -> Profile:
+def _measure(bundle: Bundle, backend: Backend, context: int, tuning: dict[str, str]) -> Profile:
     bandwidth = backend.measure_bandwidth()
-    empty, full = backend.new_sequence(TARGET), backend.new_sequence(TARGET)
+    empty, full = (backend.new_sequence(TARGET, cached + _TREE_SIZES[-1]) for cached in (0, context))
     full.fill(context)
     time_tree(backend, empty, 1)  # the first step touches new pages
     start = time.perf_counter()
@@ -72,7 +74,7 @@ def _measure(bundle: Bundle, backend: Backend, context: int) -> Profile:
     seconds = np.minimum.accumulate(list(short.values())[::-1])[::-1]  # no tree is slower than a larger one
     attention = np.maximum.accumulate([max(0.0, long[size] - short[size]) for size in long])
     return Profile(
-        device=processor_name(),
+        device=backend.device_name,
         backend=backend.name,
         kernels=backend.kernels,
         threads=backend.options.threads,
@@ -82,4 +84,5 @@ def _measure(bundle: Bundle, backend: Backend, context: int) -> Profile:
         seconds=seconds.tolist(),
         context=context,
         seconds_at_context=(seconds + np.interp(sizes, list(long), attention)).tolist(),
+        tuning=tuning,
     )

@@ -49,7 +49,7 @@ def kl_divergence(expected: Array, actual: Array) -> Array:
 
 
 def _run_probe(backend: Backend, tokens: list[int]) -> Array:
-    sequence = backend.new_sequence(TARGET)
+    sequence = backend.new_sequence(TARGET, len(tokens))
     prefill = backend.extend(TARGET, sequence, tokens[:_PREFILL_ROWS])
     tree = Segment(sequence, tokens[_PREFILL_ROWS:], _TREE_PARENTS, list(range(len(_TREE_PARENTS))))
     return np.concatenate([prefill, backend.run(TARGET, [tree])[0].logits])

@@ -5,8 +5,7 @@ from pathlib import Path
 from edgekit.errors import InputError
 from edgekit.profiles.host import default_threads
 from edgekit.runtimes.backends import open_backend
-from edgekit.runtimes.backends.contract import BackendOptions
-from edgekit.runtimes.backends.memory import check_fit
+from edgekit.runtimes.backends.contract import Backend, BackendOptions
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.weights import Array
@@ -31,6 +30,7 @@ class Session:
         threads: int | None = None,
         memory_limit: int | str | None = None,
         *,
+        gpu: int | None = None,
         redo_profile: bool = False,
     ) -> None:
         self.bundle = Bundle(folder)
@@ -39,14 +39,18 @@ class Session:
         check_integer("context", self.context, 2, longest)
         threads = default_threads() if threads is None else threads
         check_integer("threads", threads, 1, 1024)
-        check_fit(self.bundle, self.context, None if memory_limit is None else parse_size("memory_limit", memory_limit))
+        limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
+        options = BackendOptions(max(self.context, _LEAST_ROOM), threads, memory_limit=limit, gpu=gpu)
 
         self.codec = TextCodec(self.bundle)
         self.stop_tokens = frozenset(self.bundle.manifest.stop_tokens)
         self._drafters = {name: drafter(self.bundle) for name, drafter in DRAFTERS.items()}
-        self.backend = open_backend(backend, self.bundle, BackendOptions(max(self.context, _LEAST_ROOM), threads))
-        self.profile = find_profile(self.bundle, self.backend, redo=redo_profile)
-        self.engine = Engine(self.bundle, self.backend, Planner(self.profile))
+
+        def prepare(opened: Backend) -> None:
+            self.profile = find_profile(self.bundle, opened, redo=redo_profile)
+            self.engine = Engine(self.bundle, opened, Planner(self.profile))
+
+        self.backend = open_backend(backend, self.bundle, options, prepare)
 
     def drafters(self, draft: str, remember: bool) -> list[Drafter]:
         check_choice("draft", draft, ["auto", "none", *DRAFTERS])

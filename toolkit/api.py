@@ -10,7 +10,7 @@ from edgekit.errors import InputError
 from edgekit.model import Model
 from edgekit.model_cache import cached_bundle_path, remove_earlier_exports
 from edgekit.progress import no_progress, progress_bar
-from edgekit.runtimes.backends import check_backend_name
+from edgekit.runtimes.backends import check_backend_choice
 from edgekit.runtimes.bundle import is_bundle
 from edgekit.runtimes.checks import user_path
 from edgekit.runtimes.session import Session
@@ -54,10 +54,11 @@ def load(
     context: int | None = None,
     threads: int | None = None,
     memory_limit: int | str | None = None,
+    gpu: int | None = None,
 ) -> Model:
     """Opens a bundle. A hub id or a checkpoint folder is exported with the defaults first, once."""
-    check_backend_name(backend)
-    return Model(Session(find_bundle(os.fspath(model)), backend, context, threads, memory_limit))
+    check_backend_choice(backend, gpu)
+    return Model(Session(find_bundle(os.fspath(model)), backend, context, threads, memory_limit, gpu=gpu))
 
 
 @contextmanager

@@ -2,16 +2,16 @@
 //
 // Positions are dealt out in tiles of 16: first to a block's four warps, then to `parts`. Warps are merged in order, and
 // then parts. That depends on positions alone, so a row gets the same bits in any tree and in any chunk of a prompt.
-// Grid: (tiles of queries, key heads, parts). With many rows the last is 1, and a block takes the parts in turn.
+// Grid: (tiles of queries, sections of key heads, parts). With many rows the last is 1, and a block takes the parts in turn.
 #include "attention_tile.cuh"
 
 constexpr int WARPS = 4;
-constexpr int RECORD = STRIPS * 8 + 1;  // float4 for a query: its sums, then its peak and total
+constexpr int RECORD = OWN_STRIPS * 8 + 1;  // float4 for a query: its sums, then its peak and total
 
 struct AttentionArguments {
   Heads heads;
   Output output;
-  float4* records;  // [tile of queries][key head][part][query]
+  float4* records;  // [tile of queries][section][part][query]
   int* arrivals;
   int window, parts;
   float scale;  // to powers of two
@@ -20,7 +20,7 @@ struct AttentionArguments {
 // An eighth of one query's softmax over some of the positions.
 struct Merged {
   float peak = NEVER, total = 0;
-  float4 sums[STRIPS] = {};
+  float4 sums[OWN_STRIPS] = {};
 
   DEVICE void add(const Merged& other) {
     if (other.total == 0) return;
@@ -28,7 +28,7 @@ struct Merged {
     auto mix = [&](float a, float b) { return fmaf(a, own, b * theirs); };
     peak = highest, total = mix(total, other.total);
 #pragma unroll
-    for (int strip = 0; strip < STRIPS; ++strip) {
+    for (int strip = 0; strip < OWN_STRIPS; ++strip) {
       const float4 a = sums[strip], b = other.sums[strip];
       sums[strip] = {mix(a.x, b.x), mix(a.y, b.y), mix(a.z, b.z), mix(a.w, b.w)};
     }
@@ -38,14 +38,14 @@ struct Merged {
     const float4 last = load(record + RECORD - 1);
     Merged merged = {last.x, last.y};
 #pragma unroll
-    for (int strip = 0; strip < STRIPS; ++strip) merged.sums[strip] = load(record + strip * 8 + threadIdx.x % 8);
+    for (int strip = 0; strip < OWN_STRIPS; ++strip) merged.sums[strip] = load(record + strip * 8 + threadIdx.x % 8);
     return merged;
   }
 
   DEVICE void write(float4* record) const {
     if (threadIdx.x % 8 == 0) record[RECORD - 1] = {peak, total};
 #pragma unroll
-    for (int strip = 0; strip < STRIPS; ++strip) record[strip * 8 + threadIdx.x % 8] = sums[strip];
+    for (int strip = 0; strip < OWN_STRIPS; ++strip) record[strip * 8 + threadIdx.x % 8] = sums[strip];
   }
 };
 
@@ -60,7 +60,7 @@ DEVICE Merged merge_warps(const RunningSoftmax& softmax) {
     total += __shfl_xor_sync(ALL_LANES, total, 2);
     if (c == 0) record[RECORD - 1] = {softmax.peak[side], total};
 #pragma unroll
-    for (int i = 0; i < STRIPS * 2; ++i) {
+    for (int i = 0; i < OWN_STRIPS * 2; ++i) {
       const auto& sums = softmax.sums[i / 2];
       const int e = 2 * side + i % 2;
       record[i / 2 * 8 + 2 * c + i % 2] = {sums[0][e], sums[1][e], sums[2][e], sums[3][e]};
@@ -86,7 +86,7 @@ DEVICE void attend_to_tile(const AttentionArguments& args, RunningSoftmax& softm
     const Row& leader = rows[__ffs(waiting) - 1];
     const bool on_same_path = own.slot == leader.slot || min(own.trunk, leader.trunk) >= start + TILE;
     const unsigned members = waiting & __ballot_sync(ALL_LANES, own.cache == leader.cache && on_same_path);
-    softmax.add_tile(queries, members, {args.heads, leader, start}, blockIdx.y, args.scale);
+    softmax.add_tile(queries, members, {args.heads, leader, start}, args.scale);
     waiting &= ~members;
   }
 }
@@ -96,7 +96,7 @@ KERNEL(attention, AttentionArguments, 32 * WARPS) {
   const Heads& heads = args.heads;
   const int group = heads.query_heads / heads.key_heads, row_count = heads.step->rows;
   auto row_of = [&](int query) { return int(blockIdx.x * TILE + query) / group; };
-  auto head_of = [&](int query) { return int(blockIdx.y * group + (blockIdx.x * TILE + query) % group); };
+  auto head_of = [&](int query) { return int(blockIdx.y / SECTIONS * group + (blockIdx.x * TILE + query) % group); };
   if (row_of(0) >= row_count) return;
 
   __shared__ Row rows[TILE];
@@ -118,22 +118,25 @@ KERNEL(attention, AttentionArguments, 32 * WARPS) {
   wait_for_previous_kernel();
 
   const int query = threadIdx.x / 8;
-  const bool is_live = row_of(query) < row_count, is_shared = gridDim.z > 1 && parts > 1;
+  const bool is_live = row_of(query) < row_count, is_spread = gridDim.z > 1 && parts > 1;
   auto record_of = [&](int part) {
     return args.records + (((blockIdx.x * gridDim.y + blockIdx.y) * args.parts + part) * TILE + query) * RECORD;
   };
-  Merged result;
+  // In shared memory, since registers are short.
+  Merged& so_far = reinterpret_cast<Merged*>(dynamic_shared() + WARPS * TILE * RECORD)[threadIdx.x];
+  so_far = {};
   for (int part = blockIdx.z; part < parts; part += gridDim.z) {
     RunningSoftmax softmax;
     for (int start = (part * WARPS + threadIdx.x / 32) * TILE; start <= last; start += args.parts * WARPS * TILE)
       attend_to_tile(args, softmax, queries, rows, start);
     const Merged merged = merge_warps(softmax);
-    if (!is_shared) result.add(merged);
+    if (!is_spread) so_far.add(merged);
     else if (is_live) merged.write(record_of(part));
   }
-  if (is_shared && !arrives_last(args.arrivals + blockIdx.x * gridDim.y + blockIdx.y, parts)) return;
+  if (is_spread && !arrives_last(args.arrivals + blockIdx.x * gridDim.y + blockIdx.y, parts)) return;
   if (!is_live) return;
-  if (is_shared) {
+  Merged result = so_far;
+  if (is_spread) {
 #pragma unroll 4
     for (int part = 0; part < parts; ++part)
       result.add(Merged::read(record_of(part), [](const float4* at) { return __ldcg(at); }));
@@ -141,8 +144,8 @@ KERNEL(attention, AttentionArguments, 32 * WARPS) {
 
   const float inverse = 1 / result.total;
 #pragma unroll
-  for (int strip = 0; strip < STRIPS; ++strip) {
-    const int dimension = strip * STRIP + threadIdx.x % 8 * 4;
+  for (int strip = 0; strip < OWN_STRIPS; ++strip) {
+    const int dimension = (blockIdx.y % SECTIONS * OWN_STRIPS + strip) * STRIP + threadIdx.x % 8 * 4;
     const float sums[4] = {result.sums[strip].x, result.sums[strip].y, result.sums[strip].z, result.sums[strip].w};
 #pragma unroll
     for (int i = 0; i < 4; ++i)

@@ -4,6 +4,8 @@
 #include "cache.cuh"
 
 constexpr int TILE = 16;
+// The sums of a head above 128 do not fit in registers, so two blocks compute its scores and each takes half of them.
+constexpr int SECTIONS = STRIPS > 4 ? 2 : 1, OWN_STRIPS = STRIPS / SECTIONS;
 #define NEVER __uint_as_float(0xff800000)  // minus infinity
 
 // A lane's two queries are the tile's rows lane / 4 and lane / 4 + 8.
@@ -28,25 +30,25 @@ struct KeySource {
 
 struct RunningSoftmax {
   float peak[2] = {NEVER, NEVER}, total[2] = {};
-  float sums[STRIPS][4][4] = {};  // [strip][n][2 side + e] is dimension 4 (2 (lane % 4) + e) + n of the strip
+  float sums[OWN_STRIPS][4][4] = {};  // [strip][n][2 side + e] is dimension 4 (2 (lane % 4) + e) + n of the strip
 
   // Only the queries in `members`, a bit for each, change. Column 8 h + 2 c + e of the scores is key 8 h + 4 e + c,
   // so that the lanes of a warp read neighbouring values.
-  DEVICE void add_tile(const Query (&queries)[2], unsigned members, const KeySource& source, int head, float scale) {
-    const int r = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
-    const uint4 *keys[2], *values[4];
+  DEVICE void add_tile(const Query (&queries)[2], unsigned members, const KeySource& source, float scale) {
+    const int head = blockIdx.y / SECTIONS, r = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
+    const uint4* keys[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) keys[h] = source.at(head, 8 * h + r % 2 * 4 + r / 2);
+    uint2 values[OWN_STRIPS][4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = source.at(source.heads.key_heads + head, 4 * i + c);
-    auto value_at = [&](int strip, int i) {
-      return values[i] ? reinterpret_cast<const uint2*>(values[i] + strip * STRIP_STRIDE)[r] : uint2{};
-    };
-    // Values are fetched together with the keys where there are registers for them.
-    constexpr bool EARLY = STRIPS <= 4;
-    uint2 early[STRIPS][4];
+    for (int i = 0; i < 4; ++i) {
+      const uint4* from = source.at(source.heads.key_heads + head, 4 * i + c);
 #pragma unroll
-    for (int i = 0; i < (EARLY ? STRIPS * 4 : 0); ++i) early[i / 4][i % 4] = value_at(i / 4, i % 4);
+      for (int strip = 0; strip < OWN_STRIPS; ++strip) {
+        const int offset = (blockIdx.y % SECTIONS * OWN_STRIPS + strip) * STRIP_STRIDE;
+        values[strip][i] = from ? reinterpret_cast<const uint2*>(from + offset)[r] : uint2{};
+      }
+    }
 
     float scores[2][4] = {};
 #pragma unroll
@@ -85,10 +87,8 @@ struct RunningSoftmax {
     }
 
 #pragma unroll
-    for (int strip = 0; strip < STRIPS; ++strip) {
-      uint2 v[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) v[i] = EARLY ? early[strip][i] : value_at(strip, i);
+    for (int strip = 0; strip < OWN_STRIPS; ++strip) {
+      const uint2(&v)[4] = values[strip];
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
         auto column = [&](uint2 a, uint2 b) { return __byte_perm(n < 2 ? a.x : a.y, n < 2 ? b.x : b.y, n % 2 ? 0x7632 : 0x5410); };

@@ -17,10 +17,8 @@ struct Heads {
   const Step* step;
   Half2* queries;  // [row][head][whole strips]
   const float *query_angles, *key_angles;  // [row][cosines, sines], or null
-  int query_heads, key_heads, size;
+  int query_heads, key_heads, size, strips;
   int first_strip, all_strips;  // the layer's values follow its keys
-
-  DEVICE int strips() const { return (size + STRIP - 1) / STRIP; }
 
   // For queries and keys a pair is the dimensions that rotate together. They are stored side by side, which changes
   // no dot product. For values it is two neighbours.
@@ -28,9 +26,9 @@ struct Heads {
     const float* angles = head < query_heads ? query_angles : head < query_heads + key_heads ? key_angles : nullptr;
     if (angles) x = rotate(x, angles[row * size + pair], angles[row * size + size / 2 + pair]);
     if (head < query_heads) {
-      queries[(row * query_heads + head) * strips() * (STRIP / 2) + pair] = narrow(x.x, x.y);
+      queries[(row * query_heads + head) * strips * (STRIP / 2) + pair] = narrow(x.x, x.y);
     } else {
-      const int strip = first_strip + (head - query_heads) * strips() + pair / (STRIP / 2);
+      const int strip = first_strip + (head - query_heads) * strips + pair / (STRIP / 2);
       uint4* to = cache_at(step->row(row).cache, all_strips, strip, step->row(row).slot);
       reinterpret_cast<Half2*>(to)[pair % (STRIP / 2)] = narrow(x.x, x.y);
     }

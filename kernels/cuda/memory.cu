@@ -1,4 +1,5 @@
 // Kernels that only move memory. They run outside the step's graph.
+#include "block.cuh"
 #include "cache.cuh"
 #include "matrix.cuh"
 
@@ -50,6 +51,7 @@ struct ReadArguments {
 
 // Measures bandwidth.
 KERNEL(read_memory, ReadArguments, 256) {
+  follow_previous_kernel();
   __shared__ volatile unsigned sink;
   const size_t stride = size_t(gridDim.x) * blockDim.x;
   unsigned mixed = 0;

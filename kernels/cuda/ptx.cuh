@@ -2,7 +2,7 @@
 #pragma once
 
 #define KERNEL(name, Arguments, most_threads) \
-  extern "C" __global__ void __launch_bounds__(most_threads) name(const __grid_constant__ Arguments args)
+  extern "C" __global__ void __launch_bounds__(most_threads, 1) name(const __grid_constant__ Arguments args)
 #define DEVICE __device__ __forceinline__
 
 using Half = unsigned short;

@@ -1,18 +1,27 @@
 """What every backend offers, and the bookkeeping that they share."""
 
 from abc import ABC, abstractmethod
+from array import array
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from edgekit.errors import InputError
+from edgekit.errors import BackendError, InputError
+from edgekit.profiles.host import processor_name
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import Graph
 from edgekit.runtimes.bundle.weights import Array
 
+if TYPE_CHECKING:
+    from edgekit.runtimes.decoding.sampling import Sampling
+
 CANDIDATES = 8
+
+
+class NoDeviceError(BackendError):
+    """The machine lacks a backend's kind of hardware, which `auto` does not remark on."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,8 @@ class BackendOptions:
     threads: int
     spill_folder: Path | None = None
     """Where to keep repacked weights in a file, in place of memory of their own."""
+    memory_limit: int | None = None
+    gpu: int | None = None
 
 
 class Snapshot(NamedTuple):
@@ -57,22 +68,20 @@ class Sequence(ABC):
         self.provisional, self.parents = [], []
 
     def save(self) -> Snapshot:
-        return Snapshot(list(self.tokens), [part.copy() for part in self._memory_of(len(self.tokens))])
+        return Snapshot(list(self.tokens), self._read(len(self.tokens)))
 
     def load(self, snapshot: Snapshot) -> None:
         """Becomes a copy of the sequence that was saved, which ran the same graph on the same backend."""
         self._check_room(len(snapshot.tokens))
         self.truncate(0)
-        for part, saved in zip(self._memory_of(len(snapshot.tokens)), snapshot.cache, strict=True):
-            part[:] = saved
+        self._write(len(snapshot.tokens), snapshot.cache)
         self.tokens = list(snapshot.tokens)
 
     def fill(self, length: int) -> None:
         """Holds `length` blank tokens, to time a step at that context without a prefill."""
         self._check_room(length)
         self.truncate(0)
-        for part in self._memory_of(length):
-            part[:] = 0
+        self._write(length, None)
         self.tokens = [0] * length
 
     def append(self, segment: "Segment") -> None:
@@ -105,8 +114,35 @@ class Sequence(ABC):
         """Moves these provisional rows to the slots after the kept ones."""
 
     @abstractmethod
+    def _read(self, length: int) -> list[Array]:
+        """A copy of the memory that holds the first `length` slots."""
+
+    @abstractmethod
+    def _write(self, length: int, saved: list[Array] | None) -> None:
+        """Sets that memory to what `_read` gave, or to zeros."""
+
+
+class HostSequence(Sequence):
+    def _read(self, length: int) -> list[Array]:
+        return [part.copy() for part in self._memory_of(length)]
+
+    def _write(self, length: int, saved: list[Array] | None) -> None:
+        for index, part in enumerate(self._memory_of(length)):
+            part[:] = 0 if saved is None else saved[index]
+
+    @abstractmethod
     def _memory_of(self, length: int) -> list[Array]:
         """Writable views of the memory that holds the first `length` slots."""
+
+
+class Draw(NamedTuple):
+    """All that a backend needs to choose the token after each selected row. One that cannot do so ignores it."""
+
+    settings: "Sampling"
+    known: int
+    """The text's length. Rows from this position on are drafts, which penalties count for their descendants."""
+    seen: "array[int] | None"
+    """With penalties: each token of the text, followed by how often it was generated."""
 
 
 class Segment(NamedTuple):
@@ -118,10 +154,15 @@ class Segment(NamedTuple):
     """Indices among the sequence's provisional rows, these included; -1 follows the kept text."""
     selected: list[int]
     """The rows that need logits, as indices into `tokens`."""
+    draw: Draw | None = None
 
     @classmethod
-    def chain(cls, sequence: Sequence, tokens: list[int], selected: list[int]) -> "Segment":
-        return cls(sequence, tokens, list(range(-1, len(tokens) - 1)), selected)
+    def chain(cls, sequence: Sequence, tokens: list[int], selected: list[int], draw: Draw | None = None) -> "Segment":
+        return cls(sequence, tokens, list(range(-1, len(tokens) - 1)), selected, draw)
+
+
+class LogitBuffer(Protocol):
+    def __getitem__(self, rows: slice, /) -> Array: ...
 
 
 class Scores(NamedTuple):
@@ -131,19 +172,22 @@ class Scores(NamedTuple):
     """Each row's CANDIDATES best tokens, the lowest id first among equals."""
     chances: list[list[float]]
     """Their probabilities, which are NaN if the row's logits are not finite."""
-    buffer: Array
+    buffer: LogitBuffer
     first_row: int = 0
+    chosen: list[int] | None = None
+    """Each row's token, if the backend has made the segment's draw."""
 
     @property
     def logits(self) -> Array:
-        """[rows, vocabulary], valid until the next run. Greedy decoding never asks for them."""
+        """[rows, vocabulary], valid until the next run. On a GPU they are copied when asked for."""
         return self.buffer[self.first_row : self.first_row + len(self.candidates)]
 
 
 class Backend(ABC):
     name: ClassVar[str]
     max_rows: ClassVar[int] = 64
-    """In one run, over all its segments."""
+    max_selected: ClassVar[int] = 64
+    """Both in one run, over all its segments."""
 
     kernels: str
     """What does the work, for people: an instruction set, or a library's version."""
@@ -153,16 +197,21 @@ class Backend(ABC):
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         self.graphs = bundle.graphs
         self.options = options
+        self.device_name = processor_name()
         self.busy_seconds = 0.0
         """Time spent outside Python so far."""
 
     def run(self, graph: str, segments: list[Segment]) -> list[Scores]:
         """Runs all segments in one pass. Their rows stay provisional until `Sequence.keep`."""
-        rows, sequences = 0, []
+        rows, selected, sequences = 0, 0, []
         for segment in segments:
             rows += len(segment.tokens)
-            if rows > self.max_rows or segment.sequence in sequences:
-                raise ValueError(f"a run takes at most {self.max_rows} rows, and one segment for each sequence")
+            selected += len(segment.selected)
+            if rows > self.max_rows or selected > self.max_selected or segment.sequence in sequences:
+                raise ValueError(
+                    f"a run takes at most {self.max_rows} rows, {self.max_selected} of them selected, "
+                    "and one segment for each sequence"
+                )
             sequences.append(segment.sequence)
             segment.sequence.append(segment)
         return self._run(graph, segments)
@@ -170,24 +219,35 @@ class Backend(ABC):
     def extend(self, graph: str, sequence: Sequence, tokens: list[int]) -> Array:
         """Runs and keeps any number of tokens, and returns a copy of the logits after each."""
         logits = np.empty((len(tokens), sequence.graph.vocabulary), np.float32)
-        for start in range(0, len(tokens), self.max_rows):
-            chunk = tokens[start : start + self.max_rows]
+        for start in range(0, len(tokens), self.max_selected):
+            chunk = tokens[start : start + self.max_selected]
             rows = list(range(len(chunk)))
             (scores,) = self.run(graph, [Segment.chain(sequence, chunk, rows)])
             logits[start : start + len(chunk)] = scores.logits
             sequence.keep(rows)
         return logits
 
+    def new_sequence(self, graph: str, capacity: int | None = None) -> Sequence:
+        """With room for the whole context, unless less is asked for."""
+        return self._new_sequence(graph, min(capacity or self.options.context, self.options.context))
+
+    def tune(self) -> dict[str, str]:
+        """Times the choices that affect speed and never results, and returns the best for `use_tuning`."""
+        return {}
+
+    def use_tuning(self, tuning: dict[str, str]) -> None:  # noqa: B027
+        """Ignores entries that it does not know."""
+
     @abstractmethod
     def _run(self, graph: str, segments: list[Segment]) -> list[Scores]:
         """The segments' rows are already the last provisional rows of their sequences."""
 
     @abstractmethod
-    def new_sequence(self, graph: str) -> Sequence: ...
+    def _new_sequence(self, graph: str, capacity: int) -> Sequence: ...
 
     @abstractmethod
     def measure_bandwidth(self) -> float:
-        """Bytes per second that this backend's threads can read from memory."""
+        """Bytes per second that this backend can read from memory."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import LOGITS, Cache, Call, Graph
+from edgekit.runtimes.bundle.manifest import damaged
 from edgekit.runtimes.bundle.weights import QuantizedMatrix, Weight
 
 
@@ -28,6 +30,13 @@ class Instruction:
     window: int = 0
     keys: Cache | None = None
     values: Cache | None = None
+
+
+def lower_bundle(bundle: Bundle) -> dict[str, list[Instruction]]:
+    try:
+        return {name: lower(graph, bundle.weights) for name, graph in bundle.graphs.items()}
+    except ValueError as error:
+        raise damaged(bundle.folder, str(error)) from error
 
 
 def lower(graph: Graph, weights: dict[str, Weight]) -> list[Instruction]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from edgekit.errors import ResourceError
 from edgekit.profiles.host import available_memory
+from edgekit.runtimes.backends.contract import BackendOptions
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.checks import format_size
@@ -39,20 +40,29 @@ def allocate(size: int, spill_folder: Path | None = None) -> Array:
     return block[start : start + size]
 
 
-def check_fit(bundle: Bundle, context: int, memory_limit: int | None) -> None:
-    limits = {"the memory limit is": memory_limit, "this machine has": available_memory()}
-    per_token = bundle.target.cache_bytes_per_token
-    fixed = bundle.weight_bytes + RUNTIME_BYTES
+def check_host_fit(bundle: Bundle, options: BackendOptions) -> None:
+    weights = 0 if options.spill_folder else bundle.weight_bytes
+    limits = {"this machine has": available_memory()}
+    check_fit(options, weights, bundle.target.cache_bytes_per_token, RUNTIME_BYTES, limits)
+
+
+def check_fit(
+    options: BackendOptions, weights: int, per_token: int, runtime: int, limits: dict[str, int | None]
+) -> None:
+    """All in bytes. `limits` are named by the words that go before the amount."""
+    context, fixed = options.context, weights + runtime
     exceeded = [
-        (size, name) for name, size in limits.items() if size is not None and size < fixed + context * per_token
+        (size, name)
+        for name, size in {"the memory limit is": options.memory_limit, **limits}.items()
+        if size is not None and size < fixed + context * per_token
     ]
     if not exceeded:
         return
     limit, name = min(exceeded)
     fitting = (limit - fixed) // per_token // 64 * 64
     raise ResourceError(
-        f"The model needs {format_size(fixed + context * per_token)} (weights {format_size(bundle.weight_bytes)}, "
-        f"cache for {context} tokens {format_size(context * per_token)}, runtime {format_size(RUNTIME_BYTES)}), "
+        f"The model needs {format_size(fixed + context * per_token)} (weights {format_size(weights)}, "
+        f"cache for {context} tokens {format_size(context * per_token)}, runtime {format_size(runtime)}), "
         f"but {name} {format_size(limit)}. "
         + (f"A context of {fitting} fits." if fitting > 0 else "Use a smaller model or a lower precision.")
     )

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from edgekit.errors import BackendError
-from edgekit.runtimes.backends.contract import CANDIDATES, Backend, BackendOptions, Scores, Segment, Sequence
-from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate
+from edgekit.runtimes.backends.contract import CANDIDATES, Backend, BackendOptions, HostSequence, Scores, Segment, Sequence
+from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate, check_host_fit
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import LOGITS, Graph, graph_inputs
 from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX
 from edgekit.runtimes.bundle.weights import Array
 
 
-class OrtSequence(Sequence):
+class OrtSequence(HostSequence):
     def __init__(self, graph: Graph, capacity: int) -> None:
         super().__init__(graph, capacity)
         self.caches = [
@@ -38,6 +38,7 @@ class OrtCpuBackend(Backend):
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)
+        check_host_fit(bundle, options)
         runtime = _import_runtime()
         self.kernels = self.build = f"onnxruntime {runtime.__version__}"
         settings = runtime.SessionOptions()
@@ -54,8 +55,8 @@ class OrtCpuBackend(Backend):
         except Exception as error:  # its errors share no narrower base
             raise BackendError(f"ONNX Runtime cannot load this bundle: {error}") from error
 
-    def new_sequence(self, graph: str) -> Sequence:
-        return OrtSequence(self.graphs[graph], self.options.context)
+    def _new_sequence(self, graph: str, capacity: int) -> Sequence:
+        return OrtSequence(self.graphs[graph], capacity)
 
     def measure_bandwidth(self) -> float:
         block = allocate(BANDWIDTH_TEST_BYTES).view(np.int32)

@@ -31,7 +31,7 @@ class Engine:
         start, busy_before = perf_counter(), backend.busy_seconds
         segments, trees = [], []
         for request in requests:
-            segment, nodes = self._plan(request, backend.max_rows // len(requests))
+            segment, nodes = self._plan(request, len(requests))
             segments.append(segment)
             trees.append(nodes)
         scores = backend.run(TARGET, segments)
@@ -68,17 +68,18 @@ class Engine:
             drafter.begin(sequence, request.tokens)
         return sequence
 
-    def _plan(self, request: Request, rows: int) -> tuple[Segment, list[Node]]:
+    def _plan(self, request: Request, sharers: int) -> tuple[Segment, list[Node]]:
+        rows, tree_rows = self._backend.max_rows // sharers, self._backend.max_selected // sharers
         sequence = request.sequence or self._admit(request)
         tokens, cached = request.tokens, len(sequence.tokens)
         if len(tokens) - cached > rows:
             return Segment.chain(sequence, tokens[cached : cached + rows], []), []
-        root = Node(recent_tokens(tokens))
+        root, draw = Node(recent_tokens(tokens)), request.sampler.draw()
         if not request.stats.generated_tokens:
-            return Segment.chain(sequence, tokens[cached:], [len(tokens) - cached - 1]), [root]
-        costs = self._planner.costs(cached)[:rows][: sequence.capacity - cached]
+            return Segment.chain(sequence, tokens[cached:], [len(tokens) - cached - 1], draw), [root]
+        costs = self._planner.costs(cached)[:tree_rows][: sequence.capacity - cached]
         nodes = build_tree(root, request.drafters, sequence, costs, request.limit - len(tokens) - 1)
-        segment = Segment(sequence, [], [], [])
+        segment = Segment(sequence, [], [], [], draw)
         for node in nodes:
             segment.tokens.append(node.token)
             segment.parents.append(node.parent.row if node.parent else -1)

@@ -46,7 +46,7 @@ class Request:
         """Once set, the request takes no further step."""
         self.pieces: list[str] = []
         self._seed = int(sampling.seed)
-        self._sampler = Sampler(sampling, prompt)
+        self.sampler = Sampler(sampling, prompt)
         self._stop_tokens = stop_tokens
         self._detokenizer = detokenizer
 
@@ -55,7 +55,7 @@ class Request:
         outcome = Round(nodes, scores, [], [])
         node = nodes[0]
         while True:
-            token = self._sampler.choose(scores, node.row)
+            token = self.sampler.choose(scores, node.row)
             outcome.path.append(node)
             outcome.committed.append(token)
             self._commit(token)

@@ -1,18 +1,18 @@
 """Chooses a token from a row of logits. The choice depends on the seed and the text so far, and on nothing else."""
 
 import math
-from collections import Counter
+from array import array
 from dataclasses import dataclass
 
 import numpy as np
 
 from edgekit.errors import NumericalError
-from edgekit.runtimes.backends.contract import Scores
+from edgekit.runtimes.backends.contract import Draw, Scores
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.checks import check_integer, check_number
 from edgekit.runtimes.decoding import noise
 
-_COLDEST = 1e-20  # a lower temperature would overflow, and chooses the same
+COLDEST = 1e-20  # a lower temperature would overflow, and chooses the same
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,17 @@ class Sampler:
         self._position = len(prompt)
         penalties = (settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty)
         self._penalised = penalties != (1, 0, 0)
-        self._counts = Counter(dict.fromkeys(prompt, 0))
-        """Every token seen, and how often it was generated."""
+        self._seen = array("i")
+        """Every token seen, followed by how often it was generated. It is flat so that a GPU can take it as it is."""
+        self._places: dict[int, int] = {}
+        for token in prompt if self._penalised else ():
+            self._count(token, 0)
+
+    def draw(self) -> Draw | None:
+        """None if the best candidate is the choice."""
+        if self._penalised or self._settings.temperature:
+            return Draw(self._settings, self._position, self._seen if self._penalised else None)
+        return None
 
     def choose(self, scores: Scores, row: int) -> int:
         if math.isnan(scores.chances[row][0]):
@@ -54,18 +63,27 @@ class Sampler:
                 f"The model's logits at position {self._position} are not finite. "
                 "Its activations may overflow: try exporting it with `--quant fp32`."
             )
-        if self._penalised:
+        if scores.chosen:
+            token = scores.chosen[row]
+        elif self._penalised:
             logits = self._penalise(scores.logits[row])
             token = self._sample(logits) if self._settings.temperature else int(logits.argmax())
-            self._counts[token] += 1
         else:
             token = self._sample(scores.logits[row]) if self._settings.temperature else scores.candidates[row][0]
+        if self._penalised:
+            self._count(token, 1)
         self._position += 1
         return token
 
+    def _count(self, token: int, times: int) -> None:
+        if token not in self._places:
+            self._places[token] = len(self._seen)
+            self._seen.extend((token, 0))
+        self._seen[self._places[token] + 1] += times
+
     def _penalise(self, logits: Array) -> Array:
         settings = self._settings
-        tokens, counts = np.fromiter(self._counts, np.intp), np.fromiter(self._counts.values(), np.float32)
+        tokens, counts = np.array(self._seen[::2], np.intp), np.array(self._seen[1::2], np.float32)
         seen = logits[tokens]
         seen = np.where(seen > 0, seen / settings.repetition_penalty, seen * settings.repetition_penalty)
         logits = logits.copy()
@@ -84,7 +102,7 @@ class Sampler:
         if settings.top_k or settings.top_p < 1:
             last = self._last_survivor(logits, peak)
             tokens = tokens[np.where(tokens <= last, logits[tokens] >= logits[last], logits[tokens] > logits[last])]
-        scaled = (logits[tokens].astype(np.float64) - peak) / max(settings.temperature, _COLDEST)
+        scaled = (logits[tokens].astype(np.float64) - peak) / max(settings.temperature, COLDEST)
         return int(tokens[np.argmax(scaled + noise.gumbel(bits[tokens]))])
 
     def _last_survivor(self, logits: Array, peak: float) -> int:
@@ -94,7 +112,7 @@ class Sampler:
         if 0 < (top_k := int(settings.top_k)) < len(logits):
             ranked = np.partition(logits, -top_k)[-top_k:]
         if settings.top_p < 1:
-            weights = np.exp((ranked - peak) / max(settings.temperature, _COLDEST))
+            weights = np.exp((ranked - peak) / max(settings.temperature, COLDEST))
             total = float(weights.sum())
             # Together, the tokens below this bound hold less than top-p leaves out, so they need no sorting.
             matters = weights >= min(1, (1 - settings.top_p) * total / len(weights))

@@ -20,11 +20,12 @@ def profile(
     backend: options.Backend = "auto",
     context: options.Context = None,
     threads: options.Threads = None,
+    gpu: options.Gpu = None,
     as_json: options.Json = False,
 ) -> None:
     """Show or measure what a step costs on this device."""
     if model is not None:
-        profiles = [Session(api.find_bundle(model), backend, context, threads, redo_profile=redo).profile]
+        profiles = [Session(api.find_bundle(model), backend, context, threads, gpu=gpu, redo_profile=redo).profile]
     elif redo:
         raise InputError("A profile belongs to a model. Name it: edgekit profile MODEL --redo")
     else:
@@ -50,4 +51,4 @@ def _print_profile(found: Profile) -> None:
 
 
 def _cells(times: list[float], index: int) -> tuple[str, str]:
-    return f"{times[index] * 1e3:.1f} ms", f"{times[index] / times[0]:.2f}"
+    return f"{times[index] * 1e3:.2f} ms", f"{times[index] / times[0]:.2f}"

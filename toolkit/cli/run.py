@@ -39,6 +39,7 @@ def run(
     backend: options.Backend = "auto",
     context: options.Context = None,
     threads: options.Threads = None,
+    gpu: options.Gpu = None,
     memory_limit: options.MemoryLimit = None,
     as_json: options.Json = False,
 ) -> None:
@@ -62,7 +63,8 @@ def run(
         "frequency_penalty": frequency_penalty,
         "draft": draft,
     }
-    with api.load(model, backend=backend, context=context, threads=threads, memory_limit=memory_limit) as loaded:
+    loaded = api.load(model, backend=backend, context=context, threads=threads, memory_limit=memory_limit, gpu=gpu)
+    with loaded:
         if prompt is None:
             _chat(loaded, settings)
         elif as_json:

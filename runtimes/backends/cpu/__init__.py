@@ -4,20 +4,20 @@ import time
 from array import array
 from typing import Any
 
-from edgekit.runtimes.backends.contract import Backend, BackendOptions, Scores, Segment, Sequence
+from edgekit.runtimes.backends.contract import Backend, BackendOptions, HostSequence, Scores, Segment, Sequence
 from edgekit.runtimes.backends.cpu.library import CACHE_BLOCK, MAX_ROWS, Machine
 from edgekit.runtimes.backends.cpu.packing import PackedWeights
 from edgekit.runtimes.backends.cpu.program import Program, check_limits
-from edgekit.runtimes.backends.lowering import lower
-from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate
+from edgekit.runtimes.backends.lowering import lower_bundle
+from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate, check_host_fit
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.manifest import FileRecord, damaged
+from edgekit.runtimes.bundle.manifest import FileRecord
 from edgekit.runtimes.bundle.weights import Array
 
 
-class CpuSequence(Sequence):
-    def __init__(self, backend: "CpuBackend", name: str) -> None:
-        super().__init__(backend.graphs[name], backend.options.context)
+class CpuSequence(HostSequence):
+    def __init__(self, backend: "CpuBackend", name: str, capacity: int) -> None:
+        super().__init__(backend.graphs[name], capacity)
         self._backend = backend
         self._name = name
         self._cache = allocate(self._bytes_for(self.capacity))
@@ -43,10 +43,8 @@ class CpuBackend(Backend):
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)
-        try:
-            lowered = {name: lower(graph, bundle.weights) for name, graph in bundle.graphs.items()}
-        except ValueError as error:
-            raise damaged(bundle.folder, str(error)) from error
+        check_host_fit(bundle, options)
+        lowered = lower_bundle(bundle)
         for instructions in lowered.values():
             check_limits(instructions)
         self.machine = Machine(options.threads, options.context)
@@ -55,8 +53,8 @@ class CpuBackend(Backend):
         self._weights = PackedWeights(bundle, self.machine, options.spill_folder)
         self.programs = {name: Program(steps, self._weights, self.machine) for name, steps in lowered.items()}
 
-    def new_sequence(self, graph: str) -> Sequence:
-        return CpuSequence(self, graph)
+    def _new_sequence(self, graph: str, capacity: int) -> Sequence:
+        return CpuSequence(self, graph, capacity)
 
     def measure_bandwidth(self) -> float:
         block = self._weights.memory
@@ -78,7 +76,7 @@ class CpuBackend(Backend):
 
     def _run(self, graph: str, segments: list[Segment]) -> list[Scores]:
         program, words = self.programs[graph], [len(segments)]
-        for sequence, tokens, _, selected in segments:
+        for sequence, tokens, _, selected, _ in segments:
             assert isinstance(sequence, CpuSequence)
             counts = len(sequence.tokens), len(sequence.parents) - len(tokens), len(tokens), len(selected)
             words += (*divmod(sequence.address, 1 << 31), *counts, *tokens, *sequence.parents, *selected)

@@ -1,0 +1,57 @@
+"""Device memory that is counted first and allocated afterwards, so that a model too large is refused whole."""
+
+from dataclasses import dataclass
+
+from edgekit.runtimes.backends.cuda.device import Device
+
+_SMALL = 1 << 20
+_SLAB = 256 << 20
+_ALIGNMENT = 256
+
+
+@dataclass(eq=False)
+class Block:
+    size: int
+    address: int = 0
+
+
+class Arena:
+    def __init__(self) -> None:
+        self.slabs: list[Block] = []
+        """The allocations that hold the large blocks."""
+        self._blocks: list[Block] = []
+
+    @property
+    def size(self) -> int:
+        return sum(block.size for block in self._blocks)
+
+    def reserve(self, size: int) -> Block:
+        """Zeroed memory. An empty block keeps the null address."""
+        block = Block(size)
+        if size:
+            self._blocks.append(block)
+        return block
+
+    def allocate(self, device: Device) -> None:
+        """The driver rounds a large allocation up to 2 MB, so large blocks share. Small ones stay apart, which lets
+        memory checkers see an overrun."""
+        sharing: list[Block] = []
+        for block in self._blocks:
+            if block.size < _SMALL:
+                block.address = device.allocate(block.size)
+                continue
+            if sum(other.size for other in sharing) + block.size > _SLAB:
+                self._allocate_slab(device, sharing)
+            sharing.append(block)
+        self._allocate_slab(device, sharing)
+
+    def _allocate_slab(self, device: Device, blocks: list[Block]) -> None:
+        if not blocks:
+            return
+        sizes = [block.size + -block.size % _ALIGNMENT for block in blocks]
+        address = device.allocate(sum(sizes))
+        self.slabs.append(Block(sum(sizes), address))
+        for block, size in zip(blocks, sizes, strict=True):
+            block.address = address
+            address += size
+        blocks.clear()

@@ -1,0 +1,89 @@
+"""The memory and launches of a graph's attention layers."""
+
+import math
+from typing import NamedTuple
+
+from edgekit.errors import BackendError
+from edgekit.runtimes.backends.cuda.activations import MAX_ROWS
+from edgekit.runtimes.backends.cuda.arena import Arena, Block
+from edgekit.runtimes.backends.cuda.arguments import STRIP, AttentionArguments, Heads, Output
+from edgekit.runtimes.backends.cuda.compiler import Variant
+from edgekit.runtimes.backends.cuda.device import Launch
+from edgekit.runtimes.backends.cuda.kernels import Kernels, blocks_for
+from edgekit.runtimes.backends.cuda.sequence import all_strips, head_strips
+from edgekit.runtimes.backends.lowering import Instruction
+from edgekit.runtimes.bundle.graph import Graph
+
+MAX_HEAD_SIZE = 256
+
+_TILE, _WARPS = 16, 4
+_MOST_PARTS = 16
+_BUSY_BLOCKS = 2
+"""For each SM. With as many, spreading the parts over more blocks gains nothing."""
+
+
+def attention_variant(head_size: int) -> Variant:
+    return Variant.of("attention.cu", STRIPS=head_strips(head_size))
+
+
+class _Layer(NamedTuple):
+    query_heads: int
+    key_heads: int
+    size: int
+
+    @classmethod
+    def of(cls, attention: Instruction) -> "_Layer":
+        assert attention.keys
+        if attention.piece % 8 or attention.piece > MAX_HEAD_SIZE:
+            raise BackendError(
+                f"The cuda backend takes head sizes that are multiples of 8, up to {MAX_HEAD_SIZE}, "
+                f"and this model has {attention.piece}."
+            )
+        return cls(attention.output.width // attention.piece, attention.keys.heads, attention.piece)
+
+    @property
+    def sections(self) -> int:
+        return 2 if head_strips(self.size) > 4 else 1
+
+    @property
+    def record_bytes(self) -> int:
+        return (head_strips(self.size) // self.sections * 8 + 1) * 16
+
+
+class AttentionLayers:
+    def __init__(self, arena: Arena, graph: Graph, layers: list[Instruction], processors: int) -> None:
+        self._processors = processors
+        self._all_strips = all_strips(graph)
+        self._first_strips: dict[Instruction, int] = {}
+        self._queries: dict[_Layer, Block] = {}
+        strips = 0
+        for attention in layers:
+            layer, self._first_strips[attention] = _Layer.of(attention), strips
+            strips += 2 * layer.key_heads * head_strips(layer.size)
+            if layer not in self._queries:  # one for each shape, so that the padding stays zero
+                self._queries[layer] = arena.reserve(MAX_ROWS * layer.query_heads * head_strips(layer.size) * STRIP * 2)
+        spread_blocks = _BUSY_BLOCKS * processors
+        records = max((self._parts(layer) * _TILE * layer.record_bytes for layer in self._queries), default=0)
+        self._records = arena.reserve(spread_blocks * records)
+        self._arrivals = arena.reserve(spread_blocks * 4)
+
+    def heads(self, attention: Instruction, step: int, query_angles: int = 0, key_angles: int = 0) -> Heads:
+        layer = _Layer.of(attention)
+        strips = head_strips(layer.size), self._first_strips[attention], self._all_strips
+        return Heads(step, self._queries[layer].address, query_angles, key_angles, *layer, *strips)
+
+    def launch(self, kernels: Kernels, attention: Instruction, step: int, output: Output, rows: int) -> Launch:
+        layer = _Layer.of(attention)
+        tiles = blocks_for(rows * layer.query_heads // layer.key_heads, _TILE)
+        sections, parts = layer.key_heads * layer.sections, self._parts(layer)
+        grid = tiles, sections, parts if tiles * sections <= _BUSY_BLOCKS * self._processors else 1
+        memory = self._records.address, self._arrivals.address
+        scale = attention.factor * math.log2(math.e)
+        arguments = AttentionArguments(self.heads(attention, step), output, *memory, attention.window, parts, scale)
+        own_merge = ((layer.record_bytes - 16) // 8 + 16) * 32 * _WARPS
+        shared_bytes = _WARPS * _TILE * layer.record_bytes + own_merge
+        return Launch(kernels.get(attention_variant(layer.size)), grid, 32 * _WARPS, arguments, shared_bytes)
+
+    def _parts(self, layer: _Layer) -> int:
+        """Enough to give every SM a block for one token. It sets the order of summing, and so ignores the rows."""
+        return max(1, min(_MOST_PARTS, self._processors // (layer.key_heads * layer.sections)))

@@ -1,0 +1,90 @@
+"""Compiles the kernels with NVRTC, and keeps the cubins in the cache folder."""
+
+import contextlib
+import ctypes
+import hashlib
+import importlib
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from edgekit.errors import BackendError
+from edgekit.profiles.cache import cache_folder, fingerprint, save_record
+
+SOURCES = Path(__file__).parents[3] / "kernels" / "cuda"
+
+_JETPACK_LIBRARIES = Path("/usr/local/cuda/lib64")
+# Implicit fused multiply-adds would let a row's bits depend on which variant of a kernel ran.
+_OPTIONS = ("--std=c++17", "--fmad=false")
+_DIGEST_BYTES = 32
+
+log = logging.getLogger("edgekit")
+
+
+class Variant(NamedTuple):
+    file: str
+    defines: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def of(cls, file: str, **defines: int) -> "Variant":
+        return cls(file, tuple(defines.items()))
+
+
+def prefer_jetpack_nvrtc(major: int) -> None:
+    """cuda-bindings takes a library that is already loaded. The wheel's is built for servers."""
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(str(_JETPACK_LIBRARIES / f"libnvrtc.so.{major}"), ctypes.RTLD_GLOBAL)
+
+
+class Compiler:
+    def __init__(self, architecture: str, remedy: str) -> None:
+        self._architecture = architecture
+        try:
+            self._api: Any = importlib.import_module("cuda.bindings.nvrtc")
+            self.version: tuple[int, ...] = tuple(self._call("nvrtcVersion"))
+        except (ImportError, RuntimeError, OSError) as error:
+            raise BackendError(f"The cuda backend cannot load NVRTC: {remedy}.") from error
+        self.name = "NVRTC {}.{}".format(*self.version)
+        if int(architecture.removeprefix("sm_")) not in self._call("nvrtcGetSupportedArchs")[0]:
+            raise BackendError(f"{self.name} is too old for this GPU, which is {architecture}: {remedy}.")
+        self._sources = {path.name: path.read_bytes() for path in sorted(SOURCES.glob("*.cu*"))}
+        self.build = fingerprint(self._sources, _OPTIONS, self.version, architecture)
+
+    def cubin(self, variant: Variant) -> bytes:
+        """The driver trusts a cubin, so a saved one is used only if it matches the hash stored before it."""
+        path = cache_folder() / "kernels" / f"{fingerprint(self.build, *variant)}.cubin"
+        with contextlib.suppress(OSError):
+            saved = path.read_bytes()
+            if hashlib.sha256(saved[_DIGEST_BYTES:]).digest() == saved[:_DIGEST_BYTES]:
+                return saved[_DIGEST_BYTES:]
+            log.warning("The cached kernel %s is damaged, and is compiled again.", path)
+        cubin, _ = self.compile(variant)
+        save_record(path, hashlib.sha256(cubin).digest() + cubin)
+        return cubin
+
+    def compile(self, variant: Variant, *more_options: str) -> tuple[bytes, str]:
+        """The cubin and the compiler's messages."""
+        options = [f"--gpu-architecture={self._architecture}", *_OPTIONS, *more_options]
+        options += [f"-D{name}={value}" for name, value in variant.defines]
+        headers = {name.encode(): text for name, text in self._sources.items() if name.endswith(".cuh")}
+        source = self._sources[variant.file], variant.file.encode()
+        (program,) = self._call("nvrtcCreateProgram", *source, len(headers), list(headers.values()), list(headers))
+        try:
+            (failed,) = self._api.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+            messages = self._fetch("nvrtcGetProgramLog", program).rstrip(b"\0").decode(errors="replace")
+            if failed:
+                raise BackendError(f"{self.name} cannot compile {variant.file} ({failed.name}). {messages}")
+            return self._fetch("nvrtcGetCUBIN", program), messages
+        finally:
+            self._api.nvrtcDestroyProgram(program)
+
+    def _fetch(self, function: str, program: Any) -> bytes:
+        content = bytearray(self._call(f"{function}Size", program)[0])
+        self._call(function, program, content)
+        return bytes(content)
+
+    def _call(self, function: str, *arguments: Any) -> list[Any]:
+        status, *results = getattr(self._api, function)(*arguments)
+        if status:
+            raise BackendError(f"NVRTC failed in {function} with {status.name}.")
+        return results

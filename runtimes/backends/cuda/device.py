@@ -1,0 +1,177 @@
+"""A context and a stream on one GPU, and everything that has been made in them."""
+
+import ctypes
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edgekit.errors import BackendError
+from edgekit.runtimes.backends.cuda.driver import Driver
+from edgekit.runtimes.backends.cuda.gpu import Gpu
+from edgekit.runtimes.bundle.weights import Array
+
+MAX_SHARED_BYTES = 99 << 10
+"""For a block, on every supported GPU."""
+
+_Owned = dict[tuple[str, int], Any]
+
+
+class Launch(NamedTuple):
+    function: Any
+    grid: tuple[int, int, int]
+    threads: int
+    arguments: ctypes.Structure
+    shared_bytes: int = 0
+
+
+class Device:
+    """Use it in a `with` block, which makes its context the calling thread's."""
+
+    def __init__(self, driver: Driver, gpu: Gpu) -> None:
+        self.driver, self.gpu = driver, gpu
+        self.abandoned: list[int] = []
+        """Memory to free when the device is next entered: a finalizer may run in any thread and at any time."""
+        self._api = driver.api
+        self._context = driver.call("cuDevicePrimaryCtxRetain", gpu.handle)
+        self._owned: _Owned = {}
+        self._release = weakref.finalize(self, _release, self._api, gpu.handle, self._context, self._owned)
+        self._release.atexit = False
+        self._closed_because = "The model has been closed."
+        try:
+            with self:
+                flags = self._api.CUstream_flags.CU_STREAM_NON_BLOCKING
+                self.stream = self._own("cuStreamDestroy", self.call("cuStreamCreate", flags))
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "Device":
+        self.call("cuCtxPushCurrent", self._context)
+        while self.abandoned:
+            self.free(self.abandoned.pop())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._release.alive:
+            self._api.cuCtxPopCurrent()
+
+    def close(self) -> None:
+        self._release()
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        if not self._release.alive:
+            raise BackendError(self._closed_because)
+        try:
+            return self.driver.call(function, *arguments)
+        except BackendError as error:
+            # A failed context stays failed until all have let go of it, which must not wait for the caller.
+            self.close()
+            self._closed_because = (
+                f"{error} That can follow a suspend. Load the model again, or else restart the program."
+            )
+            raise BackendError(self._closed_because) from error
+
+    def free_bytes(self) -> int:
+        return int(self.call("cuMemGetInfo")[0])
+
+    def allocate(self, size: int) -> int:
+        """The address of zeroed memory."""
+        address = int(self._own("cuMemFree", self.call("cuMemAlloc", size)))
+        self.clear(address, size)
+        return address
+
+    def free(self, address: int) -> None:
+        self.wait()
+        self._give_up("cuMemFree", address)
+
+    def allocate_pinned(self, size: int) -> tuple[Array, int]:
+        """Host memory that kernels can reach, and its address for them. It is invalid once the device is closed."""
+        host = self._own("cuMemFreeHost", self.call("cuMemHostAlloc", size, self._api.CU_MEMHOSTALLOC_DEVICEMAP))
+        memory = np.frombuffer((ctypes.c_char * size).from_address(host), np.uint8)
+        return memory, int(self.call("cuMemHostGetDevicePointer", host, 0))
+
+    def clear(self, address: int, size: int) -> None:
+        self.call("cuMemsetD8Async", address, 0, size, self.stream)
+
+    def upload(self, address: int, values: Array) -> None:
+        values = np.ascontiguousarray(values)
+        self.start_upload(address, values.ctypes.data, values.nbytes)
+        self.wait()
+
+    def start_upload(self, address: int, host_address: int, size: int) -> None:
+        """The source must stay as it is until the next `wait`."""
+        self.call("cuMemcpyHtoDAsync", address, host_address, size, self.stream)
+
+    def download(self, address: int, into: Array) -> Array:
+        if into.nbytes:
+            self.call("cuMemcpyDtoHAsync", into.ctypes.data, address, into.nbytes, self.stream)
+            self.wait()
+        return into
+
+    def wait(self) -> None:
+        self.call("cuStreamSynchronize", self.stream)
+
+    def load_module(self, cubin: bytes) -> Any:
+        return self._own("cuModuleUnload", self.call("cuModuleLoadData", cubin))
+
+    def function(self, module: Any, name: str) -> Any:
+        function, attributes = self.call("cuModuleGetFunction", module, name.encode()), self._api.CUfunction_attribute
+        fixed = self.call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.call("cuFuncSetAttribute", function, limit, MAX_SHARED_BYTES - fixed)
+        return function
+
+    def launch(self, launch: Launch, overlapping: bool = False) -> None:
+        api, pointers = self._api, ctypes.c_void_p(ctypes.addressof(launch.arguments))
+        if not overlapping:
+            shape = (*launch.grid, launch.threads, 1, 1, launch.shared_bytes)
+            self.call("cuLaunchKernel", launch.function, *shape, self.stream, ctypes.addressof(pointers), 0)
+            return
+        attribute = api.CUlaunchAttribute()
+        attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config = api.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.sharedMemBytes, config.hStream = launch.shared_bytes, self.stream
+        config.attrs, config.numAttrs = [attribute], 1
+        self.call("cuLaunchKernelEx", config, launch.function, ctypes.addressof(pointers), 0)
+
+    def capture(self, launches: Iterable[Launch]) -> Any:
+        """A graph for `start`. Its first kernel waits for all earlier work."""
+        launches = list(launches)
+        self.call("cuStreamBeginCapture", self.stream, self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            for index, launch in enumerate(launches):
+                self.launch(launch, overlapping=index > 0 and self.gpu.overlaps_kernels)
+        finally:  # also after Ctrl-C, or the stream would go on capturing
+            graph = self._own("cuGraphDestroy", self.call("cuStreamEndCapture", self.stream))
+        executable = self._own("cuGraphExecDestroy", self.call("cuGraphInstantiate", graph, 0))
+        self._give_up("cuGraphDestroy", graph)
+        return executable
+
+    def start(self, graph: Any) -> None:
+        self.call("cuGraphLaunch", graph, self.stream)
+
+    def discard(self, graph: Any) -> None:
+        self._give_up("cuGraphExecDestroy", graph)
+
+    def _own(self, destructor: str, handle: Any) -> Any:
+        self._owned[destructor, int(handle)] = handle
+        return handle
+
+    def _give_up(self, destructor: str, handle: Any) -> None:
+        self.call(destructor, self._owned.pop((destructor, int(handle))))
+
+
+def _release(api: Any, gpu: Any, context: Any, owned: _Owned) -> None:
+    """Ignores failures: on a lost device every call fails, and letting go of the context frees all."""
+    (failed,) = api.cuCtxPushCurrent(context)
+    api.cuCtxSynchronize()
+    for (destructor, _), handle in reversed(owned.items()):
+        getattr(api, destructor)(handle)
+    if not failed:
+        api.cuCtxPopCurrent()
+    api.cuDevicePrimaryCtxRelease(gpu)

@@ -1,0 +1,80 @@
+"""NVIDIA's driver, reached through cuda-bindings: opening it, and turning its results into errors."""
+
+import ctypes
+import importlib
+from typing import Any
+
+from edgekit.errors import BackendError, ResourceError
+from edgekit.runtimes.backends.contract import NoDeviceError
+
+_LIBRARY = "libcuda.so.1"
+_NO_DEVICE = ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
+_MISMATCHED = ("CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE")
+
+
+class Driver:
+    def __init__(self) -> None:
+        self.version = _driver_version()
+        """The newest CUDA that it runs, as (major, minor)."""
+        self.extra = f"cuda{min(self.version[0], 13)}"
+        if self.version < (12, 0):
+            raise BackendError(
+                f"The NVIDIA driver runs CUDA {self.version[0]}.{self.version[1]}, and the cuda backend needs 12 or "
+                "later: install driver 525 or later, or JetPack 6."
+            )
+        try:
+            self.api: Any = importlib.import_module("cuda.bindings.driver")
+        except ImportError as error:
+            raise BackendError(f"The cuda backend needs cuda-bindings and NVRTC: {self.remedy}.") from error
+        self.check_runs("cuda-bindings", self.api.CUDA_VERSION // 1000)
+        self._start()
+
+    @property
+    def remedy(self) -> str:
+        return f"install edgekit with its `{self.extra}` extra"
+
+    def check_runs(self, library: str, major: int) -> None:
+        if not 12 <= major <= self.version[0]:
+            raise BackendError(
+                f"{library} is for CUDA {major}, but the driver runs CUDA {self.version[0]}.{self.version[1]}: "
+                f"{self.remedy}."
+            )
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        """Returns what the function gives beside its status."""
+        status, *results = getattr(self.api, function)(*arguments)
+        if not status:
+            return results[0] if len(results) == 1 else results
+        if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+            raise ResourceError(f"The GPU ran out of memory in {function}. Close other programs, or lower the context.")
+        raise BackendError(f"The GPU failed in {function} with {status.name}.")
+
+    def _start(self) -> None:
+        (status,) = self.api.cuInit(0)
+        if status.name in _NO_DEVICE:
+            raise NoDeviceError("The NVIDIA driver finds no GPU. Is CUDA_VISIBLE_DEVICES hiding it?")
+        if status.name in _MISMATCHED:
+            raise BackendError(
+                f"The NVIDIA driver's library does not match its kernel module ({status.name}). "
+                "After a driver update, restart the machine."
+            )
+        if status:
+            raise BackendError(
+                f"The NVIDIA driver cannot start ({status.name}). "
+                "After a suspend, `sudo modprobe -r nvidia_uvm && sudo modprobe nvidia_uvm` often mends it."
+            )
+
+
+def _driver_version() -> tuple[int, int]:
+    """Needs no cuda-bindings, so that a machine without a GPU is never told to install them."""
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL(_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        failed = True
+    if failed or not version.value:
+        raise NoDeviceError(
+            f"The cuda backend needs NVIDIA's driver, and {_LIBRARY} cannot be loaded. Install the driver; "
+            "in a container, pass the GPU in with `--gpus all` or `--runtime nvidia`."
+        )
+    return version.value // 1000, version.value % 1000 // 10

@@ -1,0 +1,149 @@
+"""Groups instructions into the work of single kernels. Whatever fits no pattern runs by itself."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+from edgekit.runtimes.backends.cuda.arguments import Epilogue
+from edgekit.runtimes.backends.cuda.packing import Format, Projection
+from edgekit.runtimes.backends.lowering import Instruction, Value
+from edgekit.runtimes.bundle.weights import Weight
+
+
+class HeadInput(NamedTuple):
+    """Where queries, keys or values come from, and what is done to each head on the way."""
+
+    source: Value
+    offset: int = 0
+    norm: Instruction | None = None
+    angles: Value | None = None
+
+
+@dataclass(frozen=True)
+class PlaceHeads:
+    attention: Instruction
+    inputs: tuple[HeadInput, ...]
+
+    @property
+    def angles(self) -> list[Value]:
+        return [head.angles for head in self.inputs if head.angles]
+
+
+@dataclass(frozen=True)
+class Matmul:
+    input: Value
+    projections: tuple[Projection, ...]
+    output: Value
+    epilogue: Epilogue = Epilogue.STORE
+    addend: Value | None = None
+    heads: PlaceHeads | None = None
+
+
+Operation: TypeAlias = Instruction | Matmul | PlaceHeads
+
+
+class _Linear(NamedTuple):
+    input: Value
+    projection: Projection
+    instructions: list[Instruction]
+
+
+def fuse(instructions: list[Instruction], weights: dict[str, Weight]) -> list[Operation]:
+    """Goes backwards, so that each pattern is found from its last instruction and takes in as much as it can."""
+    fusion = _Fusion(instructions, weights)
+    operations: list[Operation] = []
+    for instruction in reversed(instructions):
+        if instruction.output not in fusion.taken:
+            operations += reversed(fusion.ending_in(instruction))
+    return operations[::-1]
+
+
+def floats_read_by(operation: Operation) -> list[Value]:
+    """A matmul also reads its input, as an operand."""
+    if isinstance(operation, Matmul):
+        return operation.heads.angles if operation.heads else [operation.addend] if operation.addend else []
+    if isinstance(operation, PlaceHeads):
+        return [head.source for head in operation.inputs] + operation.angles
+    return [] if operation.kind == "attention" else list(operation.inputs)
+
+
+class _Fusion:
+    def __init__(self, instructions: list[Instruction], weights: dict[str, Weight]) -> None:
+        self.taken: set[Value] = set()
+        self._weights = weights
+        self._makers = {instruction.output: instruction for instruction in instructions}
+        self._uses = Counter(value for instruction in instructions for value in instruction.inputs)
+        self._writes = {
+            write.keys or write.values: write for write in instructions if write.kind in ("write_keys", "write_values")
+        }
+
+    def ending_in(self, last: Instruction) -> list[Operation]:
+        if last.kind == "attention":
+            return [*self._heads(last), last]
+        return [self._stored(last) or self._gated(last) or self._added(last) or last]
+
+    def _private_maker(self, value: Value, kind: str) -> Instruction | None:
+        """The instruction behind a value, if it is of this kind and nothing else needs the value."""
+        maker = self._makers[value]
+        return maker if maker.kind == kind and self._uses[value] == 1 else None
+
+    def _linear(self, last: Instruction | None) -> _Linear | None:
+        if last and last.weight and last.kind == "linear":
+            return _Linear(last.inputs[0], Projection(last.weight), [last])
+        if last and last.weight and last.kind == "add":
+            linear = self._private_maker(last.inputs[0], "linear")
+            if linear and linear.weight:
+                return _Linear(linear.inputs[0], Projection(linear.weight, last.weight), [linear, last])
+        return None
+
+    def _take_linears(self, *values: Value) -> tuple[Value, tuple[Projection, ...]] | None:
+        """Their input and projections, if one matmul can give all these values."""
+        found = [self._linear(self._private_maker(x, "linear") or self._private_maker(x, "add")) for x in values]
+        linears = [linear for linear in found if linear]
+        kinds = {(linear.input, Format.of(self._weights[linear.projection.weight])) for linear in linears}
+        if len(linears) < len(values) or len(kinds) > 1:
+            return None
+        self.taken.update(instruction.output for linear in linears for instruction in linear.instructions)
+        return linears[0].input, tuple(linear.projection for linear in linears)
+
+    def _stored(self, last: Instruction) -> Matmul | None:
+        if not (linear := self._linear(last)):
+            return None
+        self.taken.update(instruction.output for instruction in linear.instructions)
+        return Matmul(linear.input, (linear.projection,), last.output)
+
+    def _gated(self, last: Instruction) -> Matmul | None:
+        if last.kind != "multiply" or last.weight or not (silu := self._private_maker(last.inputs[0], "silu")):
+            return None
+        if not (linears := self._take_linears(silu.inputs[0], last.inputs[1])):
+            return None
+        self.taken.add(silu.output)
+        return Matmul(*linears, last.output, Epilogue.GATE)
+
+    def _added(self, last: Instruction) -> Matmul | None:
+        for addend, product in (last.inputs, last.inputs[::-1]) if last.kind == "add" and not last.weight else ():
+            if linears := self._take_linears(product):
+                return Matmul(*linears, last.output, addend=addend)
+        return None
+
+    def _heads(self, attention: Instruction) -> list[Operation]:
+        writes = self._writes[attention.keys], self._writes[attention.values]
+        self.taken.update(write.output for write in writes)
+        queries, keys = (self._head_input(user.inputs[0], attention.piece) for user in (attention, writes[0]))
+        place = PlaceHeads(attention, (queries, keys, HeadInput(writes[1].inputs[0])))
+        if not (linears := self._take_linears(*(head.source for head in place.inputs))):
+            return [place]
+        widths = [head.source.width for head in place.inputs]
+        stacked = Value(f"{attention.output.name}/heads", sum(widths))
+        if not queries.norm and not keys.norm:
+            return [Matmul(*linears, stacked, Epilogue.PLACE_HEADS, heads=place)]
+        inputs = tuple(head._replace(source=stacked, offset=sum(widths[:i])) for i, head in enumerate(place.inputs))
+        return [Matmul(*linears, stacked), replace(place, inputs=inputs)]
+
+    def _head_input(self, value: Value, size: int) -> HeadInput:
+        found: dict[str, Instruction] = {}
+        for kind in ("rotary", "norm"):
+            if (maker := self._private_maker(value, kind)) and maker.piece == size:
+                self.taken.add(value)
+                found[kind], value = maker, maker.inputs[0]
+        return HeadInput(value, 0, found.get("norm"), found["rotary"].inputs[1] if "rotary" in found else None)

@@ -1,0 +1,151 @@
+"""One graph as kernel launches, for any bucket of rows."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from edgekit.runtimes.backends.cuda.activations import Activations
+from edgekit.runtimes.backends.cuda.arena import Arena, Block
+from edgekit.runtimes.backends.cuda.arguments import (
+    OPERATIONS,
+    EmbedArguments,
+    Epilogue,
+    Heads,
+    HeadSource,
+    MatmulArguments,
+    PlaceArguments,
+    RowArguments,
+)
+from edgekit.runtimes.backends.cuda.attention import AttentionLayers
+from edgekit.runtimes.backends.cuda.choosing import Chooser
+from edgekit.runtimes.backends.cuda.device import Launch
+from edgekit.runtimes.backends.cuda.fusion import Matmul, Operation, PlaceHeads
+from edgekit.runtimes.backends.cuda.kernels import ROWS, Kernels, blocks_for, threads_for
+from edgekit.runtimes.backends.cuda.packing import PackedMatrix, PackedWeights, Projection, Shape
+from edgekit.runtimes.backends.cuda.step import Step
+from edgekit.runtimes.backends.cuda.tilings import splits_for
+from edgekit.runtimes.backends.cuda.tuning import Tuning
+from edgekit.runtimes.backends.lowering import Instruction, Value
+from edgekit.runtimes.bundle.graph import LOGITS, Graph
+
+
+class Program:
+    """Making it reserves memory. Its methods need that memory to have been allocated."""
+
+    def __init__(
+        self, graph: Graph, operations: list[Operation], weights: PackedWeights, arena: Arena, step: Step, kernels: Kernels
+    ) -> None:
+        self._operations, self._weights, self._step, self._kernels = operations, weights, step, kernels
+        self._processors = kernels.device.gpu.processors
+        self._result = Value(LOGITS, graph.vocabulary, selected=True)
+        self._activations = Activations(arena, operations, self._result)
+        layers = [layer for layer in operations if isinstance(layer, Instruction) and layer.kind == "attention"]
+        self._attention = AttentionLayers(arena, graph, layers, self._processors)
+        self._chooser = Chooser(arena, graph.vocabulary)
+        for operation in operations:
+            self._reserve_weights(operation)
+
+    @property
+    def logits(self) -> int:
+        return self._activations.floats(self._result)
+
+    def launches(self, rows: int, selected: int, tuning: Tuning) -> Iterator[Launch]:
+        for operation in self._operations:
+            if isinstance(operation, PlaceHeads):
+                yield self._place_heads(operation, rows)
+            elif not (count := selected if operation.output.selected else rows):
+                continue
+            elif isinstance(operation, Matmul):
+                shape = self._matrix(operation).shape
+                yield tuning.tiling(shape, count).launch(self._kernels, shape, count, self._matmul(operation))
+            else:
+                yield self._instruction(operation, count)
+        if selected:
+            yield from self._chooser.launches(self._kernels, self._step, self.logits, selected)
+
+    def matmuls(self) -> dict[tuple[Shape, bool], list[MatmulArguments]]:
+        """By their shape, and whether they run on the selected rows alone."""
+        found = defaultdict(list)
+        for operation in self._operations:
+            if isinstance(operation, Matmul):
+                found[self._matrix(operation).shape, operation.output.selected].append(self._matmul(operation))
+        return found
+
+    def _reserve_weights(self, operation: Operation) -> None:
+        if isinstance(operation, Matmul):
+            self._matrix(operation)
+        elif isinstance(operation, PlaceHeads):
+            for head in operation.inputs:
+                self._vector(head.norm)
+        elif operation.kind == "embed":
+            self._table(operation)
+        else:
+            self._vector(operation)
+
+    def _matrix(self, matmul: Matmul) -> PackedMatrix:
+        head_size = matmul.heads.attention.piece if matmul.heads else 0
+        return self._weights.matrix(matmul.projections, matmul.epilogue, head_size)
+
+    def _table(self, embed: Instruction) -> PackedMatrix:
+        assert embed.weight
+        return self._weights.matrix((Projection(embed.weight),), Epilogue.STORE)
+
+    def _vector(self, instruction: Instruction | None) -> Block:
+        return self._weights.vector(instruction.weight) if instruction and instruction.weight else Block(0)
+
+    def _heads(self, place: PlaceHeads) -> Heads:
+        angles = (self._activations.floats(head.angles) for head in place.inputs[:2])
+        return self._attention.heads(place.attention, self._step.table.address, *angles)
+
+    def _matmul(self, matmul: Matmul) -> MatmulArguments:
+        matrix, activations = self._matrix(matmul), self._activations
+        return MatmulArguments(
+            matrix=matrix.describe(),
+            operand=activations.operand(matmul.input),
+            rows=self._step.count_address(matmul.output.selected),
+            bias=matrix.bias.address,
+            addend=activations.floats(matmul.addend),
+            output=activations.output(matmul.output),
+            heads=self._heads(matmul.heads) if matmul.heads else Heads(),
+            splits=splits_for(matrix.shape, self._processors),
+            epilogue=matmul.epilogue,
+        )
+
+    def _place_heads(self, place: PlaceHeads, rows: int) -> Launch:
+        sources = [
+            HeadSource(
+                self._activations.floats(source) + 4 * offset,
+                self._vector(norm).address,
+                source.width,
+                norm.factor if norm else 0,
+            )
+            for source, offset, norm, _ in place.inputs
+        ]
+        heads = self._heads(place)
+        grid = rows, heads.query_heads + 2 * heads.key_heads, 1
+        return Launch(self._kernels.get(ROWS, "place_heads"), grid, 32, PlaceArguments(heads, *sources))
+
+    def _instruction(self, instruction: Instruction, rows: int) -> Launch:
+        kernels, step, width = self._kernels, self._step.table.address, instruction.output.width
+        output = self._activations.output(instruction.output)
+        if instruction.kind == "attention":
+            return self._attention.launch(kernels, instruction, step, output, rows)
+        if instruction.kind == "embed":
+            embed = EmbedArguments(step, self._table(instruction).describe(), output)
+            return Launch(kernels.get(ROWS, "embed"), (rows, 1, 1), threads_for(blocks_for(width, 4)), embed)
+
+        first, second = (*instruction.inputs, None, None)[:2]
+        arguments = RowArguments(
+            step=step,
+            rows=self._step.count_address(instruction.output.selected),
+            first=self._activations.floats(first),
+            second=self._activations.floats(second) or self._vector(instruction).address,
+            second_stride=second.width if second else 0,
+            output=output,
+            piece=instruction.piece,
+            epsilon=instruction.factor,
+        )
+        if instruction.kind == "norm":
+            grid, threads = (rows, width // instruction.piece, 1), threads_for(blocks_for(instruction.piece, 4))
+            return Launch(kernels.get(ROWS, "norm_rows"), grid, threads, arguments)
+        arguments.operation = OPERATIONS.index(instruction.kind)
+        return Launch(kernels.get(ROWS, "elementwise"), (rows, 1, 1), threads_for(blocks_for(width, 2)), arguments)

@@ -1,0 +1,66 @@
+"""A sequence's cache on the device, laid out as kernels/cuda/cache.cuh describes."""
+
+import weakref
+
+import numpy as np
+
+from edgekit.runtimes.backends.contract import Sequence
+from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, MAX_MOVES, STRIP, KeepArguments
+from edgekit.runtimes.backends.cuda.device import Launch
+from edgekit.runtimes.backends.cuda.kernels import MEMORY, Kernels, blocks_for
+from edgekit.runtimes.bundle.graph import Graph
+from edgekit.runtimes.bundle.weights import Array
+
+_SEEN_BYTES = 8  # for each token of the text, as penalties need it
+
+
+def head_strips(head_size: int) -> int:
+    """Even above four, since attention then cuts a head in two."""
+    strips = blocks_for(head_size, STRIP)
+    return strips + strips % 2 if strips > 4 else strips
+
+
+def all_strips(graph: Graph) -> int:
+    return sum(cache.heads * head_strips(cache.head_size) for cache in graph.caches)
+
+
+def bytes_per_token(graph: Graph) -> int:
+    return all_strips(graph) * STRIP * 2 + _SEEN_BYTES
+
+
+class CudaSequence(Sequence):
+    def __init__(self, kernels: Kernels, graph: Graph, capacity: int) -> None:
+        super().__init__(graph, capacity)
+        self._device = kernels.device
+        self._strips = all_strips(graph)
+        with self._device as device:
+            self._keep = kernels.get(MEMORY, "keep")
+            self.address = device.allocate(self._bytes_for(capacity) + capacity * _SEEN_BYTES)
+        self.seen_address = self.address + self._bytes_for(capacity)
+        weakref.finalize(self, device.abandoned.append, self.address)
+
+    def _move(self, path: list[int]) -> None:
+        """Does not wait, so the GPU moves rows while the host drafts."""
+        kept, grid = len(self.tokens), (blocks_for(self._strips * 4, 128), 1, 1)
+        with self._device as device:
+            for first in range(0, len(path), MAX_MOVES):
+                slots = tuple([kept + row for row in path[first : first + MAX_MOVES]])
+                arguments = KeepArguments(self.address, self._strips, kept + first, len(slots), slots)
+                device.launch(Launch(self._keep, grid, 128, arguments))
+
+    def _read(self, length: int) -> list[Array]:
+        with self._device as device:
+            return [device.download(self.address, np.empty(self._bytes_for(length), np.uint8))]
+
+    def _write(self, length: int, saved: list[Array] | None) -> None:
+        size = self._bytes_for(length)
+        if saved and saved[0].nbytes != size:
+            raise ValueError("the snapshot is of another model or backend")
+        with self._device as device:
+            if size and saved:
+                device.upload(self.address, saved[0])
+            elif size:
+                device.clear(self.address, size)
+
+    def _bytes_for(self, length: int) -> int:
+        return blocks_for(length, CACHE_BLOCK) * CACHE_BLOCK * self._strips * STRIP * 2

@@ -1,0 +1,121 @@
+"""What passes between host and device in a step: the table of kernels/cuda/step.cuh, and the results."""
+
+import ctypes
+import math
+import struct
+from array import array
+
+import numpy as np
+
+from edgekit.runtimes.backends.contract import CANDIDATES, Draw, LogitBuffer, Scores, Segment
+from edgekit.runtimes.backends.cuda.arena import Arena
+from edgekit.runtimes.backends.cuda.arguments import MAX_SELECTED
+from edgekit.runtimes.backends.cuda.device import Device
+from edgekit.runtimes.backends.cuda.sequence import CudaSequence
+from edgekit.runtimes.decoding.sampling import COLDEST
+
+_HEADER_WORDS = 2 + 2 * MAX_SELECTED
+_ROW_WORDS = 8
+_TABLE_WORDS = 1 << 18
+"""Enough for any tree of one run. Only rows that stay provisional over many runs can need more."""
+_DRAW = struct.Struct("QQ3i6f4x")
+_RANKED_BYTES = MAX_SELECTED * CANDIDATES * 4
+_NO_ROW = 2**32 - 1
+
+
+class Step:
+    def __init__(self, arena: Arena) -> None:
+        self.table = arena.reserve(4 * _TABLE_WORDS)
+
+    def attach(self, device: Device) -> None:
+        """Kernels write their few results straight into the host's memory."""
+        self._device = device
+        table, _ = device.allocate_pinned(self.table.size)
+        self._host_table = table.ctypes.data
+        results, self.candidates = device.allocate_pinned(2 * _RANKED_BYTES + 4 * MAX_SELECTED)
+        self.chances, self.chosen = self.candidates + _RANKED_BYTES, self.candidates + 2 * _RANKED_BYTES
+        self._candidates = results[:_RANKED_BYTES].view(np.int32).reshape(-1, CANDIDATES)
+        self._chances = results[_RANKED_BYTES : 2 * _RANKED_BYTES].view(np.float32).reshape(-1, CANDIDATES)
+        self._chosen = results[2 * _RANKED_BYTES :].view(np.int32)
+
+    def count_address(self, selected: bool) -> int:
+        """Where kernels find the number of rows, or of selected rows."""
+        return self.table.address + 4 * selected
+
+    def send(self, segments: list[Segment], row_count: int) -> None:
+        header, rows, tail = [row_count, 0], array("I"), array("I")
+        tail_start = _HEADER_WORDS + _ROW_WORDS * row_count
+        for segment in segments:
+            first_row, draw = len(rows) // _ROW_WORDS, 0
+            _add_rows(segment, first_row, rows, tail, tail_start)
+            if segment.draw:
+                tail.extend([0] * (len(tail) % 2))  # it holds 64-bit fields
+                draw = tail_start + len(tail)
+                tail.frombytes(self._send_draw(segment, segment.draw))
+            for row in segment.selected:
+                header += (first_row + row, draw)
+        header[1] = len(header) // 2 - 1
+        self.send_words(array("I", header + [0] * (_HEADER_WORDS - len(header))) + rows + tail)
+
+    def send_words(self, words: "array[int]") -> None:
+        address, count = words.buffer_info()
+        if count > _TABLE_WORDS:
+            raise ValueError("the provisional rows form too deep a tree")
+        ctypes.memmove(self._host_table, address, 4 * count)
+        self._device.start_upload(self.table.address, self._host_table, 4 * count)
+
+    def receive(self, segments: list[Segment], logits: LogitBuffer) -> list[Scores]:
+        scores, first = [], 0
+        for segment in segments:
+            rows = slice(first, first + len(segment.selected))
+            chosen = self._chosen[rows].tolist() if segment.draw else None
+            scores.append(Scores(self._candidates[rows].tolist(), self._chances[rows].tolist(), logits, first, chosen))
+            first = rows.stop
+        return scores
+
+    def _send_draw(self, segment: Segment, draw: Draw) -> bytes:
+        sequence, settings, seen = segment.sequence, draw.settings, (0, 0)
+        assert isinstance(sequence, CudaSequence)
+        if draw.seen:
+            address, words = draw.seen.buffer_info()
+            if words > 2 * sequence.capacity:
+                raise ValueError("the draw has seen more tokens than the sequence holds")
+            self._device.start_upload(sequence.seen_address, address, 4 * words)
+            seen = sequence.seen_address, words // 2
+        return _DRAW.pack(
+            settings.seed,
+            *seen,
+            draw.known,
+            settings.top_k if settings.top_k < sequence.graph.vocabulary else 0,
+            settings.temperature and max(settings.temperature, COLDEST),
+            settings.top_p,
+            math.log(settings.min_p) if settings.min_p else -math.inf,
+            settings.repetition_penalty,
+            settings.presence_penalty,
+            settings.frequency_penalty,
+        )
+
+
+def _add_rows(segment: Segment, first_row: int, rows: "array[int]", tail: "array[int]", tail_start: int) -> None:
+    """A row's trunk is the positions that lie in their own slots, and its branch lists the slots of the rest."""
+    sequence = segment.sequence
+    assert isinstance(sequence, CudaSequence)
+    kept, earlier = len(sequence.tokens), len(sequence.parents) - len(segment.tokens)
+    high, low = divmod(sequence.address, 1 << 32)
+    root: tuple[int, tuple[int, ...]] = kept, ()
+    paths: list[tuple[int, tuple[int, ...]]] = []
+    words: list[int] = []
+    for row, parent in enumerate(sequence.parents):
+        trunk, branch = paths[parent] if parent >= 0 else root
+        slot = kept + row
+        if slot == trunk:
+            trunk += 1
+        else:
+            branch += (slot,)
+        paths.append((trunk, branch))
+        if row >= earlier:
+            parent_row = first_row + parent - earlier if parent >= earlier else _NO_ROW
+            position = trunk + len(branch) - 1
+            words += (low, high, sequence.provisional[row], position, slot, trunk, tail_start + len(tail), parent_row)
+            tail.extend(branch)
+    rows.extend(words)

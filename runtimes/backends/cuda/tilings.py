@@ -1,0 +1,76 @@
+"""The ways to lay a matmul over the GPU. All give the same bits, so the fastest can be chosen by timing."""
+
+from typing import NamedTuple
+
+from edgekit.runtimes.backends.cuda.arguments import MatmulArguments
+from edgekit.runtimes.backends.cuda.compiler import Variant
+from edgekit.runtimes.backends.cuda.device import MAX_SHARED_BYTES, Launch
+from edgekit.runtimes.backends.cuda.kernels import Kernels, blocks_for
+from edgekit.runtimes.backends.cuda.packing import Format, Shape
+
+_MOST_WARPS = 16
+_BUSY_WARPS = 20
+"""For each SM: enough loads in flight to keep its memory busy."""
+_STAGES = 4
+
+
+class Tiling(NamedTuple):
+    form: str
+    """`split` or `staged`, as the kernels' files are named."""
+    across: int
+    """Warps side by side in a block."""
+    tiles: int
+    """Of 16 outputs, for each warp."""
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.form}, {self.across} x {self.tiles * 16} outputs, {self.tokens} tokens"
+
+    def variant(self, form: Format) -> Variant:
+        staging = {"WARPS": self.across, "STAGES": _STAGES} if self.form == "staged" else {}
+        shape = {"TILES": self.tiles, "TOKEN_TILES": self.tokens // 8}
+        return Variant.of(f"matmul_{self.form}.cu", BITS=form.bits, SCALES=form.scales_in_chunk, **shape, **staging)
+
+    def layers(self, splits: int) -> int:
+        return splits if self.form == "split" else 1
+
+    def blocks(self, shape: Shape, rows: int) -> tuple[int, int, int]:
+        return blocks_for(rows, self.tokens), blocks_for(shape.tiles, self.across * self.tiles), 1
+
+    def shared_bytes(self, form: Format, splits: int) -> int:
+        sums = self.layers(splits) * self.tokens * (self.across * self.tiles * 8 + 2) * 8
+        stage = self.tokens * 128 + self.across * self.tiles * (form.bits * 128 + 64)
+        return max(sums, _STAGES * stage if self.form == "staged" else 0)
+
+    def launch(self, kernels: Kernels, shape: Shape, rows: int, arguments: MatmulArguments) -> Launch:
+        function, splits = kernels.get(self.variant(shape.format)), arguments.splits
+        threads = 32 * self.across * self.layers(splits)
+        return Launch(function, self.blocks(shape, rows), threads, arguments, self.shared_bytes(shape.format, splits))
+
+
+def splits_for(shape: Shape, processors: int) -> int:
+    """It sets the order of summing, so it depends on the matrix and the device alone, and is never tuned."""
+    splits = 1
+    while splits < _MOST_WARPS and shape.tiles * splits < _BUSY_WARPS * processors and 2 * splits <= shape.chunks:
+        splits *= 2
+    return splits
+
+
+def candidates(form: Format, splits: int, rows: int) -> list[Tiling]:
+    tokens = min(rows, 32)
+    # Within 128 registers a thread, so that a block can have 16 warps.
+    tile_counts = [tiles for tiles in (1, 2, 4) if tiles * form.bits <= 16 and tiles * tokens <= 64]
+    block_warps = [warps for warps in (4, 8, _MOST_WARPS) if warps >= splits][:2]
+    found = [Tiling("split", warps // splits, tiles, tokens) for tiles in tile_counts for warps in block_warps]
+    if rows > 8:
+        found += [Tiling("staged", 4, 2, min(rows, 64)), Tiling("staged", 8, 2, min(rows, 64))]
+    if 8 < rows <= 32:
+        found += [Tiling("staged", 4, 4, rows)]
+    return [tiling for tiling in found if tiling.shared_bytes(form, splits) <= MAX_SHARED_BYTES]
+
+
+def default_tiling(shape: Shape, processors: int, rows: int) -> Tiling:
+    """Until the device has been tuned: share activations as widely as still gives every SM a block."""
+    found = candidates(shape.format, splits_for(shape, processors), rows)
+    filling = [tiling for tiling in found if tiling.blocks(shape, rows)[0] * tiling.blocks(shape, rows)[1] >= processors]
+    return max(filling, key=lambda tiling: (tiling.form == "staged", tiling.tiles), default=found[0])

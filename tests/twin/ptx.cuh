@@ -1,0 +1,69 @@
+// Stands in for kernels/cuda/ptx.cuh and for what CUDA builds in. Blocks run one at a time, so shared memory is static.
+#pragma once
+#include <math.h>
+
+#include "twin.h"
+
+#define KERNEL(name, Arguments, most_threads)                                                     \
+  static void name##_body(const Arguments& args);                                                 \
+  extern "C" {                                                                                    \
+  __attribute__((visibility("default"))) twin::Kernel name##_kernel = {                           \
+      [](const void* args) { name##_body(*static_cast<const Arguments*>(args)); }, sizeof(Arguments), most_threads}; \
+  }                                                                                               \
+  static void name##_body(const Arguments& args)
+#define DEVICE inline
+#define __shared__ static
+
+using Half = unsigned short;
+using Half2 = unsigned;
+struct alignas(8) int2 { int x, y; };
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+
+template <class T> T min(T a, T b) { return b < a ? b : a; }
+template <class T> T max(T a, T b) { return b > a ? b : a; }
+template <class T> T __ldcg(const T* from) { return *from; }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline void __syncthreads() { twin::block_barrier(); }
+inline void __threadfence() {}
+inline int atomicAdd(int* to, int amount) { return (*to += amount) - amount; }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  auto pick = [&](int i) { return unsigned(bytes >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i; };
+  return pick(0) | pick(1) | pick(2) | pick(3);
+}
+
+template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
+  uint64_t bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof value);
+  __builtin_memcpy(&value, twin::exchange(bits) + (threadIdx.x % 32 ^ distance), sizeof value);
+  return value;
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const uint64_t* votes = twin::exchange(vote);
+  unsigned all = 0;
+  for (int lane = 0; lane < 32; ++lane) all |= unsigned(votes[lane]) << lane;
+  return all;
+}
+
+using twin::commit_copies, twin::dynamic_shared, twin::half2_fma, twin::narrow, twin::widen;
+using twin::wait_for_previous_kernel;
+
+inline Half2 half2_subtract(Half2 a, Half2 b) { return half2_fma(b, 0xbc00bc00, a); }
+inline Half2 half2_multiply(Half2 a, Half2 b) { return half2_fma(a, b, 0x80008000); }
+template <unsigned MASK, unsigned SET> unsigned mask_and_set(unsigned bits) { return (bits & MASK) | SET; }
+inline void mma(float (&c)[4], uint4 a, Half2 b0, Half2 b1) { twin::mma(c, a, b0, b1); }
+inline uint4 load_once(const uint4* from) { return *from; }
+template <int UNFINISHED> void wait_for_copies() { twin::wait_for_copies(UNFINISHED); }
+inline void let_next_kernel_start() {}
+
+// The target holds NaN until the copy is waited for. Touching both ends here lets the sanitiser check them.
+inline void copy_async(uint4* to_shared, const uint4* from) {
+  *to_shared = {~0u, ~0u, ~0u, *static_cast<const volatile unsigned*>(&from->w) | ~0u};
+  twin::copy_async(to_shared, from);
+}

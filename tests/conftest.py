@@ -1,15 +1,48 @@
 import functools
+import os
 import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import edgekit
-from edgekit.runtimes.backends import BACKENDS
+from edgekit.runtimes import profiling
+from edgekit.runtimes.backends import BACKENDS, CudaBackend
 from support.checkpoints import save_checkpoint
 
 settings.register_profile("edgekit", deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("edgekit")
+
+ON_TWIN = "TWIN_FOLDER" in os.environ
+HOST_BACKENDS = [name for name in BACKENDS if name != "cuda"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help="Run the tests that need a GPU or its twin, and no others.")
+
+
+def pytest_configure(config):
+    if not config.getoption("--cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that `auto` means the same on every machine
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        if item.get_closest_marker("twin"):
+            return config.getoption("--cuda") and ON_TWIN
+        return config.getoption("--cuda") == bool(item.get_closest_marker("cuda"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(autouse=True)
+def no_timing_on_the_twin(request, monkeypatch):
+    """Its times mean nothing, and take long to get."""
+    if ON_TWIN and not request.node.get_closest_marker("tunes"):
+        monkeypatch.setattr(CudaBackend, "tune", lambda backend: {})
+        monkeypatch.setattr(profiling, "_TREE_SIZES", (1, 8, 32))
+        monkeypatch.setattr(profiling, "_MOST_REPEATS", 0)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,6 +68,8 @@ def checkpoints(tmp_path_factory):
 def bundles(checkpoints, tmp_path_factory):
     @functools.cache
     def export(family, quant="int4", **options):
+        if ON_TWIN:
+            options.setdefault("warm_seconds", 0.01)
         return edgekit.export(checkpoints(family), tmp_path_factory.mktemp("bundle"), quant=quant, **options)
 
     return export
@@ -50,9 +85,20 @@ def bundle(bundles, tmp_path):
     return shutil.copytree(bundles("llama"), tmp_path / "bundle")
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=[*HOST_BACKENDS, pytest.param("cuda", marks=pytest.mark.cuda)])
 def backend(request):
     return request.param
+
+
+@pytest.fixture(params=HOST_BACKENDS)
+def host_backend(request):
+    return request.param
+
+
+@pytest.fixture
+def finest(backend):
+    """The highest precision that the backend runs."""
+    return "fp16" if backend == "cuda" else "fp32"
 
 
 @pytest.fixture

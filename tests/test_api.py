@@ -70,7 +70,17 @@ def test_bad_requests_are_refused_at_the_call(model, prompt, options, message):
         model.stream(prompt, **options)
 
 
-@pytest.mark.parametrize("option", [{"backend": "tpu"}, {"context": 513}, {"threads": 0}, {"memory_limit": "lots"}])
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"backend": "tpu"},
+        {"context": 513},
+        {"threads": 0},
+        {"memory_limit": "lots"},
+        {"gpu": -1},
+        {"gpu": 0, "backend": "cpu"},
+    ],
+)
 def test_bad_load_options(bundles, option):
     with pytest.raises(edgekit.InputError, match=next(iter(option))):
         edgekit.load(bundles("llama"), **option)
@@ -174,8 +184,9 @@ def test_the_model_works_on_after_an_interruption(model, monkeypatch):
     assert model.generate("Hi", max_tokens=9).token_ids == expected.token_ids
 
 
-@pytest.mark.parametrize("quant", ["int4", "fp32"])
-def test_nan_is_an_error_and_never_a_token(checkpoints, tmp_path, backend, quant):
+@pytest.mark.parametrize("is_quantized", [True, False])
+def test_nan_is_an_error_and_never_a_token(checkpoints, tmp_path, backend, finest, is_quantized):
+    quant = "int4" if is_quantized else finest
     checkpoint = shutil.copytree(checkpoints("llama3"), tmp_path / "in")
     poisoned = byte_tokenizer().encode("~").ids[0]
 
@@ -217,6 +228,15 @@ def test_a_model_that_does_not_fit_gets_a_breakdown_and_a_context_that_does(bund
     monkeypatch.setattr(memory, "available_memory", lambda: 10**6)
     with pytest.raises(edgekit.ResourceError, match=r"this machine has 1 MB\. Use a smaller model"):
         edgekit.load(bundle)
+
+
+@pytest.mark.parametrize("choice", [{"backend": "cuda"}, {"gpu": 0}])
+def test_without_a_gpu_auto_is_quiet_and_a_named_one_never_falls_back(bundles, caplog, choice):
+    with edgekit.load(bundles("llama")) as model:
+        assert model.backend == "cpu"
+    assert "Using the" not in caplog.text
+    with pytest.raises(edgekit.BackendError, match="driver"):
+        edgekit.load(bundles("llama"), **choice)
 
 
 def test_without_the_kernels_auto_says_what_it_uses_or_what_to_install(checkpoint, tmp_path, monkeypatch, caplog):

@@ -37,8 +37,8 @@ def exported_logits(checkpoint, folder, backend="cpu"):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_fp32_logits_match(checkpoints, bundles, family, backend):
-    with edgekit.load(bundles(family, "fp32"), backend=backend) as model:
+def test_fp32_logits_match(checkpoints, bundles, family, host_backend):
+    with edgekit.load(bundles(family, "fp32"), backend=host_backend) as model:
         assert relative_error(model.logits(TOKENS), reference_logits(checkpoints(family), TOKENS)) < 1e-4
 
 
@@ -52,13 +52,15 @@ def test_fp32_logits_match(checkpoints, bundles, family, backend):
         ("int4", {"head_quant": "fp16"}),
     ],
 )
-def test_lower_precisions_match_transformers_given_the_same_weights(checkpoints, bundles, family, quant, options):
+def test_lower_precisions_match_transformers_given_the_same_weights(
+    checkpoints, bundles, backend, family, quant, options
+):
     """What is left is the rounding of activations and of the cache. One misread matrix costs over 0.1."""
     folder = bundles(family, quant, **options)
     expected = reference_logits(checkpoints(family), TOKENS, Bundle(folder).weights)
-    for backend in ("cpu", "ort-cpu"):
-        with edgekit.load(folder, backend=backend) as model:
-            assert kl_divergence(expected, model.logits(TOKENS)).mean() < (1e-5 if quant == "fp16" else 0.003)
+    limit = 1e-5 if quant == "fp16" or backend == "cuda" else 0.003
+    with edgekit.load(folder, backend=backend) as model:
+        assert kl_divergence(expected, model.logits(TOKENS)).mean() < limit
 
 
 @pytest.mark.parametrize(("quant", "limit"), [("fp16", 0.001), ("int8", 0.01), ("int4", 0.1)])

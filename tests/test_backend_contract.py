@@ -1,4 +1,4 @@
-"""What every backend must do. `cpu` must do it to the bit."""
+"""What every backend must do. The native ones must do it to the bit."""
 
 import numpy as np
 import pytest
@@ -21,6 +21,10 @@ CASES = [
     ("cpu", "qwen3", "fp32"),
     ("ort-cpu", "mistral", "fp32"),
     ("ort-cpu", "qwen3", "fp32"),
+    pytest.param(("cuda", "llama", "int4"), marks=pytest.mark.cuda),
+    pytest.param(("cuda", "mistral", "int8"), marks=pytest.mark.cuda),
+    pytest.param(("cuda", "qwen2", "fp16"), marks=pytest.mark.cuda),
+    pytest.param(("cuda", "qwen3", "int4"), marks=pytest.mark.cuda),
 ]
 
 
@@ -31,7 +35,7 @@ def device(request, bundles):
 
 
 def assert_same(device, actual, expected):
-    if device.name == "cpu":
+    if device.name in ("cpu", "cuda"):
         assert actual.tobytes() == expected.tobytes()
     else:
         np.testing.assert_allclose(actual, expected, atol=2e-4)
@@ -48,7 +52,13 @@ def extend(device, sequence, tokens, chunk=64):
 
 
 def cold(device, tokens):
-    return extend(device, device.new_sequence(TARGET), tokens)[-1]
+    """The last token's logits, by way of the largest chunks."""
+    sequence = device.new_sequence(TARGET)
+    for start in range(0, len(tokens), device.max_rows):
+        chunk = tokens[start : start + device.max_rows]
+        (scores,) = device.run(TARGET, [Segment.chain(sequence, chunk, [len(chunk) - 1])])
+        sequence.keep(list(range(len(chunk))))
+    return scores.logits[0].copy()
 
 
 @settings(max_examples=15)
@@ -87,6 +97,14 @@ def test_threads_change_nothing(bundles, threads):
     bundle = Bundle(bundles("qwen3"))
     devices = [open_backend("cpu", bundle, BackendOptions(CONTEXT, count)) for count in (2, threads)]
     assert_same(devices[0], *(extend(device, device.new_sequence(TARGET), random_tokens(90), 9) for device in devices))
+
+
+def test_a_long_branch_is_kept(device):
+    tokens, sequence = random_tokens(100), device.new_sequence(TARGET)
+    device.run(TARGET, [Segment(sequence, [7, *tokens[:50]], [-1, -1, *range(1, 50)], [])])
+    device.run(TARGET, [Segment(sequence, tokens[50:], list(range(50, 100)), [])])
+    sequence.keep(list(range(1, 101)))
+    assert_same(device, extend(device, sequence, [5])[0], cold(device, [*tokens, 5]))
 
 
 def test_segments_share_a_run_without_mixing(device):
@@ -129,7 +147,8 @@ def test_bad_segments_never_reach_a_kernel(device):
         (Segment.chain(sequence, [-1], [0]), InputError, "outside the model's vocabulary"),
         (Segment.chain(sequence, [1], [1]), ValueError, "cannot be selected"),
         (Segment(sequence, [1, 2], [1, -1], [0]), ValueError, "cannot follow"),
-        (Segment.chain(device.new_sequence(TARGET), [1] * 65, [0]), ValueError, "at most 64 rows"),
+        (Segment.chain(device.new_sequence(TARGET), [1] * (device.max_rows + 1), [0]), ValueError, "takes at most"),
+        (Segment.chain(device.new_sequence(TARGET), [1] * 65, [0] * 65), ValueError, "64 of them selected"),
     ]:
         with pytest.raises(error, match=message):
             device.run(TARGET, [segment])

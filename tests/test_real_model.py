@@ -33,16 +33,16 @@ def oracle(fp32):
     return tokens["input_ids"], reference_logits(folder, tokens["input_ids"])
 
 
-def test_prompt_and_fp32_logits_match(fp32, oracle, backend):
+def test_prompt_and_fp32_logits_match(fp32, oracle, host_backend):
     tokens, expected = oracle
-    with edgekit.load(fp32, backend=backend) as model:
+    with edgekit.load(fp32, backend=host_backend) as model:
         assert model._session.codec.encode_chat(MESSAGES, None, {}) == tokens
         assert relative_error(model.logits(tokens), expected) < 1e-4
 
 
-def test_int4_is_close_and_answers(int4, oracle, backend):
+def test_int4_is_close_and_answers(int4, oracle, host_backend):
     tokens, expected = oracle
-    with edgekit.load(int4, backend=backend) as model:
+    with edgekit.load(int4, backend=host_backend) as model:
         assert kl_divergence(expected, model.logits(tokens)).mean() < 0.3
         result = model.generate("What is the capital of France?", max_tokens=100)
     assert "Paris" in result.text

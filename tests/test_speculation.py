@@ -28,34 +28,48 @@ def plain_then_oracle(model, depth, **options):
     return plain
 
 
-@settings(max_examples=60)
-@given(
+any_speculation = given(
     case=st.sampled_from([("llama3", "int4"), ("mistral", "int4"), ("qwen2", "int8"), ("qwen3", "fp16")]),
     sampling=SAMPLINGS,
     script=st.none() | st.tuples(st.integers(1, 40), st.floats(0, 1), st.integers(0, 5), st.integers()),
     tree_size=st.integers(2, 64),
     threads=st.integers(1, 3),
 )
+
+
+@settings(max_examples=60)
+@any_speculation
 def test_logits_and_tokens_equal_plain_decoding_to_the_bit(bundles, case, sampling, script, tree_size, threads):
+    assert_equal_to_plain(bundles(*case), "cpu", 300, sampling, script, tree_size, threads)
+
+
+@pytest.mark.cuda
+@settings(max_examples=12)
+@any_speculation
+def test_they_do_on_a_gpu_too(bundles, case, sampling, script, tree_size, threads):
+    assert_equal_to_plain(bundles(*case), "cuda", 60, sampling, script, tree_size, threads)
+
+
+def assert_equal_to_plain(bundle, backend, count, sampling, script, tree_size, threads):
     with pytest.MonkeyPatch.context() as patch:
         rows = record_choices(patch)
-        with edgekit.load(bundles(*case), backend="cpu") as model:
-            plain = model.generate(PROMPT, max_tokens=300, draft="none", **sampling)
-        with edgekit.load(bundles(*case), backend="cpu", threads=threads) as model:
+        with edgekit.load(bundle, backend=backend) as model:
+            plain = model.generate(PROMPT, max_tokens=count, draft="none", **sampling)
+        with edgekit.load(bundle, backend=backend, threads=threads) as model:
             use_drafter(model, script and ScriptedDrafter(plain.token_ids, *script), tree_size)
-            result = model.generate(PROMPT, max_tokens=300, **sampling)
-    assert len(rows) == 600
-    assert rows[300:] == rows[:300]
+            result = model.generate(PROMPT, max_tokens=count, **sampling)
+    assert len(rows) == 2 * count
+    assert rows[count:] == rows[:count]
     assert (result.token_ids, result.text) == (plain.token_ids, plain.text)
     if script and script[1] == 0 and script[2] == 0:
-        assert result.stats.accepted_tokens >= 149
+        assert result.stats.accepted_tokens >= count // 2 - 1
 
 
 @pytest.mark.parametrize(
     "shape", [{"depth": 4}, {"depth": 4, "decoys": 2}, {"depth": 6, "error_rate": 0.5, "decoys": 1}]
 )
-def test_chains_and_trees_past_a_sliding_window(bundles, backend, shape):
-    with edgekit.load(bundles("mistral", "fp32"), backend=backend) as model:
+def test_chains_and_trees_past_a_sliding_window(bundles, backend, finest, shape):
+    with edgekit.load(bundles("mistral", finest), backend=backend) as model:
         plain = model.generate(PROMPT, max_tokens=40, draft="none")
         use_drafter(model, ScriptedDrafter(plain.token_ids, **shape))
         result = model.generate(PROMPT, max_tokens=40)
@@ -103,8 +117,8 @@ def test_a_stop_string_anywhere_in_or_across_blocks(model):
 
 
 @pytest.mark.parametrize("context", [32, 64, 65])
-def test_trees_shrink_at_the_end_of_the_context(bundles, backend, context):
-    with edgekit.load(bundles("llama3", "fp32"), backend=backend, context=context) as model:
+def test_trees_shrink_at_the_end_of_the_context(bundles, backend, finest, context):
+    with edgekit.load(bundles("llama3", finest), backend=backend, context=context) as model:
         prompt = "x" * (context - 4)
         plain = model.generate(prompt, raw=True, draft="none")
         use_drafter(model, ScriptedDrafter(plain.token_ids, 15, decoys=3))
@@ -113,11 +127,12 @@ def test_trees_shrink_at_the_end_of_the_context(bundles, backend, context):
     assert result.token_ids == plain.token_ids
 
 
-def test_requests_in_one_step_get_their_own_text(model):
-    use_drafter(model)
-    prompts = ["a" * 100, "b", PROMPT]
-    alone = [model.generate(prompt, max_tokens=30, remember=False).token_ids for prompt in prompts]
-    requests = [model.stream(prompt, max_tokens=30)._request for prompt in prompts]
-    while unfinished := [request for request in requests if not request.finish_reason]:
-        model._session.engine.step(unfinished)
+def test_requests_in_one_step_get_their_own_text(bundles, backend, finest):
+    cases = {"a" * 100: {"temperature": 1, "seed": 1}, "b": {}, PROMPT: {"frequency_penalty": 1}}
+    with edgekit.load(bundles("llama3", finest), backend=backend) as model:
+        use_drafter(model)
+        alone = [model.generate(text, max_tokens=30, remember=False, **cases[text]).token_ids for text in cases]
+        requests = [model.stream(text, max_tokens=30, **cases[text])._request for text in cases]
+        while unfinished := [request for request in requests if not request.finish_reason]:
+            model._session.engine.step(unfinished)
     assert [request.result().token_ids for request in requests] == alone

@@ -96,12 +96,13 @@ DEVICE Key top_k_bound(int k, Logits logits, Key own_best) {
     if (const int place = atomicAdd(&listed, 1); place < SHORTLIST) shortlist[place] = key_of(logit, token);
   });
   __syncthreads();
-  return bisect(k, [&](Key bound) {
+  const Key among_listed = bisect(k, [&](Key bound) {
     int count = 0;
     if (listed > SHORTLIST) logits.each([&](float logit, int token) { count += key_of(logit, token) >= bound; });
     else for (int i = threadIdx.x; i < listed; i += blockDim.x) count += shortlist[i] >= bound;
     return count;
   });
+  return max(least, among_listed);
 }
 
 DEVICE int choose(const Draw& draw, Logits logits, int position) {

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from edgekit.errors import BackendError
-from edgekit.runtimes.backends.contract import CANDIDATES, Backend, BackendOptions, HostSequence, Scores, Segment, Sequence
+from edgekit.runtimes.backends.contract import (
+    CANDIDATES,
+    Backend,
+    BackendOptions,
+    HostSequence,
+    Scores,
+    Segment,
+    Sequence,
+)
 from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate, check_host_fit
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import LOGITS, Graph, graph_inputs

@@ -92,7 +92,9 @@ class CudaBackend(Backend):
         self._weights, scratch = PackedWeights(bundle), Arena()
         self.step = Step(scratch)
         self.programs = {
-            name: Program(self.graphs[name], fuse(lowered, bundle.weights), self._weights, scratch, self.step, self.library)
+            name: Program(
+                self.graphs[name], fuse(lowered, bundle.weights), self._weights, scratch, self.step, self.library
+            )
             for name, lowered in lower_bundle(bundle).items()
         }
         limits: dict[str, int | None] = {"the GPU has": self.device.free_bytes()}

@@ -49,13 +49,16 @@ class Device:
 
     def __enter__(self) -> "Device":
         self.call("cuCtxPushCurrent", self._context)
-        while self.abandoned:
-            self.free(self.abandoned.pop())
+        try:
+            while self.abandoned:
+                self.free(self.abandoned.pop())
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._release.alive:
-            self._api.cuCtxPopCurrent()
+        self._api.cuCtxPopCurrent()
 
     def close(self) -> None:
         self._release()

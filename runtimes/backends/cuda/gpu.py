@@ -48,7 +48,7 @@ def find_gpu(driver: Driver, index: int) -> Gpu:
     shares_memory = bool(attribute("INTEGRATED"))
     return Gpu(
         handle=handle,
-        name=shares_memory and board_name() or name,  # CUDA calls every Orin "Orin"
+        name=(shares_memory and board_name()) or name,  # CUDA calls every Orin "Orin"
         capability=capability,
         processors=attribute("MULTIPROCESSOR_COUNT"),
         l2_bytes=attribute("L2_CACHE_SIZE"),

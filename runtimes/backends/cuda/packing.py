@@ -105,11 +105,15 @@ class PackedWeights:
                 device.upload(matrix.bias.address, bias)
         device.free(staging.address)
 
-    def _upload_rows(self, kernels: Kernels, matrix: PackedMatrix, weight: Weight, lines: Array, staging: Block) -> None:
+    def _upload_rows(
+        self, kernels: Kernels, matrix: PackedMatrix, weight: Weight, lines: Array, staging: Block
+    ) -> None:
         device, at_once = kernels.device, staging.size // _staged_row_bytes(weight)
         for first in range(0, len(lines), at_once):
             rows, own_lines = weight[first : first + at_once], lines[first : first + at_once]
-            parts = {"scales": rows.scales, "codes": rows.codes} if isinstance(rows, QuantizedMatrix) else {"codes": rows}
+            parts = (
+                {"scales": rows.scales, "codes": rows.codes} if isinstance(rows, QuantizedMatrix) else {"codes": rows}
+            )
             arguments, address = PackArguments(matrix.describe(), inputs=matrix.inputs), staging.address
             for name, part in {"lines": own_lines, **parts}.items():  # the widest type first keeps each aligned
                 device.upload(address, part)

@@ -32,7 +32,13 @@ class Program:
     """Making it reserves memory. Its methods need that memory to have been allocated."""
 
     def __init__(
-        self, graph: Graph, operations: list[Operation], weights: PackedWeights, arena: Arena, step: Step, kernels: Kernels
+        self,
+        graph: Graph,
+        operations: list[Operation],
+        weights: PackedWeights,
+        arena: Arena,
+        step: Step,
+        kernels: Kernels,
     ) -> None:
         self._operations, self._weights, self._step, self._kernels = operations, weights, step, kernels
         self._processors = kernels.device.gpu.processors

@@ -72,5 +72,7 @@ def candidates(form: Format, splits: int, rows: int) -> list[Tiling]:
 def default_tiling(shape: Shape, processors: int, rows: int) -> Tiling:
     """Until the device has been tuned: share activations as widely as still gives every SM a block."""
     found = candidates(shape.format, splits_for(shape, processors), rows)
-    filling = [tiling for tiling in found if tiling.blocks(shape, rows)[0] * tiling.blocks(shape, rows)[1] >= processors]
+    filling = [
+        tiling for tiling in found if tiling.blocks(shape, rows)[0] * tiling.blocks(shape, rows)[1] >= processors
+    ]
     return max(filling, key=lambda tiling: (tiling.form == "staged", tiling.tiles), default=found[0])

@@ -1,0 +1,85 @@
+"""The kernels on every family and on awkward sizes, against transformers."""
+
+import numpy as np
+import pytest
+
+import edgekit
+from edgekit.runtimes.backends.cuda import fusion, packing
+from edgekit.runtimes.backends.cuda.tuning import Tuning
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import TARGET
+from support.checkpoints import FAMILIES, random_tokens, reference_logits, relative_error, save_checkpoint
+from support.cuda import all_logits, logits_in_one_run, open_cuda
+
+pytestmark = pytest.mark.cuda
+TOKENS = random_tokens(150)
+ROUNDING = 0.01  # of fp16 activations, at worst; a misplaced value costs over 0.1
+
+
+def assert_matches(checkpoint, folder, tokens=TOKENS):
+    with open_cuda(folder) as backend:
+        logits = all_logits(backend, tokens)
+        assert logits_in_one_run(backend, tokens, [len(tokens) - 1]).tobytes() == logits[-1].tobytes()
+    assert relative_error(logits, reference_logits(checkpoint, tokens, Bundle(folder).weights)) < ROUNDING
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families(checkpoints, bundles, family):
+    assert_matches(checkpoints(family), bundles(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("llama", {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 1001}),
+        ("llama", {"hidden_size": 960, "num_attention_heads": 15, "num_key_value_heads": 5}),
+        ("llama", {"hidden_size": 160, "num_attention_heads": 20, "num_key_value_heads": 1, "intermediate_size": 77}),
+        *(("mistral", {"head_dim": size, "sliding_window": 37}) for size in (80, 128, 160)),
+        ("qwen3", {"head_dim": 256}),
+    ],
+    ids=str,
+)
+def test_sizes(tmp_path, family, sizes):
+    checkpoint = save_checkpoint(tmp_path / "in", family, num_hidden_layers=1, **sizes)
+    assert_matches(checkpoint, edgekit.export(checkpoint, tmp_path / "out", warm_seconds=0), TOKENS[:70])
+
+
+def test_a_full_chunk_of_prefill_has_the_bits_of_decoding(bundles):
+    tokens = random_tokens(512)
+    with open_cuda(bundles("qwen2")) as backend:
+        selected = [*range(0, 512, 9), 511]
+        assert logits_in_one_run(backend, tokens, selected).tobytes() == all_logits(backend, tokens)[selected].tobytes()
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen3"])
+def test_instructions_that_fit_no_pattern_run_by_themselves(checkpoints, bundles, monkeypatch, family):
+    monkeypatch.setattr(fusion._Fusion, "_private_maker", lambda *_: None)
+    assert_matches(checkpoints(family), bundles(family), TOKENS[:40])
+
+
+def test_matrices_of_different_formats_are_not_stacked(checkpoints, bundles):
+    bundle, finer = Bundle(bundles("llama3")), Bundle(bundles("llama3", "int8"))
+    bundle.weights |= {name: weight for name, weight in finer.weights.items() if "k_proj" in name or "up_proj" in name}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("support.cuda.Bundle", lambda _: bundle)
+        with open_cuda(bundle.folder) as backend:
+            logits = all_logits(backend, TOKENS[:40])
+    assert relative_error(logits, reference_logits(checkpoints("llama3"), TOKENS[:40], bundle.weights)) < ROUNDING
+
+
+@pytest.mark.parametrize(("family", "in_layer"), [("llama3", 7), ("qwen3", 8)])
+def test_kernels_in_a_step(bundles, family, in_layer):
+    with open_cuda(bundles(family)) as backend, backend.device as device:
+        launches = list(backend.programs[TARGET].launches(8, 8, Tuning(device.gpu.processors, {})))
+    assert len(launches) == 2 * in_layer + 7
+
+
+def test_weights_go_up_in_parts_and_their_pages_are_released(bundles, monkeypatch):
+    with open_cuda(bundles("llama")) as backend:
+        expected = all_logits(backend, TOKENS[:8])
+    releases = []
+    monkeypatch.setattr(packing, "STAGING_BYTES", 1000)
+    monkeypatch.setattr("edgekit.runtimes.bundle.weights.WeightFile.release_pages", lambda _: releases.append(1))
+    with open_cuda(bundles("llama")) as backend:
+        assert np.array_equal(all_logits(backend, TOKENS[:8]), expected)
+    assert len(releases) >= Bundle(bundles("llama")).step_weight_bytes / 1000

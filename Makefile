@@ -3,23 +3,33 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain how it works.
 
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml $(shell find kernels -type f)
+CUDA12 := .venv/cuda12
+BUILD_INPUTS := pyproject.toml $(shell find kernels/cpu -type f)
 
-.PHONY: demo test lint wheel-check
+.PHONY: demo test lint wheel-check gpu-check layout
 
 demo: .venv/with-ort
 	$(BIN)/edgekit run "$(MODEL)" "$(PROMPT)" --max-tokens 300
 
-test: .venv/with-test
+test: .venv/with-test $(CUDA12)
 	$(BIN)/pytest
+	$(BIN)/python tests/twin/run.py $(BIN)/pytest --cuda
+	EDGEKIT_TEST_CUDA12=1 PYTHONPATH=$(CUDA12) $(BIN)/pytest tests/cuda -k cuda_12
+	PYTHONPATH=$(CUDA12) $(BIN)/python tests/twin/run.py $(BIN)/pytest --cuda -k "test_families and llama3"
 
-# mypy and import-linter need the package laid out as it is installed.
-lint: .venv/with-lint
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+# It takes the checkout's sources and an environment that already has the test extra's packages.
+gpu-check: layout
+	PYTHONPATH="$(CURDIR)/build/layout" bash benchmarks/gpu-check $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+
+# The package as it is installed, which mypy and import-linter need too.
+layout:
 	rm -rf build/layout && mkdir -p build/layout
 	cp -rs "$(CURDIR)/toolkit" build/layout/edgekit
-	cp -rs "$(CURDIR)/exporters" "$(CURDIR)/runtimes" "$(CURDIR)/profiles" build/layout/edgekit
+	cp -rs $(foreach part,exporters runtimes profiles kernels,"$(CURDIR)/$(part)") build/layout/edgekit
+
+lint: .venv/with-lint layout
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
 	MYPYPATH=build/layout $(BIN)/mypy build/layout/edgekit benchmarks
 	PYTHONPATH=build/layout $(BIN)/lint-imports --no-cache --no-logo
 
@@ -28,6 +38,10 @@ wheel-check: .venv/with-lint
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+# JetPack 6's versions. They cannot be installed beside CUDA 13's.
+$(CUDA12): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target $@ "cuda-bindings==12.*" "nvidia-cuda-nvrtc-cu12==12.6.*"
 
 .venv/with-%: $(BUILD_INPUTS) | $(BIN)/python
 	@echo "Installing edgekit[$*] into .venv"

@@ -13,7 +13,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.reference import check_against_reference
 
-_TREE_SIZES = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 24, 32)
+_TREE_SIZES = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 32)
 """Close together where kernels move to another pass over the weights."""
 _CONTEXT = 1024
 _SECONDS = 3.0

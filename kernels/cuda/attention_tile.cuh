@@ -51,7 +51,7 @@ struct RunningSoftmax {
     }
 
     float scores[2][4] = {};
-#pragma unroll
+#pragma unroll OWN_STRIPS
     for (int strip = 0; strip < STRIPS; ++strip) {
       const uint4 upper = queries[0].vector ? queries[0].vector[strip * 4] : uint4{};
       const uint4 lower = queries[1].vector ? queries[1].vector[strip * 4] : uint4{};

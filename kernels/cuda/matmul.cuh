@@ -10,6 +10,7 @@
 
 constexpr int WORDS = BITS / 4;
 constexpr int TOKENS = TOKEN_TILES * 8;
+constexpr int OPERAND_CHUNK = OPERAND_ROWS * CHUNK / 8;  // in uint4
 
 enum Epilogue { STORE, GATE, PLACE_HEADS };
 
@@ -33,6 +34,9 @@ struct Weights {
 using Sums = float[TOKEN_TILES][4];
 
 DEVICE int chunks_in_split(const MatmulArguments& args) { return (args.matrix.chunks + args.splits - 1) / args.splits; }
+
+// How many groups further on the next chunk's scales are.
+DEVICE int groups_after(const Matrix& matrix, int chunk) { return chunk & 1 || matrix.group_shift < 2 ? SCALES : 0; }
 
 DEVICE void multiply_slab(Sums& sums, const Weights& weights, int slab, const uint4 (&x)[TOKEN_TILES]) {
   unsigned words[4 * WORDS];

@@ -2,9 +2,8 @@
 // Grid: (blocks of tokens, blocks of outputs).
 #include "matmul.cuh"
 
-// Chunks of weights that a warp has in flight. Registers for more are better spent on the sums of many tokens.
-constexpr int IN_FLIGHT = TILES * TOKEN_TILES > 4 ? 4 : 8;
-constexpr int DEPTH = TILES * WORDS < IN_FLIGHT ? IN_FLIGHT / (TILES * WORDS) : 1;
+// Chunks that a warp has in flight: 2 KB of each tile, or half where the sums leave too few registers.
+constexpr int DEPTH = WORDS == 4 ? 1 : (TILES > 2 || TILES * TOKEN_TILES > 4 ? 2 : 4) / WORDS;
 
 KERNEL(matmul_split, MatmulArguments, 512) {
   let_next_kernel_start();
@@ -17,17 +16,20 @@ KERNEL(matmul_split, MatmulArguments, 512) {
 #pragma unroll
   for (int tile = 0; tile < TILES; ++tile) {
     const size_t index = min(int(blockIdx.y * across + warp % across) * TILES + tile, matrix.tiles - 1);
-    codes[tile] = matrix.codes + index * matrix.chunks * WORDS * 32 + lane;
-    scales[tile] = matrix.scales + index * matrix.groups * 8 + lane / 4;
+    codes[tile] = matrix.codes + (index * matrix.chunks + begin) * WORDS * 32 + lane;
+    scales[tile] = matrix.scales + (index * matrix.groups + (2 * begin >> matrix.group_shift)) * 8 + lane / 4;
   }
+  // Chunks are fetched in order. Pointers that run along take far fewer instructions than indices.
   auto fetch = [&](Weights(&into)[TILES], int chunk) {
-    if (chunk >= end) return;
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
 #pragma unroll
-      for (int i = 0; i < WORDS; ++i) into[tile].codes[i] = load_once(codes[tile] + (chunk * WORDS + i) * 32);
+      for (int i = 0; i < WORDS; ++i)
+        if (chunk < end) into[tile].codes[i] = load_once(codes[tile] + i * 32);
 #pragma unroll
-      for (int i = 0; i < SCALES; ++i) into[tile].scales[i] = scales[tile][((2 * chunk >> matrix.group_shift) + i) * 8];
+      for (int i = 0; i < SCALES; ++i)
+        if (chunk < end) into[tile].scales[i] = scales[tile][i * 8];
+      codes[tile] += WORDS * 32, scales[tile] += groups_after(matrix, chunk) * 8;
     }
   };
   Weights ring[DEPTH][TILES];
@@ -38,12 +40,13 @@ KERNEL(matmul_split, MatmulArguments, 512) {
   if (tokens <= 0) return;
   wait_for_previous_kernel();
 
-  const uint4* operand = args.operand + blockIdx.x * TOKEN_TILES * matrix.chunks * 64 + lane;
+  const uint4* operand = args.operand + begin * OPERAND_CHUNK + blockIdx.x * TOKEN_TILES * 64 + lane;
   uint4 x[2][TOKEN_TILES] = {};
   auto fetch_slab = [&](int chunk, int slab) {
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; ++t)
-      if (chunk < end && t * 8 + lane / 4 < tokens) x[slab][t] = operand[((t * matrix.chunks + chunk) * 2 + slab) * 32];
+      if (chunk < end && t * 8 + lane / 4 < tokens) x[slab][t] = operand[(t * 2 + slab) * 32];
+    operand += slab * OPERAND_CHUNK;
   };
   fetch_slab(begin, 0);
   fetch_slab(begin, 1);

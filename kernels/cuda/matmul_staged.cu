@@ -23,26 +23,30 @@ KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
   for (int tile = 0; tile < TILES; ++tile) codes[tile] = matrix.codes + tile_at(tile) * chunks * WORDS * 32 + lane;
   const bool copies_scales = lane / 4 < TILES && lane % 4 < 2 * SCALES;
   const uint4* scales = reinterpret_cast<const uint4*>(matrix.scales) + tile_at(lane / 4) * matrix.groups * 2 + lane % 4;
-  const uint4* operand = args.operand + (blockIdx.x * TOKEN_TILES + threadIdx.x / 64) * chunks * 64 + threadIdx.x % 64;
+  const uint4* operand = args.operand + blockIdx.x * TOKEN_TILES * 64 + threadIdx.x;
 
+  // Chunks are copied in order. Pointers that run along take far fewer instructions than indices.
   auto copy_weights = [&](Stage& stage, int chunk) {
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
 #pragma unroll
-      for (int i = 0; i < WORDS; ++i) copy_async(&stage.codes[warp][tile][i][lane], codes[tile] + (chunk * WORDS + i) * 32);
+      for (int i = 0; i < WORDS; ++i) copy_async(&stage.codes[warp][tile][i][lane], codes[tile] + i * 32);
+      codes[tile] += WORDS * 32;
     }
-    if (copies_scales) copy_async(&stage.scales[warp][lane / 4][lane % 4], scales + (2 * chunk >> matrix.group_shift) * 2);
+    if (copies_scales) copy_async(&stage.scales[warp][lane / 4][lane % 4], scales);
+    scales += groups_after(matrix, chunk) * 2;
   };
-  auto copy_operand = [&](Stage& stage, int chunk) {
+  auto copy_operand = [&](Stage& stage) {
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; t += WARPS / 2)
-      if (t + threadIdx.x / 64 < TOKEN_TILES) copy_async(&stage.operand[t * 64 + threadIdx.x], operand + (t * chunks + chunk) * 64);
+      if (t + threadIdx.x / 64 < TOKEN_TILES) copy_async(&stage.operand[t * 64 + threadIdx.x], operand + t * 64);
+    operand += OPERAND_CHUNK;
   };
 
   for (int chunk = 0; chunk < min(STAGES - 1, chunks); ++chunk) copy_weights(stages[chunk], chunk);
   wait_for_previous_kernel();
   for (int chunk = 0; chunk < STAGES - 1; ++chunk) {
-    if (chunk < chunks) copy_operand(stages[chunk], chunk);
+    if (chunk < chunks) copy_operand(stages[chunk]);
     commit_copies();
   }
 
@@ -54,7 +58,7 @@ KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
       __syncthreads();  // this chunk has arrived, and the stage of the one before is free
       if (const int ahead = chunk + STAGES - 1; ahead < chunks) {
         copy_weights(stages[unsigned(ahead) % STAGES], ahead);
-        copy_operand(stages[unsigned(ahead) % STAGES], ahead);
+        copy_operand(stages[unsigned(ahead) % STAGES]);
       }
       commit_copies();
 

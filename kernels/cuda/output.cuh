@@ -4,17 +4,18 @@
 
 constexpr int CHUNK = 64;  // inputs that a matmul takes at a time, as two slabs
 constexpr int SLAB = 32;
+constexpr int OPERAND_ROWS = 512 + 8;  // the most in a step, and some more so that chunks fall in different cache sets
 
 struct Output {
   float* floats;  // [row][width]
-  Half* operand;  // [row / 8][slab][row % 8][32], zero up to a whole chunk: a warp's fragment is 512 bytes in a run
+  Half* operand;  // [chunk][row / 8][slab][row % 8][32], zero up to a whole chunk: a warp's fragment is 512 bytes in a run
   int width;
 
-  DEVICE void put(int row, int column, float value) const {
+  DEVICE void put(unsigned row, unsigned column, float value) const {
     if (column >= width) return;
     if (floats) floats[size_t(row) * width + column] = value;
-    const int slabs = (width + CHUNK - 1) / CHUNK * 2;
-    if (operand) operand[((row / 8 * slabs + column / SLAB) * 8 + row % 8) * SLAB + column % SLAB] = narrow(value, 0);
+    const int fragment = (column / CHUNK * (OPERAND_ROWS / 8) + row / 8) * 2 + column / SLAB % 2;
+    if (operand) operand[(fragment * 8 + row % 8) * SLAB + column % SLAB] = narrow(value, 0);
   }
 };
 

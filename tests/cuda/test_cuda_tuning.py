@@ -28,11 +28,11 @@ def test_every_tiling_gives_the_same_bits(long_rows, tmp_path, monkeypatch, quan
     tokens, used = random_tokens(70), set()
     with open_cuda(folder) as backend:
         expected = logits_in_one_run(backend, tokens, list(range(64)))
-        for index in range(9):
+        for index in range(7):
 
             def nth_tiling(tuning, shape, rows, index=index):
                 found = candidates(shape.format, splits_for(shape, backend.device.gpu.processors), rows)
-                assert len(found) <= 9
+                assert len(found) <= 7
                 used.add(tiling := found[index % len(found)])
                 return tiling
 

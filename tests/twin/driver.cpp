@@ -180,6 +180,17 @@ int cuStreamDestroy(Stream* stream) {
   return std::erase(streams, stream), delete stream, SUCCESS;
 }
 
+// Green contexts, for the benchmark. They confine nothing here.
+int cuDeviceGetDevResource(int, int*, int) { return SUCCESS; }
+int cuDevResourceGenerateDesc(void**, void*, unsigned) { return SUCCESS; }
+int cuGreenCtxCreate(void**, void*, int, unsigned) { return SUCCESS; }
+int cuGreenCtxDestroy(void*) { return SUCCESS; }
+int cuGreenCtxStreamCreate(Stream** stream, void*, unsigned flags, int) { return cuStreamCreate(stream, flags); }
+
+int cuDevSmResourceSplitByCount(unsigned* parts, unsigned*, void*, void*, unsigned, unsigned count) {
+  return parts[24] = count, SUCCESS;  // the field sm.smCount
+}
+
 int cuStreamSynchronize(Stream* stream) {
   IN_CONTEXT;
   return finish(stream);

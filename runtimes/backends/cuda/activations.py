@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from edgekit.runtimes.backends.cuda.arena import Arena, Block
-from edgekit.runtimes.backends.cuda.arguments import CHUNK, MAX_SELECTED, Output
+from edgekit.runtimes.backends.cuda.arguments import CHUNK, MAX_SELECTED, OPERAND_ROWS, Output
 from edgekit.runtimes.backends.cuda.fusion import Matmul, Operation, PlaceHeads, floats_read_by
 from edgekit.runtimes.backends.cuda.kernels import blocks_for
 from edgekit.runtimes.backends.lowering import Value
@@ -26,8 +26,9 @@ class _Form(NamedTuple):
 
     @property
     def size(self) -> int:
-        row = 2 * blocks_for(self.value.width, CHUNK) * CHUNK if self.is_operand else 4 * self.value.width
-        return row * (MAX_SELECTED if self.value.selected else MAX_ROWS)
+        if self.is_operand:
+            return 2 * blocks_for(self.value.width, CHUNK) * CHUNK * OPERAND_ROWS
+        return 4 * self.value.width * (MAX_SELECTED if self.value.selected else MAX_ROWS)
 
 
 class Activations:

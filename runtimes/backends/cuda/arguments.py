@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import Any
 
 CHUNK = 64
+OPERAND_ROWS = 512 + 8
 STRIP = 32
 CACHE_BLOCK = 64
 MAX_MOVES = 64

@@ -58,8 +58,7 @@ def splits_for(shape: Shape, processors: int) -> int:
 
 def candidates(form: Format, splits: int, rows: int) -> list[Tiling]:
     tokens = min(rows, 32)
-    # Within 128 registers a thread, so that a block can have 16 warps.
-    tile_counts = [tiles for tiles in (1, 2, 4) if tiles * form.bits <= 16 and tiles * tokens <= 64]
+    tile_counts = (1, 2) if form.bits < 16 else (1,)  # within 128 registers, so that a block can have 16 warps
     block_warps = [warps for warps in (4, 8, _MOST_WARPS) if warps >= splits][:2]
     found = [Tiling("split", warps // splits, tiles, tokens) for tiles in tile_counts for warps in block_warps]
     if rows > 8:

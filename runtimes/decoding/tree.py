@@ -10,19 +10,20 @@ _PLAIN_BONUS = 1.02  # a tree must beat plain decoding by more than the errors i
 
 def build_tree(root: Node, drafters: list[Drafter], sequence: Sequence, costs: list[float], depth: int) -> list[Node]:
     """The tree that should commit the most tokens a second, where n nodes take costs[n - 1]. Parents come first."""
-    nodes, size = [root], 1
+    nodes, size, vocabulary = [root], 1, sequence.graph.vocabulary
     frontier = [root] if drafters else []
     while frontier:
         offers = []
         for drafter in drafters:
             offers.append(drafter.expand(sequence, frontier))
         known = len(nodes)
+        least = nodes[-1].chance if known == len(costs) else _LEAST_CHANCE  # a full tree takes only better nodes
         for index, node in enumerate(frontier):
             node.proposals = []
             for offer in offers:
                 node.proposals += offer[index]
-            if node.proposals and node.depth < depth:
-                _add_children(node, node.proposals, nodes, sequence.graph.vocabulary)
+            if node.proposals and node.depth < depth and node.chance > least:
+                _add_children(node, node.proposals, nodes, least, vocabulary)
         if len(nodes) == known:
             break
         del nodes[len(costs) :]
@@ -34,7 +35,7 @@ def build_tree(root: Node, drafters: list[Drafter], sequence: Sequence, costs: l
     return nodes[:size]
 
 
-def _add_children(parent: Node, proposals: list[Proposal], nodes: list[Node], vocabulary: int) -> None:
+def _add_children(parent: Node, proposals: list[Proposal], nodes: list[Node], least: float, vocabulary: int) -> None:
     """Keeps `nodes` in order of chance. No child is likelier than its parent, so it comes after it."""
     odds: dict[int, float] = {}
     total = 1.0
@@ -43,7 +44,7 @@ def _add_children(parent: Node, proposals: list[Proposal], nodes: list[Node], vo
         total += evidence.odds
     for token in odds:
         chance = parent.chance * odds[token] / total
-        if chance > _LEAST_CHANCE and 0 <= token < vocabulary:
+        if chance > least and 0 <= token < vocabulary:
             place = len(nodes)
             while nodes[place - 1].chance < chance:
                 place -= 1

@@ -15,6 +15,7 @@ from edgekit.runtimes.backends.cuda.sequence import CudaSequence
 from edgekit.runtimes.decoding.sampling import COLDEST
 
 _HEADER_WORDS = 2 + 2 * MAX_SELECTED
+_BLANK_HEADER = array("I", [0] * _HEADER_WORDS)
 _ROW_WORDS = 8
 _TABLE_WORDS = 1 << 18
 """Enough for any tree of one run. Only rows that stay provisional over many runs can need more."""
@@ -55,7 +56,7 @@ class Step:
             for row in segment.selected:
                 header += (first_row + row, draw)
         header[1] = len(header) // 2 - 1
-        self.send_words(array("I", header + [0] * (_HEADER_WORDS - len(header))) + rows + tail)
+        self.send_words(array("I", header) + _BLANK_HEADER[len(header) :] + rows + tail)
 
     def send_words(self, words: "array[int]") -> None:
         address, count = words.buffer_info()
@@ -105,6 +106,8 @@ def _add_rows(segment: Segment, first_row: int, rows: "array[int]", tail: "array
     root: tuple[int, tuple[int, ...]] = kept, ()
     paths: list[tuple[int, tuple[int, ...]]] = []
     words: list[int] = []
+    branches: list[int] = []
+    branch_start, tokens = tail_start + len(tail), sequence.provisional
     for row, parent in enumerate(sequence.parents):
         trunk, branch = paths[parent] if parent >= 0 else root
         slot = kept + row
@@ -116,6 +119,7 @@ def _add_rows(segment: Segment, first_row: int, rows: "array[int]", tail: "array
         if row >= earlier:
             parent_row = first_row + parent - earlier if parent >= earlier else _NO_ROW
             position = trunk + len(branch) - 1
-            words += (low, high, sequence.provisional[row], position, slot, trunk, tail_start + len(tail), parent_row)
-            tail.extend(branch)
-    rows.extend(words)
+            words += (low, high, tokens[row], position, slot, trunk, branch_start + len(branches), parent_row)
+            branches += branch
+    rows.fromlist(words)
+    tail.fromlist(branches)

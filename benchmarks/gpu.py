@@ -13,8 +13,8 @@ from random_bundle import SHAPES, RandomBundle
 from edgekit.cli.tables import print_table
 from edgekit.errors import BackendError
 from edgekit.profiles.profile import Profile
-from edgekit.runtimes.backends import CudaBackend
 from edgekit.runtimes.backends.contract import BackendOptions, Segment
+from edgekit.runtimes.backends.cuda import CudaBackend
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.decoding.engine import Engine

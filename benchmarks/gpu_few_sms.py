@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from edgekit.runtimes.backends import CudaBackend
+from edgekit.runtimes.backends.cuda import CudaBackend
 from edgekit.runtimes.backends.cuda.arguments import MatmulArguments
 from edgekit.runtimes.backends.cuda.device import Device, Launch
 from edgekit.runtimes.backends.cuda.tilings import candidates, splits_for

@@ -38,9 +38,8 @@ class Activations:
         self._blocks: dict[_Form, Block] = {}
         spare: dict[object, list[Block]] = defaultdict(list)
         for index, operation in enumerate(operations):
-            for is_operand in () if isinstance(operation, PlaceHeads) else (False, True):
-                assert not isinstance(operation, PlaceHeads)
-                if (form := _Form(operation.output, is_operand)) in last_reader:
+            for form in _could_write(operation):
+                if form in last_reader:
                     self._blocks[form] = spare[form.kind].pop() if spare[form.kind] else arena.reserve(form.size)
             for form in _reads(operation):
                 if last_reader[form] == index:
@@ -58,6 +57,10 @@ class Activations:
 
     def _address(self, form: _Form) -> int:
         return self._blocks[form].address if form in self._blocks else 0
+
+
+def _could_write(operation: Operation) -> list[_Form]:
+    return [] if isinstance(operation, PlaceHeads) else [_Form(operation.output, False), _Form(operation.output, True)]
 
 
 def _reads(operation: Operation) -> list[_Form]:

@@ -87,4 +87,4 @@ class Compiler:
         status, *results = getattr(self._api, function)(*arguments)
         if status:
             raise BackendError(f"NVRTC failed in {function} with {status.name}.")
-        return results
+        return list(results)

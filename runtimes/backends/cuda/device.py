@@ -92,7 +92,7 @@ class Device:
     def allocate_pinned(self, size: int) -> tuple[Array, int]:
         """Host memory that kernels can reach, and its address for them. It is invalid once the device is closed."""
         host = self._own("cuMemFreeHost", self.call("cuMemHostAlloc", size, self._api.CU_MEMHOSTALLOC_DEVICEMAP))
-        memory = np.frombuffer((ctypes.c_char * size).from_address(host), np.uint8)
+        memory = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(host))
         return memory, int(self.call("cuMemHostGetDevicePointer", host, 0))
 
     def clear(self, address: int, size: int) -> None:

@@ -129,7 +129,7 @@ class PackedWeights:
 
 
 def _staged_row_bytes(weight: Weight) -> int:
-    return weight.nbytes // weight.shape[0] + 4
+    return weight.nbytes // int(weight.shape[0]) + 4
 
 
 def _arrange(counts: list[int], epilogue: Epilogue, head_size: int) -> list[Array]:

@@ -36,17 +36,18 @@ struct RunningSoftmax {
   // so that the lanes of a warp read neighbouring values.
   DEVICE void add_tile(const Query (&queries)[2], unsigned members, const KeySource& source, float scale) {
     const int head = blockIdx.y / SECTIONS, r = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
-    const uint4* keys[2];
+    const uint4 *keys[2], *value_rows[4];  // all looked up first, or each lookup would wait for the loads before it
 #pragma unroll
     for (int h = 0; h < 2; ++h) keys[h] = source.at(head, 8 * h + r % 2 * 4 + r / 2);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) value_rows[i] = source.at(source.heads.key_heads + head, 4 * i + c);
     uint2 values[OWN_STRIPS][4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint4* from = source.at(source.heads.key_heads + head, 4 * i + c);
 #pragma unroll
       for (int strip = 0; strip < OWN_STRIPS; ++strip) {
         const int offset = (blockIdx.y % SECTIONS * OWN_STRIPS + strip) * STRIP_STRIDE;
-        values[strip][i] = from ? reinterpret_cast<const uint2*>(from + offset)[r] : uint2{};
+        values[strip][i] = value_rows[i] ? reinterpret_cast<const uint2*>(value_rows[i] + offset)[r] : uint2{};
       }
     }
 
@@ -86,14 +87,17 @@ struct RunningSoftmax {
       if (is_member[side]) peak[side] = highest, total[side] = fmaf(total[side], fade[side], x[0] + x[1] + x[2] + x[3]);
     }
 
+    const uint4 fragment = {weights[0][0], weights[1][0], weights[0][1], weights[1][1]};
 #pragma unroll
     for (int strip = 0; strip < OWN_STRIPS; ++strip) {
       const uint2(&v)[4] = values[strip];
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
-        auto column = [&](uint2 a, uint2 b) { return __byte_perm(n < 2 ? a.x : a.y, n < 2 ? b.x : b.y, n % 2 ? 0x7632 : 0x5410); };
+        auto column = [&](uint2 a, uint2 b) {
+          return __byte_perm(n < 2 ? a.x : a.y, n < 2 ? b.x : b.y, n % 2 ? 0x7632 : 0x5410);
+        };
         float product[4] = {};
-        mma(product, {weights[0][0], weights[1][0], weights[0][1], weights[1][1]}, column(v[0], v[1]), column(v[2], v[3]));
+        mma(product, fragment, column(v[0], v[1]), column(v[2], v[3]));
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           if (is_member[i / 2]) sums[strip][n][i] = fmaf(sums[strip][n][i], fade[i / 2], product[i]);

@@ -9,6 +9,13 @@ DEVICE void follow_previous_kernel() {
   wait_for_previous_kernel();
 }
 
+// The same for a kernel with a block for each row. False if this block has none.
+DEVICE bool follow_with_row(const int* rows) {
+  const bool has_row = blockIdx.x < *rows;
+  follow_previous_kernel();
+  return has_row;
+}
+
 // Every thread gets the result. The order of combining depends on the block's size alone.
 template <class T, class Combine> DEVICE T block_reduce(T value, Combine combine) {
   __shared__ T of_warp[32];

@@ -41,16 +41,6 @@ KERNEL(matmul_split, MatmulArguments, 512) {
   wait_for_previous_kernel();
 
   const uint4* operand = args.operand + begin * OPERAND_CHUNK + blockIdx.x * TOKEN_TILES * 64 + lane;
-  uint4 x[2][TOKEN_TILES] = {};
-  auto fetch_slab = [&](int chunk, int slab) {
-#pragma unroll
-    for (int t = 0; t < TOKEN_TILES; ++t)
-      if (chunk < end && t * 8 + lane / 4 < tokens) x[slab][t] = operand[(t * 2 + slab) * 32];
-    operand += slab * OPERAND_CHUNK;
-  };
-  fetch_slab(begin, 0);
-  fetch_slab(begin, 1);
-
   Sums sums[TILES] = {};
   for (int first = begin; first < end; first += DEPTH) {
 #pragma unroll
@@ -58,10 +48,14 @@ KERNEL(matmul_split, MatmulArguments, 512) {
       if (first + d >= end) break;
 #pragma unroll
       for (int slab = 0; slab < 2; ++slab) {
+        // Fetched ahead, these would share a scoreboard with the weights, and each chunk would wait for the last load.
+        uint4 x[TOKEN_TILES];
 #pragma unroll
-        for (int tile = 0; tile < TILES; ++tile) multiply_slab(sums[tile], ring[d][tile], slab, x[slab]);
-        fetch_slab(first + d + 1, slab);
+        for (int t = 0; t < TOKEN_TILES; ++t) x[t] = t * 8 + lane / 4 < tokens ? operand[(t * 2 + slab) * 32] : uint4{};
+#pragma unroll
+        for (int tile = 0; tile < TILES; ++tile) multiply_slab(sums[tile], ring[d][tile], slab, x);
       }
+      operand += OPERAND_CHUNK;
       fetch(ring[d], first + d + DEPTH);
     }
   }

@@ -55,10 +55,10 @@ DEVICE void mma(float (&c)[4], uint4 a, Half2 b0, Half2 b1) {
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
-// For weights, which would only push activations out of L1.
+// For weights, which would only push activations out of L1. With .nc the assembler delays them past the wait below.
 DEVICE uint4 load_once(const uint4* from) {
   uint4 value;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "l"(from));
   return value;
@@ -76,7 +76,7 @@ template <int UNFINISHED> DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(UNFINISHED) : "memory");
 }
 
-// From sm_90 on a kernel may start while the one before it runs. Until it has waited, it reads only weights and the step.
+// From sm_90 on a kernel may start while the one before runs. Until it has waited, it reads only weights and the step.
 DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -35,9 +35,8 @@ template <class Each> DEVICE Key rank_keys(Key& very_best, Each each) {
 }
 
 KERNEL(rank, RankArguments, 256) {
-  follow_previous_kernel();
+  if (!follow_with_row(&args.step->selected)) return;
   const int row = blockIdx.x;
-  if (row >= args.step->selected) return;
   Key keys[PER_THREAD], peak;
 #pragma unroll
   for (int i = 0; i < PER_THREAD; ++i) {

@@ -10,8 +10,7 @@ struct EmbedArguments {
 };
 
 KERNEL(embed, EmbedArguments, 1024) {
-  follow_previous_kernel();
-  if (blockIdx.x >= args.step->rows) return;
+  if (!follow_with_row(&args.step->rows)) return;
   const Matrix& table = args.table;
   const int line = args.step->row(blockIdx.x).token, in_word = 32 / table.bits;
   for (int input = threadIdx.x; input < args.output.width; input += blockDim.x) {
@@ -37,16 +36,24 @@ struct RowArguments {
 
 // blockIdx.y is the piece of the row, and `second` is the weight.
 KERNEL(norm_rows, RowArguments, 1024) {
-  follow_previous_kernel();
-  if (blockIdx.x >= *args.rows) return;
+  // A thread's first values are fetched together and kept, since this kernel's time is all latency.
+  constexpr int HELD = 4;
+  float weights[HELD], held[HELD], squares = 0;
+  auto index = [&](int n) { return int(threadIdx.x + n * blockDim.x); };
+#pragma unroll
+  for (int n = 0; n < HELD; ++n) weights[n] = index(n) < args.piece ? args.second[index(n)] : 0;
+  if (!follow_with_row(args.rows)) return;
   const int start = blockIdx.y * args.piece;
   const float* x = args.first + blockIdx.x * args.output.width + start;
-  float squares = 0;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < args.piece; i += blockDim.x) squares = fmaf(x[i], x[i], squares);
+#pragma unroll
+  for (int n = 0; n < HELD; ++n) held[n] = index(n) < args.piece ? x[index(n)] : 0;
+  for (const float value : held) squares = fmaf(value, value, squares);
+  for (int i = index(HELD); i < args.piece; i += blockDim.x) squares = fmaf(x[i], x[i], squares);
   const float inverse = inverse_rms(block_sum(squares), args.piece, args.epsilon);
-#pragma unroll 4
-  for (int i = threadIdx.x; i < args.piece; i += blockDim.x)
+#pragma unroll
+  for (int n = 0; n < HELD; ++n)
+    if (index(n) < args.piece) args.output.put(blockIdx.x, start + index(n), held[n] * inverse * weights[n]);
+  for (int i = index(HELD); i < args.piece; i += blockDim.x)
     args.output.put(blockIdx.x, start + i, x[i] * inverse * args.second[i]);
 }
 
@@ -74,8 +81,7 @@ DEVICE float element(const RowArguments& args, int row, int column) {
 
 // Whatever no other kernel has taken in.
 KERNEL(elementwise, RowArguments, 1024) {
-  follow_previous_kernel();
-  if (blockIdx.x >= *args.rows) return;
+  if (!follow_with_row(args.rows)) return;
   for (int column = threadIdx.x; column < args.output.width; column += blockDim.x)
     args.output.put(blockIdx.x, column, element(args, blockIdx.x, column));
 }
@@ -93,12 +99,12 @@ struct PlaceArguments {
 
 // For heads that a matmul cannot place, since a norm comes first. One warp for each; blockIdx.y is the head.
 KERNEL(place_heads, PlaceArguments, 32) {
-  follow_previous_kernel();
   const Heads& heads = args.heads;
-  if (blockIdx.x >= heads.step->rows) return;
+  if (!follow_with_row(&heads.step->rows)) return;
   const int key = int(blockIdx.y) - heads.query_heads, value = key - heads.key_heads, half = heads.size / 2;
   const HeadSource& source = key < 0 ? args.queries : value < 0 ? args.keys : args.values;
-  const float* x = source.rows + blockIdx.x * source.stride + (key < 0 ? blockIdx.y : value < 0 ? key : value) * heads.size;
+  const int head = key < 0 ? blockIdx.y : value < 0 ? key : value;
+  const float* x = source.rows + blockIdx.x * source.stride + head * heads.size;
   float inverse = 1;
   if (source.norm) {
     float squares = 0;
@@ -106,6 +112,8 @@ KERNEL(place_heads, PlaceArguments, 32) {
     inverse = inverse_rms(block_sum(squares), heads.size, source.epsilon);
   }
   auto at = [&](int i) { return source.norm ? x[i] * inverse * source.norm[i] : x[i]; };
-  for (int pair = threadIdx.x; pair < half; pair += 32)
-    heads.put(blockIdx.x, blockIdx.y, pair, value < 0 ? float2{at(pair), at(half + pair)} : float2{at(2 * pair), at(2 * pair + 1)});
+  for (int pair = threadIdx.x; pair < half; pair += 32) {
+    const int first = value < 0 ? pair : 2 * pair, second = first + (value < 0 ? half : 1);
+    heads.put(blockIdx.x, blockIdx.y, pair, {at(first), at(second)});
+  }
 }

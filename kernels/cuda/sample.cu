@@ -140,10 +140,9 @@ DEVICE int choose(const Draw& draw, Logits logits, int position) {
 }
 
 KERNEL(sample, SampleArguments, 1024) {
-  follow_previous_kernel();
   const Step& step = *args.step;
-  if (blockIdx.x >= step.selected || !step.selections[blockIdx.x].draw) return;
   const Selection selection = step.selections[blockIdx.x];
+  if (!follow_with_row(&step.selected) || !selection.draw) return;
   const Draw draw = *reinterpret_cast<const Draw*>(step.word(selection.draw));
   const size_t start = size_t(blockIdx.x) * args.vocabulary;
   if (draw.seen) penalise(step, draw, selection.row, {args.logits + start, args.vocabulary}, args.penalised + start);

@@ -36,6 +36,7 @@ def test_families(checkpoints, bundles, family):
         ("llama", {"hidden_size": 160, "num_attention_heads": 20, "num_key_value_heads": 1, "intermediate_size": 77}),
         *(("mistral", {"head_dim": size, "sliding_window": 37}) for size in (80, 128, 160)),
         ("qwen3", {"head_dim": 256}),
+        ("qwen3", {"hidden_size": 4160, "num_attention_heads": 1, "intermediate_size": 64}),  # a norm's long loop
     ],
     ids=str,
 )

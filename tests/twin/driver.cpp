@@ -128,12 +128,6 @@ int cuDevicePrimaryCtxRelease(int) {
 int cuCtxPushCurrent(void*) { return ++pushed, SUCCESS; }
 int cuCtxPopCurrent(void**) { return pushed ? (--pushed, SUCCESS) : INVALID_CONTEXT; }
 
-int cuCtxSynchronize() {
-  IN_CONTEXT;
-  for (Stream* stream : streams) finish(stream);
-  return lasting_failure;
-}
-
 int cuMemGetInfo(size_t* available, size_t* total) {
   IN_CONTEXT;
   return *total = *available = setting("TWIN_REPORTED_FREE", free_bytes()), SUCCESS;

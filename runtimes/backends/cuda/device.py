@@ -172,7 +172,9 @@ class Device:
 def _release(api: Any, gpu: Any, context: Any, owned: _Owned) -> None:
     """Ignores failures: on a lost device every call fails, and letting go of the context frees all."""
     (failed,) = api.cuCtxPushCurrent(context)
-    api.cuCtxSynchronize()
+    for (destructor, _), handle in owned.items():
+        if destructor == "cuStreamDestroy":  # waiting for the whole context would spoil another model's capture
+            api.cuStreamSynchronize(handle)
     for (destructor, _), handle in reversed(owned.items()):
         getattr(api, destructor)(handle)
     if not failed:

@@ -12,13 +12,12 @@ from random_bundle import SHAPES, RandomBundle
 
 from edgekit.cli.tables import print_table
 from edgekit.errors import BackendError
-from edgekit.profiles.profile import Profile
 from edgekit.runtimes.backends.contract import BackendOptions, Segment
 from edgekit.runtimes.backends.cuda import CudaBackend
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.decoding.engine import Engine
-from edgekit.runtimes.decoding.planner import Planner
+from edgekit.runtimes.decoding.planner import FixedPlanner
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.decoding.sampling import Sampling
 from edgekit.runtimes.drafters import DRAFTERS
@@ -81,7 +80,7 @@ def measure(shape: str, bundle: Bundle, backend: CudaBackend, runs: int) -> Iter
     seconds = {size: statistics.median(sweep[size] for sweep in sweeps) for size in sweeps[0]}
     targets = [target for (name, gpu), target in STEP_TARGETS.items() if name == shape and gpu in backend.device_name]
     yield Figure("plain step, ms", seconds[1] * 1e3, *targets)
-    yield Figure("its weights, GB/s", bundle.step_weight_bytes / seconds[1] / 1e9)
+    yield Figure("its weights, GB/s", bundle.step_bytes() / seconds[1] / 1e9)
     for size, target in TREE_TARGETS.items():
         yield Figure(f"{size}-token tree, in plain steps", seconds[size] / seconds[1], target)
     yield Figure("prefill, tokens/s", CACHED / statistics.median(prefills), least=11300 if shape == "8B" else None)
@@ -95,17 +94,9 @@ def measure(shape: str, bundle: Bundle, backend: CudaBackend, runs: int) -> Iter
     yield Figure(f"16 rows on {PROCESSORS} SMs, GB/s for each", rate, least=35)
 
 
-class _Sixteen(Planner):
-    """Takes any tree of up to 16 nodes."""
-
-    def costs(self, context: int) -> list[float]:
-        super().costs(context)
-        return [1.0] * 16
-
-
 def time_host(bundle: Bundle, backend: CudaBackend, prompt: list[int]) -> float | None:
     """The median of the full rounds, with the real drafters. They have seen the answer once, which fills the trees."""
-    engine = Engine(bundle, backend, _Sixteen(Profile("", "", "", 1, "", 1, [1, 16], [1, 1], CACHED, [1, 1])))
+    engine = Engine(bundle, backend, FixedPlanner(16))
     drafters, times = [drafter(bundle) for drafter in DRAFTERS.values()], []
     for _ in range(2):
         request = Request(

@@ -3,7 +3,6 @@
 import functools
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 
@@ -40,7 +39,7 @@ class _Ones:
 
 class RandomBundle(Bundle):
     def __init__(self, decoder: Decoder, group_size: int, head_bits: int) -> None:
-        model = decoder.build(cast(Any, _Ones()))
+        model = decoder.build(_Ones())
         graph = model.graphs[TARGET]
         head = next(call.inputs[1] for call in graph.calls if call.output == LOGITS)
         self.folder = Path()

@@ -1,35 +1,61 @@
 """Describes a network call by call, taking its weights from a checkpoint."""
 
 import hashlib
+from dataclasses import replace
+from functools import reduce
 
-from edgekit.exporters.checkpoint import Checkpoint
+import numpy as np
+
+from edgekit.exporters.checkpoint import Tensors
 from edgekit.exporters.model import LazyWeight
 from edgekit.runtimes.bundle.graph import (
+    ANY_TOKEN,
     KEY_POSITIONS,
     LOGITS,
     POSITIONS,
     SELECTED,
+    STATES,
     TOKENS,
     VISIBLE,
     Cache,
     Call,
     Graph,
+    StateOutput,
 )
 from edgekit.runtimes.bundle.weights import Array
 
+SHARED = "/"
+
 
 class GraphBuilder:
-    """Methods take and return the names of values. Weights keep their names from the checkpoint."""
+    """Methods take and return the names of values. Weights keep their names from the checkpoint, after `prefix`.
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    A module whose name starts with SHARED is the target's, and is not taken from the checkpoint.
+    """
+
+    def __init__(self, checkpoint: Tensors, prefix: str = "") -> None:
         self.weights: dict[str, LazyWeight] = {}
+        self._prefix = prefix
+        self._token_limit = ANY_TOKEN
         self._checkpoint = checkpoint
         self._calls: list[Call] = []
         self._caches: list[Cache] = []
         self._widths: dict[str, int] = {}
 
     def embed(self, module: str, vocabulary: int, width: int) -> str:
+        self._token_limit = vocabulary
         return self._call("Embed", width, TOKENS, self._weight(f"{module}.weight", vocabulary, width))
+
+    def columns(self, start: int, width: int) -> str:
+        return self._call("Columns", width, STATES, start=start, width=width)
+
+    def concatenate(self, *parts: str) -> str:
+        return reduce(lambda a, b: self._call("Concatenate", self._widths[a] + self._widths[b], a, b), parts)
+
+    def scale(self, x: str, factor: float) -> str:
+        name = f"constant.{factor}.{self._widths[x]}"
+        self.weights[name] = LazyWeight.of(np.full(self._widths[x], factor, np.float32))
+        return self.multiply(x, name)
 
     def norm(self, x: str, module: str, epsilon: float, head_size: int | None = None) -> str:
         weight = self._weight(f"{module}.weight", head_size or self._widths[x])
@@ -60,22 +86,31 @@ class GraphBuilder:
         return self._call("Rotary", self._widths[x], x, POSITIONS, name)
 
     def cache_write(self, x: str, name: str, head_size: int) -> str:
+        name = self._prefix + name
         self._caches.append(Cache(name, self._widths[x] // head_size, head_size, "float32"))
         return self._call("CacheWrite", self._widths[x], x, name)
 
-    def attention(self, queries: str, keys: str, values: str, scale: float, window: int) -> str:
+    def attention(self, queries: str, keys: str, values: str, scale: float, window: int, bidirectional: bool) -> str:
         inputs = (queries, keys, values, POSITIONS, KEY_POSITIONS, VISIBLE)
-        return self._call("Attention", self._widths[queries], *inputs, scale=scale, window=window)
+        return self._call(
+            "Attention", self._widths[queries], *inputs, scale=scale, window=window, bidirectional=int(bidirectional)
+        )
 
-    def finish(self, x: str, head: str, vocabulary: int) -> Graph:
-        logits = Call("Linear", (x, self._weight(f"{head}.weight", vocabulary, self._widths[x])), LOGITS)
-        return Graph((*self._calls, logits), tuple(self._caches), vocabulary)
+    def finish(self, logits: str | None, *outputs: str) -> Graph:
+        """`logits` must be the last value. The builder can then start another graph, with the same weights."""
+        calls = [replace(call, output=LOGITS) if call.output == logits else call for call in self._calls]
+        put_out = tuple(StateOutput(name, self._widths[name]) for name in outputs)
+        graph = Graph(tuple(calls), tuple(self._caches), self._widths.get(logits or "", 0), self._token_limit, put_out)
+        self._calls, self._caches, self._token_limit = [], [], ANY_TOKEN
+        return graph
 
     def _weight(self, name: str, *shape: int) -> str:
-        self.weights[name] = self._checkpoint.take(name, *shape)
-        return name
+        if name.startswith(SHARED):
+            return name.removeprefix(SHARED)
+        self.weights[self._prefix + name] = self._checkpoint.take(name, *shape)
+        return self._prefix + name
 
-    def _call(self, function: str, width: int, *inputs: str, **attributes: int | float) -> str:
+    def _call(self, function: str, width: int, /, *inputs: str, **attributes: int | float) -> str:
         output = f"{function.lower()}_{len(self._calls)}"
         self._calls.append(Call(function, inputs, output, attributes))
         self._widths[output] = width

@@ -1,7 +1,8 @@
 """A checkpoint's tensors. Each must be used, and have the shape that the config implies."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
@@ -13,47 +14,76 @@ from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.source import Source
 from edgekit.runtimes.bundle.weights import Array
 
-_INDEX = "model.safetensors.index.json"
+SAFETENSORS = "model.safetensors"
+
+_INDEX = ".index.json"
 _IGNORED = ".rotary_emb.inv_freq"  # old checkpoints saved this buffer
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
+class Tensors(Protocol):
+    """What a network is built from."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int) -> LazyWeight: ...
+
+    def check_all_used(self) -> None: ...
+
+
+class _Stored(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    values: Any
+    """Sliced by rows."""
+
+
 class Checkpoint:
-    def __init__(self, source: Source) -> None:
-        self._slices: dict[str, Any] = {}
-        for path in _tensor_files(source):
-            try:
-                file: Any = safe_open(path, framework="numpy")
-            except (SafetensorError, OSError) as error:
-                raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from error
-            for name in file.keys():  # noqa: SIM118  (not a dictionary)
-                if name in self._slices:
+    def __init__(self, source: Source, file_names: tuple[str, ...] = (SAFETENSORS,)) -> None:
+        """It reads the first of these files that there is, whole or in shards."""
+        self._tensors: dict[str, _Stored] = {}
+        for path in _tensor_files(source, file_names):
+            for name, tensor in _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path):
+                if name in self._tensors:
                     raise CheckpointError(f"The tensor {name} is in more than one of the checkpoint's files.")
-                self._slices[name] = file.get_slice(name)
-        self._unused = {name for name in self._slices if not name.endswith(_IGNORED)}
+                self._tensors[name] = tensor
+        self._unused = {name for name in self._tensors if not name.endswith(_IGNORED)}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._slices
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._tensors:
+            raise CheckpointError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
+        return self._tensors[name].shape
 
     def take(self, name: str, *shape: int) -> LazyWeight:
-        if name not in self._slices:
-            raise CheckpointError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
-        tensor = self._slices[name]
-        if tensor.get_dtype() not in _FLOAT_TYPES:
-            raise CheckpointError(f"The tensor {name} is {tensor.get_dtype()}. Only float checkpoints can be exported.")
-        if tuple(tensor.get_shape()) != shape:
-            raise CheckpointError(
-                f"The tensor {name} has shape {tensor.get_shape()}, but config.json implies {list(shape)}."
-            )
-        self._unused.discard(name)
+        tensor = self._use(name, shape)
+        if tensor.dtype not in _FLOAT_TYPES:
+            raise CheckpointError(f"The tensor {name} is {tensor.dtype}. Only float checkpoints can be exported.")
 
         def rows(start: int, stop: int) -> Array:
-            values: Array = tensor[start:stop].astype(np.float32)
+            values = _as_array(tensor.values[start:stop]).astype(np.float32)
             if not np.isfinite(values).all():
                 raise CheckpointError(f"The tensor {name} holds NaN or infinity.")
             return values
 
         return LazyWeight(shape, rows)
+
+    def take_integers(self, name: str, count: int) -> Array:
+        tensor = self._use(name, (count,))
+        if tensor.dtype in _FLOAT_TYPES:
+            raise CheckpointError(f"The tensor {name} is {tensor.dtype}, and should hold whole numbers.")
+        return _as_array(tensor.values[0:count]).astype(np.int64)
+
+    def as_stored(self, name: str) -> Array:
+        return _as_array(self._tensors[name].values[0 : self.shape(name)[0]])
+
+    def ignore(self, *prefixes: str) -> None:
+        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
 
     def check_all_used(self) -> None:
         if unused := sorted(self._unused):
@@ -62,14 +92,60 @@ class Checkpoint:
                 f"The checkpoint has tensors that its config.json does not account for: {', '.join(unused[:3])}{more}."
             )
 
+    def _use(self, name: str, shape: tuple[int, ...]) -> _Stored:
+        if (stored := self.shape(name)) != shape:
+            raise CheckpointError(f"The tensor {name} has shape {list(stored)}, but config.json implies {list(shape)}.")
+        self._unused.discard(name)
+        return self._tensors[name]
 
-def _tensor_files(source: Source) -> list[Path]:
-    if single := source.find("model.safetensors"):
-        return [single]
-    index = source.find(_INDEX)
-    if not index:
-        raise CheckpointError(f"{source.name} has no model.safetensors or {_INDEX}. Only safetensors can be exported.")
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
-        raise CheckpointError(f"{index} must have a weight_map that names files beside it.")
-    return [source.require(name, f"{_INDEX} lists it.") for name in sorted(set(shards.values()))]
+
+def _as_array(rows: Any) -> Array:
+    result: Array = (
+        rows if isinstance(rows, np.ndarray) else (rows.float() if rows.is_floating_point() else rows).numpy()
+    )
+    return result
+
+
+def _read_safetensors(path: Path) -> Iterator[tuple[str, _Stored]]:
+    try:
+        file: Any = safe_open(path, framework="numpy")
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+    for name in file.keys():  # noqa: SIM118  (not a dictionary)
+        rows = file.get_slice(name)
+        yield name, _Stored(tuple(rows.get_shape()), rows.get_dtype(), rows)
+
+
+def _read_pickle(path: Path) -> Iterator[tuple[str, _Stored]]:
+    try:
+        import torch
+    except ImportError as error:
+        raise CheckpointError(f"Reading {path.name} needs torch: install edgekit with its `train` extra.") from error
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # of pickle, zip or torch
+        raise CheckpointError(
+            f"{path} is damaged, or holds more than tensors, which is never loaded ({type(error).__name__})."
+        ) from error
+    if not isinstance(content, dict) or not all(type(k) is str and torch.is_tensor(v) for k, v in content.items()):
+        raise CheckpointError(f"{path} must hold tensors by name.")
+    for name, tensor in content.items():
+        yield name, _Stored(tuple(tensor.shape), "F32" if tensor.is_floating_point() else "I64", tensor.detach())
+
+
+def _tensor_files(source: Source, file_names: tuple[str, ...]) -> list[Path]:
+    for name in file_names:
+        if single := source.find(name):
+            return [single]
+        if index := source.find(name + _INDEX):
+            shards = read_json(index).get("weight_map")
+            if not isinstance(shards, dict) or not all(
+                isinstance(n, str) and Path(n).name == n for n in shards.values()
+            ):
+                raise CheckpointError(f"{index} must have a weight_map that names files beside it.")
+            return [source.require(shard, f"{index.name} lists it.") for shard in sorted(set(shards.values()))]
+    if len(file_names) > 1:
+        raise CheckpointError(f"{source.name} has none of {', '.join(file_names)}.")
+    raise CheckpointError(
+        f"{source.name} has no {SAFETENSORS} or {SAFETENSORS}{_INDEX}. Only safetensors can be exported."
+    )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from edgekit.exporters.model import LazyWeight
-from edgekit.runtimes.bundle.graph import Call, Graph
+from edgekit.runtimes.bundle.graph import NEVER, Call, Graph
 from edgekit.runtimes.bundle.weights import Array
 
 _ROWS_AT_ONCE = 512
@@ -67,11 +67,12 @@ def _attention(
     visible: Array,
     scale: float,
     window: int,
+    bidirectional: int,
 ) -> Array:
     rows, heads, size = keys.shape
     distance = positions[:, None] - key_positions
     scores = queries.reshape(rows, heads, -1, size).transpose(1, 2, 0, 3) @ keys.transpose(1, 2, 0)[:, None] * scale
-    scores[..., ~visible | (distance >= (window or rows))] = -np.inf
+    scores[..., ~(visible | bool(bidirectional)) | (distance >= (window or rows))] = -np.inf
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     mixed: Array = weights @ values.transpose(1, 0, 2)[:, None] / weights.sum(axis=-1, keepdims=True)
     return mixed.transpose(2, 0, 1, 3).reshape(queries.shape)
@@ -83,6 +84,9 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "Silu": lambda x: x / (1 + np.exp(-x)),
     "Multiply": np.multiply,
     "Add": np.add,
+    "Columns": lambda states, start, width: states[:, start : start + width],
+    "Concatenate": lambda a, b: np.hstack([a, b]),
+    "Spread": lambda x, places: np.where(places < 0, np.float32(NEVER), x[:, places.astype(int)]),
     "GatherRows": lambda x, rows: x[rows],
     "Rotary": _rotary,
     "CacheWrite": _cache_write,

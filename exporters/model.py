@@ -1,9 +1,11 @@
 """A model on its way to a bundle. Compression steps are functions from one Model to another."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import Graph
 from edgekit.runtimes.bundle.weights import Array, Weight, as_floats
 
@@ -19,7 +21,7 @@ class LazyWeight:
 
     @classmethod
     def of(cls, weight: Weight) -> "LazyWeight":
-        return cls(weight.shape, lambda start, stop: weight[start:stop])
+        return cls(weight.shape, lambda start, stop: weight[start:stop], weight.nbytes / math.prod(weight.shape))
 
     def floats(self, start: int, stop: int) -> Array:
         return as_floats(self.rows(start, stop))
@@ -32,3 +34,8 @@ class Model:
     max_context: int
     facts: dict[str, Any] = field(default_factory=dict)
     """Recorded in the manifest."""
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "Model":
+        weights = {name: LazyWeight.of(weight) for name, weight in bundle.weights.items()}
+        return cls(dict(bundle.graphs), weights, bundle.manifest.max_context, bundle.manifest.source)

@@ -25,9 +25,12 @@ def write_graph(graph: Graph, stored: dict[str, StoredArray | StoredMatrix], pat
         _typed(names.SELECTED, "int64", "selected"),
         *(_typed(cache.name, cache.dtype, "cached", cache.heads, cache.head_size) for cache in graph.caches),
     ]
-    logits = _typed(names.LOGITS, "float32", "selected", graph.vocabulary)
-    new_rows = {c.name: _typed(c.new_rows, c.dtype, "rows", c.heads, c.head_size) for c in graph.caches}
-    values = {str(value.name): value for value in (*inputs, logits)}
+    if graph.input_width:
+        inputs.append(_typed(names.STATES, "float32", "rows", "width"))
+    results = [_typed(names.LOGITS, "float32", "selected", graph.vocabulary)] if graph.vocabulary else []
+    results += [_typed(name, "float32", "rows", width) for name, width in graph.outputs]
+    new_rows = {c.name: _typed(c.new_rows, c.dtype, "rows", c.heads, c.head_size) for c in graph.written_caches}
+    values = {str(value.name): value for value in (*inputs, *results)}
     nodes = []
     for call in graph.calls:
         outputs = [values.setdefault(call.output, ir.Value(name=call.output))]
@@ -38,7 +41,7 @@ def write_graph(graph: Graph, stored: dict[str, StoredArray | StoredMatrix], pat
     library = ir.from_onnx_text((resources.files(__package__) / "functions.onnxtxt").read_text(encoding="utf-8"))
     body = ir.Graph(
         inputs,
-        [logits, *new_rows.values()],
+        [*results, *new_rows.values()],
         nodes=nodes,
         initializers=[value for value in values.values() if value.const_value is not None],
         opset_imports=library.opset_imports,

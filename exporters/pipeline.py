@@ -1,39 +1,36 @@
-"""checkpoint -> Model -> precision -> bundle."""
+"""checkpoint -> Model -> precision -> bundle, and bundle -> bundle with drafters."""
 
 import logging
-import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
-from dataclasses import asdict, replace
+import shutil
+from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
-from typing import TypeAlias
 
 import safetensors.numpy
 
 from edgekit.errors import BackendError, ResourceError
 from edgekit.exporters import architectures
+from edgekit.exporters.bundle_writer import count_bytes, count_values, record_new_files, write_model, write_reference
 from edgekit.exporters.checkpoint import Checkpoint
 from edgekit.exporters.config import Config, read_json
+from edgekit.exporters.drafts.additions import Additions, WantedDrafts
+from edgekit.exporters.drafts.extending import Extension
+from edgekit.exporters.drafts.heads import WHOLE_MODEL_PREFIX
+from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.importance import measure_importance, sample_text
-from edgekit.exporters.model import Model
-from edgekit.exporters.onnx_writer import write_graph
 from edgekit.exporters.precision import Precision, apply_precision
+from edgekit.exporters.progress import Progress
 from edgekit.exporters.recycling_table import CONTEXT_TEXT, make_recycling_table
-from edgekit.exporters.reference_logits import PROBE_TEXT, make_reference
+from edgekit.exporters.reference_logits import PROBE_TEXT
 from edgekit.exporters.source import CONFIG, Source
 from edgekit.exporters.staging import check_destination, staged_folder
 from edgekit.exporters.tokenizer_files import TokenizerFiles
-from edgekit.exporters.weight_writer import write_weights
 from edgekit.profiles.host import default_threads
 from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import BackendOptions
-from edgekit.runtimes.bundle import Bundle, note_verified
+from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
-from edgekit.runtimes.bundle.manifest import FileRecord, Manifest
-from edgekit.runtimes.checks import check_number
-
-Progress: TypeAlias = Callable[[str, float], AbstractContextManager[Callable[[float], None]]]
-"""Given a label and a total, shows a task and yields the function that advances it."""
+from edgekit.runtimes.bundle.manifest import Manifest
 
 _MOST_RESIDENT_BYTES = 1_300_000_000
 """A larger model is run from a temporary file, so that exporting never needs memory for all of it."""
@@ -41,60 +38,53 @@ _MOST_RESIDENT_BYTES = 1_300_000_000
 log = logging.getLogger("edgekit")
 
 
-def export_bundle(name: str, folder: Path, precision: Precision, warm_seconds: float, progress: Progress) -> None:
-    check_number("warm_seconds", warm_seconds, 0)
+def export_checkpoint(
+    name: str, folder: Path, precision: Precision, additions: Additions, warm_seconds: float, progress: Progress
+) -> None:
     check_destination(folder)
     source = Source(name)
     config = Config(read_json(source.require(CONFIG)))
     architecture = architectures.describe(config)
     text = TokenizerFiles.read(source, config, architecture.vocabulary)
-    model = architecture.build(Checkpoint(source))
+    checkpoint = Checkpoint(source)
+    checkpoint.ignore(WHOLE_MODEL_PREFIX)
+    model = architecture.build(checkpoint)
+    wanted = WantedDrafts(additions.drafts, [])
+    wanted.read(Target(model), text.tokenizer)
 
-    values = sum(math.prod(weight.shape) for weight in model.weights.values())
     importance = {}
     if precision.least_bits == 4:
-        with progress("Measuring activations", values) as advance:
+        with progress("Measuring activations", count_values(model)) as advance:
             importance = measure_importance(model, text.encode(sample_text()), advance)
     model = apply_precision(model, precision, importance)
-    size = int(sum(math.prod(weight.shape) * weight.bytes_per_value for weight in model.weights.values()))
-    spills = size > _MOST_RESIDENT_BYTES and warm_seconds > 0
+    spills = count_bytes(model) > _MOST_RESIDENT_BYTES and warm_seconds > 0
     origin = {"name": source.name, "revision": source.revision, "architecture": config.values["model_type"]}
-    with staged_folder(folder, size * (2 if spills else 1)) as staging:
-        with progress("Writing weights", values) as advance:
-            _write_model(model, text, staging, advance)
-        manifest = Manifest(
-            source=origin | model.facts,
-            options=asdict(precision),
-            max_context=model.max_context,
-            stop_tokens=text.stop_tokens,
-            special_tokens=text.special_tokens,
-            files={},
-        )
-        manifest = _record_new_files(manifest, staging)
-        bundle = Bundle(staging)
-        with progress("Computing reference logits", values) as advance:
-            reference = make_reference(bundle, text.encode(PROBE_TEXT), advance)
-        (staging / files.REFERENCE).write_bytes(safetensors.numpy.save(reference))
+    manifest = Manifest(
+        origin | model.facts, asdict(precision), model.max_context, text.stop_tokens, text.special_tokens, {}
+    )
+    with staged_folder(folder, count_bytes(model) * (2 if spills or additions else 1)) as staging:
+        base = staging / "base" if additions else staging
+        base.mkdir(exist_ok=True)
+        write_model(model, base, progress)
+        (base / files.TOKENIZER).write_bytes(text.tokenizer.to_str().encode())
+        if text.chat_template:
+            (base / files.CHAT_TEMPLATE).write_bytes(text.chat_template.encode())
+        manifest = record_new_files(manifest, base)
+        bundle = Bundle(base)
+        write_reference(bundle, text.encode(PROBE_TEXT), progress)
         if warm_seconds:
             _warm_drafter(bundle, text.encode(CONTEXT_TEXT), warm_seconds, spills, progress)
-        _record_new_files(manifest, staging)
+        record_new_files(manifest, base)
+        if additions:
+            Extension(Bundle(base), additions, wanted, warm_seconds, progress).write(staging)
+            shutil.rmtree(base)
 
 
-def _write_model(model: Model, text: TokenizerFiles, folder: Path, advance: Callable[[float], None]) -> None:
-    stored = write_weights(model.weights, folder / files.WEIGHTS, advance)
-    for name, graph in model.graphs.items():
-        write_graph(graph, stored, folder / (name + files.GRAPH_SUFFIX))
-    (folder / files.TOKENIZER).write_bytes(text.tokenizer.to_str().encode())
-    if text.chat_template:
-        (folder / files.CHAT_TEMPLATE).write_bytes(text.chat_template.encode())
-
-
-def _record_new_files(manifest: Manifest, folder: Path) -> Manifest:
-    paths = [path for path in sorted(folder.iterdir()) if path.name not in (files.MANIFEST, *manifest.files)]
-    manifest = replace(manifest, files=manifest.files | {path.name: FileRecord.of(path) for path in paths})
-    manifest.write(folder)
-    note_verified(folder / files.WEIGHTS, manifest.files[files.WEIGHTS])
-    return manifest
+def extend_bundle(base: Bundle, folder: Path, additions: Additions, warm_seconds: float, progress: Progress) -> None:
+    check_destination(folder)
+    extension = Extension(base, additions, WantedDrafts(additions.drafts, list(base.drafts)), warm_seconds, progress)
+    with staged_folder(folder, base.weight_bytes) as staging:
+        extension.write(staging)
 
 
 def _warm_drafter(bundle: Bundle, context: list[int], seconds: float, spills: bool, progress: Progress) -> None:

@@ -31,7 +31,7 @@ class TokenizerFiles:
     def read(cls, source: Source, config: Config, vocabulary: int) -> "TokenizerFiles":
         settings = _optional_json(source, "tokenizer_config.json")
         special_tokens = _special_tokens(_optional_json(source, "special_tokens_map.json")) | _special_tokens(settings)
-        tokenizer = _read_tokenizer(source, settings)
+        tokenizer = read_tokenizer(source)
         if (size := tokenizer.get_vocab_size()) > vocabulary:
             log.warning("The tokenizer has %d tokens and the model %d. Prompts cannot use the rest.", size, vocabulary)
 
@@ -54,8 +54,9 @@ class TokenizerFiles:
         return [token for token in self.tokenizer.encode(text).ids if token < self.vocabulary] or [0]
 
 
-def _read_tokenizer(source: Source, settings: dict[str, Any]) -> Tokenizer:
+def read_tokenizer(source: Source) -> Tokenizer:
     """tokenizer.json, with the changes that transformers makes to it for tokenizer_config.json."""
+    settings = _optional_json(source, "tokenizer_config.json")
     path = source.require("tokenizer.json", "Saving the tokenizer with transformers writes one.")
     try:
         content = path.read_bytes()

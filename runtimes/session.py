@@ -12,8 +12,9 @@ from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.checks import check_choice, check_integer, parse_size
 from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import Planner
-from edgekit.runtimes.drafters import DRAFTERS
+from edgekit.runtimes.drafters import drafter_names, make_drafter
 from edgekit.runtimes.drafters.contract import Drafter
+from edgekit.runtimes.drafters.network import NetworkDrafter
 from edgekit.runtimes.profiling import find_profile
 from edgekit.runtimes.text.prompts import TextCodec
 
@@ -44,22 +45,30 @@ class Session:
 
         self.codec = TextCodec(self.bundle)
         self.stop_tokens = frozenset(self.bundle.manifest.stop_tokens)
-        self._drafters = {name: drafter(self.bundle) for name, drafter in DRAFTERS.items()}
 
         def prepare(opened: Backend) -> None:
             self.profile = find_profile(self.bundle, opened, redo=redo_profile)
-            self.engine = Engine(self.bundle, opened, Planner(self.profile))
+            self.planner = Planner(self.profile)
+            self.engine = Engine(self.bundle, opened, self.planner)
+            names = drafter_names(self.bundle)
+            self._drafters = {name: make_drafter(name, self.bundle, opened, self.planner) for name in names}
+            for drafter in self._drafters.values():
+                if isinstance(drafter, NetworkDrafter):
+                    drafter.track(self.engine.free_sequence())  # so that its memory is taken now
 
         self.backend = open_backend(backend, self.bundle, options, prepare)
 
     def drafters(self, draft: str, remember: bool) -> list[Drafter]:
-        check_choice("draft", draft, ["auto", "none", *DRAFTERS])
-        names = [name for name in DRAFTERS if draft in ("auto", name)]
-        return [self._drafters[name] if remember else DRAFTERS[name](self.bundle) for name in names]
+        wanted = [name.strip() for name in draft.split(",")] if isinstance(draft, str) else [draft]
+        for name in wanted:
+            check_choice("draft", name, ["auto", "none", *self._drafters])
+        return [
+            drafter if remember else make_drafter(name, self.bundle, self.backend, self.planner)
+            for name, drafter in self._drafters.items()
+            if name in wanted or "auto" in wanted
+        ]
 
     def logits(self, tokens: list[int]) -> Array:
         if not 0 < len(tokens) <= self.context:
             raise InputError(f"Logits need from 1 to {self.context} tokens, the context's size, not {len(tokens)}.")
-        sequence = self.engine.free_sequence()
-        sequence.truncate(0)
-        return self.backend.extend(TARGET, sequence, tokens)
+        return self.backend.extend(TARGET, self.engine.empty_sequence(), tokens)

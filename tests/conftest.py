@@ -10,6 +10,7 @@ from edgekit.runtimes import profiling
 from edgekit.runtimes.backends import BACKENDS, CudaBackend
 from support.checkpoints import save_checkpoint
 
+pytest_plugins = ["support.draft_fixtures"]
 settings.register_profile("edgekit", deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("edgekit")
 

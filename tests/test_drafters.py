@@ -5,6 +5,7 @@ import pytest
 from edgekit.exporters.recycling_table import CONTEXT_TEXT
 from edgekit.runtimes.backends.contract import Scores
 from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.decoding.sampling import Sampling
 from edgekit.runtimes.decoding.tree import build_tree, calibrate
 from edgekit.runtimes.drafters import DRAFTERS, recycling, suffix
 from edgekit.runtimes.drafters.contract import Evidence, Node, Round, recent_tokens
@@ -38,6 +39,8 @@ def teach(drafter, sequence, text, start=1):
 class Table:
     """Proposes by the last token alone."""
 
+    round_seconds = 0.0
+
     def __init__(self, odds):
         self.table = {key: [(token, Evidence(o)) for token, o in row.items()] for key, row in odds.items()}
 
@@ -49,16 +52,16 @@ class Table:
 def test_every_drafter_learns_a_text_and_a_new_one_knows_nothing_of_it(model, sequence, name):
     text, drafter = list(range(10, 40)), make(model, name)
     before = [proposed(drafter, sequence, *text[:end]) for end in range(1, 30)]
-    drafter.begin(sequence, text[:1])
+    drafter.begin(sequence, text[:1], Sampling(), None)
     teach(drafter, sequence, text)
-    drafter.begin(sequence, text[:1])
+    drafter.begin(sequence, text[:1], Sampling(), None)
     assert [proposed(drafter, sequence, *text[:end])[0] for end in range(1, 30)] == text[1:]
     assert [proposed(make(model, name), sequence, *text[:end]) for end in range(1, 30)] == before
 
 
 def test_suffixes_prefer_the_longest_match_and_then_the_commonest(model, sequence):
     drafter = make(model, "suffix")
-    drafter.begin(sequence, [1, 2, 3, 7, 9, 3, 8, 9, 3, 8, 5, 3, 6])
+    drafter.begin(sequence, [1, 2, 3, 7, 9, 3, 8, 9, 3, 8, 5, 3, 6], Sampling(), None)
     assert proposed(drafter, sequence, 1, 2, 3) == [7]
     assert proposed(drafter, sequence, 4, 3)[0] == 8
     assert proposed(drafter, sequence, 4) == []
@@ -67,7 +70,7 @@ def test_suffixes_prefer_the_longest_match_and_then_the_commonest(model, sequenc
 def test_a_prompt_that_returns_is_not_counted_twice(model, sequence):
     drafter = make(model, "suffix")
     for prompt in ([1, 2], [1, 2], [1, 2], [1, 2, 5, 1, 3, 6, 1, 3]):
-        drafter.begin(sequence, prompt)
+        drafter.begin(sequence, prompt, Sampling(), None)
     assert proposed(drafter, sequence, 9, 1) == [3, 2]
 
 
@@ -97,7 +100,7 @@ def test_tables_are_bounded(model, sequence, monkeypatch):
         make(model, "suffix"),
         make(model, "recycling"),
     )
-    suffixes.begin(sequence, text)
+    suffixes.begin(sequence, text, Sampling(), None)
     teach(recycled, sequence, text)
     assert max(len(suffixes._followers), len(recycled._seen)) <= 502
     assert proposed(suffixes, sequence, *text[:-1]) == proposed(recycled, sequence, *text[:-1]) == text[-1:]

@@ -1,6 +1,6 @@
 """Export a language model and decode it speculatively, without changing its text."""
 
-from edgekit.api import export, load
+from edgekit.api import export, load, train
 from edgekit.errors import (
     BackendError,
     BundleError,
@@ -27,4 +27,5 @@ __all__ = [
     "Stream",
     "export",
     "load",
+    "train",
 ]

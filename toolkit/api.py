@@ -1,21 +1,25 @@
-"""The two entry points: export a model, and load one."""
+"""The entry points: export a model, train a drafter for it, and load it."""
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from edgekit.errors import InputError
+from edgekit.errors import BackendError, InputError
+from edgekit.exporters.progress import no_progress
 from edgekit.model import Model
 from edgekit.model_cache import cached_bundle_path, remove_earlier_exports
-from edgekit.progress import no_progress, progress_bar
+from edgekit.progress import progress_bar
+from edgekit.prompt_files import LongText, read_prompts
 from edgekit.runtimes.backends import check_backend_choice
-from edgekit.runtimes.bundle import is_bundle
-from edgekit.runtimes.checks import user_path
+from edgekit.runtimes.bundle import Bundle, is_bundle
+from edgekit.runtimes.checks import check_number, user_path
 from edgekit.runtimes.session import Session
 
 WARM_SECONDS = 30.0
+TRAINING_MINUTES = 60.0
+DRAFT_VOCABULARY = 8192
 
 log = logging.getLogger("edgekit")
 
@@ -24,26 +28,75 @@ def export(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
-    quant: str = "int4",
+    quant: str | None = None,
     group_size: int | None = None,
     head_quant: str | None = None,
+    draft: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    draft_vocab: int | str | None = None,
+    draft_corpus: str | os.PathLike[str] | None = None,
+    vocab_from: str | os.PathLike[str] | None = None,
     warm_seconds: float = WARM_SECONDS,
     progress: bool = True,
 ) -> Path:
     """Writes a Hugging Face model, given by hub id or folder, as a bundle in the new or empty folder `output`.
 
-    `warm_seconds` bounds the time spent on the drafter's starting table, which affects speed and never the text.
+    The model may also be a bundle, which is then copied with the drafters and trimming that are asked for.
+    `warm_seconds` bounds each measurement for the drafters, which affect speed and never the text.
     """
     # Imported here because the ONNX libraries take over a second, and running a bundle needs none of them.
-    from edgekit.exporters.pipeline import export_bundle
+    from edgekit.exporters.drafts.additions import Additions
+    from edgekit.exporters.pipeline import export_checkpoint, extend_bundle
     from edgekit.exporters.precision import Precision
 
-    precision = Precision(quant, group_size, head_quant)
+    check_number("warm_seconds", warm_seconds, 0)
+    precision = Precision("int4" if quant is None else quant, group_size, head_quant)
+    sources = [os.fspath(source) for source in ([draft] if isinstance(draft, str | os.PathLike) else draft)]
+    texts = (None if path is None else LongText(user_path(path)).pieces for path in (draft_corpus, vocab_from))
+    additions, bars = Additions(sources, draft_vocab, *texts), progress_bar if progress else no_progress
     with _path_errors():
-        if is_bundle(user_path(model)):
-            raise InputError(f"{model} is already a bundle. Export from the original checkpoint.")
         folder = Path(os.path.realpath(user_path(output)))
-        export_bundle(os.fspath(model), folder, precision, warm_seconds, progress_bar if progress else no_progress)
+        if not is_bundle(user_path(model)):
+            export_checkpoint(os.fspath(model), folder, precision, additions, warm_seconds, bars)
+        elif additions and (quant, group_size, head_quant) == (None, None, None):
+            extend_bundle(Bundle(user_path(model)), folder, additions, warm_seconds, bars)
+        else:
+            raise InputError(
+                f"{model} is already a bundle. Drafters can be added to it, but for another precision, "
+                "export from the original checkpoint."
+            )
+    return folder
+
+
+def train(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    method: str | None = None,
+    init: str | os.PathLike[str] | None = None,
+    minutes: float = TRAINING_MINUTES,
+    data_minutes: float | None = None,
+    prompts: str | os.PathLike[str] | None = None,
+    samples: str | os.PathLike[str] | None = None,
+    draft_vocab: int = DRAFT_VOCABULARY,
+    threads: int | None = None,
+    progress: bool = True,
+) -> Path:
+    """Trains a drafter for a bundle, and saves it in `output` for `export(..., draft=output)`.
+
+    The model first writes text for `data_minutes`, by default half of `minutes`. A run that was cut short resumes.
+    """
+    try:
+        from edgekit.exporters.training.run import Recipe, train_drafter
+    except ModuleNotFoundError as error:
+        raise BackendError(f"Training needs {error.name}: install edgekit with its `train` extra.") from error
+
+    questions = [] if prompts is None else read_prompts(user_path(prompts))
+    kept = None if samples is None else user_path(samples)
+    start = None if init is None else os.fspath(init)
+    recipe = Recipe(method, start, minutes, data_minutes, questions, kept, draft_vocab, threads)
+    with _path_errors():
+        bundle, folder = Bundle(find_bundle(os.fspath(model))), user_path(output).resolve()
+        train_drafter(bundle, folder, recipe, progress_bar if progress else no_progress)
     return folder
 
 

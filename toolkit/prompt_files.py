@@ -1,7 +1,8 @@
-"""Reads prompts from files: one as plain text, or many as JSON Lines in Spec-Bench's format."""
+"""Reads text from files: one prompt, many prompts, or a log of any length."""
 
 import codecs
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from edgekit.errors import InputError
 
 _CONVERSATION = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
 """Spec-Bench's eight small categories, which it counts as one task."""
+_PIECE = 1 << 14
+_LONGEST_LINE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,58 @@ def read_questions(path: Path) -> list[Question]:
     if not questions:
         raise InputError(f"{path} holds no prompts.")
     return questions
+
+
+def read_prompts(path: Path) -> list[str]:
+    """Spec-Bench's JSON Lines, or plain text with a prompt on each line."""
+    text = read_text(path)
+    if text.lstrip().startswith("{") or not text.strip():
+        return [question.text for question in read_questions(path)]
+    return [line for line in text.split("\n") if line.strip()]
+
+
+class LongText:
+    """Plain text, or JSON Lines of any shape, of which every string counts. It is never held whole."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        if not any(piece.strip() for piece in self.pieces()):
+            raise InputError(f"{path} holds no text.")
+
+    def pieces(self) -> Iterator[str]:
+        waiting = ""
+        for line in self._lines():
+            try:
+                strings = list(_strings_in(json.loads(line))) if line.startswith(("{", "[")) else None
+            except (ValueError, RecursionError):
+                strings = None
+            waiting += line if strings is None else "".join(f"{string}\n" for string in strings)
+            if len(waiting) >= _PIECE:
+                yield waiting.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
+                waiting = ""
+        yield waiting.encode(errors="replace").decode()
+
+    def _lines(self) -> Iterator[str]:
+        try:
+            with self._path.open("rb") as file:
+                is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            with self._path.open(encoding="utf-16" if is_wide else "utf-8-sig") as text:
+                while line := text.readline(_LONGEST_LINE):
+                    if "\0" in line:
+                        raise UnicodeError
+                    yield line
+        except OSError as error:
+            raise InputError(f"Cannot read {self._path}: {error.strerror}.") from error
+        except UnicodeError as error:
+            raise InputError(f"{self._path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def _strings_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings_in(item)
 
 
 def _parse(line: str, place: str) -> Question:

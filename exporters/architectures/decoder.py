@@ -7,11 +7,11 @@ import numpy as np
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters.builder import GraphBuilder
-from edgekit.exporters.checkpoint import Checkpoint
+from edgekit.exporters.checkpoint import Tensors
 from edgekit.exporters.config import Config
 from edgekit.exporters.model import Model
 from edgekit.exporters.rope import rope_frequencies, rope_settings
-from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.bundle.graph import KEYS, TARGET, VALUES
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
 
@@ -62,44 +62,49 @@ class Decoder:
             windows=(0,) * config.integer("num_hidden_layers"),
         )
 
-    def build(self, checkpoint: Checkpoint) -> Model:
-        net = GraphBuilder(checkpoint)
+    def build(self, checkpoint: Tensors, prefix: str = "") -> Model:
+        net = GraphBuilder(checkpoint, prefix)
         x = net.embed(_EMBEDDING, self.vocabulary, self.hidden)
         for index, window in enumerate(self.windows):
-            layer = f"model.layers.{index}"
-            normed = net.norm(x, f"{layer}.input_layernorm", self.epsilon)
-            x = net.add(x, self._attention(net, normed, f"{layer}.self_attn", window))
-            normed = net.norm(x, f"{layer}.post_attention_layernorm", self.epsilon)
-            x = net.add(x, self._mlp(net, normed, f"{layer}.mlp"))
+            x = self.layer(net, x, f"model.layers.{index}", window)
         x = net.norm(net.gather_rows(x), "model.norm", self.epsilon)
-        graph = net.finish(x, _EMBEDDING if self._shares_head(checkpoint) else _HEAD, self.vocabulary)
+        graph = net.finish(net.linear(x, _EMBEDDING if self._shares_head(checkpoint) else _HEAD, self.vocabulary))
         checkpoint.check_all_used()
         return Model({TARGET: graph}, net.weights, self.max_context, {"layers": len(self.windows), "rope": self.rope})
 
-    def _attention(self, net: GraphBuilder, x: str, module: str, window: int) -> str:
-        size = self.head_size
-        queries = net.linear(x, f"{module}.q_proj", self.heads * size)
-        keys = net.linear(x, f"{module}.k_proj", self.kv_heads * size)
-        values = net.linear(x, f"{module}.v_proj", self.kv_heads * size)
-        if self.qkv_bias:  # after all three products, which can then run as one
-            queries = net.add_bias(queries, f"{module}.q_proj")
-            keys = net.add_bias(keys, f"{module}.k_proj")
-            values = net.add_bias(values, f"{module}.v_proj")
-        if self.head_norms:
-            queries = net.norm(queries, f"{module}.q_norm", self.epsilon, size)
-            keys = net.norm(keys, f"{module}.k_norm", self.epsilon, size)
-        frequencies = rope_frequencies(self.rope, size)
-        queries, keys = net.rotary(queries, frequencies), net.rotary(keys, frequencies)
-        keys, values = net.cache_write(keys, f"{module}.keys", size), net.cache_write(values, f"{module}.values", size)
-        mixed = net.attention(queries, keys, values, size**-0.5, window)
-        return net.linear(mixed, f"{module}.o_proj", self.hidden, self.output_bias)
+    def layer(
+        self, net: GraphBuilder, x: str, module: str, window: int = 0, normed: str = "", bidirectional: bool = False
+    ) -> str:
+        """`normed` is attention's input, for the draft heads that have another than the norm of `x`."""
+        normed = normed or net.norm(x, f"{module}.input_layernorm", self.epsilon)
+        queries, keys, values = self.heads_of(net, normed, module)
+        mixed = net.attention(queries, keys, values, self.head_size**-0.5, window, bidirectional)
+        x = net.add(x, net.linear(mixed, f"{module}.self_attn.o_proj", self.hidden, self.output_bias))
+        normed = net.norm(x, f"{module}.post_attention_layernorm", self.epsilon)
+        return net.add(x, self._mlp(net, normed, f"{module}.mlp"))
+
+    def heads_of(self, net: GraphBuilder, x: str, layer: str, kinds: str = "qkv") -> list[str]:
+        """Queries, and keys and values as written to the cache. Without "q", only the last two."""
+        size, module = self.head_size, f"{layer}.self_attn"
+        counts = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        heads = {kind: net.linear(x, f"{module}.{kind}_proj", counts[kind] * size) for kind in kinds}
+        for kind in kinds:  # after all the products, which can then run as one
+            if self.qkv_bias:
+                heads[kind] = net.add_bias(heads[kind], f"{module}.{kind}_proj")
+            if self.head_norms and kind != "v":
+                heads[kind] = net.norm(heads[kind], f"{module}.{kind}_norm", self.epsilon, size)
+            if kind != "v":
+                heads[kind] = net.rotary(heads[kind], rope_frequencies(self.rope, size))
+        heads["k"] = net.cache_write(heads["k"], module + KEYS, size)
+        heads["v"] = net.cache_write(heads["v"], module + VALUES, size)
+        return list(heads.values())
 
     def _mlp(self, net: GraphBuilder, x: str, module: str) -> str:
         gate = net.linear(x, f"{module}.gate_proj", self.intermediate, self.mlp_bias)
         up = net.linear(x, f"{module}.up_proj", self.intermediate, self.mlp_bias)
         return net.linear(net.multiply(net.silu(gate), up), f"{module}.down_proj", self.hidden, self.mlp_bias)
 
-    def _shares_head(self, checkpoint: Checkpoint) -> bool:
+    def _shares_head(self, checkpoint: Tensors) -> bool:
         """Some tied checkpoints store the head too. If a fine-tune has changed it, transformers uses it as stored."""
         if not self.tied or f"{_HEAD}.weight" not in checkpoint:
             return self.tied

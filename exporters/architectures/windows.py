@@ -17,3 +17,9 @@ def layer_windows(config: Config, layers: int, window: int, first_sliding: int =
     if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in (_FULL, _SLIDING) for kind in kinds):
         raise CheckpointError(f"In config.json, layer_types must give {_FULL} or {_SLIDING} for {layers} layers.")
     return tuple(window if kind == _SLIDING else 0 for kind in kinds)
+
+
+def windows_by_layer_types(config: Config) -> tuple[int, ...]:
+    """No layer slides unless layer_types says so."""
+    layers = config.integer("num_hidden_layers")
+    return layer_windows(config, layers, sliding_window(config), first_sliding=layers)

@@ -19,6 +19,7 @@ enum {
 
 typedef enum {
   OP_EMBED, OP_NORM, OP_SILU, OP_MULTIPLY, OP_ADD, OP_GATHER_ROWS, OP_ANGLES, OP_ROTARY, OP_QUANTIZE, OP_RANK,
+  OP_COLUMNS, OP_PUT_OUT, OP_CONCATENATE, OP_SPREAD,
   OP_LINEAR, OP_WRITE_KEYS, OP_WRITE_VALUES, OP_ATTENTION,
 } OpKind;
 
@@ -68,8 +69,9 @@ typedef struct {
   int32_t starts_stage;  // every earlier operation must have finished
   int32_t on_selected;   // runs on the rows that need logits, not on all rows
   int32_t width;         // floats in a row
-  int32_t piece;         // floats in a head, a normalised run or a quantized span
+  int32_t piece;         // floats in a head, a normalised run or a quantized span; or a first column
   int32_t window;        // positions that a query sees, or 0 for all
+  int32_t bidirectional; // a query sees what the last row of its segment sees
   float factor;          // a norm's epsilon, or attention's scale
   Tensor out, a, b;
   Matrix matrix;
@@ -81,6 +83,8 @@ typedef struct {
   const int32_t* tokens;    // [rows]
   const int32_t* parents;   // [earlier + rows], indices of provisional rows; -1 is the kept text
   const int32_t* selected;  // [selected_count], indices of this segment's rows
+  const int32_t* sources;   // [rows], indices of the rows of `reads`
+  Tensor reads, writes;     // states, or null
   int32_t length;           // kept tokens
   int32_t earlier;          // provisional rows from earlier steps
   int32_t rows, selected_count;

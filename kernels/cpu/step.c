@@ -41,13 +41,17 @@ static Row describe_row(const Segment* segment, int index) {
                segment->length + in_order};
 }
 
-// Reads a segment from `words`: the cache's address in two halves, the four counts, and then the three lists.
+static char* address_in(const int32_t* halves) { return (char*)(uintptr_t)((uint64_t)halves[0] << 31 | halves[1]); }
+
+// Reads a segment from `words`: the cache's address, the four counts, two addresses with strides, and then the lists.
 static const int32_t* read_segment(const int32_t* words, Segment* segment) {
-  *segment = (Segment){(char*)(uintptr_t)((uint64_t)words[0] << 31 | words[1]), .length = words[2],
-                       .earlier = words[3], .rows = words[4], .selected_count = words[5], .tokens = words + 6};
+  *segment = (Segment){address_in(words), .length = words[2], .earlier = words[3], .rows = words[4],
+                       .selected_count = words[5], .reads = {address_in(words + 6), words[8]},
+                       .writes = {address_in(words + 9), words[11]}, .tokens = words + 12};
   segment->parents = segment->tokens + segment->rows;
   segment->selected = segment->parents + segment->earlier + segment->rows;
-  return segment->selected + segment->selected_count;
+  segment->sources = segment->selected + segment->selected_count;
+  return segment->sources + (segment->reads.data ? segment->rows : 0);
 }
 
 // `words` holds the number of segments and then each of them: Python builds one flat list far faster than structures.

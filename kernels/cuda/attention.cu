@@ -1,8 +1,8 @@
 // Attention for trees and for prefill. A block takes 16 queries that share a key head, counted through rows and heads.
 //
-// Positions are dealt out in tiles of 16: first to a block's four warps, then to `parts`. Warps are merged in order, and
-// then parts. That depends on positions alone, so a row gets the same bits in any tree and in any chunk of a prompt.
-// Grid: (tiles of queries, sections of key heads, parts). With many rows the last is 1, and a block takes the parts in turn.
+// Positions are dealt out in tiles of 16: first to a block's four warps, then to `parts`. Warps are merged in order,
+// and then parts. That depends on positions alone, so a row gets the same bits in any tree and any chunk of a prompt.
+// Grid: (tiles of queries, sections of key heads, parts). With many rows, one block takes all parts in turn.
 #include "attention_tile.cuh"
 
 constexpr int WARPS = 4;
@@ -13,7 +13,7 @@ struct AttentionArguments {
   Output output;
   float4* records;  // [tile of queries][section][part][query]
   int* arrivals;
-  int window, parts;
+  int window, bidirectional, parts;
   float scale;  // to powers of two
 };
 
@@ -75,15 +75,26 @@ DEVICE Merged merge_warps(const RunningSoftmax& softmax) {
   return merged;
 }
 
-DEVICE int first_seen(const Row& row, int window) { return window ? row.position - window + 1 : 0; }
+// A query sees the path of `row`, from position `first` on.
+struct Sight {
+  Row row;
+  int first;
+};
+
+DEVICE Sight sight_of(const AttentionArguments& args, int index) {
+  const Step& step = *args.heads.step;
+  if (index >= step.rows) return {{nullptr, nullptr, nullptr, 0, -1}, 0};
+  const Row& own = step.row(index);
+  return {args.bidirectional ? step.row(own.last) : own, args.window ? own.position - args.window + 1 : 0};
+}
 
 // Queries share a pass over a tile if they see the same keys in it. So a tile of tree nodes is gathered for each path.
 DEVICE void attend_to_tile(const AttentionArguments& args, RunningSoftmax& softmax, const Query (&queries)[2],
-                           const Row (&rows)[TILE], int start) {
-  const Row& own = rows[threadIdx.x % TILE];
-  const bool sees_tile = start <= own.position && first_seen(own, args.window) < start + TILE;
+                           const Sight (&sights)[TILE], int start) {
+  const Row& own = sights[threadIdx.x % TILE].row;
+  const bool sees_tile = start <= own.position && sights[threadIdx.x % TILE].first < start + TILE;
   for (unsigned waiting = __ballot_sync(ALL_LANES, sees_tile) & 0xffff; waiting;) {
-    const Row& leader = rows[__ffs(waiting) - 1];
+    const Row& leader = sights[__ffs(waiting) - 1].row;
     const bool on_same_path = own.slot == leader.slot || min(own.trunk, leader.trunk) >= start + TILE;
     const unsigned members = waiting & __ballot_sync(ALL_LANES, own.cache == leader.cache && on_same_path);
     softmax.add_tile(queries, members, {args.heads, leader, start}, args.scale);
@@ -99,12 +110,11 @@ KERNEL(attention, AttentionArguments, 32 * WARPS) {
   auto head_of = [&](int query) { return int(blockIdx.y / SECTIONS * group + (blockIdx.x * TILE + query) % group); };
   if (row_of(0) >= row_count) return;
 
-  __shared__ Row rows[TILE];
-  if (const int row = row_of(threadIdx.x); threadIdx.x < TILE)
-    rows[threadIdx.x] = row < row_count ? heads.step->row(row) : Row{nullptr, 0, -1};
+  __shared__ Sight sights[TILE];
+  if (threadIdx.x < TILE) sights[threadIdx.x] = sight_of(args, row_of(threadIdx.x));
   __syncthreads();
   int last = 0;
-  for (const Row& row : rows) last = max(last, row.position);
+  for (const Sight& sight : sights) last = max(last, sight.row.position);
   const int parts = min(args.parts, last / (WARPS * TILE) + 1);
   if (blockIdx.z >= parts) return;
 
@@ -113,7 +123,7 @@ KERNEL(attention, AttentionArguments, 32 * WARPS) {
   for (int side = 0; side < 2; ++side) {
     const int query = 8 * side + threadIdx.x % 32 / 4, index = row_of(query) * heads.query_heads + head_of(query);
     const uint4* vector = reinterpret_cast<const uint4*>(heads.queries) + index * STRIPS * 4 + threadIdx.x % 4;
-    queries[side] = {row_of(query) < row_count ? vector : nullptr, first_seen(rows[query], args.window), rows[query].position};
+    queries[side] = {row_of(query) < row_count ? vector : nullptr, sights[query].first, sights[query].row.position};
   }
   wait_for_previous_kernel();
 
@@ -128,7 +138,7 @@ KERNEL(attention, AttentionArguments, 32 * WARPS) {
   for (int part = blockIdx.z; part < parts; part += gridDim.z) {
     RunningSoftmax softmax;
     for (int start = (part * WARPS + threadIdx.x / 32) * TILE; start <= last; start += args.parts * WARPS * TILE)
-      attend_to_tile(args, softmax, queries, rows, start);
+      attend_to_tile(args, softmax, queries, sights, start);
     const Merged merged = merge_warps(softmax);
     if (!is_spread) so_far.add(merged);
     else if (is_live) merged.write(record_of(part));
@@ -149,6 +159,7 @@ KERNEL(attention, AttentionArguments, 32 * WARPS) {
     const float sums[4] = {result.sums[strip].x, result.sums[strip].y, result.sums[strip].z, result.sums[strip].w};
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      if (dimension < heads.size) args.output.put(row_of(query), head_of(query) * heads.size + dimension + i, sums[i] * inverse);
+      if (dimension < heads.size)
+        args.output.put(row_of(query), head_of(query) * heads.size + dimension + i, sums[i] * inverse);
   }
 }

@@ -29,7 +29,7 @@ struct RowArguments {
   const int* rows;
   const float *first, *second;
   Output output;
-  int second_stride;  // 0 for a constant
+  int first_stride, second_stride;  // 0 for a constant
   int operation, piece;
   float epsilon;
 };
@@ -57,11 +57,11 @@ KERNEL(norm_rows, RowArguments, 1024) {
     args.output.put(blockIdx.x, start + i, x[i] * inverse * args.second[i]);
 }
 
-enum Operation { ADD, MULTIPLY, SILU, GATHER_ROWS, ANGLES, ROTARY };
+enum Operation { ADD, MULTIPLY, SILU, GATHER_ROWS, ANGLES, ROTARY, COLUMNS, CONCATENATE, SPREAD };
 
 DEVICE float element(const RowArguments& args, int row, int column) {
   const int width = args.output.width, half = args.piece / 2;
-  const float *first = args.first + row * width, *second = args.second + row * args.second_stride;
+  const float *first = args.first + size_t(row) * args.first_stride, *second = args.second + row * args.second_stride;
   switch (args.operation) {
     case ADD: return first[column] + second[column];
     case MULTIPLY: return first[column] * second[column];
@@ -71,6 +71,9 @@ DEVICE float element(const RowArguments& args, int row, int column) {
       const float angle = args.step->row(row).position * second[column % (width / 2)];
       return column < width / 2 ? cosf(angle) : sinf(angle);
     }
+    case COLUMNS: return args.step->row(row).reads[args.piece + column];
+    case CONCATENATE: return column < args.piece ? first[column] : second[column - args.piece];
+    case SPREAD: return second[column] < 0 ? -1e9f : first[int(second[column])];
     default: {
       const int pair = column % half, start = column - column % args.piece + pair;
       const float2 rotated = rotate({first[start], first[start + half]}, second[pair], second[half + pair]);
@@ -84,6 +87,13 @@ KERNEL(elementwise, RowArguments, 1024) {
   if (!follow_with_row(args.rows)) return;
   for (int column = threadIdx.x; column < args.output.width; column += blockDim.x)
     args.output.put(blockIdx.x, column, element(args, blockIdx.x, column));
+}
+
+KERNEL(put_out, RowArguments, 1024) {
+  if (!follow_with_row(args.rows)) return;
+  float* states = args.step->row(blockIdx.x).writes;
+  for (int column = threadIdx.x; states && column < args.first_stride; column += blockDim.x)
+    states[args.piece + column] = args.first[blockIdx.x * args.first_stride + column];
 }
 
 struct HeadSource {

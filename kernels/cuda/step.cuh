@@ -6,11 +6,14 @@ constexpr int MAX_SELECTED = 64;
 
 struct Row {
   uint4* cache;
+  const float* reads;  // its states
+  float* writes;       // or null
   int token, position;
   int slot;    // where its keys and values go
   int trunk;   // positions below this lie in the slot of the same number
   int branch;  // the word of the table where the slots of its later positions are listed
   int parent;  // a row of this step, or negative
+  int last;    // its segment's last row
 };
 
 struct Selection {

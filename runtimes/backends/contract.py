@@ -84,7 +84,7 @@ class Sequence(ABC):
         self._write(length, None)
         self.tokens = [0] * length
 
-    def append(self, segment: "Segment") -> None:
+    def append(self, segment: "Segment", token_limit: int) -> None:
         """Adds provisional rows, after checking all that a kernel relies on."""
         tokens, parents = segment.tokens, segment.parents
         if not tokens or not len(segment.selected) <= len(tokens) == len(parents):
@@ -95,9 +95,9 @@ class Sequence(ABC):
         self._check_room(len(self.tokens) + len(self.provisional) + len(tokens))
         for index, token in enumerate(tokens):
             row, parent = len(self.provisional) + index, parents[index]
-            if not 0 <= token < self.graph.vocabulary:
+            if not 0 <= token < token_limit:
                 raise InputError(
-                    f"Token id {token} is outside the model's vocabulary of {self.graph.vocabulary}. "
+                    f"Token id {token} is outside the model's vocabulary of {token_limit}. "
                     "Were tokens added to the tokenizer but not to the embedding?"
                 )
             if not -1 <= parent < row:
@@ -135,6 +135,29 @@ class HostSequence(Sequence):
         """Writable views of the memory that holds the first `length` slots."""
 
 
+class States(ABC):
+    """Rows of floats that pass from one run to another, and stay on the backend's device."""
+
+    address: int
+
+    def __init__(self, rows: int, width: int) -> None:
+        self.rows, self.width = rows, width
+
+    @abstractmethod
+    def read(self, rows: list[int]) -> Array:
+        """A copy on the host."""
+
+
+class HostStates(States):
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__(rows, width)
+        self.floats = np.zeros((rows, width), np.float32)
+        self.address = self.floats.ctypes.data
+
+    def read(self, rows: list[int]) -> Array:
+        return self.floats[rows]
+
+
 class Draw(NamedTuple):
     """All that a backend needs to choose the token after each selected row. One that cannot do so ignores it."""
 
@@ -155,6 +178,10 @@ class Segment(NamedTuple):
     selected: list[int]
     """The rows that need logits, as indices into `tokens`."""
     draw: Draw | None = None
+    reads: tuple[States, list[int]] | None = None
+    """For a graph that takes states: the row of them that each token gets."""
+    writes: tuple[States, int] | None = None
+    """Where the graph's outputs go, from this row on. Without it they are dropped."""
 
     @classmethod
     def chain(cls, sequence: Sequence, tokens: list[int], selected: list[int], draw: Draw | None = None) -> "Segment":
@@ -203,7 +230,7 @@ class Backend(ABC):
 
     def run(self, graph: str, segments: list[Segment]) -> list[Scores]:
         """Runs all segments in one pass. Their rows stay provisional until `Sequence.keep`."""
-        rows, selected, sequences = 0, 0, []
+        rows, selected, sequences, network = 0, 0, [], self.graphs[graph]
         for segment in segments:
             rows += len(segment.tokens)
             selected += len(segment.selected)
@@ -213,7 +240,9 @@ class Backend(ABC):
                     "and one segment for each sequence"
                 )
             sequences.append(segment.sequence)
-            segment.sequence.append(segment)
+            if segment.reads or segment.writes or network.input_width or segment.sequence.graph is not network:
+                _check_against(network, segment)
+            segment.sequence.append(segment, network.token_limit)
         return self._run(graph, segments)
 
     def extend(self, graph: str, sequence: Sequence, tokens: list[int]) -> Array:
@@ -230,6 +259,9 @@ class Backend(ABC):
     def new_sequence(self, graph: str, capacity: int | None = None) -> Sequence:
         """With room for the whole context, unless less is asked for."""
         return self._new_sequence(graph, min(capacity or self.options.context, self.options.context))
+
+    def new_states(self, rows: int, width: int) -> States:
+        return HostStates(rows, width)
 
     def tune(self) -> dict[str, str]:
         """Times the choices that affect speed and never results, and returns the best for `use_tuning`."""
@@ -251,3 +283,18 @@ class Backend(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def _check_against(graph: Graph, segment: Segment) -> None:
+    count, (source, rows), (sink, first) = len(segment.tokens), segment.reads or (None, []), segment.writes or (None, 0)
+    if segment.sequence.graph.caches != graph.caches or (segment.selected and not graph.vocabulary):
+        raise ValueError("the segment is for another graph")
+    if (source or graph.input_width) and not (
+        source
+        and source.width >= graph.input_width
+        and len(rows) == count > 0
+        and 0 <= min(rows) <= max(rows) < source.rows
+    ):
+        raise ValueError("the segment lacks states that the graph reads")
+    if sink and not (sink.width >= graph.output_width and 0 <= first <= sink.rows - count):
+        raise ValueError("the graph's outputs do not fit in the states")

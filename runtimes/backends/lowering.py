@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.graph import LOGITS, Cache, Call, Graph
+from edgekit.runtimes.bundle.graph import KEYS, LOGITS, VALUES, Cache, Call, Graph
 from edgekit.runtimes.bundle.manifest import damaged
 from edgekit.runtimes.bundle.weights import QuantizedMatrix, Weight
 
@@ -24,12 +26,13 @@ class Instruction:
     inputs: tuple[Value, ...] = ()
     weight: str | None = None
     piece: int = 0
-    """Floats in a head, or in a run that is normalised by itself."""
+    """Floats in a head, or in a run that is normalised by itself. For states and concatenation, a column."""
     factor: float = 0.0
     """A norm's epsilon, or attention's scale."""
     window: int = 0
     keys: Cache | None = None
     values: Cache | None = None
+    bidirectional: bool = False
 
 
 def lower_bundle(bundle: Bundle) -> dict[str, list[Instruction]]:
@@ -40,16 +43,28 @@ def lower_bundle(bundle: Bundle) -> dict[str, list[Instruction]]:
 
 
 def lower(graph: Graph, weights: dict[str, Weight]) -> list[Instruction]:
-    """The last instruction gives the logits. Raises ValueError, naming the call, where shapes do not agree."""
+    """The last instruction gives the logits, if any. Raises ValueError, naming the call, where shapes do not agree."""
+    _check_caches(graph.caches)
     lowering = _Lowering(graph, weights)
     for call in graph.calls:
         try:
             lowering.add(call)
         except (ValueError, LookupError) as error:
             raise ValueError(f"the {call.function} that gives {call.output} is not valid ({error})") from error
-    if not graph.calls or lowering.instructions[-1].output != Value(LOGITS, graph.vocabulary, selected=True):
+    instructions, logits = lowering.instructions, Value(LOGITS, graph.vocabulary, selected=True)
+    if not instructions or (graph.vocabulary and instructions[-1].output != logits):
         raise ValueError("the graph does not end in the logits of the selected rows")
-    return lowering.instructions
+    if sum(instruction.kind == "put_out" for instruction in instructions) != len(graph.outputs):
+        raise ValueError("the graph does not compute all its outputs")
+    return instructions
+
+
+def _check_caches(caches: tuple[Cache, ...]) -> None:
+    for keys, values in zip(caches[::2], caches[1::2], strict=True):
+        _require(keys.name.endswith(KEYS) and values.name.endswith(VALUES), "the caches are out of order")
+        _require((keys.heads, keys.head_size) == (values.heads, values.head_size), "keys and values differ in shape")
+        _require({keys.dtype, values.dtype} <= {"float16", "float32"}, "a cache's type is unknown")
+        _require(keys.heads > 0 and keys.head_size > 0, "a cache is empty")
 
 
 class _Lowering:
@@ -59,7 +74,8 @@ class _Lowering:
         self._weights = weights
         self._values: dict[str, Value] = {}
         self._unwritten = {cache.name: cache for cache in graph.caches}
-        self._written: dict[str, tuple[Cache, Value]] = {}
+        self._written: dict[str, Cache] = {}
+        self._waiting_keys: Instruction | None = None
 
     def add(self, call: Call) -> None:
         _require(call.output not in self._values, "its name is taken")
@@ -71,12 +87,22 @@ class _Lowering:
             "Multiply": self._elementwise,
             "Add": self._elementwise,
             "GatherRows": self._gather_rows,
+            "Columns": self._columns,
+            "Concatenate": self._concatenate,
+            "Spread": self._spread,
             "Rotary": self._rotary,
             "CacheWrite": self._cache_write,
             "Attention": self._attention,
         }
         _require(call.function in rules, "there is no such function")
         rules[call.function](call)
+        start = 0
+        for name, width in self._graph.outputs:
+            if name == call.output:
+                _require(self._all_rows(name).width == width, "it is put out with another width")
+                put = Instruction("put_out", Value(f"{name}/out", 0), (self._values[name],), piece=start)
+                self.instructions.append(put)
+            start += width
 
     def _emit(self, instruction: Instruction) -> None:
         self._values[instruction.output.name] = instruction.output
@@ -97,7 +123,7 @@ class _Lowering:
     def _embed(self, call: Call) -> None:
         _, table = call.inputs
         tokens, width = self._matrix(table)
-        _require(tokens >= self._graph.vocabulary, "the table is smaller than the vocabulary")
+        _require(tokens >= self._graph.token_limit, "the table is smaller than the vocabulary")
         self._emit(Instruction("embed", Value(call.output, width), weight=table))
 
     def _norm(self, call: Call) -> None:
@@ -124,6 +150,22 @@ class _Lowering:
         x = self._all_rows(call.inputs[0])
         self._emit(Instruction("gather_rows", Value(call.output, x.width, selected=True), (x,)))
 
+    def _columns(self, call: Call) -> None:
+        start, width = call.attributes["start"], call.attributes["width"]
+        _require(type(start) is type(width) is int and start >= 0 and 0 < width < 2**20, "its span is out of range")
+        self._emit(Instruction("columns", Value(call.output, int(width)), piece=int(start)))
+
+    def _concatenate(self, call: Call) -> None:
+        first, second = map(self._all_rows, call.inputs)
+        output = Value(call.output, first.width + second.width)
+        self._emit(Instruction("concatenate", output, (first, second), piece=first.width))
+
+    def _spread(self, call: Call) -> None:
+        x, weight = self._values[call.inputs[0]], call.inputs[1]
+        width, places = self._vector(weight), np.asarray(self._weights[weight])
+        _require(bool(((places >= -1) & (places < x.width)).all()), "a place is out of range")
+        self._emit(Instruction("spread", Value(call.output, width, x.selected), (x,), weight))
+
     def _rotary(self, call: Call) -> None:
         x, frequencies = self._all_rows(call.inputs[0]), call.inputs[2]
         angles = Value(f"{frequencies}/angles", 2 * self._vector(frequencies))
@@ -134,23 +176,31 @@ class _Lowering:
         self._emit(Instruction("rotary", _like(x, call), (x, angles), piece=angles.width))
 
     def _cache_write(self, call: Call) -> None:
-        """Waits for the attention that reads it, which tells keys from values."""
+        """Keys wait for their values, so that kernels can write both at once."""
         x, cache = self._all_rows(call.inputs[0]), self._unwritten.pop(call.inputs[1])
-        _require(cache.dtype in ("float16", "float32") and cache.heads > 0, "the cache's type is unknown")
         _require(x.width == cache.heads * cache.head_size, "the cache differs in width")
-        self._written[call.output] = cache, x
+        self._written[call.output] = cache
+        if cache.name.endswith(KEYS):
+            self._waiting_keys = Instruction("write_keys", Value(call.output, 0), (x,), keys=cache)
+            return
+        write, keys = self._waiting_keys, self._keys_before(cache)
+        if not write or write.keys != keys:
+            raise ValueError("its layer's keys were not written before it")
+        self.instructions += [write, Instruction("write_values", Value(call.output, 0), (x,), keys=keys, values=cache)]
+
+    def _keys_before(self, values: Cache) -> Cache:
+        _require(values.name.endswith(VALUES), "keys are taken for values")
+        return self._graph.caches[self._graph.caches.index(values) - 1]
 
     def _attention(self, call: Call) -> None:
         queries = self._all_rows(call.inputs[0])
-        (keys, new_keys), (values, new_values) = self._written.pop(call.inputs[1]), self._written.pop(call.inputs[2])
-        _require((keys.heads, keys.head_size) == (values.heads, values.head_size), "keys and values differ in shape")
-        _require(queries.width % new_keys.width == 0, "the keys do not divide the queries")
+        keys, values = self._written.pop(call.inputs[1]), self._written.pop(call.inputs[2])
+        _require(keys == self._keys_before(values), "its keys and values are of different layers")
+        _require(queries.width % (keys.heads * keys.head_size) == 0, "the keys do not divide the queries")
         scale, window = call.attributes["scale"], int(call.attributes["window"])
         _require(0 <= window < 2**31, "its window is out of range")
-        self.instructions.append(Instruction("write_keys", Value(call.inputs[1], 0), (new_keys,), keys=keys))
-        self.instructions.append(Instruction("write_values", Value(call.inputs[2], 0), (new_values,), values=values))
-        output = _like(queries, call)
-        self._emit(Instruction("attention", output, (queries,), None, keys.head_size, scale, window, keys, values))
+        settings = keys.head_size, scale, window, keys, values, bool(call.attributes["bidirectional"])
+        self._emit(Instruction("attention", _like(queries, call), (queries,), None, *settings))
 
     def _all_rows(self, name: str) -> Value:
         _require(not self._values[name].selected, f"{name} has only the selected rows")

@@ -43,7 +43,9 @@ def allocate(size: int, spill_folder: Path | None = None) -> Array:
 def check_host_fit(bundle: Bundle, options: BackendOptions) -> None:
     weights = 0 if options.spill_folder else bundle.weight_bytes
     limits = {"this machine has": available_memory()}
-    check_fit(options, weights, bundle.target.cache_bytes_per_token, RUNTIME_BYTES, limits)
+    check_fit(
+        options, weights, sum(graph.cache_bytes_per_token for graph in bundle.cache_holders), RUNTIME_BYTES, limits
+    )
 
 
 def check_fit(

@@ -13,13 +13,14 @@ from edgekit.runtimes.backends.contract import (
     Backend,
     BackendOptions,
     HostSequence,
+    HostStates,
     Scores,
     Segment,
     Sequence,
 )
 from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate, check_host_fit
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.graph import LOGITS, Graph, graph_inputs
+from edgekit.runtimes.bundle.graph import LOGITS, STATES, Graph, graph_inputs
 from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX
 from edgekit.runtimes.bundle.weights import Array
 
@@ -27,18 +28,18 @@ from edgekit.runtimes.bundle.weights import Array
 class OrtSequence(HostSequence):
     def __init__(self, graph: Graph, capacity: int) -> None:
         super().__init__(graph, capacity)
-        self.caches = [
-            allocate(capacity * cache.bytes_per_token).view(cache.dtype).reshape(capacity, cache.heads, -1)
+        self.caches = {
+            cache.name: allocate(capacity * cache.bytes_per_token).view(cache.dtype).reshape(capacity, cache.heads, -1)
             for cache in graph.caches
-        ]
+        }
 
     def _move(self, path: list[int]) -> None:
         length = len(self.tokens)
-        for rows in self.caches:
+        for rows in self.caches.values():
             rows[length : length + len(path)] = rows[length + np.array(path)]
 
     def _memory_of(self, length: int) -> list[Array]:
-        return [rows[:length] for rows in self.caches]
+        return [rows[:length] for rows in self.caches.values()]
 
 
 class OrtCpuBackend(Backend):
@@ -86,21 +87,30 @@ class OrtCpuBackend(Backend):
     def _run_segment(self, graph: str, segment: Segment) -> Scores:
         sequence = segment.sequence
         assert isinstance(sequence, OrtSequence)
-        caches = sequence.graph.caches
+        network = self.graphs[graph]
         end = len(sequence.tokens) + len(sequence.provisional)
         start = end - len(segment.tokens)
         selected = segment.selected or [0]  # the graph cannot select nothing
         inputs = graph_inputs(len(sequence.tokens), segment.tokens, sequence.parents, selected)
-        inputs |= {cache.name: rows[:start] for cache, rows in zip(caches, sequence.caches, strict=True)}
+        inputs |= {name: rows[:start] for name, rows in sequence.caches.items()}
+        if segment.reads and network.input_width:
+            inputs[STATES] = segment.reads[0].read(segment.reads[1])
+        names = [cache.new_rows for cache in network.written_caches] + [output.name for output in network.outputs]
+        names += [LOGITS] * bool(network.vocabulary)
         began = time.perf_counter()
         try:
-            logits, *new_rows = self._sessions[graph].run([LOGITS, *(cache.new_rows for cache in caches)], inputs)
+            results = dict(zip(names, self._sessions[graph].run(names, inputs), strict=True))
         except Exception as error:
             raise BackendError(f"ONNX Runtime failed: {error}") from error
         self.busy_seconds += time.perf_counter() - began
-        for rows, new in zip(sequence.caches, new_rows, strict=True):
-            rows[start:end] = new
-        return rank(logits[: len(segment.selected)])
+        for cache in network.written_caches:
+            sequence.caches[cache.name][start:end] = results[cache.new_rows]
+        if segment.writes and network.outputs:
+            states, first = segment.writes
+            assert isinstance(states, HostStates)
+            outputs = np.hstack([results[output.name] for output in network.outputs])
+            states.floats[first : first + len(outputs), : network.output_width] = outputs
+        return rank(results.get(LOGITS, np.empty((0, 0)))[: len(segment.selected)])
 
 
 def rank(logits: Array) -> Scores:

@@ -5,8 +5,18 @@ from pathlib import Path
 import safetensors.numpy
 
 from edgekit.profiles.cache import cache_folder, fingerprint, save_record
+from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.bundle.graph import TARGET, Graph
-from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX, MANIFEST, TOKENIZER, WEIGHTS, FileRecord, Manifest, damaged
+from edgekit.runtimes.bundle.manifest import (
+    DRAFT_VOCABULARIES,
+    GRAPH_SUFFIX,
+    MANIFEST,
+    TOKENIZER,
+    WEIGHTS,
+    FileRecord,
+    Manifest,
+    damaged,
+)
 from edgekit.runtimes.bundle.onnx_reader import read_graph
 from edgekit.runtimes.bundle.weights import Array, Weight, WeightFile
 
@@ -31,6 +41,16 @@ class Bundle:
             except (ValueError, LookupError) as error:
                 raise damaged(folder, f"{name} is not a valid graph ({error})") from error
             self.weights |= weights
+        if not 0 < self.target.vocabulary <= self.target.token_limit:
+            raise damaged(folder, "the target has no logits, or more than it has embeddings")
+        self.drafts: dict[str, DraftSpec] = {}
+        for entry in self.manifest.drafts:
+            try:
+                spec = DraftSpec(**entry)
+                spec.check(self.graphs)
+            except (ValueError, TypeError) as error:
+                raise damaged(folder, f"a drafter in {MANIFEST} is not valid ({error})") from error
+            self.drafts[spec.name] = spec
 
     @property
     def target(self) -> Graph:
@@ -46,10 +66,24 @@ class Bundle:
         return fingerprint(*(self.manifest.files[name].sha256 for name in (WEIGHTS, *self._graph_files())))
 
     @property
-    def step_weight_bytes(self) -> int:
-        """The matrices that every step of the target reads."""
-        matrices = {call.inputs[1] for call in self.target.calls if call.function == "Linear"}
+    def cache_holders(self) -> list[Graph]:
+        """One graph for each set of caches that a text needs."""
+        return list({graph.caches: graph for graph in self.graphs.values()}.values())
+
+    def step_bytes(self, graph: str = TARGET) -> int:
+        """Of the matrices that every run of the graph reads."""
+        matrices = {call.inputs[1] for call in self.graphs[graph].calls if call.function == "Linear"}
         return sum(self.weights[name].nbytes for name in matrices)
+
+    def draft_vocabulary(self, spec: DraftSpec) -> list[int]:
+        """The target's id for each of a trimmed head's logits. Empty if they are the same."""
+        ids = self.read_arrays(DRAFT_VOCABULARIES).get(spec.name)
+        if ids is None:
+            return []
+        sizes = {self.graphs[name].vocabulary for name in spec.graphs} - {0}
+        if ids.dtype.kind != "i" or [ids.shape] != [(size,) for size in sizes]:
+            raise damaged(self.folder, f"the vocabulary of {spec.name} does not fit its head")
+        return list(ids.tolist())
 
     def read_text(self, name: str) -> str | None:
         return self._read(name).decode(errors="replace") if name in self.manifest.files else None

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +15,14 @@ TARGET = "target"
 """The name of the graph whose text is the output."""
 
 TOKENS, POSITIONS, KEY_POSITIONS, VISIBLE, SELECTED = "tokens", "positions", "key_positions", "visible", "selected"
+STATES = "states"
+"""An input: for each row, floats that another run put out."""
 LOGITS = "logits"
+KEYS, VALUES = ".keys", ".values"
+"""End the names of a layer's caches."""
+ANY_TOKEN = 2**31 - 1
+NEVER = -1e9
+"""The logit of a token that a trimmed head lacks."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +54,36 @@ class Cache:
         return self.heads * self.head_size * np.dtype(self.dtype).itemsize
 
 
+class StateOutput(NamedTuple):
+    name: str
+    width: int
+
+
 @dataclass(frozen=True)
 class Graph:
     calls: tuple[Call, ...]
     caches: tuple[Cache, ...]
+    """Each layer's keys and then its values. Graphs with equal caches can share a sequence, and may leave some out."""
     vocabulary: int
+    """Logits in a row, or 0 for a graph without any."""
+    token_limit: int
+    """Input tokens lie below this. A drafter takes more tokens than it scores."""
+    outputs: tuple[StateOutput, ...] = ()
+    """Values that are put out for every row, side by side."""
+
+    @cached_property
+    def input_width(self) -> int:
+        columns = (call.attributes for call in self.calls if call.function == "Columns")
+        return int(max((span.get("start", 0) + span.get("width", 0) for span in columns), default=0))
+
+    @cached_property
+    def output_width(self) -> int:
+        return sum(output.width for output in self.outputs)
+
+    @cached_property
+    def written_caches(self) -> list[Cache]:
+        written = {call.inputs[1] for call in self.calls if call.function == "CacheWrite"}
+        return [cache for cache in self.caches if cache.name in written]
 
     @property
     def cache_bytes_per_token(self) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_origin
 
@@ -15,6 +15,8 @@ WEIGHTS = "weights.bin"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 RECYCLING_TABLE = "recycling.safetensors"
+DRAFT_VOCABULARIES = "draft_vocabularies.safetensors"
+CORPUS = "corpus.safetensors"
 REFERENCE = "reference.safetensors"
 GRAPH_SUFFIX = ".onnx"
 
@@ -43,6 +45,7 @@ class Manifest:
     special_tokens: dict[str, str]
     """What the chat template may refer to, such as `bos_token`."""
     files: dict[str, FileRecord]
+    drafts: list[dict[str, Any]] = field(default_factory=list)
 
     def write(self, folder: Path) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1)
@@ -68,14 +71,14 @@ class Manifest:
 
     @classmethod
     def _from_json(cls, content: dict[str, Any]) -> "Manifest":
-        for field in fields(cls):
-            if type(content[field.name]) is not (get_origin(field.type) or field.type):
-                raise TypeError(f"{field.name} has the wrong type")
+        for entry in fields(cls):
+            if type(content[entry.name]) is not (get_origin(entry.type) or entry.type):
+                raise TypeError(f"{entry.name} has the wrong type")
         if content["max_context"] < 1 or not all(type(token) is int for token in content["stop_tokens"]):
             raise ValueError("max_context must be positive and stop_tokens must be token ids")
         if strays := [name for name in content["files"] if Path(name).name != name]:
             raise ValueError(f"{strays[0]!r} is not directly in the folder")
-        values = {field.name: content[field.name] for field in fields(cls)}
+        values = {entry.name: content[entry.name] for entry in fields(cls)}
         values["files"] = {name: FileRecord(**record) for name, record in content["files"].items()}
         return cls(**values)
 

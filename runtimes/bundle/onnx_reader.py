@@ -5,7 +5,18 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from edgekit.runtimes.bundle.graph import DOMAIN, FUNCTIONS_VERSION, LOGITS, Cache, Call, Graph
+from edgekit.runtimes.bundle.graph import (
+    ANY_TOKEN,
+    DOMAIN,
+    FUNCTIONS_VERSION,
+    KEYS,
+    LOGITS,
+    VALUES,
+    Cache,
+    Call,
+    Graph,
+    StateOutput,
+)
 from edgekit.runtimes.bundle.manifest import WEIGHTS
 from edgekit.runtimes.bundle.weights import GROUP_SIZES, Array, QuantizedMatrix, Weight, WeightFile
 
@@ -39,12 +50,19 @@ def read_graph(path: Path, weight_file: WeightFile) -> tuple[Graph, dict[str, We
             inputs, attributes = (*inputs[:-2], name), {}
         calls.append(Call(node.op_type.removeprefix(QUANTIZED), inputs, node.output[0], attributes))
 
-    types = {value.name: value.type.tensor_type for value in (*model.graph.input, *model.graph.output)}
     caches = []
-    for name in (call.inputs[1] for call in calls if call.function == "CacheWrite"):
-        _, heads, head_size = (dim.dim_value for dim in types[name].shape.dim)
-        caches.append(Cache(name, heads, head_size, _DTYPES[types[name].elem_type]))
-    return Graph(tuple(calls), tuple(caches), types[LOGITS].shape.dim[1].dim_value), weights
+    for value in model.graph.input:
+        if value.name.endswith((KEYS, VALUES)):
+            _, heads, head_size = _dimensions(value)
+            caches.append(Cache(value.name, heads, head_size, _DTYPES[value.type.tensor_type.elem_type]))
+    widths = {value.name: _dimensions(value)[1] for value in model.graph.output if len(_dimensions(value)) == 2}
+    vocabulary, outputs = widths.pop(LOGITS, 0), tuple(map(StateOutput._make, widths.items()))
+    tables = [weights[call.inputs[1]].shape[0] for call in calls if call.function == "Embed"]
+    return Graph(tuple(calls), tuple(caches), vocabulary, min(tables, default=ANY_TOKEN), outputs), weights
+
+
+def _dimensions(value: Any) -> list[int]:
+    return [dim.dim_value for dim in value.type.tensor_type.shape.dim]
 
 
 def _view(tensor: Any, weight_file: WeightFile) -> Array:

@@ -11,15 +11,17 @@ from edgekit.runtimes.decoding.planner import Planner
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.decoding.tree import build_tree, calibrate
 from edgekit.runtimes.drafters.contract import Node, common_length, recent_tokens
+from edgekit.runtimes.drafters.features import Features
 
 
 class Engine:
     def __init__(self, bundle: Bundle, backend: Backend, planner: Planner) -> None:
         self._backend = backend
         self._planner = planner
-        self._weight_bytes = bundle.step_weight_bytes
+        self._weight_bytes = bundle.step_bytes()
         self._bytes_per_token = bundle.target.cache_bytes_per_token
         self._main_sequence = backend.new_sequence(TARGET)
+        self._main_features = Features(backend) if bundle.target.outputs else None
         self._main_holder: Callable[[], Request | None] = lambda: None
 
     def step(self, requests: list[Request]) -> None:
@@ -32,17 +34,24 @@ class Engine:
         segments, trees = [], []
         for request in requests:
             segment, nodes = self._plan(request, len(requests))
-            segments.append(segment)
+            planned = perf_counter()
+            segments.append(self._with_features(request, segment) if request.features else segment)
             trees.append(nodes)
+        # Network drafters keep their own accounts, so the planner must not charge their time to the tree's nodes.
+        network_seconds = perf_counter() - planned
+        for drafter in request.drafters:
+            network_seconds += drafter.round_seconds
+        busy_drafting, length = backend.busy_seconds, len(request.tokens)
         scores = backend.run(TARGET, segments)
-        verify_seconds = backend.busy_seconds - busy_before
+        verify_seconds = backend.busy_seconds - busy_drafting
         for index, request in enumerate(requests):
             self._commit(request, segments[index], trees[index], scores[index])
 
-        if len(requests) == 1 and request.stats.rounds:
-            other_seconds = perf_counter() - start - verify_seconds
-            self._planner.observe(len(nodes), len(request.tokens), verify_seconds, other_seconds)
         seconds = perf_counter() - start
+        if len(requests) == 1 and request.stats.rounds:
+            other_seconds = seconds - verify_seconds - network_seconds
+            self._planner.observe(len(nodes), len(request.tokens), verify_seconds, other_seconds)
+            self._planner.observe_rate(len(request.tokens) - length, seconds)
         for request in requests:
             stats = request.stats
             if stats.rounds:
@@ -57,15 +66,30 @@ class Engine:
         is_held = holder and not holder.finish_reason and not holder.cancelled
         return self._backend.new_sequence(TARGET) if is_held else self._main_sequence
 
+    def empty_sequence(self) -> Sequence:
+        sequence = self.free_sequence()
+        sequence.truncate(0)
+        if sequence is self._main_sequence and self._main_features:
+            self._main_features.resume_at(0)
+        return sequence
+
     def _admit(self, request: Request) -> Sequence:
         sequence = request.sequence = self.free_sequence() if request.uses_cache else self._backend.new_sequence(TARGET)
+        features = None
         if sequence is self._main_sequence:
             self._main_holder = weakref.ref(request)  # a stream that is dropped lets go of it
-        # The last token is always run again, for its logits.
-        sequence.truncate(common_length(sequence.tokens, request.tokens[:-1]))
-        request.stats.cached_tokens = len(sequence.tokens)
+            features = self._main_features
+        if any(drafter.reads_features for drafter in request.drafters):
+            features = request.features = features or Features(self._backend)
+        # The last token is always run again, for its logits. So is what a drafter has never had the features of.
+        reused = common_length(sequence.tokens, request.tokens[:-1])
+        reused = min([reused, *(drafter.reusable(sequence, request.tokens, features) for drafter in request.drafters)])
+        sequence.truncate(reused)
+        if features:
+            features.resume_at(reused)
+        request.stats.cached_tokens = reused
         for drafter in request.drafters:
-            drafter.begin(sequence, request.tokens)
+            drafter.begin(sequence, request.tokens, request.sampling, request.features)
         return sequence
 
     def _plan(self, request: Request, sharers: int) -> tuple[Segment, list[Node]]:
@@ -79,6 +103,8 @@ class Engine:
             return Segment.chain(sequence, tokens[cached:], [len(tokens) - cached - 1], draw), [root]
         costs = self._planner.costs(cached)[:tree_rows][: sequence.capacity - cached]
         nodes = build_tree(root, request.drafters, sequence, costs, request.limit - len(tokens) - 1)
+        if sequence.provisional:  # a drafter has borrowed the cache
+            sequence.keep([])
         segment = Segment(sequence, [], [], [], draw)
         for node in nodes:
             segment.tokens.append(node.token)
@@ -86,8 +112,17 @@ class Engine:
             segment.selected.append(node.row)
         return segment, nodes
 
+    def _with_features(self, request: Request, segment: Segment) -> Segment:
+        features = request.features
+        assert features
+        if features.next_row + len(segment.tokens) > features.states.rows:
+            for drafter in request.drafters:
+                drafter.catch_up(segment.sequence)
+            features.forget()
+        return segment._replace(writes=(features.states, features.next_row))
+
     def _commit(self, request: Request, segment: Segment, nodes: list[Node], scores: Scores) -> None:
-        sequence, stats = segment.sequence, request.stats
+        sequence, stats, features = segment.sequence, request.stats, request.features
         prompt_rows = len(segment.tokens) - len(nodes)
         kept = list(range(prompt_rows)) if prompt_rows else []
         if nodes:
@@ -104,3 +139,5 @@ class Engine:
                 stats.accepted_tokens += len(outcome.path) - 1
                 stats.bytes_read += self._weight_bytes + len(sequence.tokens) * self._bytes_per_token
         sequence.keep(kept)
+        if features and segment.writes:
+            features.rows += [segment.writes[1] + row for row in kept]

@@ -3,6 +3,9 @@
 Changing it changes the text of every seed.
 """
 
+import functools
+import math
+
 import numpy as np
 
 from edgekit.runtimes.bundle.weights import Array
@@ -16,7 +19,7 @@ _MASK = 2**64 - 1
 
 def random_bits(seed: int, position: int, vocabulary: int) -> Array:
     """32 bits for each token id, from three rounds of multiplying and folding."""
-    high, low = divmod(_split_mix(_split_mix(seed) + position), 2**32)
+    high, low = _keys(seed, position)
     bits = np.arange(vocabulary, dtype=np.uint32)
     for key, factor in ((low, 0x9E3779B1), (high, 0x85EBCA6B), (0, 0xC2B2AE35)):
         bits += np.uint32(key)
@@ -28,6 +31,30 @@ def random_bits(seed: int, position: int, vocabulary: int) -> Array:
 def gumbel(bits: Array) -> Array:
     noise: Array = -np.log(-np.log((bits + 0.5) / 2**32))
     return noise
+
+
+def sharpen(
+    tokens: list[int], chances: list[float], error: float, temperature: float, seed: int, position: int
+) -> list[tuple[float, int]]:
+    """The chance that each of a drafter's tokens is chosen, best first, if its logits are off by about `error`.
+
+    The target's noise is known beforehand, so sampled text is almost as easy to guess as greedy text.
+    """
+    weights = [chance ** (1 / error) for chance in chances]
+    if temperature:
+        high, low = _keys(int(seed), position)
+        for index, bits in enumerate(tokens):  # as random_bits does, without NumPy's cost for a few tokens
+            bits = (bits + low) * 0x9E3779B1 & 0xFFFFFFFF
+            bits = ((bits ^ bits >> 16) + high) * 0x85EBCA6B & 0xFFFFFFFF
+            bits = (bits ^ bits >> 16) * 0xC2B2AE35 & 0xFFFFFFFF
+            weights[index] *= (-math.log(((bits ^ bits >> 16) + 0.5) / 2**32)) ** -min(temperature / error, 8)
+    scale = sum(chances) / (sum(weights) or 1)
+    return sorted([(weight * scale, token) for weight, token in zip(weights, tokens, strict=True)], reverse=True)
+
+
+@functools.lru_cache(maxsize=64)
+def _keys(seed: int, position: int) -> tuple[int, int]:
+    return divmod(_split_mix(_split_mix(seed) + position), 2**32)
 
 
 def _split_mix(state: int) -> int:

@@ -4,6 +4,7 @@ from edgekit.profiles.profile import Profile
 
 _CONTEXT_STEP = 64
 _REFRESH_ROUNDS = 16
+_CALL_SECONDS = 1e-4  # of Python, around a draft graph
 
 
 class Planner:
@@ -20,6 +21,19 @@ class Planner:
         """What drafting and committing add for each drafted node."""
         self._costs: dict[int, list[float]] = {}
         self._rounds = 0
+        self._tokens, self._seconds = 1.2, profile.seconds[0]
+        self.rate = self._tokens / self._seconds
+        """Tokens a second of late. A drafter's time must bring in more than it would at this rate."""
+
+    def predict(self, share: float) -> tuple[float, float]:
+        """Seconds to run a graph with this share of the target's weights, and to add a row to the run."""
+        seconds = self._profile.seconds
+        return share * seconds[0] + _CALL_SECONDS, share * seconds[-1] / self._profile.tree_sizes[-1]
+
+    def observe_rate(self, tokens: int, seconds: float) -> None:
+        self._tokens += 0.05 * (tokens - self._tokens)
+        self._seconds += 0.05 * (min(seconds, 4 * self._seconds) - self._seconds)
+        self.rate = self._tokens / self._seconds
 
     def costs(self, context: int) -> list[float]:
         """Seconds for a whole round with 1, 2, 3... nodes."""
@@ -55,3 +69,18 @@ class Planner:
         if bucket not in self._profiled:
             self._profiled[bucket] = self._profile.step_seconds(bucket * _CONTEXT_STEP + _CONTEXT_STEP // 2)
         return self._profiled[bucket]
+
+
+class FixedPlanner(Planner):
+    """Fills trees up to one size and asks every drafter, whatever it costs. For judging drafters apart from a device."""
+
+    def __init__(self, size: int) -> None:
+        sizes, seconds = list(range(1, size + 1)), [1.0] * size
+        super().__init__(Profile("", "", "", 1, "", 1.0, sizes, seconds, 1, seconds))
+        self.rate = 0.0
+
+    def costs(self, context: int) -> list[float]:
+        return self._profile.seconds
+
+    def observe_rate(self, tokens: int, seconds: float) -> None:
+        pass

@@ -8,6 +8,7 @@ from edgekit.runtimes.checks import check_integer
 from edgekit.runtimes.decoding.result import Result, Stats
 from edgekit.runtimes.decoding.sampling import Sampler, Sampling
 from edgekit.runtimes.drafters.contract import Drafter, Node, Round
+from edgekit.runtimes.drafters.features import Features
 from edgekit.runtimes.text.detokenizer import Detokenizer
 
 
@@ -45,7 +46,9 @@ class Request:
         self.cancelled = False
         """Once set, the request takes no further step."""
         self.pieces: list[str] = []
-        self._seed = int(sampling.seed)
+        self.features: Features | None = None
+        """Set if one of its drafters reads them."""
+        self.sampling = sampling
         self.sampler = Sampler(sampling, prompt)
         self._stop_tokens = stop_tokens
         self._detokenizer = detokenizer
@@ -70,12 +73,16 @@ class Request:
         if self.finish_reason is None:
             self._add_text(self._detokenizer.flush())
             self.finish_reason = "stop" if self._detokenizer.stopped else reason
-            self.sequence, self.drafters = None, []  # a finished stream that is kept holds no tables
+            self.sequence, self.features, self.drafters = (
+                None,
+                None,
+                [],
+            )  # a finished stream that is kept holds no tables
 
     def result(self) -> Result:
         assert self.finish_reason
         generated = self.tokens[self.stats.prompt_tokens :]
-        return Result("".join(self.pieces), generated, self.finish_reason, self._seed, self.stats)
+        return Result("".join(self.pieces), generated, self.finish_reason, int(self.sampling.seed), self.stats)
 
     def _commit(self, token: int) -> None:
         self.tokens.append(token)

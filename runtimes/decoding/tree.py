@@ -13,21 +13,23 @@ def build_tree(root: Node, drafters: list[Drafter], sequence: Sequence, costs: l
     nodes, size, vocabulary = [root], 1, sequence.graph.vocabulary
     frontier = [root] if drafters else []
     while frontier:
-        offers = []
-        for drafter in drafters:
-            offers.append(drafter.expand(sequence, frontier))
+        spent = 0.0
+        for node in frontier:
+            node.proposals = []
+        for drafter in drafters:  # each sees what those before it have proposed
+            for index, offer in enumerate(drafter.expand(sequence, frontier)):
+                if offer:
+                    frontier[index].proposals += offer  # type: ignore[operator]
+            spent += drafter.round_seconds
         known = len(nodes)
         least = nodes[-1].chance if known == len(costs) else _LEAST_CHANCE  # a full tree takes only better nodes
-        for index, node in enumerate(frontier):
-            node.proposals = []
-            for offer in offers:
-                node.proposals += offer[index]
+        for node in frontier:
             if node.proposals and node.depth < depth and node.chance > least:
                 _add_children(node, node.proposals, nodes, least, vocabulary)
         if len(nodes) == known:
             break
         del nodes[len(costs) :]
-        size, frontier = best_size(nodes, costs), []
+        size, frontier = best_size(nodes, costs, spent), []
         for row, node in enumerate(nodes):
             node.row = row
             if node.proposals is None and (row < size or node.chance > _PROMISING):
@@ -51,13 +53,13 @@ def _add_children(parent: Node, proposals: list[Proposal], nodes: list[Node], le
             nodes.insert(place, Node(parent.recent[1:] + (token,), parent, chance))  # noqa: RUF005  (faster)
 
 
-def best_size(nodes: list[Node], costs: list[float]) -> int:
-    """How many of the nodes, likeliest first, give the most expected tokens for their time."""
-    best, best_rate, expected = 1, _PLAIN_BONUS / costs[0], 0.0
+def best_size(nodes: list[Node], costs: list[float], spent: float = 0.0) -> int:
+    """How many of the nodes, likeliest first, give the most expected tokens for their time and that `spent`."""
+    best, best_rate, expected = 1, _PLAIN_BONUS / (costs[0] + spent), 0.0
     for row, node in enumerate(nodes):
         expected += node.chance
-        if expected > best_rate * costs[row]:
-            best, best_rate = row + 1, expected / costs[row]
+        if expected > best_rate * (costs[row] + spent):
+            best, best_rate = row + 1, expected / (costs[row] + spent)
     return best
 
 

@@ -1,7 +1,43 @@
-"""The drafters by name."""
+"""The drafters that every bundle has, by name, and those that run a bundle's draft graphs, by method."""
 
+from collections.abc import Callable
+
+from edgekit.runtimes.backends.contract import Backend
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.manifest import damaged
+from edgekit.runtimes.decoding.planner import Planner
+from edgekit.runtimes.drafters.block import BlockDrafter
 from edgekit.runtimes.drafters.contract import Drafter
+from edgekit.runtimes.drafters.heads import HeadsDrafter
+from edgekit.runtimes.drafters.network import NetworkDrafter
 from edgekit.runtimes.drafters.recycling import RecyclingDrafter
+from edgekit.runtimes.drafters.stepwise import EagleDrafter, ModelDrafter, SkippingDrafter
 from edgekit.runtimes.drafters.suffix import SuffixDrafter
 
-DRAFTERS: dict[str, type[Drafter]] = {drafter.name: drafter for drafter in (SuffixDrafter, RecyclingDrafter)}
+DRAFTERS: dict[str, Callable[[Bundle], Drafter]] = {"suffix": SuffixDrafter, "recycling": RecyclingDrafter}
+METHODS: dict[str, type[NetworkDrafter]] = {
+    "eagle3": EagleDrafter,
+    "eagle": EagleDrafter,
+    "medusa": HeadsDrafter,
+    "hydra": HeadsDrafter,
+    "dflash": BlockDrafter,
+    "draft-model": ModelDrafter,
+    "swift": SkippingDrafter,
+}
+
+
+def drafter_names(bundle: Bundle) -> list[str]:
+    """In the order that they are asked: each is worth only what it adds to those before, so the cheap go first."""
+    specs = sorted(bundle.drafts.values(), key=lambda spec: -spec.gain / max(1, bundle.step_bytes(spec.levels[0])))
+    return [*DRAFTERS, *(spec.name for spec in specs)]
+
+
+def make_drafter(name: str, bundle: Bundle, backend: Backend, planner: Planner) -> Drafter:
+    """It starts from the state that the bundle was exported with."""
+    if name in DRAFTERS:
+        return DRAFTERS[name](bundle)
+    spec = bundle.drafts[name]
+    try:
+        return METHODS[spec.method](bundle, backend, spec, planner)
+    except (KeyError, ValueError) as error:
+        raise damaged(bundle.folder, f"the drafter {name} does not fit its method ({error})") from error

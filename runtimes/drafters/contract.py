@@ -1,10 +1,11 @@
 """What a drafter offers the tree builder, and what it is told in return."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from edgekit.runtimes.backends.contract import Scores, Sequence
-from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.decoding.sampling import Sampling
+from edgekit.runtimes.drafters.features import Features
 
 RECENT = 8
 """Tokens of history that each node carries."""
@@ -35,6 +36,8 @@ class Evidence:
 
 
 Proposal: TypeAlias = tuple[int, Evidence]
+Ranking: TypeAlias = tuple[list[int], list[float]]
+"""A row's best tokens, and their probabilities."""
 
 
 class Node:
@@ -70,14 +73,19 @@ class Round(NamedTuple):
 class Drafter(ABC):
     """Serves all of a model's sequences. What it proposes affects speed and never the text."""
 
-    name: ClassVar[str]
+    reads_features = False
+    round_seconds = 0.0
+    """Spent on running graphs for the latest tree."""
+
+    def reusable(self, sequence: Sequence, text: list[int], features: Features | None) -> int:
+        """How much of a new prompt the target may take from its cache, without giving features for it."""
+        return len(text)
+
+    def catch_up(self, sequence: Sequence) -> None:  # noqa: B027
+        """The features that wait are about to be overwritten."""
 
     @abstractmethod
-    def __init__(self, bundle: Bundle) -> None:
-        """Starts from the state that the bundle was exported with."""
-
-    @abstractmethod
-    def begin(self, sequence: Sequence, text: list[int]) -> None:
+    def begin(self, sequence: Sequence, text: list[int], sampling: Sampling, features: Features | None) -> None:
         """The sequence now holds this prompt, so its state truncates to the part that agrees, and catches up.
 
         The list is the request's own, and grows as tokens are committed.

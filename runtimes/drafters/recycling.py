@@ -1,13 +1,15 @@
 """Token recycling: proposes what the target ranked highest when it last saw the same token or pair of tokens."""
 
 from math import sqrt
+from weakref import WeakKeyDictionary
 
 from edgekit.runtimes.backends.contract import CANDIDATES, Sequence
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import RECYCLING_TABLE, damaged
-from edgekit.runtimes.drafters.contract import Drafter, Evidence, Node, Proposal, Round
-
-_Ranking = tuple[list[int], list[float]]
+from edgekit.runtimes.decoding.noise import sharpen
+from edgekit.runtimes.decoding.sampling import Sampling
+from edgekit.runtimes.drafters.contract import Drafter, Evidence, Node, Proposal, Ranking, Round
+from edgekit.runtimes.drafters.features import Features
 
 _LEVELS = 8  # of the target's probability, which is cut by its square root
 _LEAST_CHANCE = 0.05
@@ -20,12 +22,11 @@ def _evidence_by_level(scale: float) -> list[Evidence]:
 
 
 class RecyclingDrafter(Drafter):
-    name = "recycling"
-
     def __init__(self, bundle: Bundle) -> None:
-        self._seen: dict[int | tuple[int, ...], _Ranking] = {}
+        self._seen: dict[int | tuple[int, ...], Ranking] = {}
         self._after_pair, self._after_token, self._from_table = map(_evidence_by_level, (1.1, 0.5, 0.42))
-        self._table: dict[int, _Ranking] = {}
+        self._table: dict[int, Ranking] = {}
+        self._sampled: WeakKeyDictionary[Sequence, tuple[list[int], Sampling]] = WeakKeyDictionary()
         if table := bundle.read_arrays(RECYCLING_TABLE):
             try:
                 tokens, candidates, chances = table["tokens"], table["candidates"], table["chances"]
@@ -36,11 +37,15 @@ class RecyclingDrafter(Drafter):
             rankings = zip(candidates.astype(int).tolist(), chances.tolist(), strict=True)
             self._table = dict(zip(tokens.ravel().tolist(), rankings, strict=True))
 
-    def begin(self, sequence: Sequence, text: list[int]) -> None:
+    def begin(self, sequence: Sequence, text: list[int], sampling: Sampling, features: Features | None) -> None:
         """Prompts are not scored, so there is nothing to learn from them."""
+        self._sampled.pop(sequence, None)
+        if sampling.temperature:
+            self._sampled[sequence] = text, sampling
 
     def expand(self, sequence: Sequence, frontier: list[Node]) -> list[list[Proposal]]:
-        return [self._propose(node) for node in frontier]
+        sampled = self._sampled.get(sequence) if self._sampled else None
+        return [self._propose(node, sampled) for node in frontier]
 
     def observe(self, sequence: Sequence, outcome: Round) -> None:
         if len(self._seen) > MAX_PAIRS:
@@ -51,7 +56,7 @@ class RecyclingDrafter(Drafter):
         for node in outcome.nodes[::-1] + outcome.path:  # what really happened is written last
             seen[node.token] = seen[node.recent[-2:]] = candidates[node.row], chances[node.row]
 
-    def _propose(self, node: Node) -> list[Proposal]:
+    def _propose(self, node: Node, sampled: tuple[list[int], Sampling] | None) -> list[Proposal]:
         if ranking := self._seen.get(node.recent[-2:]):
             evidence = self._after_pair
         elif ranking := self._seen.get(node.token):
@@ -59,6 +64,10 @@ class RecyclingDrafter(Drafter):
         else:
             ranking, evidence = self._table.get(node.token, ([], [])), self._from_table
         tokens, chances = ranking
+        if sampled and chances and chances[0] > 0:
+            text, settings = sampled
+            ranked = sharpen(tokens, chances, 1.0, settings.temperature, settings.seed, len(text) + node.depth)
+            chances, tokens = [min(chance, 1.0) for chance, _ in ranked], [token for _, token in ranked]
         proposals = []
         for rank, chance in enumerate(chances):
             if not _LEAST_CHANCE <= chance <= 1:  # NaN too

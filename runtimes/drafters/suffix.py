@@ -5,25 +5,48 @@ from weakref import WeakKeyDictionary
 
 from edgekit.runtimes.backends.contract import Sequence
 from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.manifest import CORPUS, damaged
+from edgekit.runtimes.bundle.weights import Array
+from edgekit.runtimes.decoding.sampling import Sampling
 from edgekit.runtimes.drafters.contract import RECENT, Drafter, Evidence, Node, Proposal, Round, common_length
+from edgekit.runtimes.drafters.features import Features
 
 _ODDS_BY_LENGTH = {RECENT: 12.0, 5: 3.2, 3: 2.2, 2: 1.0, 1: 0.33}
 """The suffix lengths that are indexed, and the starting odds of a follower seen once."""
-_FOLLOWERS = 6
+LENGTHS = tuple(_ODDS_BY_LENGTH)
+FOLLOWERS = 6
 MAX_SUFFIXES = 200_000
 """About 30 MB."""
 
 
-class SuffixDrafter(Drafter):
-    name = "suffix"
+_corpora: WeakKeyDictionary[Bundle, dict[int, tuple[int, ...]]] = WeakKeyDictionary()
 
+
+def _read_corpus(bundle: Bundle) -> dict[int, tuple[int, ...]]:
+    if bundle not in _corpora:
+        arrays = bundle.read_arrays(CORPUS)
+        try:
+            suffixes, followers = (_unpadded(arrays[name]) if arrays else [] for name in ("suffixes", "followers"))
+            _corpora[bundle] = dict(zip(map(hash, suffixes), followers, strict=True))
+        except (KeyError, ValueError) as error:
+            raise damaged(bundle.folder, f"{CORPUS} is not valid ({error})") from error
+    return _corpora[bundle]
+
+
+def _unpadded(rows: Array) -> list[tuple[int, ...]]:
+    lengths = (rows >= 0).sum(axis=1).tolist()
+    return [tuple(row[:length]) for row, length in zip(rows.astype(int).tolist(), lengths, strict=True)]
+
+
+class SuffixDrafter(Drafter):
     def __init__(self, bundle: Bundle) -> None:
         # Keyed by the suffix's hash, to save memory: a collision only costs a poor draft. Latest follower first.
         self._followers: dict[int, tuple[int, ...]] = {}
-        self._evidence: dict[tuple[int, int, int], Evidence] = {}
+        self._corpus = _read_corpus(bundle)
+        self._evidence: dict[tuple[int, int, int, bool], Evidence] = {}
         self._texts: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()
 
-    def begin(self, sequence: Sequence, text: list[int]) -> None:
+    def begin(self, sequence: Sequence, text: list[int], sampling: Sampling, features: Features | None) -> None:
         known = common_length(self._texts.get(sequence, []), text)
         self._texts[sequence] = text
         for end in range(max(known, 1), len(text)):
@@ -41,20 +64,21 @@ class SuffixDrafter(Drafter):
         for length in _ODDS_BY_LENGTH:
             if length <= len(recent):
                 key = hash(recent[-length:])
-                followers[key] = (token, *followers.pop(key)[: _FOLLOWERS - 1]) if key in followers else (token,)
+                followers[key] = (token, *followers.pop(key)[: FOLLOWERS - 1]) if key in followers else (token,)
         if len(followers) > MAX_SUFFIXES:  # the half that was seen longest ago goes
             self._followers = dict(itertools.islice(followers.items(), MAX_SUFFIXES // 2, None))
 
     def _propose(self, recent: tuple[int, ...]) -> list[Proposal]:
         for length in _ODDS_BY_LENGTH:
-            if followers := self._followers.get(hash(recent[-length:])):
+            key = hash(recent[-length:])
+            if followers := self._followers.get(key) or self._corpus.get(key):
                 proposals = []
                 for token in dict.fromkeys(followers) if len(followers) > 1 else followers:
-                    kind = length, followers.count(token), len(followers)
+                    kind = length, followers.count(token), len(followers), key in self._followers
                     proposals.append((token, self._evidence.get(kind) or self._new_evidence(*kind)))
                 return proposals
         return []
 
-    def _new_evidence(self, length: int, count: int, total: int) -> Evidence:
-        evidence = self._evidence[length, count, total] = Evidence(_ODDS_BY_LENGTH[length] * count**1.3 / total)
+    def _new_evidence(self, length: int, count: int, total: int, is_own: bool) -> Evidence:
+        evidence = self._evidence[length, count, total, is_own] = Evidence(_ODDS_BY_LENGTH[length] * count**1.3 / total)
         return evidence

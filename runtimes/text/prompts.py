@@ -33,8 +33,13 @@ class TextCodec:
         return self._encode(text, add_special_tokens=True)
 
     def encode_chat(self, prompt: Prompt, system: str | None, template_args: Mapping[str, Any]) -> list[int]:
-        text = self._template.render(_as_messages(prompt, system), template_args)
-        return self._encode(text, add_special_tokens=False)  # the template has written them
+        return self.encode_plain(self.render_chat(prompt, system, template_args))  # which has the special tokens
+
+    def render_chat(self, prompt: Prompt, system: str | None, template_args: Mapping[str, Any]) -> str:
+        return self._template.render(_as_messages(prompt, system), template_args)
+
+    def encode_plain(self, text: str) -> list[int]:
+        return self._encode(text, add_special_tokens=False)
 
     def detokenizer(self, stop: str | Sequence[str] | None, preceding: list[int]) -> Detokenizer:
         strings = [stop] if isinstance(stop, str) else stop or []

@@ -33,7 +33,7 @@ def choose(backend, logits, draw=None):
     program, sequence = backend.programs[TARGET], backend.new_sequence(TARGET)
     sequence.fill(len(PROMPT) - 1)
     segment = Segment(sequence, TOKENS, PARENTS, list(range(len(TOKENS))), draw)
-    sequence.append(segment)
+    sequence.append(segment, VOCABULARY)
     with backend.device as device:
         device.upload(program.logits, logits)
         backend.step.send([segment], len(TOKENS))

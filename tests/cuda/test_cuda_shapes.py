@@ -83,4 +83,4 @@ def test_weights_go_up_in_parts_and_their_pages_are_released(bundles, monkeypatc
     monkeypatch.setattr("edgekit.runtimes.bundle.weights.WeightFile.release_pages", lambda _: releases.append(1))
     with open_cuda(bundles("llama")) as backend:
         assert np.array_equal(all_logits(backend, TOKENS[:8]), expected)
-    assert len(releases) >= Bundle(bundles("llama")).step_weight_bytes / 1000
+    assert len(releases) >= Bundle(bundles("llama")).step_bytes() / 1000

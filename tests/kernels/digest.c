@@ -89,8 +89,8 @@ static int check_format(Machine* machine, int bits, int group, int head_size, in
   static const int sizes[] = {64, 57, 1, 2, 3, 4, 5, 6, 7, 8, 9, 17};
   for (int round = 0; round < 12; ++round) {
     const int rows = sizes[round];
-    int32_t words[7 + 3 * MAX_ROWS] = {1, (uintptr_t)cache >> 31, (uintptr_t)cache & INT32_MAX, length, 0, rows, rows};
-    int32_t *tokens = words + 7, *parents = tokens + rows, *selected = parents + rows;
+    int32_t words[13 + 3 * MAX_ROWS] = {1, (uintptr_t)cache >> 31, (uintptr_t)cache & INT32_MAX, length, 0, rows, rows};
+    int32_t *tokens = words + 13, *parents = tokens + rows, *selected = parents + rows;
     for (int r = 0; r < rows; ++r) {
       tokens[r] = draw() % VOCABULARY, selected[r] = r;
       parents[r] = round < 2 || r == 0 ? r - 1 : (int)(draw() % r);

@@ -1,22 +1,23 @@
 """Drafters that a test controls, and a planner that always takes what they offer."""
 
+import math
 import random
 
+from edgekit.runtimes.decoding.planner import FixedPlanner
 from edgekit.runtimes.decoding.sampling import Sampler
 from edgekit.runtimes.drafters.contract import Drafter, Evidence
+from edgekit.runtimes.drafters.network import NetworkDrafter
 
 
 class ScriptedDrafter(Drafter):
     """Knows the plain output. It follows it for `depth` tokens, wrong with `error_rate`, among `decoys` others."""
-
-    name = "scripted"
 
     def __init__(self, answer, depth, error_rate=0.0, decoys=0, seed=0):
         self.answer, self.depth, self.error_rate, self.decoys = answer, depth, error_rate, decoys
         self.random = random.Random(seed)
         self.done = 0
 
-    def begin(self, sequence, prompt):
+    def begin(self, sequence, *prompt):
         self.done = 0
 
     def expand(self, sequence, frontier):
@@ -34,22 +35,37 @@ class ScriptedDrafter(Drafter):
         return [(token, Evidence(self.random.uniform(0.5, 9))) for token in tokens]
 
 
-class FreeTrees:
-    def __init__(self, size):
-        self.size = size
-
-    def costs(self, context):
-        return [1.0] * self.size
-
-    def observe(self, *timing):
-        pass
-
-
 def use_drafter(model, drafter=None, tree_size=16):
     """From now on `drafter` serves every request but the plain ones. Without one, the real drafters stay."""
-    model._session.engine._planner = FreeTrees(tree_size)
+    model._session.engine._planner = FixedPlanner(tree_size)
     if drafter:
         model._session.drafters = lambda draft, remember: [] if draft == "none" else [drafter]
+
+
+def ask_always(model, tree_size, *others):
+    """From now on the bundle's network drafters, which it gives, serve every round together with `others`."""
+    session = model._session
+    networks = [drafter for drafter in session.drafters("auto", remember=True) if isinstance(drafter, NetworkDrafter)]
+    session.engine._planner, session.planner.rate = FixedPlanner(tree_size), -math.inf
+    session.drafters = lambda draft, remember: [] if draft == "none" else [*others, *networks]
+    return networks
+
+
+def record_guesses(monkeypatch, name=None):
+    """The list that will hold, for each node that a network expands: the text, the path, its tokens and chances."""
+    guesses, offer = [], NetworkDrafter._offer
+
+    def recording(drafter, track, node, ranking):
+        tokens = [drafter._vocabulary[token] for token in ranking[0]] if drafter._vocabulary else ranking[0]
+        path, above = [], node
+        while above.parent:
+            path, above = [above.token, *path], above.parent
+        if name in (None, drafter.spec.name):
+            guesses.append((list(track.text), path, tokens, ranking[1]))
+        return offer(drafter, track, node, ranking)
+
+    monkeypatch.setattr(NetworkDrafter, "_offer", recording)
+    return guesses
 
 
 def record_choices(monkeypatch):

@@ -12,6 +12,7 @@ from edgekit.cli.export import export
 from edgekit.cli.inspect import inspect
 from edgekit.cli.profile import profile
 from edgekit.cli.run import run
+from edgekit.cli.train import train
 from edgekit.errors import EdgekitError
 
 app = typer.Typer(
@@ -20,7 +21,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (run, export, bench, profile, inspect):
+for command in (run, export, train, bench, profile, inspect):
     app.command()(command)
 
 

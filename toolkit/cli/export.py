@@ -11,17 +11,36 @@ from edgekit.runtimes.checks import format_size
 
 
 def export(
-    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face model id, or a checkpoint folder.")],
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A Hugging Face model id, a checkpoint folder, or a bundle to add to.")
+    ],
     output: Annotated[Path, Option("--output", "-o", help="A new or empty folder.")],
-    quant: Annotated[str, Option(help="int4, int8, fp16 or fp32.")] = "int4",
+    quant: Annotated[str | None, Option(help="int4 (the default), int8, fp16 or fp32.")] = None,
     group_size: Annotated[int | None, Option(help="Weights that share a scale: 32, 64 or 128.")] = None,
     head_quant: Annotated[
         str | None, Option(help="The LM head's precision. Default: int8, or --quant if higher.")
     ] = None,
-    warm_seconds: Annotated[float, Option(help="Time for the drafter's starting table.")] = api.WARM_SECONDS,
+    draft: Annotated[
+        list[str] | None, Option(metavar="SOURCE", help="A draft head or a smaller model, or `swift`. Repeatable.")
+    ] = None,
+    draft_vocab: Annotated[str | None, Option(metavar="N|auto", help="Trim the drafters' heads to N tokens.")] = None,
+    draft_corpus: Annotated[Path | None, Option(help="Text like the model's answers, for the suffix drafter.")] = None,
+    vocab_from: Annotated[
+        Path | None, Option(help="Keep only this text's tokens in the model. Changes its text.")
+    ] = None,
+    warm_seconds: Annotated[float, Option(help="Time for each measurement for the drafters.")] = api.WARM_SECONDS,
 ) -> None:
     """Write a model as a bundle of ONNX graphs."""
     folder = api.export(
-        model, output, quant=quant, group_size=group_size, head_quant=head_quant, warm_seconds=warm_seconds
+        model,
+        output,
+        quant=quant,
+        group_size=group_size,
+        head_quant=head_quant,
+        draft=draft or (),
+        draft_vocab=int(draft_vocab) if draft_vocab and draft_vocab.isdecimal() else draft_vocab,
+        draft_corpus=draft_corpus,
+        vocab_from=vocab_from,
+        warm_seconds=warm_seconds,
     )
     print(f"Wrote {output} ({format_size(sum(path.stat().st_size for path in folder.iterdir()))}).", file=sys.stderr)

@@ -11,7 +11,7 @@ from edgekit.cli import options
 from edgekit.errors import BundleError
 from edgekit.model_cache import cached_bundle_path
 from edgekit.runtimes.bundle import Bundle, is_bundle
-from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, RECYCLING_TABLE
+from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, CORPUS, RECYCLING_TABLE
 from edgekit.runtimes.bundle.weights import precision_name
 from edgekit.runtimes.checks import format_size, user_path
 
@@ -29,17 +29,24 @@ def inspect(
     if as_json:
         print(json.dumps(facts))
         return
+    kept = facts["options"].get("target_vocab")
+    trimmed = f", of which it can write only {kept}" if kept else ""
     lines = {
         "folder": facts["folder"],
         **{name: value for name, value in facts["source"].items() if value is not None},
         "parameters": f"{facts['parameters']:,}",
-        "vocabulary": facts["vocabulary"],
+        "vocabulary": f"{facts['vocabulary']}{trimmed}",
         "longest context": facts["max_context"],
         "weights": "; ".join(f"{format_size(size)} in {name}" for name, size in facts["weight_bytes"].items()),
         "cache": f"{format_size(facts['cache_bytes_per_token'])} a token",
         "stop tokens": facts["stop_tokens"],
         "chat template": "yes" if facts["chat_template"] else "no",
         "warm draft table": f"{facts['warm_tokens']} tokens",
+        "draft corpus": f"{facts['corpus_suffixes']} suffixes",
+        **{
+            f"draft {name}": ", ".join(f"{key} {value}" for key, value in draft.items())
+            for name, draft in facts["drafts"].items()
+        },
         "files": "match the hashes in edgekit.json",
     }
     for name, value in lines.items():
@@ -63,4 +70,9 @@ def _describe(bundle: Bundle) -> dict[str, Any]:
         "stop_tokens": manifest.stop_tokens,
         "chat_template": CHAT_TEMPLATE in manifest.files,
         "warm_tokens": len(bundle.read_arrays(RECYCLING_TABLE).get("tokens", ())),
+        "corpus_suffixes": len(bundle.read_arrays(CORPUS).get("suffixes", ())),
+        "drafts": {
+            name: {"method": spec.method, "vocabulary": bundle.graphs[spec.levels[0]].vocabulary, **spec.facts}
+            for name, spec in bundle.drafts.items()
+        },
     }

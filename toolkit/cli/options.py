@@ -13,7 +13,12 @@ ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A bundle, or a hub id or checkpoint folder to export once and cache.")
 ]
 Backend = Annotated[str, Option(help=f"auto, {', '.join(BACKENDS)}.")]
-Draft = Annotated[str, Option(help=f"auto, none, {', '.join(DRAFTERS)}. Affects speed, never the text.")]
+Draft = Annotated[
+    str,
+    Option(
+        help=f"auto, none, {', '.join(DRAFTERS)}, or one of the bundle's; several with commas. Affects speed, never the text."
+    ),
+]
 Context = Annotated[int | None, Option(help="Tokens of prompt and output. Default: 4096, or the model's if less.")]
 Threads = Annotated[int | None, Option(help="Default: the physical cores that this process may use.")]
 Gpu = Annotated[int | None, Option(help="Run on this GPU, counted from 0, and never on the CPU. Default: the first.")]

@@ -26,7 +26,8 @@ typedef struct {
   size_t block_bytes;
   int head, count;
   int start, end;  // the slots that any of the queries may see; start is the first of a block
-  const Row* rows[MAX_QUERIES];
+  const Row* rows[MAX_QUERIES];  // whose path each query sees
+  int firsts[MAX_QUERIES];       // from this position on
   float* vectors;  // [count][head_size]: the queries, and later their results
   float* scores;   // [count][stride], by slot - start, and later by position - start
   size_t stride;
@@ -73,7 +74,7 @@ static float weigh(const Queries* q, int query, int* path) {
   trace_path(row, path);
   for (int position = max(row->in_order, q->start); position <= row->position; ++position)
     scores[position - q->start] = scores[path[position - row->in_order] - q->start];
-  for (int i = 0; i < first_visible(q->op, row) - q->start; ++i) scores[i] = -INFINITY;
+  for (int i = 0; i < q->firsts[query] - q->start; ++i) scores[i] = -INFINITY;
   for (int i = count; i < padded; ++i) scores[i] = -INFINITY;
   return sum_exponentials(scores, padded, largest_of(scores, padded), scores);
 }
@@ -126,8 +127,9 @@ static void attend(Queries* q, const Step* step, int first_row, int first, float
   q->start = INT32_MAX;
   for (int i = 0; i < q->count; ++i) {
     const int r = first_row + (first + i) / group, column = (q->head * group + (first + i) % group) * size;
-    q->rows[i] = &step->rows[r];
-    q->start = min(q->start, first_visible(op, q->rows[i]) / CACHE_BLOCK * CACHE_BLOCK);
+    q->rows[i] = &step->rows[op->bidirectional ? first_row + q->segment->rows - 1 : r];
+    q->firsts[i] = first_visible(op, &step->rows[r]);
+    q->start = min(q->start, q->firsts[i] / CACHE_BLOCK * CACHE_BLOCK);
     q->end = q->rows[i]->slot + 1;
     outputs[i] = row_of(op->out, r) + column;
     for (int d = 0; d < size; d += LANES)

@@ -97,6 +97,16 @@ static void rank(const Op* op, float* logits, int32_t* tokens, float* chances) {
   for (int k = 0; k < CANDIDATES; ++k) chances[k] = expf(chances[k] - largest) / total;
 }
 
+// Copies between a row and its states, starting at their column `piece`.
+static void move_states(const Op* op, const Row* row, const float* from, float* to) {
+  const Segment* segment = row->segment;
+  const int index = row->slot - segment->length - segment->earlier;
+  if (op->kind == OP_COLUMNS) from = row_of(segment->reads, segment->sources[index]) + op->piece;
+  else if (segment->writes.data) to = row_of(segment->writes, index) + op->piece;
+  else return;
+  memcpy(to, from, sizeof(float) * op->width);
+}
+
 static void run_row(const Op* op, const Step* step, int row) {
   float* out = row_of(op->out, row);
   float* a = row_of(op->a, op->kind == OP_GATHER_ROWS ? step->selected[row] : row);
@@ -112,5 +122,11 @@ static void run_row(const Op* op, const Step* step, int row) {
     case OP_ROTARY: rotary(op, a, b, out); break;
     case OP_QUANTIZE: quantize(op, a, (int8_t*)out); break;
     case OP_RANK: rank(op, a, (int32_t*)out, b); break;
+    case OP_COLUMNS: case OP_PUT_OUT: move_states(op, &step->rows[row], a, out); break;
+    case OP_CONCATENATE:
+      memcpy(out, a, sizeof(float) * op->piece);
+      memcpy(out + op->piece, b, sizeof(float) * (op->width - op->piece));
+      break;
+    case OP_SPREAD: for (int i = 0; i < op->width; ++i) out[i] = b[i] < 0 ? -1e9f : a[(int)b[i]]; break;
   }
 }

@@ -4,7 +4,7 @@ import time
 from array import array
 from typing import Any
 
-from edgekit.runtimes.backends.contract import Backend, BackendOptions, HostSequence, Scores, Segment, Sequence
+from edgekit.runtimes.backends.contract import Backend, BackendOptions, HostSequence, Scores, Segment, Sequence, States
 from edgekit.runtimes.backends.cpu.library import CACHE_BLOCK, MAX_ROWS, Machine
 from edgekit.runtimes.backends.cpu.packing import PackedWeights
 from edgekit.runtimes.backends.cpu.program import Program, check_limits
@@ -13,6 +13,12 @@ from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate, che
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import FileRecord
 from edgekit.runtimes.bundle.weights import Array
+
+_NO_STATES = (0, 0, 0)
+
+
+def _locate(states: States, row: int) -> tuple[int, int, int]:
+    return *divmod(states.address + 4 * states.width * row, 1 << 31), 4 * states.width
 
 
 class CpuSequence(HostSequence):
@@ -51,7 +57,9 @@ class CpuBackend(Backend):
         self.kernels = self.machine.instruction_set
         self.build = FileRecord.of(self.machine.path).sha256
         self._weights = PackedWeights(bundle, self.machine, options.spill_folder)
-        self.programs = {name: Program(steps, self._weights, self.machine) for name, steps in lowered.items()}
+        self.programs = {
+            name: Program(self.graphs[name], steps, self._weights, self.machine) for name, steps in lowered.items()
+        }
 
     def _new_sequence(self, graph: str, capacity: int) -> Sequence:
         return CpuSequence(self, graph, capacity)
@@ -76,10 +84,13 @@ class CpuBackend(Backend):
 
     def _run(self, graph: str, segments: list[Segment]) -> list[Scores]:
         program, words = self.programs[graph], [len(segments)]
-        for sequence, tokens, _, selected, _ in segments:
+        for sequence, tokens, _, selected, _, reads, writes in segments:
             assert isinstance(sequence, CpuSequence)
             counts = len(sequence.tokens), len(sequence.parents) - len(tokens), len(tokens), len(selected)
-            words += (*divmod(sequence.address, 1 << 31), *counts, *tokens, *sequence.parents, *selected)
+            words += (*divmod(sequence.address, 1 << 31), *counts)
+            words += _locate(reads[0], 0) if reads else _NO_STATES
+            words += _locate(*writes) if writes else _NO_STATES
+            words += (*tokens, *sequence.parents, *selected, *(reads[1] if reads else ()))
         step, packed = self.machine.library.edgekit_step, array("i", words).tobytes()
         start = time.perf_counter()
         step(program.address, packed)

@@ -15,7 +15,19 @@ MAX_ROWS = 64
 MAX_HEAD_SIZE = 256
 SPAN_END_BYTES = 8
 
-ROW_KINDS = ("embed", "norm", "silu", "multiply", "add", "gather_rows", "angles", "rotary", "quantize", "rank")
+ROW_KINDS: tuple[str, ...] = (
+    "embed",
+    "norm",
+    "silu",
+    "multiply",
+    "add",
+    "gather_rows",
+    "angles",
+    "rotary",
+    "quantize",
+    "rank",
+)
+ROW_KINDS += ("columns", "put_out", "concatenate", "spread")
 KINDS = (*ROW_KINDS, "linear", "write_keys", "write_values", "attention")
 
 
@@ -37,7 +49,7 @@ class CacheEntry(ctypes.Structure):
 
 class Op(ctypes.Structure):
     _fields_ = (
-        *_integers("kind", "starts_stage", "on_selected", "width", "piece", "window"),
+        *_integers("kind", "starts_stage", "on_selected", "width", "piece", "window", "bidirectional"),
         ("factor", c_float),
         *((name, Tensor) for name in ("out", "a", "b")),
         ("matrix", Matrix),

@@ -13,6 +13,7 @@ from edgekit.runtimes.backends.cpu import library
 from edgekit.runtimes.backends.cpu.library import CACHE_BLOCK, MAX_ROWS, TILE, CacheEntry, Op, Tensor
 from edgekit.runtimes.backends.cpu.packing import PackedWeights
 from edgekit.runtimes.backends.lowering import Instruction, Value
+from edgekit.runtimes.bundle.graph import KEYS, Cache, Graph
 from edgekit.runtimes.bundle.weights import Array
 
 _LONGEST_SPAN = 64  # a longer one would overflow AVX2's 16-bit sums
@@ -20,10 +21,10 @@ _LONGEST_SPAN = 64  # a longer one would overflow AVX2's 16-bit sums
 
 def check_limits(instructions: list[Instruction]) -> None:
     for instruction in instructions:
-        if instruction.kind == "attention" and (instruction.piece % TILE or instruction.piece > library.MAX_HEAD_SIZE):
+        if (keys := instruction.keys) and (keys.head_size % TILE or keys.head_size > library.MAX_HEAD_SIZE):
             raise BackendError(
                 f"The cpu backend takes head sizes that are multiples of {TILE}, up to {library.MAX_HEAD_SIZE}, "
-                f"and this model has {instruction.piece}."
+                f"and this model has {keys.head_size}."
             )
         if instruction.kind == "norm" and instruction.piece % TILE:
             raise BackendError(
@@ -33,16 +34,17 @@ def check_limits(instructions: list[Instruction]) -> None:
 
 
 class Program:
-    def __init__(self, instructions: list[Instruction], weights: PackedWeights, machine: library.Machine) -> None:
+    def __init__(
+        self, graph: Graph, instructions: list[Instruction], weights: PackedWeights, machine: library.Machine
+    ) -> None:
         self._weights = weights
         stages = _split_into_stages(_quantize_inputs(instructions, weights))
         self._buffers = _assign_buffers(stages)
 
         self.block_bytes = 0
         self._entries: dict[str, CacheEntry] = {}
-        for instruction in instructions:
-            if instruction.kind in ("write_keys", "write_values"):
-                self._add_cache_entry(instruction)
+        for cache in graph.caches:
+            self._add_cache_entry(cache)
         self._cache_entries = (CacheEntry * len(self._entries))(*self._entries.values())
 
         logits = instructions[-1].output
@@ -50,29 +52,30 @@ class Program:
         candidates, chances = np.zeros((MAX_ROWS, CANDIDATES), np.int32), np.zeros((MAX_ROWS, CANDIDATES), np.float32)
         self.candidates, self.chances = candidates.data, chances.data  # a step leaves NumPy's code out of the caches
         ops = [self._encode(step, starts_stage=not i) for stage in stages for i, step in enumerate(stage)]
-        rank = Op(library.KINDS.index("rank"), starts_stage=True, on_selected=True, width=logits.width)
-        rank.a, rank.out, rank.b = _rows(self.logits), _rows(candidates), _rows(chances)
-        self._ops = (Op * (len(ops) + 1))(*ops, rank)
+        if graph.vocabulary:
+            rank = Op(library.KINDS.index("rank"), starts_stage=True, on_selected=True, width=logits.width)
+            rank.a, rank.out, rank.b = _rows(self.logits), _rows(candidates), _rows(chances)
+            ops.append(rank)
+        self._ops = (Op * len(ops))(*ops)
         tables: tuple[Any, ...] = (self._ops, self._cache_entries)
         self._native = library.NativeProgram(
             machine.handle, *map(addressof, tables), *map(len, tables), self.block_bytes
         )
         self.address = addressof(self._native)
 
-    def _add_cache_entry(self, write: Instruction) -> None:
-        cache = write.keys or write.values
-        assert cache
+    def _add_cache_entry(self, cache: Cache) -> None:
         item_bytes = np.dtype(cache.dtype).itemsize
         self._entries[cache.name] = CacheEntry(
-            self.block_bytes, cache.heads, cache.head_size, item_bytes, bool(write.keys)
+            self.block_bytes, cache.heads, cache.head_size, item_bytes, cache.name.endswith(KEYS)
         )
         self.block_bytes += CACHE_BLOCK * cache.bytes_per_token
 
     def _encode(self, instruction: Instruction, starts_stage: bool) -> Op:
         output = instruction.output
-        width = instruction.inputs[0].width if instruction.kind == "quantize" else output.width
+        width = instruction.inputs[0].width if instruction.kind in ("quantize", "put_out") else output.width
         kind = library.KINDS.index(instruction.kind)
-        op = Op(kind, starts_stage, output.selected, width, instruction.piece, instruction.window, instruction.factor)
+        op = Op(kind, starts_stage, output.selected, width, instruction.piece, instruction.window)
+        op.bidirectional, op.factor = instruction.bidirectional, instruction.factor
         op.out = _rows(self._buffers[output])
         operands = [_rows(self._buffers[value]) for value in instruction.inputs]
         if instruction.weight in self._weights.vectors:

@@ -7,12 +7,12 @@ from typing import Any
 
 from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.host import available_memory
-from edgekit.runtimes.backends.contract import Backend, BackendOptions, Scores, Segment, Sequence
+from edgekit.runtimes.backends.contract import Backend, BackendOptions, Scores, Segment, Sequence, States
 from edgekit.runtimes.backends.cuda.activations import MAX_ROWS, ROW_BUCKETS, SELECTED_BUCKETS
 from edgekit.runtimes.backends.cuda.arena import Arena
 from edgekit.runtimes.backends.cuda.arguments import MAX_SELECTED
 from edgekit.runtimes.backends.cuda.choosing import DeviceLogits
-from edgekit.runtimes.backends.cuda.compiler import Compiler, prefer_jetpack_nvrtc
+from edgekit.runtimes.backends.cuda.compiler import Compiler
 from edgekit.runtimes.backends.cuda.device import Device
 from edgekit.runtimes.backends.cuda.driver import Driver
 from edgekit.runtimes.backends.cuda.fusion import fuse
@@ -20,7 +20,7 @@ from edgekit.runtimes.backends.cuda.gpu import find_gpu
 from edgekit.runtimes.backends.cuda.kernels import Kernels
 from edgekit.runtimes.backends.cuda.packing import PackedWeights
 from edgekit.runtimes.backends.cuda.program import Program
-from edgekit.runtimes.backends.cuda.sequence import CudaSequence, bytes_per_token
+from edgekit.runtimes.backends.cuda.sequence import CudaSequence, CudaStates, bytes_per_token
 from edgekit.runtimes.backends.cuda.step import Step
 from edgekit.runtimes.backends.cuda.tuning import Tuning, case_name, fastest_tiling, measure_bandwidth
 from edgekit.runtimes.backends.lowering import lower_bundle
@@ -41,9 +41,7 @@ class CudaBackend(Backend):
         super().__init__(bundle, options)
         driver = Driver()
         gpu = find_gpu(driver, options.gpu or 0)
-        if gpu.shares_memory:
-            prefer_jetpack_nvrtc(driver.api.CUDA_VERSION // 1000)
-        compiler = Compiler(gpu.architecture, driver.remedy)
+        compiler = Compiler(gpu.architecture, driver.remedy, on_jetson=gpu.shares_memory)
         driver.check_runs("NVRTC", compiler.version[0])
         self.device_name = f"{gpu.name} ({gpu.processors} SMs)"
         self.kernels = f"{gpu.architecture}, {compiler.name}"
@@ -59,12 +57,17 @@ class CudaBackend(Backend):
             self.close()
             raise
 
+    def new_states(self, rows: int, width: int) -> States:
+        return CudaStates(self.device, rows, width)
+
     def tune(self) -> dict[str, str]:
         choices = {}
         with self.device as device:
             for program in self.programs.values():
                 for (shape, selected), matmuls in program.matmuls().items():
                     for rows in SELECTED_BUCKETS if selected else ROW_BUCKETS:
+                        if case_name(shape, rows) in choices:
+                            continue
                         self.step.send_words(array("I", [rows, rows]))
                         device.wait()
                         choices[case_name(shape, rows)] = str(fastest_tiling(self.library, shape, rows, matmuls))
@@ -102,7 +105,9 @@ class CudaBackend(Backend):
         if self.device.gpu.shares_memory:
             # There the driver counts cached files as used, although the system gives them back when asked.
             limits, runtime = {"this machine has": available_memory()}, runtime + RUNTIME_BYTES
-        check_fit(self.options, self._weights.arena.size, bytes_per_token(bundle.target), runtime, limits)
+        check_fit(
+            self.options, self._weights.arena.size, sum(map(bytes_per_token, bundle.cache_holders)), runtime, limits
+        )
 
         self._weights.arena.allocate(self.device)
         scratch.allocate(self.device)

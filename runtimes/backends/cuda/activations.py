@@ -1,6 +1,6 @@
 """Device memory for a graph's values. A value's memory is used again after its last reader."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from edgekit.runtimes.backends.cuda.arena import Arena, Block
@@ -37,10 +37,15 @@ class Activations:
         last_reader[_Form(result, False)] = len(operations)
         self._blocks: dict[_Form, Block] = {}
         spare: dict[object, list[Block]] = defaultdict(list)
+        made: Counter[object] = Counter()
         for index, operation in enumerate(operations):
             for form in _could_write(operation):
-                if form in last_reader:
-                    self._blocks[form] = spare[form.kind].pop() if spare[form.kind] else arena.reserve(form.size)
+                if form not in last_reader:
+                    continue
+                if not spare[form.kind]:
+                    made[form.kind] += 1
+                    spare[form.kind].append(arena.share(form.size, form.kind, made[form.kind]))
+                self._blocks[form] = spare[form.kind].pop()
             for form in _reads(operation):
                 if last_reader[form] == index:
                     spare[form.kind].append(self._blocks[form])

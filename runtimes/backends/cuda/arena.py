@@ -20,6 +20,7 @@ class Arena:
         self.slabs: list[Block] = []
         """The allocations that hold the large blocks."""
         self._blocks: list[Block] = []
+        self._shared: dict[object, Block] = {}
 
     @property
     def size(self) -> int:
@@ -31,6 +32,12 @@ class Arena:
         if size:
             self._blocks.append(block)
         return block
+
+    def share(self, size: int, *purpose: object) -> Block:
+        """One block for all who ask alike. Graphs never run at once, so they share what they work in."""
+        if (size, purpose) not in self._shared:
+            self._shared[size, purpose] = self.reserve(size)
+        return self._shared[size, purpose]
 
     def allocate(self, device: Device) -> None:
         """The driver rounds a large allocation up to 2 MB, so large blocks share. Small ones stay apart, which lets

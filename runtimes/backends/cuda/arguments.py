@@ -18,7 +18,7 @@ class Epilogue(IntEnum):
     PLACE_HEADS = 2
 
 
-OPERATIONS = ("add", "multiply", "silu", "gather_rows", "angles", "rotary")
+OPERATIONS = ("add", "multiply", "silu", "gather_rows", "angles", "rotary", "columns", "concatenate", "spread")
 """The kinds of instruction that the `elementwise` kernel takes, by number."""
 
 
@@ -68,7 +68,7 @@ class AttentionArguments(ctypes.Structure):
         ("heads", Heads),
         ("output", Output),
         *_pointers("records arrivals"),
-        *_integers("window parts"),
+        *_integers("window bidirectional parts"),
         *_floats("scale"),
     )
 
@@ -81,7 +81,7 @@ class RowArguments(ctypes.Structure):
     _fields_ = (
         *_pointers("step rows first second"),
         ("output", Output),
-        *_integers("second_stride operation piece"),
+        *_integers("first_stride second_stride operation piece"),
         *_floats("epsilon"),
     )
 

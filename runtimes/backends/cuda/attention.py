@@ -1,18 +1,19 @@
 """The memory and launches of a graph's attention layers."""
 
 import math
+from itertools import accumulate
 from typing import NamedTuple
 
 from edgekit.errors import BackendError
 from edgekit.runtimes.backends.cuda.activations import MAX_ROWS
-from edgekit.runtimes.backends.cuda.arena import Arena, Block
+from edgekit.runtimes.backends.cuda.arena import Arena
 from edgekit.runtimes.backends.cuda.arguments import STRIP, AttentionArguments, Heads, Output
 from edgekit.runtimes.backends.cuda.compiler import Variant
 from edgekit.runtimes.backends.cuda.device import Launch
 from edgekit.runtimes.backends.cuda.kernels import Kernels, blocks_for
 from edgekit.runtimes.backends.cuda.sequence import all_strips, head_strips
 from edgekit.runtimes.backends.lowering import Instruction
-from edgekit.runtimes.bundle.graph import Graph
+from edgekit.runtimes.bundle.graph import Cache, Graph
 
 MAX_HEAD_SIZE = 256
 
@@ -33,13 +34,15 @@ class _Layer(NamedTuple):
 
     @classmethod
     def of(cls, attention: Instruction) -> "_Layer":
+        """Also takes the write of values that no attention reads, as a layer without queries."""
         assert attention.keys
-        if attention.piece % 8 or attention.piece > MAX_HEAD_SIZE:
+        size = attention.keys.head_size
+        if size % 8 or size > MAX_HEAD_SIZE:
             raise BackendError(
                 f"The cuda backend takes head sizes that are multiples of 8, up to {MAX_HEAD_SIZE}, "
-                f"and this model has {attention.piece}."
+                f"and this model has {size}."
             )
-        return cls(attention.output.width // attention.piece, attention.keys.heads, attention.piece)
+        return cls(attention.output.width // size, attention.keys.heads, size)
 
     @property
     def sections(self) -> int:
@@ -54,22 +57,20 @@ class AttentionLayers:
     def __init__(self, arena: Arena, graph: Graph, layers: list[Instruction], processors: int) -> None:
         self._processors = processors
         self._all_strips = all_strips(graph)
-        self._first_strips: dict[Instruction, int] = {}
-        self._queries: dict[_Layer, Block] = {}
-        strips = 0
-        for attention in layers:
-            layer, self._first_strips[attention] = _Layer.of(attention), strips
-            strips += 2 * layer.key_heads * head_strips(layer.size)
-            if layer not in self._queries:  # one for each shape, so that the padding stays zero
-                self._queries[layer] = arena.reserve(MAX_ROWS * layer.query_heads * head_strips(layer.size) * STRIP * 2)
+        strips = accumulate((cache.heads * head_strips(cache.head_size) for cache in graph.caches), initial=0)
+        self._first_strips: dict[Cache | None, int] = dict(zip(graph.caches, strips, strict=False))
+        self._queries = {  # one for each shape, so that the padding stays zero
+            layer: arena.share(MAX_ROWS * layer.query_heads * head_strips(layer.size) * STRIP * 2, layer)
+            for layer in map(_Layer.of, layers)
+        }
         spread_blocks = _BUSY_BLOCKS * processors
         records = max((self._parts(layer) * _TILE * layer.record_bytes for layer in self._queries), default=0)
-        self._records = arena.reserve(spread_blocks * records)
-        self._arrivals = arena.reserve(spread_blocks * 4)
+        self._records = arena.share(spread_blocks * records, "records")
+        self._arrivals = arena.share(spread_blocks * 4, "arrivals")
 
     def heads(self, attention: Instruction, step: int, query_angles: int = 0, key_angles: int = 0) -> Heads:
         layer = _Layer.of(attention)
-        strips = head_strips(layer.size), self._first_strips[attention], self._all_strips
+        strips = head_strips(layer.size), self._first_strips[attention.keys], self._all_strips
         return Heads(step, self._queries[layer].address, query_angles, key_angles, *layer, *strips)
 
     def launch(self, kernels: Kernels, attention: Instruction, step: int, output: Output, rows: int) -> Launch:
@@ -79,7 +80,8 @@ class AttentionLayers:
         grid = tiles, sections, parts if tiles * sections <= _BUSY_BLOCKS * self._processors else 1
         memory = self._records.address, self._arrivals.address
         scale = attention.factor * math.log2(math.e)
-        arguments = AttentionArguments(self.heads(attention, step), output, *memory, attention.window, parts, scale)
+        sight = attention.window, attention.bidirectional
+        arguments = AttentionArguments(self.heads(attention, step), output, *memory, *sight, parts, scale)
         own_merge = ((layer.record_bytes - 16) // 8 + 16) * 32 * _WARPS
         shared_bytes = _WARPS * _TILE * layer.record_bytes + own_merge
         return Launch(kernels.get(attention_variant(layer.size)), grid, 32 * _WARPS, arguments, shared_bytes)

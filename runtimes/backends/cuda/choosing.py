@@ -32,9 +32,9 @@ class Chooser:
         self._threads = threads_for(blocks_for(vocabulary, _PER_THREAD))
         self._rank_threads = min(self._threads, 256)
         self._slice_count = blocks_for(vocabulary, _PER_THREAD * self._rank_threads)
-        self._slices = arena.reserve(MAX_SELECTED * self._slice_count * _SLICE_BYTES)
-        self._arrivals = arena.reserve(MAX_SELECTED * 4)
-        self._penalised = arena.reserve(MAX_SELECTED * vocabulary * 4)
+        self._slices = arena.share(MAX_SELECTED * self._slice_count * _SLICE_BYTES, "slices")
+        self._arrivals = arena.share(MAX_SELECTED * 4, "arrivals")
+        self._penalised = arena.share(MAX_SELECTED * vocabulary * 4, "penalised")
 
     def launches(self, kernels: Kernels, step: Step, logits: int, rows: int) -> list[Launch]:
         inputs, scratch = (step.table.address, logits), (self._slices.address, self._arrivals.address)

@@ -5,6 +5,7 @@ import ctypes
 import hashlib
 import importlib
 import logging
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ from edgekit.profiles.cache import cache_folder, fingerprint, save_record
 
 SOURCES = Path(__file__).parents[3] / "kernels" / "cuda"
 
+_CUDA_12_WHEEL = "nvidia/cuda_nvrtc/lib"
 _JETPACK_LIBRARIES = Path("/usr/local/cuda/lib64")
 # Implicit fused multiply-adds would let a row's bits depend on which variant of a kernel ran.
-_OPTIONS = ("--std=c++17", "--fmad=false")
+_OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 _DIGEST_BYTES = 32
 
 log = logging.getLogger("edgekit")
@@ -30,16 +32,21 @@ class Variant(NamedTuple):
         return cls(file, tuple(defines.items()))
 
 
-def prefer_jetpack_nvrtc(major: int) -> None:
-    """cuda-bindings takes a library that is already loaded. The wheel's is built for servers."""
-    with contextlib.suppress(OSError):
-        ctypes.CDLL(str(_JETPACK_LIBRARIES / f"libnvrtc.so.{major}"), ctypes.RTLD_GLOBAL)
+def _preload_nvrtc(on_jetson: bool) -> None:
+    """cuda-bindings takes an NVRTC that is already loaded, and otherwise the newest wheel's, whatever its version."""
+    major = importlib.import_module("cuda.bindings.driver").CUDA_VERSION // 1000
+    folders = [_JETPACK_LIBRARIES] if on_jetson else []  # the wheels are built for servers
+    for folder in folders + [Path(entry) / _CUDA_12_WHEEL for entry in sys.path]:
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(folder / f"libnvrtc.so.{major}"))
+            return
 
 
 class Compiler:
-    def __init__(self, architecture: str, remedy: str) -> None:
+    def __init__(self, architecture: str, remedy: str, on_jetson: bool = False) -> None:
         self._architecture = architecture
         try:
+            _preload_nvrtc(on_jetson)
             self._api: Any = importlib.import_module("cuda.bindings.nvrtc")
             self.version: tuple[int, ...] = tuple(self._call("nvrtcVersion"))
         except (ImportError, RuntimeError, OSError) as error:

@@ -22,6 +22,7 @@ class HeadInput(NamedTuple):
 @dataclass(frozen=True)
 class PlaceHeads:
     attention: Instruction
+    """Or the write of the values, if no attention reads them. Then there are no queries."""
     inputs: tuple[HeadInput, ...]
 
     @property
@@ -74,12 +75,14 @@ class _Fusion:
         self._makers = {instruction.output: instruction for instruction in instructions}
         self._uses = Counter(value for instruction in instructions for value in instruction.inputs)
         self._writes = {
-            write.keys or write.values: write for write in instructions if write.kind in ("write_keys", "write_values")
+            write.values or write.keys: write for write in instructions if write.kind in ("write_keys", "write_values")
         }
 
     def ending_in(self, last: Instruction) -> list[Operation]:
         if last.kind == "attention":
             return [*self._heads(last), last]
+        if last.kind == "write_values":
+            return self._heads(last)
         return [self._stored(last) or self._gated(last) or self._added(last) or last]
 
     def _private_maker(self, value: Value, kind: str) -> Instruction | None:
@@ -129,13 +132,15 @@ class _Fusion:
     def _heads(self, attention: Instruction) -> list[Operation]:
         writes = self._writes[attention.keys], self._writes[attention.values]
         self.taken.update(write.output for write in writes)
-        queries, keys = (self._head_input(user.inputs[0], attention.piece) for user in (attention, writes[0]))
-        place = PlaceHeads(attention, (queries, keys, HeadInput(writes[1].inputs[0])))
+        assert attention.keys
+        users = (attention, writes[0]) if attention.kind == "attention" else (writes[0],)
+        turned = [self._head_input(user.inputs[0], attention.keys.head_size) for user in users]
+        place = PlaceHeads(attention, (*turned, HeadInput(writes[1].inputs[0])))
         if not (linears := self._take_linears(*(head.source for head in place.inputs))):
             return [place]
         widths = [head.source.width for head in place.inputs]
         stacked = Value(f"{attention.output.name}/heads", sum(widths))
-        if not queries.norm and not keys.norm:
+        if not any(head.norm for head in turned):
             return [Matmul(*linears, stacked, Epilogue.PLACE_HEADS, heads=place)]
         inputs = tuple(head._replace(source=stacked, offset=sum(widths[:i])) for i, head in enumerate(place.inputs))
         return [Matmul(*linears, stacked), replace(place, inputs=inputs)]

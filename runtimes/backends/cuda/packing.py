@@ -138,6 +138,6 @@ def _arrange(counts: list[int], epilogue: Epilogue, head_size: int) -> list[Arra
     if epilogue == Epilogue.GATE:
         return [2 * outputs[0], 2 * outputs[1] + 1]
     if epilogue == Epilogue.PLACE_HEADS:
-        for lines in outputs[:2]:
+        for lines in outputs[:-1]:
             lines[:] = lines.reshape(-1, head_size // 2, 2).transpose(0, 2, 1).ravel()
     return [lines + sum(counts[:index]) for index, lines in enumerate(outputs)]

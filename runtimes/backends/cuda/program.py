@@ -28,6 +28,12 @@ from edgekit.runtimes.backends.lowering import Instruction, Value
 from edgekit.runtimes.bundle.graph import LOGITS, Graph
 
 
+def _placing(operation: Operation) -> PlaceHeads | None:
+    return (
+        operation.heads if isinstance(operation, Matmul) else operation if isinstance(operation, PlaceHeads) else None
+    )
+
+
 class Program:
     """Making it reserves memory. Its methods need that memory to have been allocated."""
 
@@ -44,9 +50,9 @@ class Program:
         self._processors = kernels.device.gpu.processors
         self._result = Value(LOGITS, graph.vocabulary, selected=True)
         self._activations = Activations(arena, operations, self._result)
-        layers = [layer for layer in operations if isinstance(layer, Instruction) and layer.kind == "attention"]
+        layers = [place.attention for operation in operations if (place := _placing(operation))]
         self._attention = AttentionLayers(arena, graph, layers, self._processors)
-        self._chooser = Chooser(arena, graph.vocabulary)
+        self._chooser = Chooser(arena, graph.vocabulary) if graph.vocabulary else None
         for operation in operations:
             self._reserve_weights(operation)
 
@@ -65,7 +71,7 @@ class Program:
                 yield tuning.tiling(shape, count).launch(self._kernels, shape, count, self._matmul(operation))
             else:
                 yield self._instruction(operation, count)
-        if selected:
+        if selected and self._chooser:
             yield from self._chooser.launches(self._kernels, self._step, self.logits, selected)
 
     def matmuls(self) -> dict[tuple[Shape, bool], list[MatmulArguments]]:
@@ -88,8 +94,8 @@ class Program:
             self._vector(operation)
 
     def _matrix(self, matmul: Matmul) -> PackedMatrix:
-        head_size = matmul.heads.attention.piece if matmul.heads else 0
-        return self._weights.matrix(matmul.projections, matmul.epilogue, head_size)
+        keys = matmul.heads.attention.keys if matmul.heads else None
+        return self._weights.matrix(matmul.projections, matmul.epilogue, keys.head_size if keys else 0)
 
     def _table(self, embed: Instruction) -> PackedMatrix:
         assert embed.weight
@@ -99,7 +105,7 @@ class Program:
         return self._weights.vector(instruction.weight) if instruction and instruction.weight else Block(0)
 
     def _heads(self, place: PlaceHeads) -> Heads:
-        angles = (self._activations.floats(head.angles) for head in place.inputs[:2])
+        angles = (self._activations.floats(head.angles) for head in (place.inputs[0], place.inputs[-2]))
         return self._attention.heads(place.attention, self._step.table.address, *angles)
 
     def _matmul(self, matmul: Matmul) -> MatmulArguments:
@@ -128,7 +134,9 @@ class Program:
         ]
         heads = self._heads(place)
         grid = rows, heads.query_heads + 2 * heads.key_heads, 1
-        return Launch(self._kernels.get(ROWS, "place_heads"), grid, 32, PlaceArguments(heads, *sources))
+        return Launch(
+            self._kernels.get(ROWS, "place_heads"), grid, 32, PlaceArguments(heads, sources[0], *sources[-2:])
+        )
 
     def _instruction(self, instruction: Instruction, rows: int) -> Launch:
         kernels, step, width = self._kernels, self._step.table.address, instruction.output.width
@@ -145,6 +153,7 @@ class Program:
             rows=self._step.count_address(instruction.output.selected),
             first=self._activations.floats(first),
             second=self._activations.floats(second) or self._vector(instruction).address,
+            first_stride=first.width if first else 0,
             second_stride=second.width if second else 0,
             output=output,
             piece=instruction.piece,
@@ -153,5 +162,9 @@ class Program:
         if instruction.kind == "norm":
             grid, threads = (rows, width // instruction.piece, 1), threads_for(blocks_for(instruction.piece, 4))
             return Launch(kernels.get(ROWS, "norm_rows"), grid, threads, arguments)
+        if instruction.kind == "put_out":
+            return Launch(
+                kernels.get(ROWS, "put_out"), (rows, 1, 1), threads_for(arguments.first_stride // 2 + 1), arguments
+            )
         arguments.operation = OPERATIONS.index(instruction.kind)
         return Launch(kernels.get(ROWS, "elementwise"), (rows, 1, 1), threads_for(blocks_for(width, 2)), arguments)

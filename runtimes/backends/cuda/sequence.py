@@ -1,12 +1,12 @@
-"""A sequence's cache on the device, laid out as kernels/cuda/cache.cuh describes."""
+"""What a text holds on the device: its cache, laid out as kernels/cuda/cache.cuh describes, and states."""
 
 import weakref
 
 import numpy as np
 
-from edgekit.runtimes.backends.contract import Sequence
+from edgekit.runtimes.backends.contract import Sequence, States
 from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, MAX_MOVES, STRIP, KeepArguments
-from edgekit.runtimes.backends.cuda.device import Launch
+from edgekit.runtimes.backends.cuda.device import Device, Launch
 from edgekit.runtimes.backends.cuda.kernels import MEMORY, Kernels, blocks_for
 from edgekit.runtimes.bundle.graph import Graph
 from edgekit.runtimes.bundle.weights import Array
@@ -28,6 +28,18 @@ def bytes_per_token(graph: Graph) -> int:
     return all_strips(graph) * STRIP * 2 + _SEEN_BYTES
 
 
+class CudaStates(States):
+    def __init__(self, device: Device, rows: int, width: int) -> None:
+        super().__init__(rows, width)
+        with device:
+            self._device, self.address = device, device.allocate(4 * rows * width)
+        weakref.finalize(self, device.abandoned.append, self.address)
+
+    def read(self, rows: list[int]) -> Array:
+        with self._device as device:
+            return device.download(self.address, np.empty((max(rows) + 1, self.width), np.float32))[rows]
+
+
 class CudaSequence(Sequence):
     def __init__(self, kernels: Kernels, graph: Graph, capacity: int) -> None:
         super().__init__(graph, capacity)
@@ -41,7 +53,7 @@ class CudaSequence(Sequence):
 
     def _move(self, path: list[int]) -> None:
         """Does not wait, so the GPU moves rows while the host drafts."""
-        kept, grid = len(self.tokens), (blocks_for(self._strips * 4, 128), 1, 1)
+        kept, grid = len(self.tokens), (self._strips // 32 + 1, 1, 1)
         with self._device as device:
             for first in range(0, len(path), MAX_MOVES):
                 slots = tuple([kept + row for row in path[first : first + MAX_MOVES]])

@@ -16,12 +16,12 @@ from edgekit.runtimes.decoding.sampling import COLDEST
 
 _HEADER_WORDS = 2 + 2 * MAX_SELECTED
 _BLANK_HEADER = array("I", [0] * _HEADER_WORDS)
-_ROW_WORDS = 8
+_ROW_WORDS = 14
 _TABLE_WORDS = 1 << 18
 """Enough for any tree of one run. Only rows that stay provisional over many runs can need more."""
 _DRAW = struct.Struct("QQ3i6f4x")
 _RANKED_BYTES = MAX_SELECTED * CANDIDATES * 4
-_NO_ROW = 2**32 - 1
+_ALL_BITS = 2**32 - 1
 
 
 class Step:
@@ -97,12 +97,30 @@ class Step:
         )
 
 
+def _state_addresses(segment: Segment) -> list[tuple[int, ...]]:
+    """What each row reads and writes, in halves."""
+    reads = writes = [0] * len(segment.tokens)
+    if not segment.reads and not segment.writes:
+        return [(0, 0, 0, 0)] * len(reads)
+    if segment.reads:
+        source, rows = segment.reads
+        reads = [source.address + 4 * source.width * row for row in rows]
+    if segment.writes:
+        sink, first = segment.writes
+        writes = [sink.address + 4 * sink.width * row for row in range(first, first + len(reads))]
+    return [
+        (read & _ALL_BITS, read >> 32, write & _ALL_BITS, write >> 32)
+        for read, write in zip(reads, writes, strict=True)
+    ]
+
+
 def _add_rows(segment: Segment, first_row: int, rows: "array[int]", tail: "array[int]", tail_start: int) -> None:
     """A row's trunk is the positions that lie in their own slots, and its branch lists the slots of the rest."""
     sequence = segment.sequence
     assert isinstance(sequence, CudaSequence)
     kept, earlier = len(sequence.tokens), len(sequence.parents) - len(segment.tokens)
     high, low = divmod(sequence.address, 1 << 32)
+    states, last_row = _state_addresses(segment), first_row + len(segment.tokens) - 1
     root: tuple[int, tuple[int, ...]] = kept, ()
     paths: list[tuple[int, tuple[int, ...]]] = []
     words: list[int] = []
@@ -117,9 +135,10 @@ def _add_rows(segment: Segment, first_row: int, rows: "array[int]", tail: "array
             branch += (slot,)
         paths.append((trunk, branch))
         if row >= earlier:
-            parent_row = first_row + parent - earlier if parent >= earlier else _NO_ROW
+            parent_row = first_row + parent - earlier if parent >= earlier else _ALL_BITS  # -1
             position = trunk + len(branch) - 1
-            words += (low, high, tokens[row], position, slot, trunk, branch_start + len(branches), parent_row)
+            words += (low, high, *states[row - earlier], tokens[row], position, slot, trunk)
+            words += (branch_start + len(branches), parent_row, last_row, 0)
             branches += branch
     rows.fromlist(words)
     tail.fromlist(branches)

@@ -1,0 +1,47 @@
+"""Writes the files of a bundle that come from its graphs and weights."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import safetensors.numpy
+
+from edgekit.exporters.model import Model
+from edgekit.exporters.onnx_writer import write_graph
+from edgekit.exporters.progress import Progress
+from edgekit.exporters.reference_logits import make_reference
+from edgekit.exporters.weight_writer import write_weights
+from edgekit.runtimes.bundle import Bundle, note_verified
+from edgekit.runtimes.bundle import manifest as files
+from edgekit.runtimes.bundle.manifest import FileRecord, Manifest
+
+
+def count_values(model: Model) -> int:
+    return sum(math.prod(weight.shape) for weight in model.weights.values())
+
+
+def count_bytes(model: Model) -> int:
+    return int(sum(math.prod(weight.shape) * weight.bytes_per_value for weight in model.weights.values()))
+
+
+def write_model(model: Model, folder: Path, progress: Progress) -> None:
+    with progress("Writing weights", count_values(model)) as advance:
+        stored = write_weights(model.weights, folder / files.WEIGHTS, advance)
+    for name, graph in model.graphs.items():
+        write_graph(graph, stored, folder / (name + files.GRAPH_SUFFIX))
+
+
+def write_reference(bundle: Bundle, tokens: list[int], progress: Progress) -> None:
+    with progress("Computing reference logits", count_values(Model.of(bundle))) as advance:
+        reference = make_reference(bundle, tokens, advance)
+    (bundle.folder / files.REFERENCE).write_bytes(safetensors.numpy.save(reference))
+
+
+def record_new_files(manifest: Manifest, folder: Path) -> Manifest:
+    paths = [path for path in sorted(folder.iterdir()) if path.name not in (files.MANIFEST, *manifest.files)]
+    manifest = replace(
+        manifest, files=manifest.files | {path.name: FileRecord.of(path) for path in paths if path.is_file()}
+    )
+    manifest.write(folder)
+    note_verified(folder / files.WEIGHTS, manifest.files[files.WEIGHTS])
+    return manifest

@@ -1,0 +1,53 @@
+"""What an export adds to a finished model: drafters, a corpus, and trimmed heads."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from tokenizers import Tokenizer
+
+from edgekit.exporters.drafts.draft import Draft
+from edgekit.exporters.drafts.sources import DraftSource
+from edgekit.exporters.drafts.swift import skipped_share
+from edgekit.exporters.drafts.target import Target
+from edgekit.runtimes.checks import check_integer
+
+
+@dataclass(frozen=True)
+class Additions:
+    drafts: list[str] = field(default_factory=list)
+    draft_vocab: int | str | None = None
+    corpus: Callable[[], Iterator[str]] | None = None
+    """Gives the user's text in pieces."""
+    domain: Callable[[], Iterator[str]] | None = None
+    """The same, for the text whose tokens the target's head is to keep."""
+
+    def __post_init__(self) -> None:
+        if self.draft_vocab not in (None, "auto"):
+            check_integer("draft_vocab, unless it is 'auto',", self.draft_vocab, 16)
+
+    def __bool__(self) -> bool:
+        return bool(self.drafts or self.draft_vocab or self.corpus or self.domain)
+
+
+class WantedDrafts:
+    """Opened before any long work starts, so that a wrong one is refused at once."""
+
+    def __init__(self, sources: list[str], taken_names: list[str]) -> None:
+        self.published: dict[str, DraftSource] = {}
+        self.skipping: dict[str, float] = {}
+        for source in sources:
+            taken = {*taken_names, *self.published, *self.skipping}
+            if (share := skipped_share(source)) is not None:
+                self.skipping[_free_name("swift", taken)] = share
+            else:
+                opened = DraftSource(source)
+                self.published[_free_name(opened.method, taken)] = opened
+
+    def read(self, target: Target, tokenizer: Tokenizer) -> list[Draft]:
+        return [source.read(name, target, tokenizer) for name, source in self.published.items()]
+
+
+def _free_name(method: str, taken: set[str]) -> str:
+    names = itertools.chain([method], (f"{method}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)

@@ -1,0 +1,100 @@
+"""A drafter's graphs and weights, and the parts that several published layouts share."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from edgekit.errors import CheckpointError
+from edgekit.exporters.architectures.decoder import Decoder
+from edgekit.exporters.builder import GraphBuilder
+from edgekit.exporters.checkpoint import Checkpoint
+from edgekit.exporters.config import Config
+from edgekit.exporters.drafts.target import Target
+from edgekit.exporters.model import LazyWeight
+from edgekit.runtimes.bundle.drafts import DraftSpec
+from edgekit.runtimes.bundle.graph import Graph
+from edgekit.runtimes.bundle.weights import Array
+
+_HEADROOM = 32
+"""A raw residual can exceed fp16's range, to which a GPU rounds a matmul's input."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    spec: DraftSpec
+    graphs: dict[str, Graph]
+    weights: dict[str, LazyWeight]
+    """Those that the bundle does not have yet, in floats."""
+    vocabulary: Array | None = None
+    """The target's id for each logit, if its head is trimmed."""
+
+    def noting(self, **facts: Any) -> "Draft":
+        return replace(self, spec=replace(self.spec, facts=self.spec.facts | facts))
+
+
+class Reading:
+    """A published head on its way to becoming a Draft."""
+
+    def __init__(self, name: str, config: Config, checkpoint: Checkpoint, target: Target) -> None:
+        self.name, self.config, self.checkpoint, self.target = name, config, checkpoint, target
+        self.net = GraphBuilder(checkpoint, f"{name}/")
+        self._graphs: dict[str, Graph] = {}
+
+    def layer_shape(self, config: Config) -> Decoder:
+        """From the draft's own config: its heads and RoPE need not be the target's."""
+        layer = Decoder.read(config, max_context=2048)
+        expected = {"hidden_size": self.target.hidden, "vocab_size": self.target.vocabulary}
+        for key, value in expected.items():
+            if config.integer(key) != value:
+                raise CheckpointError(f"Its {key} is {config.integer(key)}, but the model's is {value}.")
+        return layer
+
+    def layer_ids(self, ids: object, default: list[int], offset: int = 0) -> list[int]:
+        if ids is not None and not (isinstance(ids, list) and ids and all(type(index) is int for index in ids)):
+            raise CheckpointError(f"In config.json, the target's layers must be a list of numbers, not {ids!r}.")
+        return [index + offset for index in ids] if isinstance(ids, list) else default
+
+    def project_residuals(self, layers: list[int]) -> str:
+        """`fc` over the target's raw stream at these layers."""
+        net = self.net
+        joined = net.scale(net.concatenate(*(self.target.residual(net, layer) for layer in layers)), 1 / _HEADROOM)
+        return net.scale(net.linear(joined, "fc", self.target.hidden), _HEADROOM)
+
+    def embed(self, module: str) -> str:
+        """The stored table, unless it is absent or is the target's."""
+        target, name = self.target, f"{module}.weight"
+        if name in self.checkpoint and not target.has_embedding(
+            self.checkpoint.take(name, target.vocabulary, target.hidden)
+        ):
+            return self.net.embed(module, target.vocabulary, target.hidden)
+        return target.embed(self.net)
+
+    def vocabulary(self, size: int) -> Array | None:
+        """`d2t` holds offsets from a logit's index to its token, and `t2d` marks the tokens that have one."""
+        checkpoint, whole = self.checkpoint, self.target.vocabulary
+        if "d2t" not in checkpoint and size != whole:
+            raise CheckpointError(
+                f"Its head has {size} of {whole} tokens, but it lacks the tensor d2t, which names them."
+            )
+        ids = np.arange(size) + (checkpoint.take_integers("d2t", size) if "d2t" in checkpoint else 0)
+        if ids[0] < 0 or ids[-1] >= whole or (np.diff(ids) <= 0).any():
+            raise CheckpointError(f"The tensor d2t is broken: index plus offset must rise, and stay below {whole}.")
+        marked = np.flatnonzero(checkpoint.take_integers("t2d", whole)) if "t2d" in checkpoint else ids
+        if size == whole:
+            return None
+        if not np.array_equal(marked, ids):
+            raise CheckpointError("The tensors d2t and t2d name different tokens.")
+        return ids
+
+    def end_graph(self, part: str, logits: str | None, *outputs: str) -> str:
+        self._graphs[f"{self.name}.{part}"] = self.net.finish(logits, *outputs)
+        return f"{self.name}.{part}"
+
+    def draft(
+        self, method: str, context: str | None, levels: list[str], vocabulary: Array | None = None, **settings: int
+    ) -> Draft:
+        self.checkpoint.check_all_used()
+        return Draft(
+            DraftSpec(self.name, method, context, levels, settings), self._graphs, self.net.weights, vocabulary
+        )

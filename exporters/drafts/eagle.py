@@ -1,0 +1,93 @@
+"""EAGLE-1 and 2, which share their weights, and EAGLE-3 in the layouts of SafeAILab, SpecForge and speculators."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from edgekit.errors import CheckpointError
+from edgekit.exporters.architectures.decoder import Decoder
+from edgekit.exporters.architectures.windows import windows_by_layer_types
+from edgekit.exporters.config import Config
+from edgekit.exporters.drafts.draft import Draft, Reading
+
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+
+
+def default_layers(layers: int) -> list[int]:
+    return [2, layers // 2, layers - 3]
+
+
+def read_eagle(reading: Reading) -> Draft:
+    net, config, target = reading.net, reading.config, reading.target
+    layer = replace(reading.layer_shape(config), qkv_bias=config.flag("qkv_bias", False))
+
+    def step(state: str) -> tuple[str, str]:
+        joined = net.concatenate(reading.embed("embed_tokens"), state)
+        x = net.linear(joined, "fc", target.hidden, bias=config.flag("bias", True))
+        for index in range(len(layer.windows)):
+            x = layer.layer(net, x, f"layers.{index}", normed="" if index else x)  # the first has no input norm
+        return target.logits(net, net.gather_rows(x)), x
+
+    graphs = _first_and_next(reading, target.final_state(net), step)
+    return reading.draft("eagle", *graphs).noting(rope_theta=layer.rope["rope_theta"])
+
+
+def read_eagle3(reading: Reading) -> Draft:
+    net, config, target = reading.net, reading.config, reading.target
+    is_speculators = "speculators_model_type" in config.values
+    is_specforge = (
+        "LlamaForCausalLMEagle3" in str(config.values.get("architectures")) or "eagle_config" in config.values
+    )
+    layer = _eagle3_layer(reading, Config(config.section("transformer_layer_config")) if is_speculators else config)
+    # SpecForge counts a layer's output, and the others its input.
+    ids = config.section("eagle_config").get(LAYER_IDS) if is_specforge else config.values.get(LAYER_IDS)
+    layers = reading.layer_ids(ids, default_layers(target.layers), offset=is_specforge)
+    first = "layers.0" if "layers.0.hidden_norm.weight" in reading.checkpoint else "midlayer"
+    size = config.integer("draft_vocab_size", target.vocabulary)
+    # In SpecForge, `norm_output` says whether the head has a norm at all. Elsewhere, whether that is fed back.
+    has_norm = config.flag("norm_output", True) or not is_specforge
+    feeds_norm_back = config.flag("norm_output", False)
+    reading.checkpoint.ignore("verifier_norm.", "verifier_lm_head.", *([] if has_norm else ["norm."]))
+
+    def step(state: str) -> tuple[str, str]:
+        normed = net.norm(state, f"{first}.hidden_norm", layer.epsilon)
+        token = net.norm(reading.embed("embed_tokens"), f"{first}.input_layernorm", layer.epsilon)
+        x = normed if config.flag("norm_before_residual", False) else state
+        x = layer.layer(net, x, first, layer.windows[0], normed=net.concatenate(token, normed))
+        for index, window in enumerate(layer.windows[1:], 1):
+            x = layer.layer(net, x, f"layers.{index}", window)
+        final = net.norm(x, "norm", layer.epsilon) if has_norm else x
+        return net.linear(net.gather_rows(final), "lm_head", size), final if feeds_norm_back else x
+
+    graphs = _first_and_next(reading, _project(reading, layers, layer.epsilon), step)
+    draft = reading.draft("eagle3", *graphs, reading.vocabulary(size))
+    return draft.noting(reads_layers=layers, rope_theta=layer.rope["rope_theta"])
+
+
+def _first_and_next(reading: Reading, features: str, step: Callable[[str], tuple[str, str]]) -> tuple[str, list[str]]:
+    first = reading.end_graph("first", *step(features))
+    return first, [reading.end_graph("next", *step(reading.net.columns(0, reading.target.hidden)))]
+
+
+def _eagle3_layer(reading: Reading, config: Config) -> Decoder:
+    hidden = reading.config.integer("target_hidden_size", reading.target.hidden)
+    if hidden != reading.target.hidden:
+        raise CheckpointError(f"Its target_hidden_size is {hidden}, but the model's is {reading.target.hidden}.")
+    if (kind := config.values.get("model_type", "llama")) not in ("llama", "qwen2", "qwen3"):
+        raise CheckpointError(f"Its layer is of the type {kind!r}. Only llama, qwen2 and qwen3 are known.")
+    layer, bias = reading.layer_shape(config), config.flag("attention_bias", False)
+    windows = windows_by_layer_types(config)
+    return replace(
+        layer, qkv_bias=bias or kind == "qwen2", output_bias=bias, head_norms=kind == "qwen3", windows=windows
+    )
+
+
+def _project(reading: Reading, layers: list[int], epsilon: float) -> str:
+    net, config = reading.net, reading.config
+    if not config.flag("fc_norm", False) and not config.flag("norm_before_fc", False):
+        return reading.project_residuals(layers)
+    parts = [reading.target.residual(net, layer) for layer in layers]
+    if config.flag("fc_norm", False):
+        joined = net.concatenate(*(net.norm(part, f"fc_norm.{index}", epsilon) for index, part in enumerate(parts)))
+    else:
+        joined = net.norm(net.concatenate(*parts), "input_norm", epsilon)
+    return net.linear(joined, "fc", reading.target.hidden)

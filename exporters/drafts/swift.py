@@ -1,0 +1,96 @@
+"""The target as its own drafter, with the sublayers that it misses least left out."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from edgekit.errors import InputError
+from edgekit.exporters.drafts.draft import Draft
+from edgekit.exporters.drafts.own_text import Sample
+from edgekit.exporters.drafts.running import open_native, with_graphs
+from edgekit.exporters.drafts.target import Target
+from edgekit.exporters.interpreter import evaluate
+from edgekit.runtimes.backends.contract import Backend, Scores, Segment
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.drafts import DraftSpec
+from edgekit.runtimes.bundle.graph import TARGET, graph_inputs
+
+_DEFAULT_SHARE = 0.45
+_RIVALS = 8
+_TEXTS, _TOKENS, _RUN = 3, 32, 4
+
+
+def skipped_share(source: str) -> float | None:
+    """From `swift` or `swift:0.3`. None for any other source."""
+    method, _, share = source.partition(":")
+    if method != "swift":
+        return None
+    try:
+        if 0 < (value := float(share or _DEFAULT_SHARE)) < 1:
+            return value
+    except ValueError:
+        pass
+    raise InputError(f"In {source!r}, the share of sublayers to skip must lie between 0 and 1.")
+
+
+def search(
+    name: str,
+    share: float,
+    bundle: Bundle,
+    target: Target,
+    samples: list[Sample],
+    seconds: float,
+    advance: Callable[[float], None],
+) -> Draft:
+    """Starts from the sublayers that turn the stream least, and keeps each swap that guesses the target better."""
+    samples = sorted(samples, key=lambda sample: -len(sample.candidates))[:_TEXTS]
+    order = _least_turning_first(target, samples[0].tokens[-_TOKENS:].tolist() if samples else [0, 1, 2, 3])
+    best = set(order[: min(max(1, round(share * len(order))), len(order) - 1)])
+    random, end = np.random.default_rng(0), time.monotonic() + seconds
+    while samples and (start := time.monotonic()) < end:
+        kept = [index for index in order if index not in best]
+        swaps = (
+            {int(random.choice(sorted(best))), kept[min(random.geometric(0.15), len(kept)) - 1]} for _ in range(_RIVALS)
+        )
+        rivals = {str(index): skipped for index, skipped in enumerate([best, *(best ^ swap for swap in swaps)])}
+        graphs = {TARGET: target.without(set()), **{key: target.without(skipped) for key, skipped in rivals.items()}}
+        with open_native(with_graphs(bundle, graphs), max(len(sample.tokens) for sample in samples)) as backend:
+            agreement = np.sum([_agreement(backend, list(rivals), sample) for sample in samples], axis=0)
+        best = rivals[str(np.argmax(agreement))]
+        advance(time.monotonic() - start)
+    graph = f"{name}.skipping"
+    draft = Draft(DraftSpec(name, "swift", None, [graph]), {graph: target.without(best)}, {})
+    return draft.noting(skips=[f"{'mlp' if index % 2 else 'attention'} {index // 2}" for index in sorted(best)])
+
+
+def _least_turning_first(target: Target, tokens: list[int]) -> list[int]:
+    rows = list(range(len(tokens)))
+    inputs, cosines = graph_inputs(0, tokens, [row - 1 for row in rows], [0]), []
+    for call, before, after in evaluate(target.graph, target.model.weights, inputs):
+        if call in target.sublayers:
+            lengths = np.linalg.norm(before, axis=1) * np.linalg.norm(after, axis=1)
+            cosines.append(np.median((before * after).sum(axis=1) / lengths))
+    return list(np.argsort(cosines)[::-1].tolist())
+
+
+def _agreement(backend: Backend, graphs: list[str], sample: Sample) -> list[float]:
+    """The probability that each shares with the target, on the text's end, in short runs after the target's cache."""
+    tokens, sequence, shared = sample.tokens[-2 * _TOKENS :].tolist(), backend.new_sequence(TARGET), [0.0] * len(graphs)
+    half = len(tokens) // 2
+    backend.extend(TARGET, sequence, tokens[:half])
+    for first in range(half, len(tokens), _RUN):
+        rows = list(range(len(tokens[first : first + _RUN])))
+        segment, rankings = Segment.chain(sequence, tokens[first : first + _RUN], rows), []
+        for graph in (*graphs, TARGET):
+            rankings += backend.run(graph, [segment])
+            sequence.keep(rows if graph == TARGET else [])
+        shared = [total + _overlap(own, rankings[-1]) for total, own in zip(shared, rankings, strict=False)]
+    return shared
+
+
+def _overlap(first: Scores, second: Scores) -> float:
+    is_same = np.array(first.candidates)[:, :, None] == np.array(second.candidates)[:, None]
+    return float(
+        np.nansum(is_same * np.minimum(np.array(first.chances)[:, :, None], np.array(second.chances)[:, None]))
+    )

@@ -1,0 +1,1 @@
+"""Trains drafters. Only this package needs torch."""

@@ -1,0 +1,231 @@
+"""bundle -> its own text -> a trained drafter, by way of a hidden folder from which a run resumes."""
+
+import json
+import logging
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+from accelerate import Accelerator
+from tokenizers import Tokenizer
+
+from edgekit.errors import InputError
+from edgekit.exporters.checkpoint import SAFETENSORS
+from edgekit.exporters.config import read_json
+from edgekit.exporters.drafts import vocabulary
+from edgekit.exporters.drafts.own_text import Writer
+from edgekit.exporters.drafts.running import open_native, with_graphs
+from edgekit.exporters.drafts.sources import FILES, DraftSource
+from edgekit.exporters.drafts.target import Target
+from edgekit.exporters.model import Model
+from edgekit.exporters.progress import Progress, no_progress
+from edgekit.exporters.source import CONFIG
+from edgekit.exporters.training.fitting import Fitting, describe
+from edgekit.exporters.training.fresh import FRESH, tapped_layers
+from edgekit.exporters.training.samples import TEXTS_AT_ONCE, SampleFolder
+from edgekit.exporters.training.student import Student
+from edgekit.profiles.host import default_threads
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.bundle.manifest import TOKENIZER
+from edgekit.runtimes.bundle.weights import Array
+from edgekit.runtimes.checks import check_choice, check_integer, check_number
+
+FORMAT_VERSION = 1
+WORK = ".training"
+METHODS = [*FRESH, "draft-model"]
+
+_CONTEXT, _CONTEXT_WITH_PROMPTS = 384, 1024
+_RATES = {"fresh": 1e-3, "head": 2e-4, "draft-model": 1e-4}
+"""For a hidden size of 1024. They fall with its square root."""
+
+log = logging.getLogger("edgekit")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    method: str | None
+    init: str | None
+    minutes: float
+    data_minutes: float | None
+    prompts: list[str]
+    samples: Path | None
+    draft_vocab: int
+    threads: int | None
+
+    def __post_init__(self) -> None:
+        check_choice("method", self.method or METHODS[0], [*METHODS])
+        check_number("minutes", self.minutes, 0)
+        check_number("data_minutes", self.data_minutes or 0, 0)
+        check_integer("draft_vocab", self.draft_vocab, 16)
+        check_integer("threads", 1 if self.threads is None else self.threads, 1, 1024)
+        if self.method == "draft-model" and not self.init:
+            raise InputError("The draft-model method aligns a smaller model. Name it with --init.")
+
+
+def train_drafter(bundle: Bundle, folder: Path, recipe: Recipe, progress: Progress) -> None:
+    accelerator = Accelerator(mixed_precision="bf16" if torch.cuda.is_available() else "no")
+    _Run(accelerator, bundle, folder, recipe, progress if accelerator.is_main_process else no_progress).run()
+
+
+class _Run:
+    def __init__(self, accelerator: Any, bundle: Bundle, folder: Path, recipe: Recipe, progress: Progress) -> None:
+        self._accelerator, self._bundle, self._folder, self._recipe, self._progress = (
+            accelerator,
+            bundle,
+            folder,
+            recipe,
+            progress,
+        )
+        self._work = folder / WORK
+        self._threads = recipe.threads or max(1, default_threads() // accelerator.num_processes)
+        self._tokenizer = Tokenizer.from_str(bundle.read_text(TOKENIZER) or "")
+        if "target_vocab" in bundle.manifest.options:
+            raise InputError(
+                f"The head of {bundle.folder} is trimmed. Train on the untrimmed bundle, and trim afterwards."
+            )
+        self._source = DraftSource(recipe.init) if recipe.init else None
+        if self._source and self._source.method not in METHODS:
+            raise InputError(
+                f"{recipe.init} is a {self._source.method} drafter, which can be exported but not trained."
+            )
+        if self._source and recipe.method and recipe.method.removesuffix("++") != self._source.method:
+            raise InputError(f"{recipe.init} is a {self._source.method} drafter, and the method is {recipe.method}.")
+        self._method = self._source.method if self._source else recipe.method or METHODS[0]
+
+    def run(self) -> None:
+        accelerator, recipe = self._accelerator, self._recipe
+        torch.set_num_threads(self._threads)
+        recorded = self._recorded_target()
+        with accelerator.main_process_first():
+            self._claim_folder()
+        samples = SampleFolder(recipe.samples or self._work / "samples", self._bundle.identity, recorded.graph)
+        self._write_samples(samples, recorded)
+        ids = self._commonest_tokens(samples)
+        with accelerator.main_process_first():
+            source = self._source or self._fresh_source(ids)
+
+        target = self._bare_target()
+        draft = source.read("draft", target, self._tokenizer)
+        weights = target.model.weights | draft.weights
+        if source.method in FILES:  # their heads stay the target's, and only the common tokens are worth scoring
+            draft = vocabulary.trim_draft(draft, ids, weights)
+        student = Student(draft, weights | draft.weights, target.vocabulary, accelerator.device)
+        rate = _RATES.get(source.method, _RATES["head" if self._source else "fresh"]) * min(
+            2, (1024 / target.hidden) ** 0.5
+        )
+        fitting = Fitting(accelerator, student, rate, self._work / "state.pt")
+        samples = SampleFolder(samples.folder, self._bundle.identity, target.graph)
+        with self._progress("Training", recipe.minutes * 60) as advance:
+            acceptance = fitting.run(samples.paths(), samples.read, recipe.minutes * 60, advance)
+        accelerator.wait_for_everyone()
+        if accelerator.is_main_process:
+            facts = {
+                "format_version": FORMAT_VERSION,
+                "processes": accelerator.num_processes,
+                "steps": fitting.steps,
+                "seconds": round(fitting.seconds),
+            }
+            self._save(source, student, facts | {"samples": len(samples.paths()), "held_out_acceptance": acceptance})
+            log.info("Saved %s after %d steps, with %s.", self._folder, fitting.steps, describe(acceptance))
+        accelerator.end_training()
+
+    def _bare_target(self) -> Target:
+        return Target(Model.of(with_graphs(self._bundle, {TARGET: replace(self._bundle.target, outputs=())})))
+
+    def _recorded_target(self) -> Target:
+        """It puts out what any new head reads, so that kept samples serve every method."""
+        target = self._bare_target()
+        for layer in (*tapped_layers(target.layers), target.layers):
+            target.put_out(layer)
+        if self._source:
+            self._source.read("draft", target, self._tokenizer)
+        return target
+
+    def _claim_folder(self) -> None:
+        recipe, record = self._recipe, self._work / "recipe.json"
+        facts = {
+            "bundle": self._bundle.identity,
+            "method": self._method,
+            "init": recipe.init,
+            "draft_vocab": recipe.draft_vocab,
+        }
+        if record.exists():
+            if differences := [key for key, value in read_json(record).items() if facts.get(key) != value]:
+                raise InputError(
+                    f"{self._folder} holds an unfinished run with another {differences[0]}. Choose another folder."
+                )
+        elif self._folder.exists() and (
+            not self._folder.is_dir() or any(path != self._work for path in self._folder.iterdir())
+        ):
+            raise InputError(f"{self._folder} exists and is not an empty folder. Choose another, or remove it.")
+        else:
+            self._work.mkdir(parents=True, exist_ok=True)
+            _replace_file(record, json.dumps(facts).encode())
+
+    def _write_samples(self, samples: SampleFolder, recorded: Target) -> None:
+        accelerator, recipe = self._accelerator, self._recipe
+        wanted = 60 * (recipe.minutes / 2 if recipe.data_minutes is None else recipe.data_minutes)
+        seconds, seed = wanted - samples.seconds_spent(), len(samples.paths()) * 1024 + accelerator.process_index
+        accelerator.wait_for_everyone()
+        if (
+            seconds > wanted / 100 and not (self._work / "state.pt").exists()
+        ):  # more samples would change the held-out ones
+            bundle = with_graphs(self._bundle, {TARGET: recorded.graph})
+            context = min(_CONTEXT_WITH_PROMPTS if recipe.prompts else _CONTEXT, bundle.manifest.max_context)
+            gpu = (
+                accelerator.local_process_index if accelerator.num_processes > 1 and torch.cuda.is_available() else None
+            )
+            with (
+                open_native(bundle, context, self._threads, gpu) as backend,
+                self._progress("Letting the model write", seconds) as advance,
+            ):
+                writer = Writer(bundle, backend, recipe.prompts, seed, TEXTS_AT_ONCE)
+                samples.fill(writer, recorded.graph, seconds, accelerator.num_processes, advance)
+        accelerator.wait_for_everyone()
+        if len(samples.paths()) < 2:
+            raise InputError("The model has written too little to train on. Give it more time with --data-minutes.")
+
+    def _commonest_tokens(self, samples: SampleFolder) -> Array:
+        bundle = self._bundle
+        counts = vocabulary.TokenCounts(
+            bundle.target.vocabulary, vocabulary.special_tokens(self._tokenizer, bundle.manifest.stop_tokens)
+        )
+        tokens_only = SampleFolder(samples.folder, bundle.identity, replace(bundle.target, outputs=()))
+        for path in samples.paths():
+            counts.add_sample(tokens_only.read(path))
+        return counts.commonest(self._recipe.draft_vocab)
+
+    def _fresh_source(self, ids: Array) -> DraftSource:
+        folder = self._work / "fresh"
+        if not (folder / CONFIG).exists():
+            folder.mkdir(exist_ok=True)
+            _save_head(folder, self._method.removesuffix("++"), *FRESH[self._method](self._bare_target(), ids))
+        return DraftSource(str(folder))
+
+    def _save(self, source: DraftSource, student: Student, facts: dict[str, Any]) -> None:
+        trained = {name: tensor.detach().cpu().numpy() for name, tensor in student.trained.items()}
+        tensors = {
+            name: trained[name] if name in trained else source.checkpoint.as_stored(name) for name in source.checkpoint
+        }
+        if source.method == "draft-model":
+            _replace_file(self._folder / TOKENIZER, self._tokenizer.to_str().encode())
+        _save_head(self._folder, source.method, source.config.values | {"edgekit": facts}, tensors)
+        shutil.rmtree(self._work)
+
+
+def _save_head(folder: Path, method: str, config: dict[str, Any], tensors: dict[str, Array]) -> None:
+    """The config goes last, so that a folder that has one is whole."""
+    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    _replace_file(folder / FILES.get(method, SAFETENSORS), safetensors.numpy.save(contiguous, {"format": "pt"}))
+    _replace_file(folder / CONFIG, json.dumps(config, indent=1).encode() + b"\n")
+
+
+def _replace_file(path: Path, content: bytes) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_bytes(content)
+    partial.replace(path)

@@ -1,0 +1,78 @@
+"""The target's own texts and hidden states, in a folder of files that are each whole or absent."""
+
+import hashlib
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from safetensors import safe_open
+
+from edgekit.errors import InputError, ResourceError
+from edgekit.exporters.drafts.own_text import Sample, Writer
+from edgekit.runtimes.bundle.graph import Graph
+from edgekit.runtimes.checks import format_size
+
+TEXTS_AT_ONCE = 32
+_SPARE_BYTES = 2 << 30
+_SHORTEST = 8
+
+
+class SampleFolder:
+    def __init__(self, folder: Path, identity: str, target: Graph) -> None:
+        """Samples are read with the features that `target` puts out, and may hold more."""
+        self.folder, self._identity, self._outputs = folder, identity, [output.name for output in target.outputs]
+
+    def paths(self) -> list[Path]:
+        return sorted(self.folder.glob("*.safetensors"))
+
+    def seconds_spent(self) -> float:
+        """On writing the samples that are there. Raises if they are not of this bundle."""
+        seconds = 0.0
+        for path in self.paths():
+            with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+                facts = file.metadata() or {}
+                if facts.get("bundle") != self._identity or not set(self._outputs) <= set(file.keys()):
+                    raise InputError(f"{path} was written by another model, or lacks the layers that this head reads.")
+                seconds += float(facts["seconds"])
+        return seconds
+
+    def fill(
+        self, writer: Writer, recorded: Graph, seconds: float, sharers: int, advance: Callable[[float], None]
+    ) -> None:
+        """`recorded` is the writer's graph. `sharers` processes are writing at the same time."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        end = (last := time.monotonic()) + seconds
+        is_last = False
+        while not is_last:
+            is_last = time.monotonic() >= end
+            for sample in writer.unfinished() if is_last else writer.step():
+                if len(sample.candidates) >= _SHORTEST:
+                    self._save(sample, recorded, (time.monotonic() - last) / sharers)
+                    advance(time.monotonic() - last)
+                    last = time.monotonic()
+
+    def read(self, path: Path) -> Sample:
+        with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+            tokens, candidates, chances = map(file.get_tensor, ("tokens", "candidates", "chances"))
+            parts = [file.get_tensor(name) for name in self._outputs]
+        return Sample(tokens, candidates, chances, np.hstack(parts) if parts else np.empty((len(tokens) - 1, 0)))
+
+    def _save(self, sample: Sample, recorded: Graph, seconds: float) -> None:
+        if (free := shutil.disk_usage(self.folder).free) < _SPARE_BYTES:
+            raise ResourceError(
+                f"{self.folder} has only {format_size(free)} left. Free some space, or go on with what is there by "
+                "running again with `--data-minutes 0`."
+            )
+        arrays = {"tokens": sample.tokens, "candidates": sample.candidates, "chances": sample.chances}
+        parts = np.hsplit(sample.features, len(recorded.outputs))
+        arrays |= {
+            output.name: np.ascontiguousarray(part) for output, part in zip(recorded.outputs, parts, strict=True)
+        }
+        partial = self.folder / f".{uuid.uuid4().hex}.partial"
+        safetensors.numpy.save_file(arrays, partial, {"bundle": self._identity, "seconds": str(seconds)})
+        # Named by its text, so that a repeat is not both trained on and held out.
+        partial.replace(self.folder / f"{hashlib.sha256(sample.tokens.tobytes()).hexdigest()[:16]}.safetensors")

@@ -1,0 +1,112 @@
+"""A drafter as a torch module. It goes through a sample as it would draft after each of its tokens."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from edgekit.exporters.drafts.draft import Draft
+from edgekit.exporters.drafts.own_text import Sample
+from edgekit.exporters.model import LazyWeight
+from edgekit.exporters.training.torch_graph import Tensor, run_graph
+from edgekit.runtimes.bundle import graph as names
+
+UNROLLED = 3
+_LATER_WEIGHT = 0.8
+"""Of each depth, against the one before."""
+
+
+class Student(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, draft: Draft, weights: dict[str, LazyWeight], vocabulary: int, device: object = "cpu") -> None:
+        """It trains the drafter's own tensors, apart from embeddings and from heads that were trimmed for training."""
+        super().__init__()
+        self._draft, self._device = draft, device
+        calls = [call for graph in draft.graphs.values() for call in graph.calls]
+        tables = {call.inputs[1] for call in calls if call.function == "Embed"}
+        own, self._weights = f"{draft.spec.name}/", {}
+        self.trained: dict[str, Tensor] = {}
+        """By their names in the checkpoint."""
+        for name in dict.fromkeys(name for call in calls for name in call.inputs if name in weights):
+            tensor = torch.tensor(weights[name].floats(0, weights[name].shape[0]), device=device)
+            if name.startswith(own) and name.count("/") == 1 and name not in tables:
+                tensor = self.trained[name.removeprefix(own)] = torch.nn.Parameter(tensor)
+            self._weights[name] = tensor
+        self._registered = torch.nn.ParameterList(self.trained.values())
+        size = draft.graphs[draft.spec.levels[0]].vocabulary
+        ids = np.arange(min(size, vocabulary)) if draft.vocabulary is None else draft.vocabulary
+        self._logit_of = torch.full((vocabulary,), -1, device=device)
+        self._logit_of[ids] = torch.arange(len(ids), device=device)
+
+    def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
+        """The loss, and by depth [right first choices, tries]."""
+        loss, rows, counts = 0.0, 0, {}
+        for sample in samples:
+            logits_at, chances = self._logit_of[self._tensor(sample.candidates).long()], self._tensor(sample.chances)
+            wanted = chances.float().nan_to_num() * (logits_at >= 0) * (logits_at[:, :1] >= 0)
+            wanted /= wanted.sum(1, keepdim=True).clamp(min=1e-6)
+            rows += len(wanted)
+            for depth, logits in enumerate(self.logits(sample)):
+                last = slice(len(wanted) - len(logits), None)
+                scores = logits.float().log_softmax(1).gather(1, logits_at[last].clamp(min=0))
+                loss -= _LATER_WEIGHT**depth * (scores * wanted[last]).sum()
+                hits = (logits.argmax(1) == logits_at[last, 0]).sum().item()
+                counts[depth] = counts.get(depth, 0) + torch.tensor([hits, len(logits)])
+        return loss / rows, torch.stack(list(counts.values())).to(self._device)
+
+    def logits(self, sample: Sample) -> Iterator[Tensor]:
+        """By depth. The last row of each guesses the sample's last token, and there is one row fewer at each depth."""
+        tokens, count = self._tensor(sample.tokens).long(), len(sample.candidates)
+        features = self._tensor(sample.features.astype(np.float32))
+        if self._draft.spec.method == "draft-model":
+            yield self._in_order(tokens[:-1], None, count)[names.LOGITS]
+        elif self._draft.spec.method == "eagle3":
+            yield from self._unrolled(tokens, features, count - 1)
+        else:
+            yield from self._by_heads(tokens, features, count - 1)
+
+    def _unrolled(self, tokens: Tensor, features: Tensor, count: int) -> Iterator[Tensor]:
+        """A guess sees the text up to where it started, and the guesses between that and itself."""
+        spec, graphs = self._draft.spec, self._draft.graphs
+        values = self._in_order(tokens[1:-1], features[:-1], count)
+        yield values[names.LOGITS]
+        key_starts = key_positions = values[names.POSITIONS]
+        text_keys, starts = len(key_starts), key_starts[-count:]
+        states = values[graphs[spec.graphs[0]].outputs[0].name][-count:]
+        for depth in range(1, UNROLLED):
+            graph, starts = graphs[spec.levels[0]], starts[:-1]
+            key_starts, key_positions = torch.cat([key_starts, starts]), torch.cat([key_positions, starts + depth])
+            visible = key_starts == starts[:, None]
+            visible[:, :text_keys] = key_starts[:text_keys] <= starts[:, None]
+            inputs = {cache.name: values[cache.name] for cache in graph.caches}
+            inputs |= {names.TOKENS: tokens[starts + depth + 1], names.STATES: states[:-1], names.SELECTED: slice(None)}
+            inputs |= {names.POSITIONS: starts + depth, names.KEY_POSITIONS: key_positions, names.VISIBLE: visible}
+            values = run_graph(graph, self._weights, inputs)
+            states = values[graph.outputs[0].name]
+            yield values[names.LOGITS]
+
+    def _by_heads(self, tokens: Tensor, features: Tensor, count: int) -> Iterator[Tensor]:
+        spec, graphs = self._draft.spec, self._draft.graphs
+        states = features[:-1]
+        if spec.context:
+            states = self._in_order(tokens[:-2], states, 0)[graphs[spec.context].outputs[0].name]
+        states = states[-count:]
+        for depth, graph in enumerate(graphs[name] for name in spec.levels[:count]):
+            rows = count - depth
+            inputs = {names.TOKENS: tokens[-1 - rows : -1], names.STATES: states[:rows], names.SELECTED: slice(None)}
+            values = run_graph(graph, self._weights, inputs)
+            states = values[graph.outputs[0].name] if graph.outputs else states
+            yield values[names.LOGITS]
+
+    def _in_order(self, tokens: Tensor, states: Tensor, selected: int) -> dict[str, Tensor]:
+        """The context graph over a whole text, with logits for its last rows."""
+        positions = torch.arange(len(tokens), device=self._device)
+        inputs = {names.TOKENS: tokens, names.STATES: states, names.SELECTED: slice(len(tokens) - selected, None)}
+        inputs |= {
+            names.POSITIONS: positions,
+            names.KEY_POSITIONS: positions,
+            names.VISIBLE: positions <= positions[:, None],
+        }
+        return run_graph(self._draft.graphs[self._draft.spec.graphs[0]], self._weights, inputs)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, device=self._device)

@@ -1,0 +1,181 @@
+"""What the drafters that run a graph have in common: a cache that follows the text, and an account."""
+
+import math
+from abc import abstractmethod
+from time import perf_counter
+from typing import ClassVar
+from weakref import WeakKeyDictionary
+
+from edgekit.runtimes.backends.contract import Backend, Segment, Sequence
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.drafts import DraftSpec
+from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.decoding.noise import sharpen
+from edgekit.runtimes.decoding.planner import Planner
+from edgekit.runtimes.decoding.sampling import Sampling
+from edgekit.runtimes.drafters.account import Account, doubt, favourite
+from edgekit.runtimes.drafters.contract import Drafter, Evidence, Node, Proposal, Ranking, Round, common_length
+from edgekit.runtimes.drafters.features import Features
+
+_ROUND_ROWS = 256
+"""The most nodes that one drafter expands in a round."""
+_LOGIT_ERROR = 0.7
+"""How far a draft's logits typically lie from the target's."""
+_LEAST_CHANCE = 0.03
+_OCTAVES = range(-5, 8)
+
+
+class Track:
+    """One drafter's state for one text."""
+
+    def __init__(self, backend: Backend, spec: DraftSpec) -> None:
+        self.cache = backend.new_sequence(spec.context) if spec.context else None
+        width = max(backend.graphs[name].output_width for name in spec.graphs)
+        self.states = backend.new_states(backend.max_rows + _ROUND_ROWS, width) if width else None
+        self.text: list[int] = []
+        self.sampling = Sampling()
+        self.features: Features | None = None
+        self.root_row = 0
+        """The row of `states` that the last committed token put out. This round's nodes follow it."""
+        self.places: dict[Node, int] = {}
+        """For each node that has been run: its place among this round's, from -1 for the root."""
+        self.offers: dict[Node, tuple[int, int, float]] = {}
+        """Which of a node's proposals are this drafter's, and the doubt before them."""
+        self.by_depth: list[Ranking] = []
+
+
+class NetworkDrafter(Drafter):
+    shift: ClassVar[int] = 0
+    """The cache's row for one position takes the token this much later."""
+    needs_context: ClassVar[bool] = True
+    reach: ClassVar[float] = 1.25
+    """What the first level is worth with all that it opens up, in multiples of its own gain."""
+
+    def __init__(self, bundle: Bundle, backend: Backend, spec: DraftSpec, planner: Planner) -> None:
+        self.spec, self._backend, self._planner = spec, backend, planner
+        self.reads_features = any(backend.graphs[name].input_width for name in spec.graphs)
+        self.depth = 64
+        self._check_graphs()
+        self._vocabulary = bundle.draft_vocabulary(spec)
+        self._tracks: WeakKeyDictionary[Sequence, Track] = WeakKeyDictionary()
+        self._evidence = [[Evidence(2.0**octave) for octave in _OCTAVES] for _ in range(2)]
+        level, row = planner.predict(bundle.step_bytes(spec.levels[0]) / bundle.step_bytes())
+        self.account = Account(spec.gain, level, level, 0 if self.reads_features or not spec.context else row)
+
+    def track(self, sequence: Sequence) -> Track:
+        if sequence not in self._tracks:
+            self._tracks[sequence] = Track(self._backend, self.spec)
+        return self._tracks[sequence]
+
+    def reusable(self, sequence: Sequence, text: list[int], features: Features | None) -> int:
+        if not features or not self.reads_features or not self.track(sequence).cache:
+            return len(text)
+        done = self._still_valid(self.track(sequence), text)
+        return features.end if features.start <= done <= features.end else done
+
+    def begin(self, sequence: Sequence, text: list[int], sampling: Sampling, features: Features | None) -> None:
+        track = self.track(sequence)
+        if track.cache:
+            limit = len(sequence.tokens) if self.reads_features else len(text) - 1
+            track.cache.truncate(min(self._still_valid(track, text), limit))
+        track.text, track.sampling, track.features = text, sampling, features
+
+    def catch_up(self, sequence: Sequence) -> None:
+        if self.reads_features and (track := self.track(sequence)).cache:
+            self._take_in(track, wants_logits=False)
+
+    def expand(self, sequence: Sequence, frontier: list[Node]) -> list[list[Proposal]]:
+        track, is_first = self._tracks[sequence], frontier[0].parent is None
+        if is_first:
+            track.places, track.offers, track.by_depth, self.round_seconds = {}, {}, [], 0.0
+        nodes = [node for node in frontier if is_first or (node.parent in track.offers and node.depth < self.depth)]
+        doubts, stake = [], 0.0
+        for node in nodes:
+            doubts.append(doubt(node))
+            stake += node.chance * doubts[-1] * (self.reach if is_first else 1)
+        backlog = len(track.text) - 1 - len(track.cache.tokens) if is_first and track.cache else 0
+        if not nodes or len(track.places) + len(nodes) > _ROUND_ROWS:
+            return [[]] * len(frontier)
+        if not self.account.is_worth(stake, is_first, backlog, self._planner.rate):
+            return [[]] * len(frontier)
+
+        start = perf_counter()
+        rankings = self._first(sequence, track, nodes[0]) if is_first else self._deeper(sequence, track, nodes)
+        offers = {}
+        for node, ranking, own_doubt in zip(nodes, rankings, doubts, strict=False):
+            offers[node], before = self._offer(track, node, ranking), len(node.proposals or ())
+            track.offers[node] = before, before + len(offers[node]), own_doubt
+        seconds = perf_counter() - start
+        self.round_seconds += seconds
+        self.account.spend(seconds, is_first, backlog)
+        return [offers.get(node, []) for node in frontier]
+
+    def observe(self, sequence: Sequence, outcome: Round) -> None:
+        track = self._tracks[sequence]
+        for node, chosen in zip(outcome.path, outcome.committed, strict=True):
+            if node not in track.offers or node.proposals is None:
+                break
+            start, end, own_doubt = track.offers[node]
+            added = (favourite(node.proposals[:end]) == chosen) - (favourite(node.proposals[:start]) == chosen)
+            self.account.earn(added, own_doubt)
+            self.account.count(node.depth, end > start and node.proposals[start][0] == chosen)
+
+    @abstractmethod
+    def _first(self, sequence: Sequence, track: Track, root: Node) -> list[Ranking]:
+        """What follows the root, or nothing if the context has no room."""
+
+    @abstractmethod
+    def _deeper(self, sequence: Sequence, track: Track, nodes: list[Node]) -> list[Ranking]:
+        """The same for nodes whose parents it has expanded."""
+
+    def _check_graphs(self) -> None:
+        graphs, spec = self._backend.graphs, self.spec
+        levels = [graphs[name] for name in spec.levels]
+        if not spec.context and self.needs_context:
+            raise ValueError("it has no context graph")
+        if not all(level.vocabulary for level in levels) or len({level.caches for level in levels}) > 1:
+            raise ValueError("its levels need logits, and the same caches")
+        if levels[0].caches and levels[0].caches != graphs[spec.context or TARGET].caches:
+            raise ValueError("its graphs do not share a cache")
+        if self.reads_features and graphs[spec.graphs[0]].input_width > graphs[TARGET].output_width:
+            raise ValueError("it reads more than the target puts out")
+
+    def _still_valid(self, track: Track, text: list[int]) -> int:
+        assert track.cache
+        return max(0, min(len(track.cache.tokens), common_length(track.text, text) - self.shift))
+
+    def _take_in(self, track: Track, wants_logits: bool) -> list[Ranking]:
+        """Runs the context graph over all that the cache lacks. Rows that it made from its own guesses are dropped."""
+        cache, features, backend = track.cache, track.features, self._backend
+        assert cache and self.spec.context
+        cache.keep([])
+        end, rankings = features.end if features and self.reads_features else len(track.text), []
+        while (start := len(cache.tokens)) < end:
+            stop = min(end, start + backend.max_rows)
+            tokens, track.root_row = track.text[start + self.shift : stop + self.shift], stop - start - 1
+            segment = Segment.chain(cache, tokens, [track.root_row] if wants_logits and stop == end else [])._replace(
+                reads=(features.states, features.between(start, stop)) if features and self.reads_features else None,
+                writes=(track.states, 0) if track.states else None,
+            )
+            rankings = self._run(self.spec.context, segment)
+            cache.keep(list(range(len(tokens))))
+        return rankings
+
+    def _run(self, graph: str, segment: Segment) -> list[Ranking]:
+        limit = self._backend.graphs[graph].token_limit  # a smaller model's table may lack the target's padding
+        if max(segment.tokens) >= limit:
+            segment = segment._replace(tokens=[min(token, limit - 1) for token in segment.tokens])
+        (scores,) = self._backend.run(graph, [segment])
+        return list(zip(scores.candidates, scores.chances, strict=True))
+
+    def _offer(self, track: Track, node: Node, ranking: Ranking) -> list[Proposal]:
+        tokens, chances = ranking
+        if not chances[0] > 0:  # NaN in a drafter only turns it off
+            return []
+        if self._vocabulary:
+            tokens = [self._vocabulary[token] for token in tokens]
+        settings, position = track.sampling, len(track.text) + node.depth
+        ranked = sharpen(tokens, chances, _LOGIT_ERROR, settings.temperature, settings.seed, position)
+        ranked = [(chance, token) for chance, token in ranked if chance > _LEAST_CHANCE]
+        rest, evidence = max(1 - sum([chance for chance, _ in ranked]), 0.01), self._evidence[node.depth > 0]
+        return [(token, evidence[round(math.log2(chance / rest)) - _OCTAVES.start]) for chance, token in ranked]

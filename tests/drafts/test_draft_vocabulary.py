@@ -1,0 +1,126 @@
+"""Trimmed heads, the corpus, and what an export measures."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+
+import edgekit
+from edgekit.exporters.drafts import corpus, swift
+from edgekit.exporters.drafts.vocabulary import TokenCounts
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.drafters.contract import Node, recent_tokens
+from edgekit.runtimes.reference import log_softmax
+from support.checkpoints import VOCABULARY, byte_tokenizer, edit_tensors, save_checkpoint
+from support.draft_heads import KEPT
+from support.drafting import ask_always, record_guesses
+
+TEXT = "Pack my box with five dozen jugs. "
+SPECIAL = {256, 257}
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    (tmp_path / "log.txt").write_text(f"{TEXT}\n" * 4000)
+    return tmp_path / "log.txt"
+
+
+@pytest.mark.parametrize("kind", ["eagle", "eagle3-specforge", "medusa", "medusa-2", "hydra", "dflash", "draft-model"])
+def test_a_trimmed_head_keeps_the_commonest_and_the_special_tokens(
+    drafted, heads, text_file, tmp_path, kind, caplog, monkeypatch
+):
+    with caplog.at_level(logging.INFO, "edgekit"):
+        folder = edgekit.export(drafted(kind), tmp_path / "out", draft_vocab=32, draft_corpus=text_file, warm_seconds=0)
+    bundle = Bundle(folder)
+    (spec,) = bundle.drafts.values()
+    ids, had = bundle.draft_vocabulary(spec), set(KEPT.tolist() if "eagle3" in kind else range(VOCABULARY))
+    assert len(ids) == 32
+    assert (set(byte_tokenizer().encode(TEXT).ids) | SPECIAL) & had <= set(ids) <= had
+    assert (spec.facts["coverage"] == 1) == ("eagle3" not in kind)
+    assert f"keeps 32 of its {len(had)} tokens. They cover" in caplog.text
+
+    guesses = record_guesses(monkeypatch)
+    with edgekit.load(folder) as model, edgekit.load(drafted(kind)) as untrimmed:
+        assert np.array_equal(model.logits([1, 2, 3]), untrimmed.logits([1, 2, 3]))
+        ask_always(model, 3)
+        model.generate("Hi", max_tokens=4)
+    assert guesses
+    for text, path, tokens, chances in guesses:
+        expected = dict(zip(ids, log_softmax(heads(kind)[1](text, path)[ids]), strict=True))
+        np.testing.assert_allclose(np.log(chances), [expected[token] for token in tokens], atol=2e-3)
+
+
+def test_coverage_is_measured_on_text_that_the_choice_has_not_seen():
+    counts = TokenCounts(100, [99])
+    for token in (10, 10, 20, 10, 30):
+        counts.add_text(np.array([token, 40]))
+    assert counts.commonest(3).tolist() == [10, 40, 99]
+    assert counts.coverage(5) == 0.5
+
+
+def test_auto_trims_to_what_the_model_writes_and_acceptance_is_reported(tmp_path, caplog):
+    checkpoint = save_checkpoint(tmp_path / "in", "llama", vocab_size=6000, tie_word_embeddings=False)
+    with pytest.MonkeyPatch.context() as patch, caplog.at_level(logging.INFO, "edgekit"):
+        patch.setattr(TokenCounts, "coverage", lambda self, size, among=None: 0.99 if size >= 2048 else 0.3)
+        bundle = Bundle(
+            edgekit.export(
+                checkpoint, tmp_path / "out", quant="int8", draft=checkpoint, draft_vocab="auto", warm_seconds=1
+            )
+        )
+    spec = bundle.drafts["draft-model"]
+    assert len(bundle.draft_vocabulary(spec)) == 2048
+    assert 0.1 < spec.facts["acceptance"][0] < 0.8  # it is right where it has kept the token
+    assert "draft-model guesses right, by depth" in caplog.text
+
+
+def test_the_search_finds_the_sublayers_that_do_nothing(tmp_path, monkeypatch):
+    checkpoint = save_checkpoint(tmp_path / "in", "llama", num_hidden_layers=3)
+    edit_tensors(
+        checkpoint, lambda t: [t[f"model.layers.{n}_proj.weight"].fill(0) for n in ("0.mlp.down", "2.self_attn.o")]
+    )
+    base = edgekit.export(checkpoint, tmp_path / "base", warm_seconds=0)
+    for name, seconds in (("by-turning", 0), ("by-search", 2)):
+        spec = Bundle(edgekit.export(base, tmp_path / name, draft="swift:0.34", warm_seconds=seconds)).drafts["swift"]
+        assert spec.facts["skips"] == ["mlp 0", "attention 2"]
+        monkeypatch.setattr(swift, "_least_turning_first", lambda *_: [0, 2, 1, 4, 3, 5])
+    assert spec.facts["acceptance"][0] > 0.95
+
+
+def test_trimming_the_target_changes_its_text_and_says_so(tmp_path, backend, caplog):
+    checkpoint = save_checkpoint(tmp_path / "in", "llama", vocab_size=400)
+    (tmp_path / "domain.txt").write_text(TEXT)
+    whole = edgekit.export(checkpoint, tmp_path / "whole", warm_seconds=0)
+    trimmed = edgekit.export(
+        whole, tmp_path / "trimmed", vocab_from=tmp_path / "domain.txt", draft="swift", warm_seconds=0
+    )
+    assert "only 258 of its 400 tokens. This changes its text." in caplog.text
+    with edgekit.load(whole, backend=backend) as before, edgekit.load(trimmed, backend=backend) as after:
+        np.testing.assert_allclose(after.logits([1, 399, 3])[:, :258], before.logits([1, 399, 3])[:, :258], atol=1e-5)
+        settings = {"max_tokens": 30, "temperature": 5, "seed": 0}
+        assert max(after.generate("Hi", **settings).token_ids) < 258 <= max(before.generate("Hi", **settings).token_ids)
+    with pytest.raises(edgekit.InputError, match="already trimmed"):
+        edgekit.export(trimmed, tmp_path / "again", vocab_from=tmp_path / "domain.txt")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_corpus_of_json_lines_seeds_the_suffix_drafter(bundles, tmp_path, encoding):
+    lines = [json.dumps({"id": 1, "messages": [{"content": "line one\nzebra é"}]}), "{not json", ""]
+    (tmp_path / "log").write_text("\r\n".join(lines), encoding=encoding)
+    with edgekit.load(edgekit.export(bundles("llama"), tmp_path / "out", draft_corpus=tmp_path / "log")) as model:
+        (drafter,) = model._session.drafters("suffix", remember=False)
+    for text in ("one\nzebra", "zebra é", "{not json"):
+        *before, last = byte_tokenizer().encode(text).ids
+        assert [token for token, _ in drafter.expand(None, [Node(recent_tokens(before))])[0]] == [last]
+
+
+def test_the_corpus_index_is_bounded_and_keeps_what_recurs(monkeypatch):
+    monkeypatch.setattr(corpus, "MAX_INDEXED", 1000)
+    monkeypatch.setattr(corpus, "MAX_STORED", 50)
+    index = corpus.CorpusIndex()
+    index.add([1, 2, 3] * 5)
+    index.add(list(range(100, 5000)))
+    assert len(index._followers) <= 1005
+    arrays = index.arrays()
+    assert len(arrays["suffixes"]) == 50
+    assert arrays["followers"][arrays["suffixes"].tolist().index([1, 2, *[-1] * 6])].tolist() == [3] * 5 + [-1]

@@ -1,0 +1,46 @@
+"""Checkpoints that the speculators package wrote give its logits here, and it runs those that edgekit trains."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import edgekit
+from edgekit.runtimes.reference import log_softmax
+from support.drafting import ScriptedDrafter, ask_always, record_guesses
+
+SCRIPT = Path(__file__).parents[1] / "oracles" / "speculators_logits.py"
+PACKAGES = os.environ.get("EDGEKIT_TEST_SPECULATORS")
+PROMPT = "the quick brown fox"
+
+
+@pytest.mark.skipif(not PACKAGES, reason="`make test` installs speculators apart, and names the folder")
+@pytest.mark.parametrize("kind", ["eagle3", "eagle3.1", "dflash", "load"])
+def test_depths_one_to_three(deep_checkpoint, deep_bundles, tmp_path, monkeypatch, kind):
+    base, folder = deep_bundles("fp32"), tmp_path / "head"
+    with edgekit.load(base) as model:
+        answer = model.generate(PROMPT, raw=True, max_tokens=24).token_ids
+        text = model._session.codec.encode_raw(PROMPT) + answer
+    if kind == "load":
+        edgekit.train(base, folder, minutes=0.02, data_minutes=0.02, draft_vocab=200)
+    environment = os.environ | {"PYTHONPATH": PACKAGES, "TORCHDYNAMO_DISABLE": "1"}
+    subprocess.run(
+        [sys.executable, SCRIPT, deep_checkpoint, folder, json.dumps(text), kind], check=True, env=environment
+    )
+    logits = np.load(folder / "logits.npy")
+
+    with edgekit.load(edgekit.export(base, tmp_path / "out", draft=folder, warm_seconds=0)) as model:
+        (drafter,) = ask_always(model, 4, ScriptedDrafter(answer, depth=3))
+        guesses = record_guesses(monkeypatch)
+        model.generate(PROMPT, raw=True, max_tokens=16)
+    on_the_text = [
+        guess for guess in guesses if len(guess[1]) < 3 and text[len(guess[0]) :][: len(guess[1])] == guess[1]
+    ]
+    assert {len(path) for _, path, _, _ in on_the_text} == {0, 1, 2}
+    for known, path, tokens, chances in on_the_text:
+        expected = dict(zip(drafter._vocabulary, log_softmax(logits[len(path), len(known) - 1]), strict=True))
+        np.testing.assert_allclose(np.log(chances), [expected[token] for token in tokens], atol=2e-3)

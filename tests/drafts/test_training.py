@@ -1,0 +1,186 @@
+"""Training on a tiny model. Where a test depends on how much is learnt, a clock that counts steps sets the budget."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import edgekit
+from edgekit.exporters.drafts.own_text import Sample
+from edgekit.exporters.drafts.sources import DraftSource
+from edgekit.exporters.drafts.target import Target
+from edgekit.exporters.model import Model
+from edgekit.exporters.training import fitting, samples
+from edgekit.exporters.training.student import Student
+from edgekit.runtimes.bundle import Bundle
+from support.checkpoints import VOCABULARY, byte_tokenizer, edit_tensors, random_tokens, save_checkpoint
+from support.draft_heads import KEPT
+from support.drafting import ask_always
+
+QUICK = {"minutes": 0.01, "data_minutes": 0.01, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def learnable(tmp_path_factory):
+    """Its next token depends mostly on the last one, which a head can learn in seconds."""
+    checkpoint = save_checkpoint(
+        tmp_path_factory.mktemp("in"), "llama", tie_word_embeddings=False, max_position_embeddings=96
+    )
+    edit_tensors(
+        checkpoint,
+        lambda t: [
+            t[name].__imul__(gain) for name, gain in {"model.embed_tokens.weight": 150, "lm_head.weight": 2}.items()
+        ],
+    )
+    return edgekit.export(checkpoint, tmp_path_factory.mktemp("bundle"), warm_seconds=0)
+
+
+@pytest.fixture
+def counted_time(monkeypatch):
+    """Each training step takes a second, and so does each step of writing."""
+    for module in (fitting, samples):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+
+
+def facts_of(folder):
+    return json.loads((folder / "config.json").read_text())["edgekit"]
+
+
+def first_guess_rate(bundle, head, folder):
+    with edgekit.load(edgekit.export(bundle, folder, draft=head, warm_seconds=0)) as model:
+        (drafter,) = ask_always(model, 4)
+        for prompt in ("one", "two", "three"):
+            model.generate(prompt, max_tokens=50, temperature=0.5, seed=1)
+    return drafter.account.hits[0] / drafter.account.tries[0]
+
+
+@pytest.mark.parametrize(
+    ("method", "floor"), [("eagle3", 0.5), ("medusa", 0.25), ("hydra", 0.5), ("hydra++", 0.5), ("draft-model", 0.4)]
+)
+def test_a_trained_drafter_is_accepted(learnable, checkpoints, tmp_path, counted_time, method, floor):
+    options = {
+        "method": method,
+        "init": checkpoints("llama3") if method == "draft-model" else None,
+        "samples": tmp_path / "text",
+    }
+    untrained = edgekit.train(learnable, tmp_path / "untrained", minutes=0, data_minutes=12, **options)
+    trained = edgekit.train(learnable, tmp_path / "trained", minutes=5, data_minutes=0, **options)
+    assert first_guess_rate(learnable, untrained, tmp_path / "a") < 0.15
+    assert first_guess_rate(learnable, trained, tmp_path / "b") > floor
+    assert facts_of(trained)["held_out_acceptance"][0] > floor
+    assert {path.suffix for path in trained.iterdir()} == {".json", ".safetensors"}
+
+
+@pytest.mark.parametrize(
+    "kind", ["eagle3-safeailab", "eagle3-speculators", "medusa", "hydra", "hydra-ungrounded", "hydra++", "draft-model"]
+)
+def test_the_training_module_gives_the_reference_s_logits_as_the_exported_graph_does(
+    deep_bundles, deep_oracle, heads, kind
+):
+    (folder, reference), tokens = heads(kind), random_tokens(20)
+    target = Target(Model.of(Bundle(deep_bundles("fp32"))))
+    draft = DraftSource(str(folder)).read("draft", target, byte_tokenizer())
+    with torch.no_grad():
+        stream, last = deep_oracle(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states, []
+        hook = deep_oracle.model.norm.register_forward_pre_hook(lambda _, x: last.append(x[0]))
+        deep_oracle(torch.tensor([tokens[:-1]]))
+        hook.remove()
+        by_name = dict(zip(target._residuals, [*stream[:-1], *last], strict=True))
+        features = np.hstack([np.empty((19, 0)), *(by_name[name][0] for name, _ in target.graph.outputs)])
+        sample = Sample(np.array(tokens), np.zeros((9, 8)), np.zeros((9, 8)), features)
+        by_depth = list(Student(draft, target.model.weights | draft.weights, VOCABULARY).logits(sample))
+    assert len(by_depth) == (1 if kind == "draft-model" else 3)
+    for depth, logits in enumerate(by_depth):
+        for back in (1, 4):
+            expected = reference(tokens[: 20 - back - depth], tokens[20 - back - depth : 20 - back])
+            np.testing.assert_allclose(logits[-back], expected[KEPT] if "eagle3" in kind else expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["eagle3-safeailab", "medusa", "hydra++"])
+def test_it_starts_from_a_published_head_and_keeps_its_layout(deep_bundles, heads, tmp_path, kind):
+    before = DraftSource(str(heads(kind)[0]))
+    after = DraftSource(str(edgekit.train(deep_bundles("int4"), tmp_path / "head", init=heads(kind)[0], **QUICK)))
+    assert (after.method, sorted(after.checkpoint)) == (before.method, sorted(before.checkpoint))
+    changes = [
+        np.abs(after.checkpoint.as_stored(n) * 1.0 - before.checkpoint.as_stored(n)).max() for n in after.checkpoint
+    ]
+    assert 0 < max(changes) < 0.05
+
+
+def test_a_run_that_is_cut_short_resumes_to_the_same_weights(learnable, tmp_path, counted_time, monkeypatch):
+    options = {"minutes": 0.5, "data_minutes": 5, "samples": tmp_path / "text", "method": "medusa"}
+    whole = edgekit.train(learnable, tmp_path / "whole", **options)
+    monkeypatch.setattr(fitting, "SAVE_SECONDS", 10)
+    step, steps = fitting.Fitting._step, []
+
+    def dying(self, *arguments):
+        steps.append(self.steps)
+        if len(steps) == 15:
+            raise KeyboardInterrupt
+        step(self, *arguments)
+
+    monkeypatch.setattr(fitting.Fitting, "_step", dying)
+    with pytest.raises(KeyboardInterrupt):
+        edgekit.train(learnable, tmp_path / "cut", **options)
+    with pytest.raises(edgekit.InputError, match="unfinished run with another method"):
+        edgekit.train(learnable, tmp_path / "cut", **options | {"method": "hydra"})
+    resumed = edgekit.train(learnable, tmp_path / "cut", **options)
+    assert steps == [*range(15), *range(10, 30)]
+    assert (resumed / "medusa_lm_head.safetensors").read_bytes() == (whole / "medusa_lm_head.safetensors").read_bytes()
+
+
+def test_the_user_s_prompts_are_what_it_answers(learnable, tmp_path):
+    (tmp_path / "prompts.txt").write_text("first question\n\n" + "a long one " * 50)
+    edgekit.train(learnable, tmp_path / "head", prompts=tmp_path / "prompts.txt", samples=tmp_path / "text", **QUICK)
+    folder = samples.SampleFolder(tmp_path / "text", "", Bundle(learnable).target)
+    texts = [byte_tokenizer().decode(folder.read(path).tokens.tolist()) for path in folder.paths()]
+    assert {text.startswith("user:first question\nassistant:") for text in texts} == {True, False}
+    assert all("a long one \nassistant:" in text or "first question" in text for text in texts)
+
+
+def test_two_processes_through_accelerate(learnable, tmp_path):
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        "2",
+        "--master-addr",
+        "127.0.0.1",
+        "-m",
+        "edgekit",
+    ]
+    options = ["train", learnable, "-o", tmp_path / "head", "--minutes", "0.05", "--data-minutes", "0.02"]
+    done = subprocess.run(
+        [*launch, *options], env=os.environ | {"ACCELERATE_USE_CPU": "1"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Saved") == 1 and "Training: held-out acceptance" in done.stderr
+    assert facts_of(tmp_path / "head")["processes"] == 2
+
+
+def test_refusals(learnable, bundles, deep_bundles, heads, tmp_path):
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken" / "notes.txt").touch()
+    edgekit.train(learnable, tmp_path / "first", samples=tmp_path / "text", **QUICK)
+    for number, (bundle, options, message) in enumerate(
+        [
+            (learnable, {"method": "dflash"}, "method must be one of"),
+            (learnable, {"method": "draft-model"}, "Name it with --init"),
+            (learnable, {"minutes": -1}, "minutes must"),
+            (learnable, {"data_minutes": 0}, "too little to train on"),
+            (bundles("llama"), {"samples": tmp_path / "text"}, "written by another model"),
+            (deep_bundles("int4"), {"init": heads("dflash")[0]}, "exported but not trained"),
+            (deep_bundles("int4"), {"init": heads("medusa")[0], "method": "hydra"}, "is a medusa drafter"),
+        ]
+    ):
+        with pytest.raises(edgekit.InputError, match=message):
+            edgekit.train(bundle, tmp_path / str(number), **QUICK | options)
+    with pytest.raises(edgekit.InputError, match="not an empty folder"):
+        edgekit.train(learnable, tmp_path / "taken", **QUICK)

@@ -4,6 +4,7 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 
 BIN := .venv/bin
 CUDA12 := .venv/cuda12
+SPECULATORS := .venv/speculators
 BUILD_INPUTS := pyproject.toml $(shell find kernels/cpu -type f)
 
 .PHONY: demo test lint wheel-check gpu-check layout
@@ -11,8 +12,8 @@ BUILD_INPUTS := pyproject.toml $(shell find kernels/cpu -type f)
 demo: .venv/with-ort
 	$(BIN)/edgekit run "$(MODEL)" "$(PROMPT)" --max-tokens 300
 
-test: .venv/with-test $(CUDA12)
-	$(BIN)/pytest
+test: .venv/with-test $(CUDA12) $(SPECULATORS)
+	EDGEKIT_TEST_SPECULATORS=$(SPECULATORS) $(BIN)/pytest
 	$(BIN)/python tests/twin/run.py $(BIN)/pytest --cuda
 	EDGEKIT_TEST_CUDA12=1 PYTHONPATH=$(CUDA12) $(BIN)/pytest tests/cuda -k cuda_12
 	PYTHONPATH=$(CUDA12) $(BIN)/python tests/twin/run.py $(BIN)/pytest --cuda -k "test_families and llama3"
@@ -42,6 +43,12 @@ $(BIN)/python:
 # JetPack 6's versions. They cannot be installed beside CUDA 13's.
 $(CUDA12): | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --target $@ "cuda-bindings==12.*" "nvidia-cuda-nvrtc-cu12==12.6.*"
+
+# The oracle for EAGLE-3 and DFlash. It needs an older transformers, and only a few of its other dependencies.
+$(SPECULATORS): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target $@.partial --no-deps "speculators==0.9.*" hs-connectors
+	$(BIN)/python -m pip install --quiet --target $@.partial "transformers==5.19.*" datasets loguru openai psutil pydantic-settings
+	mv $@.partial $@
 
 .venv/with-%: $(BUILD_INPUTS) | $(BIN)/python
 	@echo "Installing edgekit[$*] into .venv"

@@ -18,9 +18,9 @@ class Target:
         self._makers = {call.output: call for call in calls}
         gather = next(call for call in calls if call.function == "GatherRows")
         self._final_norm = next(call for call in calls if gather.output in call.inputs)
-        self._embedding = next(call for call in calls if call.function == "Embed").inputs[1]
+        self.embedding = next(call for call in calls if call.function == "Embed").inputs[1]
         self.head = next(call for call in reversed(calls) if call.function == "Linear").inputs[1]
-        self.vocabulary, self.hidden = self.graph.vocabulary, model.weights[self._embedding].shape[1]
+        self.vocabulary, self.hidden = self.graph.vocabulary, model.weights[self.embedding].shape[1]
         self.sublayers: list[Call] = []
         """The additions to the residual stream, in order."""
         call = self._makers[gather.inputs[0]]
@@ -50,11 +50,11 @@ class Target:
         return net.norm(self.residual(net, self.layers), _shared(weight), epsilon)
 
     def embed(self, net: GraphBuilder) -> str:
-        return net.embed(_shared(self._embedding), self.vocabulary, self.hidden)
+        return net.embed(_shared(self.embedding), self.vocabulary, self.hidden)
 
     def has_embedding(self, table: LazyWeight) -> bool:
         """Whether this is the target's own table, to within the rounding of its precision."""
-        own = self.model.weights[self._embedding]
+        own = self.model.weights[self.embedding]
         rows = np.linspace(0, self.vocabulary - 1, 64).astype(int).tolist()
         first, second = (np.vstack([weight.floats(row, row + 1) for row in rows]) for weight in (table, own))
         return bool(

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from edgekit.exporters.drafts.eagle import LAYER_IDS
+from edgekit.exporters.drafts.eagle import LAYER_IDS, default_layers
 from edgekit.exporters.drafts.heads import PREFIX_LAYER
 from edgekit.exporters.drafts.target import Target
 from edgekit.runtimes.bundle.weights import Array
@@ -18,8 +18,8 @@ _RANDOM = np.random.default_rng(0)
 
 
 def tapped_layers(layers: int) -> list[int]:
-    """Where a new EAGLE-3 head reads the target. With little training, a late layer is worth most."""
-    return [min(2, layers - 1), layers // 2, layers - 1]
+    """Where a new EAGLE-3 head reads the target: the published defaults, if the model is deep enough for them."""
+    return default_layers(layers) if layers >= 7 else [0, layers // 2, layers - 1]
 
 
 def _eagle3(target: Target, ids: Array) -> Fresh:
@@ -37,6 +37,7 @@ def _eagle3(target: Target, ids: Array) -> Fresh:
         **_norms(
             hidden, *(f"fc_norm.{index}" for index in range(3)), "layers.0.hidden_norm", "layers.0.input_layernorm"
         ),
+        "embed_tokens.weight": _whole(target, target.embedding).astype(np.float16),  # speculators needs it stored
         "norm.weight": _whole(target, target.final_norm),
         "lm_head.weight": _whole(target, target.head)[ids],
     }

@@ -72,7 +72,7 @@ class Planner:
 
 
 class FixedPlanner(Planner):
-    """Fills trees up to one size and asks every drafter, whatever it costs. For judging drafters apart from a device."""
+    """Fills trees up to one size and asks every drafter, whatever it costs. For judging drafters on any device."""
 
     def __init__(self, size: int) -> None:
         sizes, seconds = list(range(1, size + 1)), [1.0] * size

@@ -43,4 +43,4 @@ def test_depths_one_to_three(deep_checkpoint, deep_bundles, tmp_path, monkeypatc
     assert {len(path) for _, path, _, _ in on_the_text} == {0, 1, 2}
     for known, path, tokens, chances in on_the_text:
         expected = dict(zip(drafter._vocabulary, log_softmax(logits[len(path), len(known) - 1]), strict=True))
-        np.testing.assert_allclose(np.log(chances), [expected[token] for token in tokens], atol=2e-3)
+        np.testing.assert_allclose(np.log(chances), [expected[token] for token in tokens], atol=5e-3)

@@ -15,9 +15,7 @@ ModelName = Annotated[
 Backend = Annotated[str, Option(help=f"auto, {', '.join(BACKENDS)}.")]
 Draft = Annotated[
     str,
-    Option(
-        help=f"auto, none, {', '.join(DRAFTERS)}, or one of the bundle's; several with commas. Affects speed, never the text."
-    ),
+    Option(help=f"auto, none, {', '.join(DRAFTERS)}, or the bundle's, with commas. Never changes the text."),
 ]
 Context = Annotated[int | None, Option(help="Tokens of prompt and output. Default: 4096, or the model's if less.")]
 Threads = Annotated[int | None, Option(help="Default: the physical cores that this process may use.")]

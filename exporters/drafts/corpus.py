@@ -29,7 +29,7 @@ class CorpusIndex:
     def arrays(self) -> dict[str, Array]:
         """Both are filled up with -1."""
         kept = self._most_seen(MAX_STORED)
-        rows = {"suffixes": (kept.keys(), RECENT), "followers": (kept.values(), FOLLOWERS)}
+        rows = {"suffixes": (list(kept), RECENT), "followers": (list(kept.values()), FOLLOWERS)}
         return {
             name: np.array([row + (-1,) * (width - len(row)) for row in values], np.int32).reshape(-1, width)
             for name, (values, width) in rows.items()

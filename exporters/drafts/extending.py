@@ -30,7 +30,7 @@ from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import Backend, BackendOptions
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
-from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.bundle.graph import TARGET, Graph
 from edgekit.runtimes.bundle.weights import Array
 
 _CONTEXT = 192
@@ -180,7 +180,7 @@ class Extension:
         options, graph, weights = self._base.manifest.options, self._target.graph, dict(self._model.weights)
         quantized = options["quant"] in ("int4", "int8")
         precision = Precision(options["quant"], options["group_size"] if quantized else None, options["quant"])
-        graphs = {}
+        graphs: dict[str, Graph] = {}
         for draft in self._drafts:
             narrowed = apply_precision(replace(self._model, graphs=draft.graphs, weights=draft.weights), precision, {})
             graphs |= narrowed.graphs

@@ -93,4 +93,4 @@ def describe(acceptance: list[float]) -> str:
 def _nth(paths: list[Path], index: int) -> Path:
     """Each pass has an order of its own, which a resumed run finds again."""
     done, place = divmod(index, len(paths))
-    return paths[np.random.default_rng(done).permutation(len(paths))[place]]
+    return paths[int(np.random.default_rng(done).permutation(len(paths))[place])]

@@ -75,7 +75,7 @@ def _eagle3(target: Target, ids: Array) -> Fresh:
 
 
 def _medusa(target: Target, ids: Array) -> Fresh:
-    tensors = {}
+    tensors: dict[str, Array] = {}
     for head in range(_HEADS):
         tensors |= _linear(f"{head}.0.linear", _zeros(target.hidden, target.hidden))
     return {"medusa_num_heads": _HEADS, "medusa_num_layers": 1, "version": "2", **_base_name(target)}, tensors
@@ -83,7 +83,8 @@ def _medusa(target: Target, ids: Array) -> Fresh:
 
 def _hydra(target: Target, has_prefix: bool) -> Fresh:
     hidden, layer, blocks = target.hidden, target.layer, 2
-    head_weight, tensors = _whole(target, target.head).astype(np.float16), {}
+    head_weight = _whole(target, target.head).astype(np.float16)
+    tensors: dict[str, Array] = {}
     for head in range(_HEADS):
         for block in range(blocks):
             name, inputs = (

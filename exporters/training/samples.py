@@ -33,7 +33,7 @@ class SampleFolder:
         """On writing the samples that are there. Raises if they are not of this bundle."""
         seconds = 0.0
         for path in self.paths():
-            with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+            with safe_open(path, "numpy") as file:
                 facts = file.metadata() or {}
                 if facts.get("bundle") != self._identity or not set(self._outputs) <= set(file.keys()):
                     raise InputError(f"{path} was written by another model, or lacks the layers that this head reads.")
@@ -56,7 +56,7 @@ class SampleFolder:
                     last = time.monotonic()
 
     def read(self, path: Path) -> Sample:
-        with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, "numpy") as file:
             tokens, candidates, chances = map(file.get_tensor, ("tokens", "candidates", "chances"))
             parts = [file.get_tensor(name) for name in self._outputs]
         return Sample(tokens, candidates, chances, np.hstack(parts) if parts else np.empty((len(tokens) - 1, 0)))

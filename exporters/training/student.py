@@ -39,7 +39,8 @@ class Student(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
         """The loss, and by depth [right first choices, tries]."""
-        loss, rows, counts = 0.0, 0, {}
+        loss, rows = 0.0, 0
+        counts: dict[int, Tensor] = {}
         for sample in samples:
             logits_at, chances = self._logit_of[self._tensor(sample.candidates).long()], self._tensor(sample.chances)
             wanted = chances.float().nan_to_num() * (logits_at >= 0) * (logits_at[:, :1] >= 0)

@@ -10,6 +10,7 @@ import numpy as np
 
 from edgekit.errors import BackendError, InputError
 from edgekit.profiles.host import processor_name
+from edgekit.runtimes.backends.states import HostStates, States
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import Graph
 from edgekit.runtimes.bundle.weights import Array
@@ -133,29 +134,6 @@ class HostSequence(Sequence):
     @abstractmethod
     def _memory_of(self, length: int) -> list[Array]:
         """Writable views of the memory that holds the first `length` slots."""
-
-
-class States(ABC):
-    """Rows of floats that pass from one run to another, and stay on the backend's device."""
-
-    address: int
-
-    def __init__(self, rows: int, width: int) -> None:
-        self.rows, self.width = rows, width
-
-    @abstractmethod
-    def read(self, rows: list[int]) -> Array:
-        """A copy on the host."""
-
-
-class HostStates(States):
-    def __init__(self, rows: int, width: int) -> None:
-        super().__init__(rows, width)
-        self.floats = np.zeros((rows, width), np.float32)
-        self.address = self.floats.ctypes.data
-
-    def read(self, rows: list[int]) -> Array:
-        return self.floats[rows]
 
 
 class Draw(NamedTuple):

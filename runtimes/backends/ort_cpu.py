@@ -13,12 +13,12 @@ from edgekit.runtimes.backends.contract import (
     Backend,
     BackendOptions,
     HostSequence,
-    HostStates,
     Scores,
     Segment,
     Sequence,
 )
 from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate, check_host_fit
+from edgekit.runtimes.backends.states import HostStates
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import LOGITS, STATES, Graph, graph_inputs
 from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX

@@ -7,7 +7,7 @@ from typing import Any
 
 from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.host import available_memory
-from edgekit.runtimes.backends.contract import Backend, BackendOptions, Scores, Segment, Sequence, States
+from edgekit.runtimes.backends.contract import Backend, BackendOptions, Scores, Segment, Sequence
 from edgekit.runtimes.backends.cuda.activations import MAX_ROWS, ROW_BUCKETS, SELECTED_BUCKETS
 from edgekit.runtimes.backends.cuda.arena import Arena
 from edgekit.runtimes.backends.cuda.arguments import MAX_SELECTED
@@ -25,6 +25,7 @@ from edgekit.runtimes.backends.cuda.step import Step
 from edgekit.runtimes.backends.cuda.tuning import Tuning, case_name, fastest_tiling, measure_bandwidth
 from edgekit.runtimes.backends.lowering import lower_bundle
 from edgekit.runtimes.backends.memory import RUNTIME_BYTES, check_fit
+from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
 
 _DRIVER_BYTES = 64 << 20

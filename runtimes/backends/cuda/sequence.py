@@ -4,10 +4,11 @@ import weakref
 
 import numpy as np
 
-from edgekit.runtimes.backends.contract import Sequence, States
+from edgekit.runtimes.backends.contract import Sequence
 from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, MAX_MOVES, STRIP, KeepArguments
 from edgekit.runtimes.backends.cuda.device import Device, Launch
 from edgekit.runtimes.backends.cuda.kernels import MEMORY, Kernels, blocks_for
+from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle.graph import Graph
 from edgekit.runtimes.bundle.weights import Array
 

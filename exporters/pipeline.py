@@ -1,14 +1,11 @@
 """checkpoint -> Model -> precision -> bundle, and bundle -> bundle with drafters."""
 
-import logging
 import shutil
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 
 import safetensors.numpy
 
-from edgekit.errors import BackendError, ResourceError
 from edgekit.exporters import architectures
 from edgekit.exporters.bundle_writer import count_bytes, count_values, record_new_files, write_model, write_reference
 from edgekit.exporters.checkpoint import Checkpoint
@@ -16,6 +13,7 @@ from edgekit.exporters.config import Config, read_json
 from edgekit.exporters.drafts.additions import Additions, WantedDrafts
 from edgekit.exporters.drafts.extending import Extension
 from edgekit.exporters.drafts.heads import WHOLE_MODEL_PREFIX
+from edgekit.exporters.drafts.measuring import MOST_RESIDENT_BYTES, open_for_export, optional
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.importance import measure_importance, sample_text
 from edgekit.exporters.precision import Precision, apply_precision
@@ -25,17 +23,9 @@ from edgekit.exporters.reference_logits import PROBE_TEXT
 from edgekit.exporters.source import CONFIG, Source
 from edgekit.exporters.staging import check_destination, staged_folder
 from edgekit.exporters.tokenizer_files import TokenizerFiles
-from edgekit.profiles.host import default_threads
-from edgekit.runtimes.backends import open_backend
-from edgekit.runtimes.backends.contract import BackendOptions
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
 from edgekit.runtimes.bundle.manifest import Manifest
-
-_MOST_RESIDENT_BYTES = 1_300_000_000
-"""A larger model is run from a temporary file, so that exporting never needs memory for all of it."""
-
-log = logging.getLogger("edgekit")
 
 
 def export_checkpoint(
@@ -57,12 +47,12 @@ def export_checkpoint(
         with progress("Measuring activations", count_values(model)) as advance:
             importance = measure_importance(model, text.encode(sample_text()), advance)
     model = apply_precision(model, precision, importance)
-    spills = count_bytes(model) > _MOST_RESIDENT_BYTES and warm_seconds > 0
+    spills = count_bytes(model) > MOST_RESIDENT_BYTES and warm_seconds > 0
     origin = {"name": source.name, "revision": source.revision, "architecture": config.values["model_type"]}
     manifest = Manifest(
         origin | model.facts, asdict(precision), model.max_context, text.stop_tokens, text.special_tokens, {}
     )
-    with staged_folder(folder, count_bytes(model) * (2 if spills or additions else 1)) as staging:
+    with staged_folder(folder, count_bytes(model) * (1 + spills + bool(additions))) as staging:
         base = staging / "base" if additions else staging
         base.mkdir(exist_ok=True)
         write_model(model, base, progress)
@@ -73,28 +63,25 @@ def export_checkpoint(
         bundle = Bundle(base)
         write_reference(bundle, text.encode(PROBE_TEXT), progress)
         if warm_seconds:
-            _warm_drafter(bundle, text.encode(CONTEXT_TEXT), warm_seconds, spills, progress)
+            _warm_drafter(bundle, text.encode(CONTEXT_TEXT), warm_seconds, progress)
         record_new_files(manifest, base)
         if additions:
-            Extension(Bundle(base), additions, wanted, warm_seconds, progress).write(staging)
+            Extension(Bundle(base), additions, wanted).write(staging, warm_seconds, progress)
             shutil.rmtree(base)
 
 
 def extend_bundle(base: Bundle, folder: Path, additions: Additions, warm_seconds: float, progress: Progress) -> None:
     check_destination(folder)
-    extension = Extension(base, additions, WantedDrafts(additions.drafts, list(base.drafts)), warm_seconds, progress)
+    extension = Extension(base, additions, WantedDrafts(additions.drafts, list(base.drafts)))
     with staged_folder(folder, base.weight_bytes) as staging:
-        extension.write(staging)
+        extension.write(staging, warm_seconds, progress)
 
 
-def _warm_drafter(bundle: Bundle, context: list[int], seconds: float, spills: bool, progress: Progress) -> None:
-    try:
-        backend = open_backend(
-            "auto", bundle, BackendOptions(128, default_threads(), bundle.folder if spills else None)
-        )
-    except (BackendError, ResourceError) as error:
-        log.warning("The bundle will have no warm draft table. %s", error)
-        return
-    with closing(backend), progress("Warming the draft table", seconds) as advance:
+def _warm_drafter(bundle: Bundle, context: list[int], seconds: float, progress: Progress) -> None:
+    with (
+        optional("The bundle will have no warm draft table."),
+        open_for_export(bundle, bundle.folder) as backend,
+        progress("Warming the draft table", seconds) as advance,
+    ):
         table = make_recycling_table(backend, context, seconds, advance)
-    (bundle.folder / files.RECYCLING_TABLE).write_bytes(safetensors.numpy.save(table))
+        (bundle.folder / files.RECYCLING_TABLE).write_bytes(safetensors.numpy.save(table))

@@ -158,7 +158,7 @@ def test_a_failure_midway_leaves_nothing(checkpoint, monkeypatch, fault, error, 
 
 
 def test_a_large_model_is_run_from_a_file_with_the_same_result(checkpoint, bundles, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "_MOST_RESIDENT_BYTES", 0)
+    monkeypatch.setattr("edgekit.exporters.drafts.measuring.MOST_RESIDENT_BYTES", 0)
     assert (
         Bundle(edgekit.export(checkpoint, tmp_path / "out")).manifest.files == Bundle(bundles("llama")).manifest.files
     )

@@ -31,7 +31,7 @@ def export(
     quant: str | None = None,
     group_size: int | None = None,
     head_quant: str | None = None,
-    draft: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    draft: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     draft_vocab: int | str | None = None,
     draft_corpus: str | os.PathLike[str] | None = None,
     vocab_from: str | os.PathLike[str] | None = None,
@@ -50,7 +50,7 @@ def export(
 
     check_number("warm_seconds", warm_seconds, 0)
     precision = Precision("int4" if quant is None else quant, group_size, head_quant)
-    sources = [os.fspath(source) for source in ([draft] if isinstance(draft, str | os.PathLike) else draft)]
+    sources = [os.fspath(source) for source in ([draft] if isinstance(draft, str | os.PathLike) else draft or ())]
     texts = (None if path is None else LongText(user_path(path)).pieces for path in (draft_corpus, vocab_from))
     additions, bars = Additions(sources, draft_vocab, *texts), progress_bar if progress else no_progress
     with _path_errors():
@@ -119,7 +119,7 @@ def _path_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"Cannot use {error.filename or 'a path'}: {error.strerror}.") from error
+        raise InputError(f"Cannot use {error.filename or 'a path'}: {error.strerror or error}.") from error
 
 
 @_path_errors()

@@ -1,7 +1,13 @@
 """Reads text from files: one prompt, many prompts, or a log of any length."""
 
 import codecs
+import io
 import json
+import os
+import re
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,7 +48,11 @@ def read_text(path: Path) -> str:
 
 def read_questions(path: Path) -> list[Question]:
     """The first turn of each line."""
-    lines = enumerate(read_text(path).split("\n"), 1)
+    return _questions_in(read_text(path), path)
+
+
+def _questions_in(text: str, path: Path) -> list[Question]:
+    lines = enumerate(text.split("\n"), 1)
     questions = [_parse(line, f"{path}, line {number}") for number, line in lines if line.strip()]
     if not questions:
         raise InputError(f"{path} holds no prompts.")
@@ -52,8 +62,8 @@ def read_questions(path: Path) -> list[Question]:
 def read_prompts(path: Path) -> list[str]:
     """Spec-Bench's JSON Lines, or plain text with a prompt on each line."""
     text = read_text(path)
-    if text.lstrip().startswith("{") or not text.strip():
-        return [question.text for question in read_questions(path)]
+    if re.match(r'\s*\{\s*"', text) or not text.strip():
+        return [question.text for question in _questions_in(text, path)]
     return [line for line in text.split("\n") if line.strip()]
 
 
@@ -62,6 +72,16 @@ class LongText:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        try:
+            self._file: io.BufferedIOBase = path.open("rb")
+            if not self._file.seekable():  # a pipe can be read only once
+                with self._file as pipe:
+                    self._file = tempfile.TemporaryFile()  # noqa: SIM115  (closed with this object)
+                    shutil.copyfileobj(pipe, self._file)
+                    self._file.flush()
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        weakref.finalize(self, self._file.close)
         if not any(piece.strip() for piece in self.pieces()):
             raise InputError(f"{path} holds no text.")
 
@@ -80,9 +100,9 @@ class LongText:
 
     def _lines(self) -> Iterator[str]:
         try:
-            with self._path.open("rb") as file:
-                is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            with self._path.open(encoding="utf-16" if is_wide else "utf-8-sig") as text:
+            is_wide = os.pread(self._file.fileno(), 2, 0) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            os.lseek(self._file.fileno(), 0, os.SEEK_SET)
+            with open(self._file.fileno(), encoding="utf-16" if is_wide else "utf-8-sig", closefd=False) as text:
                 while line := text.readline(_LONGEST_LINE):
                     if "\0" in line:
                         raise UnicodeError

@@ -15,13 +15,18 @@ def read_dflash(reading: Reading) -> Draft:
     net, config, target = reading.net, reading.config, reading.target
     if (kind := config.values.get("architectures", _KNOWN[0])) not in _KNOWN:
         raise CheckpointError(f"The variant {kind} is not supported. Of this family, only DFlashDraftModel is.")
+    if projector := config.section("dflash_config").get("projector_type"):
+        raise CheckpointError(f"The variant with projector_type {projector!r} is not supported.")
     is_speculators = "speculators_model_type" in config.values
     layer_config = Config(config.section("transformer_layer_config")) if is_speculators else config
     settings = Config(config.values | config.section("dflash_config"))
     layer = replace(reading.layer_shape(layer_config), head_norms=True, windows=windows_by_layer_types(layer_config))
     ids = settings.values.get("aux_hidden_state_layer_ids" if is_speculators else "target_layer_ids")
     layers = reading.layer_ids(ids, _default_layers(target.layers, len(layer.windows)), offset=not is_speculators)
-    mask_token, block_size = settings.integer("mask_token_id", least=0), settings.integer("block_size", least=2)
+    mask_token, block_size = (
+        settings.integer("mask_token_id", least=0),
+        settings.integer("block_size", 8 if is_speculators else None, least=2),
+    )
     if mask_token >= target.vocabulary or block_size > _LARGEST_BLOCK:
         raise CheckpointError(
             f"Its mask_token_id must be in the vocabulary, and its block_size at most {_LARGEST_BLOCK}."

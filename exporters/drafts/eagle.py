@@ -34,13 +34,12 @@ def read_eagle(reading: Reading) -> Draft:
 def read_eagle3(reading: Reading) -> Draft:
     net, config, target = reading.net, reading.config, reading.target
     is_speculators = "speculators_model_type" in config.values
-    is_specforge = (
-        "LlamaForCausalLMEagle3" in str(config.values.get("architectures")) or "eagle_config" in config.values
-    )
+    is_specforge = "LlamaForCausalLMEagle3" in str(config.values.get("architectures"))
     layer = _eagle3_layer(reading, Config(config.section("transformer_layer_config")) if is_speculators else config)
-    # SpecForge counts a layer's output, and the others its input.
-    ids = config.section("eagle_config").get(LAYER_IDS) if is_specforge else config.values.get(LAYER_IDS)
-    layers = reading.layer_ids(ids, default_layers(target.layers), offset=is_specforge)
+    # SpecForge's key counts a layer's output, and the one at the top its input.
+    nested = config.section("eagle_config").get(LAYER_IDS)
+    ids = config.values.get(LAYER_IDS) if nested is None else nested
+    layers = reading.layer_ids(ids, default_layers(target.layers), offset=nested is not None)
     first = "layers.0" if "layers.0.hidden_norm.weight" in reading.checkpoint else "midlayer"
     size = config.integer("draft_vocab_size", target.vocabulary)
     # In SpecForge, `norm_output` says whether the head has a norm at all. Elsewhere, whether that is fed back.

@@ -21,6 +21,7 @@ from edgekit.runtimes.text.detokenizer import Detokenizer
 from edgekit.runtimes.text.prompts import TextCodec
 
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
+_MOST_CACHE_BYTES = 1 << 30
 _TEMPERATURES = (0.6, 0.8, 1.0)
 """Low ones give text like a user's answers, and high ones give varied questions."""
 
@@ -122,18 +123,22 @@ class Writer:
         self._bundle, self._context = bundle, backend.options.context
         self._engine = Engine(bundle, backend, FixedPlanner(1))
         self._openings, self._seeds = openings(bundle, prompts, seed), itertools.count(seed << 24)
-        self._texts_at_once = texts_at_once
+        fitting = _MOST_CACHE_BYTES // (self._context * bundle.target.cache_bytes_per_token)
+        self._texts_at_once = max(1, min(texts_at_once, fitting))
         self._writing: dict[Request, _Recorder] = {}
 
     def step(self) -> list[Sample]:
         """Those that have just ended."""
-        while len(self._writing) < self._texts_at_once:
+        starting = [request for request in self._writing if not request.stats.generated_tokens]
+        if not starting and len(self._writing) < self._texts_at_once:
             seed, recorder = next(self._seeds), _Recorder(bool(self._bundle.target.outputs))
             sampling = Sampling(_TEMPERATURES[seed % len(_TEMPERATURES)], min_p=0.02, seed=seed)
-            self._writing[new_request(self._bundle, next(self._openings), self._context, sampling, [recorder])] = (
-                recorder
-            )
-        self._engine.step(list(self._writing))
+            starting = [new_request(self._bundle, next(self._openings), self._context, sampling, [recorder])]
+            self._writing[starting[0]] = recorder
+        # One prompt at a time gets a pass to itself. Sharing the rows, all would start writing late.
+        for requests in (starting, [request for request in self._writing if request not in starting]):
+            if requests:
+                self._engine.step(requests)
         return [self._writing.pop(request).sample() for request in list(self._writing) if request.finish_reason]
 
     def unfinished(self) -> list[Sample]:

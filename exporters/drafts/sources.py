@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from edgekit.errors import CheckpointError
@@ -12,6 +13,7 @@ from edgekit.exporters.config import Config, read_json
 from edgekit.exporters.drafts import dflash, eagle, heads
 from edgekit.exporters.drafts.draft import Draft, Reading
 from edgekit.exporters.drafts.target import Target
+from edgekit.exporters.drafts.vocabulary import trim_draft
 from edgekit.exporters.source import CONFIG, Source
 from edgekit.exporters.tokenizer_files import read_tokenizer
 from edgekit.runtimes.bundle.drafts import DraftSpec
@@ -52,6 +54,8 @@ class DraftSource:
             if self.method == "draft-model" or self.source.find("tokenizer.json"):
                 _check_same_tokens(read_tokenizer(self.source), tokenizer)
             draft = READERS[self.method](Reading(name, self.config, self.checkpoint, target))
+            if (learnt := self.config.section("edgekit").get("vocabulary")) is not None:
+                draft = _trim_to_learnt(draft, learnt, target)
         return draft.noting(source=self.source.name)
 
     @contextmanager
@@ -80,6 +84,14 @@ def _recognise(config: Config, checkpoint: Checkpoint) -> str:
     if "model.embed_tokens.weight" in checkpoint:
         return "draft-model"
     raise CheckpointError("It is none of EAGLE, EAGLE-3, Medusa, Hydra, DFlash or a whole model.")
+
+
+def _trim_to_learnt(draft: Draft, learnt: object, target: Target) -> Draft:
+    """`train` scores a whole-vocabulary head on these tokens only, so nothing has taught it to rank the others low."""
+    ids = learnt if isinstance(learnt, list) and draft.vocabulary is None else []
+    if not ids or not all(type(token) is int and 0 <= token < target.vocabulary for token in ids):
+        raise CheckpointError("In config.json, edgekit.vocabulary must list tokens of the model.")
+    return trim_draft(draft, np.unique(ids), target.model.weights | draft.weights)
 
 
 def _check_same_tokens(own: Tokenizer, target: Tokenizer) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from edgekit.errors import InputError
 from edgekit.exporters.drafts.draft import Draft
+from edgekit.exporters.drafts.measuring import optional
 from edgekit.exporters.drafts.own_text import Sample
 from edgekit.exporters.drafts.running import open_native, with_graphs
 from edgekit.exporters.drafts.target import Target
@@ -48,20 +49,24 @@ def search(
     order = _least_turning_first(target, samples[0].tokens[-_TOKENS:].tolist() if samples else [0, 1, 2, 3])
     best = set(order[: min(max(1, round(share * len(order))), len(order) - 1)])
     random, end = np.random.default_rng(0), time.monotonic() + seconds
-    while samples and (start := time.monotonic()) < end:
-        kept = [index for index in order if index not in best]
-        swaps = (
-            {int(random.choice(sorted(best))), kept[min(random.geometric(0.15), len(kept)) - 1]} for _ in range(_RIVALS)
-        )
-        rivals = {str(index): skipped for index, skipped in enumerate([best, *(best ^ swap for swap in swaps)])}
-        graphs = {TARGET: target.without(set()), **{key: target.without(skipped) for key, skipped in rivals.items()}}
-        with open_native(with_graphs(bundle, graphs), max(len(sample.tokens) for sample in samples)) as backend:
-            agreement = np.sum([_agreement(backend, list(rivals), sample) for sample in samples], axis=0)
-        best = rivals[str(np.argmax(agreement))]
-        advance(time.monotonic() - start)
+    with optional("The layers to skip will not be searched further."):
+        while samples and (start := time.monotonic()) < end:
+            rivals = [best, *_rivals(best, order, random)]
+            graphs = {str(index): target.without(skipped) for index, skipped in enumerate(rivals)}
+            with open_native(with_graphs(bundle, {TARGET: target.without(set()), **graphs}), 2 * _TOKENS) as backend:
+                scores = [_agreement(backend, list(graphs), sample) for sample in samples if time.monotonic() < end]
+            best = rivals[np.argmax(np.sum(scores, axis=0))]
+            advance(time.monotonic() - start)
     graph = f"{name}.skipping"
     draft = Draft(DraftSpec(name, "swift", None, [graph]), {graph: target.without(best)}, {})
     return draft.noting(skips=[f"{'mlp' if index % 2 else 'attention'} {index // 2}" for index in sorted(best)])
+
+
+def _rivals(best: set[int], order: list[int], random: np.random.Generator) -> list[set[int]]:
+    """Each differs by one swap, mostly with a sublayer that is early in the order."""
+    kept = [index for index in order if index not in best]
+    picks = np.minimum(random.geometric(0.15, _RIVALS), len(kept)) - 1
+    return [best ^ {int(random.choice(sorted(best))), kept[pick]} for pick in picks]
 
 
 def _least_turning_first(target: Target, tokens: list[int]) -> list[int]:

@@ -1,5 +1,6 @@
 """Trims a drafter's head to the tokens that matter, and on request the target's."""
 
+import logging
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer
 
 from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.drafts.own_text import Sample
+from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import LazyWeight
 from edgekit.runtimes.bundle.graph import LOGITS, Call, Graph
 from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, Weight
@@ -17,6 +19,8 @@ _HELD_OUT = 5  # one text in so many, to measure coverage on
 _SIZES = [1 << power for power in range(10, 17)]
 _DEPTH, _ACCEPTANCE = 3, 0.6
 """A typical drafter, for choosing a size."""
+
+log = logging.getLogger("edgekit")
 
 
 class TokenCounts:
@@ -54,12 +58,29 @@ def special_tokens(tokenizer: Tokenizer, stop_tokens: list[int]) -> list[int]:
     return [*stop_tokens, *tokenizer.get_added_tokens_decoder()]
 
 
-def best_size(draft: Draft, counts: TokenCounts, weights: dict[str, LazyWeight], target_values: int) -> int:
+def trim_to(size: int | str, draft: Draft, counts: TokenCounts, target: Target) -> Draft:
+    """`size` may be "auto". A drafter that ends in the target's trimmed head stays as it is."""
+    if any(graph.calls[-1].function == "Spread" for graph in draft.graphs.values()):
+        return draft
+    weights, whole = target.model.weights | draft.weights, draft.graphs[draft.spec.levels[0]].vocabulary
+    size = _best_size(draft, counts, weights, _values_read(target.graph, weights)) if isinstance(size, str) else size
+    among = np.arange(min(whole, target.vocabulary)) if draft.vocabulary is None else draft.vocabulary
+    ids, coverage = counts.commonest(size, among), counts.coverage(size, among)
+    covered = "an unmeasured share" if coverage is None else f"{coverage:.1%}"
+    log.info("%s keeps %d of its %d tokens. They cover %s of held-out text.", draft.spec.name, len(ids), whole, covered)
+    trimmed = trim_draft(draft, ids, weights) if len(ids) < whole else draft
+    return trimmed.noting(coverage=coverage and round(coverage, 4))
+
+
+def _values_read(graph: Graph, weights: dict[str, LazyWeight]) -> int:
+    return sum(math.prod(weights[call.inputs[1]].shape) for call in graph.calls if call.function == "Linear")
+
+
+def _best_size(draft: Draft, counts: TokenCounts, weights: dict[str, LazyWeight], target_values: int) -> int:
     """The size with the best speed-up, if time goes with the weights that are read."""
     graph = draft.graphs[draft.spec.levels[0]]
     head = _head_calls(graph)[0].inputs[1]
-    matrices = [call.inputs[1] for call in graph.calls if call.function == "Linear" and call.inputs[1] != head]
-    body = sum(math.prod(weights[name].shape) for name in matrices)
+    body = _values_read(graph, weights) - math.prod(weights[head].shape)
 
     def speed_up(size: int) -> float:
         hit = _ACCEPTANCE * (counts.coverage(size, draft.vocabulary) or 0)
@@ -78,14 +99,10 @@ def trim_draft(draft: Draft, ids: Array, weights: dict[str, LazyWeight]) -> Draf
         calls = {call.output: call for call in graph.calls}
         for call in _head_calls(graph):
             weight = f"{draft.spec.name}/{len(ids)}/{call.inputs[1]}"
-            trimmed[weight] = _some_rows(weights[call.inputs[1]], rows)
+            trimmed[weight] = some_rows(weights[call.inputs[1]], rows)
             calls[call.output] = replace(call, inputs=(call.inputs[0], weight))
         graphs[name] = replace(graph, calls=tuple(calls.values()), vocabulary=graph.vocabulary and len(ids))
     return replace(draft, graphs=graphs, weights=draft.weights | trimmed, vocabulary=ids)
-
-
-def can_trim(draft: Draft) -> bool:
-    return all(graph.calls[-1].function != "Spread" for graph in draft.graphs.values())
 
 
 def trim_target(graph: Graph, head: Weight, ids: Array) -> tuple[Graph, dict[str, LazyWeight]]:
@@ -107,7 +124,7 @@ def _head_calls(graph: Graph) -> tuple[Call, ...]:
     return graph.calls[-2 if graph.calls[-1].function == "Add" else -1 :] if graph.vocabulary else ()
 
 
-def _some_rows(weight: LazyWeight, rows: Array) -> LazyWeight:
+def some_rows(weight: LazyWeight, rows: Array) -> LazyWeight:
     def gather(start: int, stop: int) -> Array:
         return np.concatenate([weight.floats(row, row + 1) for row in rows[start:stop].tolist()])
 

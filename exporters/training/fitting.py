@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from edgekit.errors import NumericalError
+from edgekit.errors import InputError, NumericalError
 from edgekit.exporters.drafts.own_text import Sample
 from edgekit.exporters.progress import Advance
 from edgekit.exporters.training.student import Student
 from edgekit.exporters.training.torch_graph import Tensor
+from edgekit.exporters.training.work_folder import replacing
 
 SAVE_SECONDS = 120.0
 _SAMPLES_IN_STEP = 2
@@ -35,17 +36,37 @@ class Fitting:
         optimizer = torch.optim.AdamW(groups, peak_rate, betas=(0.9, 0.98), fused=True)
         self.steps, self.seconds = 0, 0.0
         if state_path.exists():
-            state = torch.load(state_path, map_location="cpu", weights_only=True)
-            student.load_state_dict(state["student"])
+            try:
+                state = torch.load(state_path, map_location="cpu", weights_only=True)
+                student.load_state_dict(state["student"])
+            except Exception as error:  # of pickle, zip or torch
+                raise InputError(f"{state_path} is damaged. Delete it to train from the start.") from error
             optimizer.load_state_dict(state["optimizer"])
             self.steps, self.seconds = state["steps"], state["seconds"]
         self._spread, self._optimizer = accelerator.prepare(student, optimizer)
 
     def run(self, paths: list[Path], read: Callable[[Path], Sample], seconds: float, advance: Advance) -> list[float]:
         """Gives the share of right first choices at each depth, on samples that it never trains on."""
-        accelerator, count = self._accelerator, min(len(paths) // _HELD_OUT + 1, _MOST_HELD_OUT)
+        count = min(len(paths) // _HELD_OUT + 1, _MOST_HELD_OUT)
         held_out, paths = [read(path) for path in paths[:count]], paths[count:]
         advance(self.seconds)
+        try:
+            self._fit(paths, read, held_out, seconds, advance)
+        except (KeyboardInterrupt, SystemExit):
+            self._save()
+            raise
+        self._save()
+        return self._acceptance(held_out)
+
+    def _fit(
+        self,
+        paths: list[Path],
+        read: Callable[[Path], Sample],
+        held_out: list[Sample],
+        seconds: float,
+        advance: Advance,
+    ) -> None:
+        accelerator = self._accelerator
         saved = self.seconds
         while self.seconds < seconds:
             start = time.monotonic()
@@ -61,7 +82,6 @@ class Fitting:
             if self.seconds - saved >= SAVE_SECONDS:
                 self._save()
                 saved = self.seconds
-        return self._acceptance(held_out)
 
     def _step(self, samples: list[Sample], time_left: float) -> None:
         for group in self._optimizer.param_groups:
@@ -81,9 +101,8 @@ class Fitting:
     def _save(self) -> None:
         if self._accelerator.is_main_process:
             state = {"student": self._student.state_dict(), "optimizer": self._optimizer.state_dict()}
-            partial = self._state_path.with_suffix(".partial")
-            torch.save(state | {"steps": self.steps, "seconds": self.seconds}, partial)
-            partial.replace(self._state_path)
+            with replacing(self._state_path) as partial:
+                torch.save(state | {"steps": self.steps, "seconds": self.seconds}, partial)
 
 
 def describe(acceptance: list[float]) -> str:

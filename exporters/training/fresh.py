@@ -8,6 +8,7 @@ import numpy as np
 from edgekit.exporters.drafts.eagle import LAYER_IDS, default_layers
 from edgekit.exporters.drafts.heads import PREFIX_LAYER
 from edgekit.exporters.drafts.target import Target
+from edgekit.exporters.drafts.vocabulary import some_rows
 from edgekit.runtimes.bundle.weights import Array
 
 Fresh: TypeAlias = tuple[dict[str, Any], dict[str, Array]]
@@ -37,9 +38,9 @@ def _eagle3(target: Target, ids: Array) -> Fresh:
         **_norms(
             hidden, *(f"fc_norm.{index}" for index in range(3)), "layers.0.hidden_norm", "layers.0.input_layernorm"
         ),
-        "embed_tokens.weight": _whole(target, target.embedding).astype(np.float16),  # speculators needs it stored
-        "norm.weight": _whole(target, target.final_norm),
-        "lm_head.weight": _whole(target, target.head)[ids],
+        "embed_tokens.weight": _in_halves(target, target.embedding),  # speculators needs it stored
+        "norm.weight": target.model.weights[target.final_norm].floats(0, hidden),
+        "lm_head.weight": some_rows(target.model.weights[target.head], ids).floats(0, len(ids)),
     }
     if len(ids) < target.vocabulary:
         tensors |= {"d2t": ids - np.arange(len(ids)), "t2d": np.isin(np.arange(target.vocabulary), ids)}
@@ -83,7 +84,7 @@ def _medusa(target: Target, ids: Array) -> Fresh:
 
 def _hydra(target: Target, has_prefix: bool) -> Fresh:
     hidden, layer, blocks = target.hidden, target.layer, 2
-    head_weight = _whole(target, target.head).astype(np.float16)
+    head_weight = _in_halves(target, target.head)
     tensors: dict[str, Array] = {}
     for head in range(_HEADS):
         for block in range(blocks):
@@ -132,9 +133,11 @@ def _base_name(target: Target) -> dict[str, Any]:
     return {"base_model_name_or_path": target.model.facts["name"]}
 
 
-def _whole(target: Target, name: str) -> Array:
-    weight = target.model.weights[name]
-    return weight.floats(0, weight.shape[0])
+def _in_halves(target: Target, name: str) -> Array:
+    weight, rows = target.model.weights[name], target.vocabulary
+    return np.vstack(
+        [weight.floats(start, min(start + 1024, rows)).astype(np.float16) for start in range(0, rows, 1024)]
+    )
 
 
 def _zeros(*shape: int) -> Array:

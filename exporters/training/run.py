@@ -2,7 +2,7 @@
 
 import json
 import logging
-import shutil
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ from tokenizers import Tokenizer
 
 from edgekit.errors import InputError
 from edgekit.exporters.checkpoint import SAFETENSORS
-from edgekit.exporters.config import read_json
 from edgekit.exporters.drafts import vocabulary
 from edgekit.exporters.drafts.own_text import Writer
 from edgekit.exporters.drafts.running import open_native, with_graphs
@@ -28,6 +27,7 @@ from edgekit.exporters.training.fitting import Fitting, describe
 from edgekit.exporters.training.fresh import FRESH, tapped_layers
 from edgekit.exporters.training.samples import TEXTS_AT_ONCE, SampleFolder
 from edgekit.exporters.training.student import Student
+from edgekit.exporters.training.work_folder import FRESH_HEAD, SAMPLES, STATE, WORK, claim, replacing
 from edgekit.profiles.host import default_threads
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
@@ -36,7 +36,6 @@ from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.checks import check_choice, check_integer, check_number
 
 FORMAT_VERSION = 1
-WORK = ".training"
 METHODS = [*FRESH, "draft-model"]
 
 _CONTEXT, _CONTEXT_WITH_PROMPTS = 384, 1024
@@ -69,19 +68,17 @@ class Recipe:
 
 def train_drafter(bundle: Bundle, folder: Path, recipe: Recipe, progress: Progress) -> None:
     accelerator = Accelerator(mixed_precision="bf16" if torch.cuda.is_available() else "no")
-    _Run(accelerator, bundle, folder, recipe, progress if accelerator.is_main_process else no_progress).run()
+    run = _Run(accelerator, bundle, folder, recipe, progress if accelerator.is_main_process else no_progress)
+    with claim(folder, run.facts) if accelerator.is_main_process else nullcontext():
+        accelerator.wait_for_everyone()
+        run.run()
+    accelerator.end_training()
 
 
 class _Run:
     def __init__(self, accelerator: Any, bundle: Bundle, folder: Path, recipe: Recipe, progress: Progress) -> None:
-        self._accelerator, self._bundle, self._folder, self._recipe, self._progress = (
-            accelerator,
-            bundle,
-            folder,
-            recipe,
-            progress,
-        )
-        self._work = folder / WORK
+        self._accelerator, self._bundle, self._recipe, self._progress = accelerator, bundle, recipe, progress
+        self._folder, self._work = folder, folder / WORK
         self._threads = recipe.threads or max(1, default_threads() // accelerator.num_processes)
         self._tokenizer = Tokenizer.from_str(bundle.read_text(TOKENIZER) or "")
         if "target_vocab" in bundle.manifest.options:
@@ -89,21 +86,20 @@ class _Run:
                 f"The head of {bundle.folder} is trimmed. Train on the untrimmed bundle, and trim afterwards."
             )
         self._source = DraftSource(recipe.init) if recipe.init else None
-        if self._source and self._source.method not in METHODS:
-            raise InputError(
-                f"{recipe.init} is a {self._source.method} drafter, which can be exported but not trained."
-            )
-        if self._source and recipe.method and recipe.method.removesuffix("++") != self._source.method:
-            raise InputError(f"{recipe.init} is a {self._source.method} drafter, and the method is {recipe.method}.")
-        self._method = self._source.method if self._source else recipe.method or METHODS[0]
+        self._method = _method_of(self._source) if self._source else recipe.method or METHODS[0]
+        if self._method not in METHODS:
+            raise InputError(f"{recipe.init} is a {self._method} drafter, which can be exported but not trained.")
+        if recipe.method not in (None, self._method):
+            raise InputError(f"{recipe.init} is a {self._method} drafter, and the method is {recipe.method}.")
+        self._recorded = self._recorded_target()
+        samples = recipe.samples and str(recipe.samples.resolve())
+        self.facts: dict[str, object] = {"bundle": bundle.identity, "method": self._method, "init": recipe.init}
+        self.facts |= {"draft_vocab": recipe.draft_vocab, "samples": samples}
 
     def run(self) -> None:
-        accelerator, recipe = self._accelerator, self._recipe
+        accelerator, recipe, recorded = self._accelerator, self._recipe, self._recorded
         torch.set_num_threads(self._threads)
-        recorded = self._recorded_target()
-        with accelerator.main_process_first():
-            self._claim_folder()
-        samples = SampleFolder(recipe.samples or self._work / "samples", self._bundle.identity, recorded.graph)
+        samples = SampleFolder(recipe.samples or self._work / SAMPLES, self._bundle.identity, recorded.graph)
         self._write_samples(samples, recorded)
         ids = self._commonest_tokens(samples)
         with accelerator.main_process_first():
@@ -112,27 +108,24 @@ class _Run:
         target = self._bare_target()
         draft = source.read("draft", target, self._tokenizer)
         weights = target.model.weights | draft.weights
-        if source.method in FILES:  # their heads stay the target's, and only the common tokens are worth scoring
+        if source.method in FILES and draft.vocabulary is None:  # their heads stay frozen, and scoring all is slow
             draft = vocabulary.trim_draft(draft, ids, weights)
         student = Student(draft, weights | draft.weights, target.vocabulary, accelerator.device)
-        rate = _RATES.get(source.method, _RATES["head" if self._source else "fresh"]) * min(
-            2, (1024 / target.hidden) ** 0.5
-        )
-        fitting = Fitting(accelerator, student, rate, self._work / "state.pt")
+        rate = _RATES.get(source.method, _RATES["head" if self._source else "fresh"])
+        rate *= min(2, (1024 / target.hidden) ** 0.5)
+        fitting = Fitting(accelerator, student, rate, self._work / STATE)
         samples = SampleFolder(samples.folder, self._bundle.identity, target.graph)
         with self._progress("Training", recipe.minutes * 60) as advance:
             acceptance = fitting.run(samples.paths(), samples.read, recipe.minutes * 60, advance)
         accelerator.wait_for_everyone()
         if accelerator.is_main_process:
-            facts = {
-                "format_version": FORMAT_VERSION,
-                "processes": accelerator.num_processes,
-                "steps": fitting.steps,
-                "seconds": round(fitting.seconds),
-            }
-            self._save(source, student, facts | {"samples": len(samples.paths()), "held_out_acceptance": acceptance})
+            facts: dict[str, Any] = {"format_version": FORMAT_VERSION, "processes": accelerator.num_processes}
+            facts |= {"steps": fitting.steps, "seconds": round(fitting.seconds), "samples": len(samples.paths())}
+            facts["held_out_acceptance"] = acceptance
+            if source.method in FILES and draft.vocabulary is not None:
+                facts["vocabulary"] = draft.vocabulary.tolist()
+            self._save(source, student, facts)
             log.info("Saved %s after %d steps, with %s.", self._folder, fitting.steps, describe(acceptance))
-        accelerator.end_training()
 
     def _bare_target(self) -> Target:
         return Target(Model.of(with_graphs(self._bundle, {TARGET: replace(self._bundle.target, outputs=())})))
@@ -146,35 +139,13 @@ class _Run:
             self._source.read("draft", target, self._tokenizer)
         return target
 
-    def _claim_folder(self) -> None:
-        recipe, record = self._recipe, self._work / "recipe.json"
-        facts = {
-            "bundle": self._bundle.identity,
-            "method": self._method,
-            "init": recipe.init,
-            "draft_vocab": recipe.draft_vocab,
-        }
-        if record.exists():
-            if differences := [key for key, value in read_json(record).items() if facts.get(key) != value]:
-                raise InputError(
-                    f"{self._folder} holds an unfinished run with another {differences[0]}. Choose another folder."
-                )
-        elif self._folder.exists() and (
-            not self._folder.is_dir() or any(path != self._work for path in self._folder.iterdir())
-        ):
-            raise InputError(f"{self._folder} exists and is not an empty folder. Choose another, or remove it.")
-        else:
-            self._work.mkdir(parents=True, exist_ok=True)
-            _replace_file(record, json.dumps(facts).encode())
-
     def _write_samples(self, samples: SampleFolder, recorded: Target) -> None:
         accelerator, recipe = self._accelerator, self._recipe
         wanted = 60 * (recipe.minutes / 2 if recipe.data_minutes is None else recipe.data_minutes)
         seconds, seed = wanted - samples.seconds_spent(), len(samples.paths()) * 1024 + accelerator.process_index
         accelerator.wait_for_everyone()
-        if (
-            seconds > wanted / 100 and not (self._work / "state.pt").exists()
-        ):  # more samples would change the held-out ones
+        has_begun = (self._work / STATE).exists()  # more samples would change the held-out ones
+        if seconds > wanted / 100 and not has_begun:
             bundle = with_graphs(self._bundle, {TARGET: recorded.graph})
             context = min(_CONTEXT_WITH_PROMPTS if recipe.prompts else _CONTEXT, bundle.manifest.max_context)
             gpu = (
@@ -201,7 +172,7 @@ class _Run:
         return counts.commonest(self._recipe.draft_vocab)
 
     def _fresh_source(self, ids: Array) -> DraftSource:
-        folder = self._work / "fresh"
+        folder = self._work / FRESH_HEAD
         if not (folder / CONFIG).exists():
             folder.mkdir(exist_ok=True)
             _save_head(folder, self._method.removesuffix("++"), *FRESH[self._method](self._bare_target(), ids))
@@ -213,19 +184,19 @@ class _Run:
             name: trained[name] if name in trained else source.checkpoint.as_stored(name) for name in source.checkpoint
         }
         if source.method == "draft-model":
-            _replace_file(self._folder / TOKENIZER, self._tokenizer.to_str().encode())
+            with replacing(self._folder / TOKENIZER) as partial:
+                partial.write_bytes(self._tokenizer.to_str().encode())
         _save_head(self._folder, source.method, source.config.values | {"edgekit": facts}, tensors)
-        shutil.rmtree(self._work)
 
 
 def _save_head(folder: Path, method: str, config: dict[str, Any], tensors: dict[str, Array]) -> None:
     """The config goes last, so that a folder that has one is whole."""
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    _replace_file(folder / FILES.get(method, SAFETENSORS), safetensors.numpy.save(contiguous, {"format": "pt"}))
-    _replace_file(folder / CONFIG, json.dumps(config, indent=1).encode() + b"\n")
+    with replacing(folder / FILES.get(method, SAFETENSORS)) as partial:
+        safetensors.numpy.save_file(contiguous, partial, {"format": "pt"})
+    with replacing(folder / CONFIG) as partial:
+        partial.write_text(json.dumps(config, indent=1) + "\n", encoding="utf-8")
 
 
-def _replace_file(path: Path, content: bytes) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+def _method_of(source: DraftSource) -> str:
+    return "hydra++" if source.config.values.get("hydra_head_arch") == "prefix-mlp" else source.method

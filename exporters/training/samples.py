@@ -3,16 +3,17 @@
 import hashlib
 import shutil
 import time
-import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from edgekit.errors import InputError, ResourceError
 from edgekit.exporters.drafts.own_text import Sample, Writer
+from edgekit.exporters.training.work_folder import replacing
 from edgekit.runtimes.bundle.graph import Graph
 from edgekit.runtimes.checks import format_size
 
@@ -33,7 +34,7 @@ class SampleFolder:
         """On writing the samples that are there. Raises if they are not of this bundle."""
         seconds = 0.0
         for path in self.paths():
-            with safe_open(path, "numpy") as file:
+            with _open(path) as file:
                 facts = file.metadata() or {}
                 if facts.get("bundle") != self._identity or not set(self._outputs) <= set(file.keys()):
                     raise InputError(f"{path} was written by another model, or lacks the layers that this head reads.")
@@ -48,15 +49,15 @@ class SampleFolder:
         end = (last := time.monotonic()) + seconds
         is_last = False
         while not is_last:
-            is_last = time.monotonic() >= end
+            is_last = (start := time.monotonic()) >= end
             for sample in writer.unfinished() if is_last else writer.step():
                 if len(sample.candidates) >= _SHORTEST:
                     self._save(sample, recorded, (time.monotonic() - last) / sharers)
-                    advance(time.monotonic() - last)
                     last = time.monotonic()
+            advance(time.monotonic() - start)
 
     def read(self, path: Path) -> Sample:
-        with safe_open(path, "numpy") as file:
+        with _open(path) as file:
             tokens, candidates, chances = map(file.get_tensor, ("tokens", "candidates", "chances"))
             parts = [file.get_tensor(name) for name in self._outputs]
         return Sample(tokens, candidates, chances, np.hstack(parts) if parts else np.empty((len(tokens) - 1, 0)))
@@ -72,7 +73,15 @@ class SampleFolder:
         arrays |= {
             output.name: np.ascontiguousarray(part) for output, part in zip(recorded.outputs, parts, strict=True)
         }
-        partial = self.folder / f".{uuid.uuid4().hex}.partial"
-        safetensors.numpy.save_file(arrays, partial, {"bundle": self._identity, "seconds": str(seconds)})
         # Named by its text, so that a repeat is not both trained on and held out.
-        partial.replace(self.folder / f"{hashlib.sha256(sample.tokens.tobytes()).hexdigest()[:16]}.safetensors")
+        with replacing(
+            self.folder / f"{hashlib.sha256(sample.tokens.tobytes()).hexdigest()[:16]}.safetensors"
+        ) as partial:
+            safetensors.numpy.save_file(arrays, partial, {"bundle": self._identity, "seconds": str(seconds)})
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "numpy")
+    except SafetensorError as error:
+        raise InputError(f"The sample {path} is damaged ({error}). Delete it, and run again.") from error

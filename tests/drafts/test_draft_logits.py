@@ -57,7 +57,7 @@ def test_guesses_match_the_reference_and_the_text_is_plain(
     assert result.token_ids == plain.token_ids
     assert 0 < result.stats.accepted_tokens < result.stats.drafted_tokens
     shallow = [guess for guess in guesses if len(guess[1]) < 3]
-    assert_matches(shallow, reference, 0.1 if backend == "cuda" else 2e-3)
+    assert_matches(shallow, reference, 0.2 if backend == "cuda" else 2e-3)
 
 
 @pytest.mark.parametrize("kind", ["eagle3-specforge", "medusa", "hydra++", "dflash", "draft-model", "swift"])

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 
 import numpy as np
 import pytest
@@ -112,6 +113,35 @@ def test_a_corpus_of_json_lines_seeds_the_suffix_drafter(bundles, tmp_path, enco
     for text in ("one\nzebra", "zebra é", "{not json"):
         *before, last = byte_tokenizer().encode(text).ids
         assert [token for token, _ in drafter.expand(None, [Node(recent_tokens(before))])[0]] == [last]
+
+
+def test_a_corpus_from_a_pipe_is_read_whole(bundles, tmp_path):
+    (tmp_path / "log").write_text(TEXT)
+    reading, writing = os.pipe()
+    os.write(writing, TEXT.encode())
+    os.close(writing)
+    sources = {"piped": f"/dev/fd/{reading}", "stored": tmp_path / "log"}
+    folders = [edgekit.export(bundles("llama"), tmp_path / name, draft_corpus=path) for name, path in sources.items()]
+    os.close(reading)
+    assert len({(folder / "corpus.safetensors").read_bytes() for folder in folders}) == 1
+
+
+def test_a_model_too_large_to_run_here_still_gets_its_drafters(deep_bundles, heads, tmp_path, monkeypatch, caplog):
+    base = deep_bundles("int4")
+    monkeypatch.setattr("edgekit.runtimes.backends.memory.available_memory", lambda: 10**6)
+    assert list(Bundle(edgekit.export(base, tmp_path / "out", draft=[heads("eagle")[0], "swift"])).drafts) == [
+        "eagle",
+        "swift",
+    ]
+    assert "will not be measured. The model needs" in caplog.text
+
+
+def test_a_head_that_is_nearly_always_wrong_is_remarked_on(deep_bundles, heads, tmp_path, caplog):
+    edgekit.export(deep_bundles("int4"), tmp_path / "out", draft=heads("eagle3-specforge")[0], warm_seconds=2)
+    assert (
+        "eagle3 is nearly always wrong. Is it for this model? It was read as eagle3, reads_layers [1, 3, 7]"
+        in caplog.text
+    )
 
 
 def test_the_corpus_index_is_bounded_and_keeps_what_recurs(monkeypatch):

@@ -18,6 +18,7 @@ from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import Model
 from edgekit.exporters.training import fitting, samples
 from edgekit.exporters.training.student import Student
+from edgekit.exporters.training.work_folder import claim
 from edgekit.runtimes.bundle import Bundle
 from support.checkpoints import VOCABULARY, byte_tokenizer, edit_tensors, random_tokens, save_checkpoint
 from support.draft_heads import KEPT
@@ -69,7 +70,7 @@ def test_a_trained_drafter_is_accepted(learnable, checkpoints, tmp_path, counted
         "init": checkpoints("llama3") if method == "draft-model" else None,
         "samples": tmp_path / "text",
     }
-    untrained = edgekit.train(learnable, tmp_path / "untrained", minutes=0, data_minutes=12, **options)
+    untrained = edgekit.train(learnable, tmp_path / "untrained", minutes=0, data_minutes=24, **options)
     trained = edgekit.train(learnable, tmp_path / "trained", minutes=5, data_minutes=0, **options)
     assert first_guess_rate(learnable, untrained, tmp_path / "a") < floor / 2
     assert first_guess_rate(learnable, trained, tmp_path / "b") > floor
@@ -113,7 +114,10 @@ def test_it_starts_from_a_published_head_and_keeps_its_layout(deep_bundles, head
     assert 0 < max(changes) < 0.05
 
 
-def test_a_run_that_is_cut_short_resumes_to_the_same_weights(learnable, tmp_path, counted_time, monkeypatch):
+@pytest.mark.parametrize(("ending", "saved"), [(KeyboardInterrupt, 14), (MemoryError, 10)])
+def test_a_run_that_is_cut_short_resumes_to_the_same_weights(
+    learnable, tmp_path, counted_time, monkeypatch, ending, saved
+):
     options = {"minutes": 0.5, "data_minutes": 0, "samples": tmp_path / "text", "method": "medusa"}
     whole = edgekit.train(learnable, tmp_path / "whole", **options | {"data_minutes": 5})
     monkeypatch.setattr(fitting, "SAVE_SECONDS", 10)
@@ -122,16 +126,16 @@ def test_a_run_that_is_cut_short_resumes_to_the_same_weights(learnable, tmp_path
     def dying(self, *arguments):
         steps.append(self.steps)
         if len(steps) == 15:
-            raise KeyboardInterrupt
+            raise ending
         step(self, *arguments)
 
     monkeypatch.setattr(fitting.Fitting, "_step", dying)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(ending):
         edgekit.train(learnable, tmp_path / "cut", **options)
     with pytest.raises(edgekit.InputError, match="unfinished run with another method"):
         edgekit.train(learnable, tmp_path / "cut", **options | {"method": "hydra"})
     resumed = edgekit.train(learnable, tmp_path / "cut", **options)
-    assert steps == [*range(15), *range(10, 30)]
+    assert steps == [*range(15), *range(saved, 30)]
     assert (resumed / "medusa_lm_head.safetensors").read_bytes() == (whole / "medusa_lm_head.safetensors").read_bytes()
 
 
@@ -163,6 +167,21 @@ def test_two_processes_through_accelerate(learnable, tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("Saved") == 1 and "Training: held-out acceptance" in done.stderr
     assert facts_of(tmp_path / "head")["processes"] == 2
+
+
+def test_a_whole_vocabulary_head_is_exported_with_the_tokens_that_it_learnt(learnable, tmp_path):
+    head = edgekit.train(learnable, tmp_path / "head", method="medusa", draft_vocab=100, **QUICK)
+    bundle = Bundle(edgekit.export(learnable, tmp_path / "out", draft=head, warm_seconds=0))
+    assert bundle.draft_vocabulary(bundle.drafts["medusa"]) == facts_of(head)["vocabulary"]
+    assert len(facts_of(head)["vocabulary"]) == 100
+
+
+def test_one_run_at_a_time_and_a_damaged_sample_is_named(learnable, tmp_path):
+    with claim(tmp_path / "head", {}), pytest.raises(edgekit.InputError, match="Another run"):
+        edgekit.train(learnable, tmp_path / "head", **QUICK)
+    (tmp_path / "cut.safetensors").touch()
+    with pytest.raises(edgekit.InputError, match=r"cut\.safetensors is damaged"):
+        edgekit.train(learnable, tmp_path / "head", samples=tmp_path, **QUICK)
 
 
 def test_refusals(learnable, bundles, deep_bundles, heads, tmp_path):

@@ -37,7 +37,7 @@ def export(
         quant=quant,
         group_size=group_size,
         head_quant=head_quant,
-        draft=draft or (),
+        draft=draft,
         draft_vocab=int(draft_vocab) if draft_vocab and draft_vocab.isdecimal() else draft_vocab,
         draft_corpus=draft_corpus,
         vocab_from=vocab_from,

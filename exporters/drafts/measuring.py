@@ -1,0 +1,80 @@
+"""What an export learns by running the model. It affects only speed, so a model that cannot run here goes without."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from edgekit.errors import BackendError, ResourceError
+from edgekit.exporters.drafts.own_text import Sample, Writer
+from edgekit.exporters.drafts.survey import survey
+from edgekit.exporters.progress import Progress
+from edgekit.profiles.host import default_threads
+from edgekit.runtimes.backends import open_backend
+from edgekit.runtimes.backends.contract import Backend, BackendOptions
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.drafts import DraftSpec
+
+MOST_RESIDENT_BYTES = 1_300_000_000
+"""A larger model is run from a temporary file, so that exporting never needs memory for all of it."""
+
+_CONTEXT = 192
+_TEXTS_AT_ONCE = 16
+_MOST_SAMPLES = 400
+_SUSPECT_ACCEPTANCE = 0.05
+
+log = logging.getLogger("edgekit")
+
+
+@contextmanager
+def optional(loss: str) -> Iterator[None]:
+    try:
+        yield
+    except (BackendError, ResourceError) as error:
+        log.warning("%s %s", loss, error)
+
+
+def open_for_export(bundle: Bundle, scratch: Path, context: int = _CONTEXT) -> closing[Backend]:
+    spill_folder = scratch if bundle.weight_bytes > MOST_RESIDENT_BYTES else None
+    return closing(open_backend("auto", bundle, BackendOptions(context, default_threads(), spill_folder)))
+
+
+def write_own_text(bundle: Bundle, scratch: Path, seconds: float, progress: Progress) -> list[Sample]:
+    samples: list[Sample] = []
+    with (
+        optional("The drafters will not be measured."),
+        open_for_export(bundle, scratch, min(_CONTEXT, bundle.manifest.max_context)) as backend,
+        progress("Letting the model write", seconds) as advance,
+    ):
+        writer, end = Writer(bundle, backend, [], 0, _TEXTS_AT_ONCE), time.monotonic() + seconds
+        while (start := time.monotonic()) < end and len(samples) < _MOST_SAMPLES:
+            samples += [replace(sample, features=sample.features[:, :0].copy()) for sample in writer.step()]
+            advance(time.monotonic() - start)
+        samples += writer.unfinished()
+    return samples
+
+
+def try_drafters(
+    bundle: Bundle, names: list[str], samples: list[Sample], seconds: float, progress: Progress
+) -> dict[str, DraftSpec]:
+    """All of the bundle's drafters, the named ones with what was measured."""
+    specs = dict(bundle.drafts)
+    with optional("The drafters will not be tried."), open_for_export(bundle, bundle.folder) as backend:
+        for name in names:
+            with progress(f"Trying {name}", seconds) as advance:
+                specs[name] = survey(specs[name], bundle, backend, samples, seconds, advance)
+            _report(specs[name])
+    return specs
+
+
+def _report(spec: DraftSpec) -> None:
+    if not (acceptance := spec.facts.get("acceptance")):
+        return
+    log.info("%s guesses right, by depth: %s.", spec.name, ", ".join(f"{share:.0%}" for share in acceptance))
+    if acceptance[0] < _SUSPECT_ACCEPTANCE:
+        read_as = "".join(f", {key} {spec.facts[key]}" for key in ("reads_layers", "rope_theta") if key in spec.facts)
+        log.warning(
+            "%s is nearly always wrong. Is it for this model? It was read as %s%s.", spec.name, spec.method, read_as
+        )

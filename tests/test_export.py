@@ -153,7 +153,7 @@ def test_a_failure_midway_leaves_nothing(checkpoint, monkeypatch, fault, error, 
     def fail(*_):
         raise fault
 
-    monkeypatch.setattr(pipeline, "write_graph", fail)
+    monkeypatch.setattr("edgekit.exporters.bundle_writer.write_graph", fail)
     assert_refused(checkpoint, message, error)
 
 

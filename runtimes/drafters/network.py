@@ -58,7 +58,8 @@ class NetworkDrafter(Drafter):
         self._check_graphs()
         self._vocabulary = bundle.draft_vocabulary(spec)
         self._tracks: WeakKeyDictionary[Sequence, Track] = WeakKeyDictionary()
-        self._evidence = [[Evidence(2.0**octave) for octave in _OCTAVES] for _ in range(2)]
+        self._evidence = [[[Evidence(2.0**octave) for octave in _OCTAVES] for _ in range(2)] for _ in range(2)]
+        """By whether the node is the root, whether the token is the first choice, and the odds that it claims."""
         level, row = planner.predict(bundle.step_bytes(spec.levels[0]) / bundle.step_bytes())
         self.account = Account(spec.gain, level, level, 0 if self.reads_features or not spec.context else row)
 
@@ -177,5 +178,8 @@ class NetworkDrafter(Drafter):
         settings, position = track.sampling, len(track.text) + node.depth
         ranked = sharpen(tokens, chances, _LOGIT_ERROR, settings.temperature, settings.seed, position)
         ranked = [(chance, token) for chance, token in ranked if chance > _LEAST_CHANCE]
-        rest, evidence = max(1 - sum([chance for chance, _ in ranked]), 0.01), self._evidence[node.depth > 0]
-        return [(token, evidence[round(math.log2(chance / rest)) - _OCTAVES.start]) for chance, token in ranked]
+        rest, evidence = max(1 - sum([chance for chance, _ in ranked]), 0.01), self._evidence[node.depth == 0]
+        return [
+            (token, evidence[rank == 0][round(math.log2(chance / rest)) - _OCTAVES.start])
+            for rank, (chance, token) in enumerate(ranked)
+        ]

@@ -70,8 +70,8 @@ def test_a_trained_drafter_is_accepted(learnable, checkpoints, tmp_path, counted
         "init": checkpoints("llama3") if method == "draft-model" else None,
         "samples": tmp_path / "text",
     }
-    untrained = edgekit.train(learnable, tmp_path / "untrained", minutes=0, data_minutes=24, **options)
-    trained = edgekit.train(learnable, tmp_path / "trained", minutes=5, data_minutes=0, **options)
+    untrained = edgekit.train(learnable, tmp_path / "untrained", minutes=0, data_minutes=24, threads=1, **options)
+    trained = edgekit.train(learnable, tmp_path / "trained", minutes=5, data_minutes=0, threads=1, **options)
     assert first_guess_rate(learnable, untrained, tmp_path / "a") < floor / 2
     assert first_guess_rate(learnable, trained, tmp_path / "b") > floor
     assert facts_of(trained)["held_out_acceptance"][0] > floor
@@ -118,7 +118,7 @@ def test_it_starts_from_a_published_head_and_keeps_its_layout(deep_bundles, head
 def test_a_run_that_is_cut_short_resumes_to_the_same_weights(
     learnable, tmp_path, counted_time, monkeypatch, ending, saved
 ):
-    options = {"minutes": 0.5, "data_minutes": 0, "samples": tmp_path / "text", "method": "medusa"}
+    options = {"minutes": 0.5, "data_minutes": 0, "samples": tmp_path / "text", "method": "medusa", "threads": 1}
     whole = edgekit.train(learnable, tmp_path / "whole", **options | {"data_minutes": 5})
     monkeypatch.setattr(fitting, "SAVE_SECONDS", 10)
     step, steps = fitting.Fitting._step, []

@@ -1,4 +1,4 @@
-// What both forms of matmul share. Weights are the mma's 16 rows and tokens its 8 columns, so 1 to 8 tokens cost the same.
+// What both forms of matmul share. Weights are the mma's 16 rows and tokens its 8 columns: 1 to 8 tokens cost the same.
 //
 // The inputs are cut into `splits` runs of chunks. Each run is summed in order from zero, and then the runs are added
 // in order. So an output's bits depend on `splits`, and not on the form, the tiling or the other tokens.

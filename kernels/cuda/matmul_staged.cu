@@ -22,7 +22,8 @@ KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
 #pragma unroll
   for (int tile = 0; tile < TILES; ++tile) codes[tile] = matrix.codes + tile_at(tile) * chunks * WORDS * 32 + lane;
   const bool copies_scales = lane / 4 < TILES && lane % 4 < 2 * SCALES;
-  const uint4* scales = reinterpret_cast<const uint4*>(matrix.scales) + tile_at(lane / 4) * matrix.groups * 2 + lane % 4;
+  const uint4* scales = reinterpret_cast<const uint4*>(matrix.scales + tile_at(lane / 4) * matrix.groups * 8);
+  scales += lane % 4;
   const uint4* operand = args.operand + blockIdx.x * TOKEN_TILES * 64 + threadIdx.x;
 
   // Chunks are copied in order. Pointers that run along take far fewer instructions than indices.

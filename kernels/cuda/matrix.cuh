@@ -1,7 +1,7 @@
 // A weight matrix as the tensor cores take it.
 //
 // Outputs are arranged in pairs, and line 2p + side is one side of pair p. A tile is 8 pairs, whose sides are rows r
-// and r + 8 of an mma, so that one lane ends up with both. A unit is 8 neighbouring inputs of a line, in bits / 4 words.
+// and r + 8 of an mma, so that one lane ends up with both. A unit is 8 inputs of a line, in bits / 4 words.
 // Of a tile's chunk, lane 4r + c holds unit c of each slab for each side of pair r.
 #pragma once
 #include "output.cuh"

@@ -8,7 +8,7 @@ constexpr int OPERAND_ROWS = 512 + 8;  // the most in a step, and some more so t
 
 struct Output {
   float* floats;  // [row][width]
-  Half* operand;  // [chunk][row / 8][slab][row % 8][32], zero up to a whole chunk: a warp's fragment is 512 bytes in a run
+  Half* operand;  // [chunk][row / 8][slab][row % 8][32], zero up to a whole chunk, so a warp reads 512 bytes
   int width;
 
   DEVICE void put(unsigned row, unsigned column, float value) const {

@@ -58,7 +58,7 @@ class NetworkDrafter(Drafter):
         self._check_graphs()
         self._vocabulary = bundle.draft_vocabulary(spec)
         self._tracks: WeakKeyDictionary[Sequence, Track] = WeakKeyDictionary()
-        self._evidence = [[[Evidence(2.0**octave) for octave in _OCTAVES] for _ in range(2)] for _ in range(2)]
+        self._evidence = [[[Evidence(2.0**octave, 2) for octave in _OCTAVES] for _ in range(2)] for _ in range(2)]
         """By whether the node is the root, whether the token is the first choice, and the odds that it claims."""
         level, row = planner.predict(bundle.step_bytes(spec.levels[0]) / bundle.step_bytes())
         self.account = Account(spec.gain, level, level, 0 if self.reads_features or not spec.context else row)

@@ -37,5 +37,4 @@ class SkippingDrafter(ModelDrafter):
     needs_context = False
 
     def _first(self, sequence: Sequence, track: Track, root: Node) -> list[Ranking]:
-        sequence.keep([])
         return self._deeper(sequence, track, [root])

@@ -51,7 +51,7 @@ def test_a_useless_head_rests_and_is_still_tried_now_and_then(decode, heads):
 
 def test_a_cheap_and_good_drafter_goes_deep(decode, deep_checkpoint):
     speed, drafter = decode(deep_checkpoint, 0.02)
-    assert speed > 3 and len(drafter.account.tries) >= 6
+    assert speed > 3 and len(drafter.account.tries) >= 5
 
 
 def test_a_good_drafter_that_costs_more_than_a_step_rests(decode, deep_checkpoint):

@@ -115,7 +115,7 @@ def test_several_drafters_share_a_bundle_and_a_tree(deep_bundles, heads, deep_or
     folders = [heads(kind)[0] for kind in kinds.values()]
     first = edgekit.export(deep_bundles("fp32"), tmp_path / "first", draft=folders[:2], warm_seconds=0)
     with edgekit.load(
-        edgekit.export(first, tmp_path / "second", draft=[*folders[2:], "swift"], warm_seconds=0)
+        edgekit.export(first, tmp_path / "second", draft=[*folders[2:], "swift", "swift:0.2"], warm_seconds=0)
     ) as model:
         plain = model.generate(PROMPT, raw=True, max_tokens=8, draft="none").token_ids
         with pytest.raises(edgekit.InputError, match=r"suffix, recycling, .*eagle3-2"):

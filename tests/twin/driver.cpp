@@ -234,7 +234,9 @@ int cuModuleGetFunction(void** function, void* module, const char* name) {
   return (*function = dlsym(module, (std::string(name) + "_kernel").c_str())) ? SUCCESS : NOT_FOUND;
 }
 
-int cuFuncGetAttribute(int* value, int attribute, twin::Kernel*) { return *value = 0, attribute == 1 ? SUCCESS : INVALID_VALUE; }
+int cuFuncGetAttribute(int* value, int attribute, twin::Kernel*) {
+  return *value = 0, attribute == 1 ? SUCCESS : INVALID_VALUE;
+}
 
 int cuFuncSetAttribute(twin::Kernel* kernel, int attribute, int value) {
   return attribute == 8 && value <= 99 << 10 ? (kernel->shared_limit = value, SUCCESS) : INVALID_VALUE;
@@ -248,8 +250,9 @@ int cuLaunchKernel(twin::Kernel* kernel, unsigned x, unsigned y, unsigned z, uns
 
 int cuLaunchKernelEx(const LaunchConfig* config, twin::Kernel* kernel, void** parameters, void**) {
   IN_CONTEXT;
-  if (config->attribute_count != 1 || config->attributes->id != 6 || config->attributes->value != 1) return INVALID_VALUE;
-  return launch({kernel, config->grid, config->block.x, config->shared_bytes, true}, config->block, config->stream, parameters);
+  const auto& [grid, block, shared_bytes, stream, attributes, attribute_count] = *config;
+  if (attribute_count != 1 || attributes->id != 6 || attributes->value != 1) return INVALID_VALUE;
+  return launch({kernel, grid, block.x, shared_bytes, true}, block, stream, parameters);
 }
 
 }  // extern "C"

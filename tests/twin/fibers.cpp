@@ -160,7 +160,8 @@ void commit_copies() { ++threads[threadIdx.x].commits; }
 void wait_for_copies(int unfinished_commits) {
   Thread& thread = threads[threadIdx.x];
   auto copy = thread.copies.begin();
-  for (; copy != thread.copies.end() && copy->commit < thread.commits - unfinished_commits; ++copy) *copy->to = *copy->from;
+  for (; copy != thread.copies.end() && copy->commit < thread.commits - unfinished_commits; ++copy)
+    *copy->to = *copy->from;
   thread.copies.erase(thread.copies.begin(), copy);
 }
 

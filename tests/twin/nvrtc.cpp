@@ -49,7 +49,8 @@ int nvrtcCompileProgram(Program* program, int count, char** options) {
   for (int i = 0; i < count; ++i)
     if (!strncmp(options[i], "-D", 2)) command += std::string(" ") + options[i];
   for (auto& [name, text] : program->files) sources += text;
-  program->library = fs::path(getenv("TWIN_FOLDER")) / (std::to_string(std::hash<std::string>()(command + sources)) + ".so");
+  const std::string name = std::to_string(std::hash<std::string>()(command + sources)) + ".so";
+  program->library = fs::path(getenv("TWIN_FOLDER")) / name;
   if (fs::exists(program->library)) return SUCCESS;
 
   const fs::path folder = program->library + "." + std::to_string(getpid());

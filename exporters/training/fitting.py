@@ -19,6 +19,7 @@ SAVE_SECONDS = 120.0
 _SAMPLES_IN_STEP = 2
 _HELD_OUT, _MOST_HELD_OUT = 20, 24
 _EVALUATIONS = 10
+_EVALUATING_SHARE = 0.05  # of the time, at most
 _WARM_UP_STEPS = 30
 
 
@@ -67,18 +68,20 @@ class Fitting:
         advance: Advance,
     ) -> None:
         accelerator = self._accelerator
-        saved = self.seconds
+        saved, evaluation_due = self.seconds, self.seconds + seconds / _EVALUATIONS
         while self.seconds < seconds:
             start = time.monotonic()
             first = (self.steps * accelerator.num_processes + accelerator.process_index) * _SAMPLES_IN_STEP
             self._step(
                 [read(_nth(paths, first + index)) for index in range(_SAMPLES_IN_STEP)], 1 - self.seconds / seconds
             )
+            note = describe(self._acceptance(held_out)) if self.seconds >= evaluation_due else ""
             # All processes keep one clock, so that they stop at the same step.
             taken = accelerator.reduce(torch.tensor(time.monotonic() - start, device=accelerator.device), "mean").item()
-            is_due = (self.seconds + taken) * _EVALUATIONS // seconds > self.seconds * _EVALUATIONS // seconds
             self.steps, self.seconds = self.steps + 1, self.seconds + taken
-            advance(taken, describe(self._acceptance(held_out)) if is_due and self.seconds < seconds else "")
+            if note:
+                evaluation_due = self.seconds + max(seconds / _EVALUATIONS, taken / _EVALUATING_SHARE)
+            advance(taken, note)
             if self.seconds - saved >= SAVE_SECONDS:
                 self._save()
                 saved = self.seconds

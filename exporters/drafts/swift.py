@@ -76,7 +76,9 @@ def _least_turning_first(target: Target, tokens: list[int]) -> list[int]:
         if call in target.sublayers:
             lengths = np.linalg.norm(before, axis=1) * np.linalg.norm(after, axis=1)
             cosines.append(np.median((before * after).sum(axis=1) / lengths))
-    return list(np.argsort(cosines)[::-1].tolist())
+    # The kinds take turns. Attention always turns the stream less, but a model without it forgets the text.
+    attentions, mlps = (2 * np.argsort(cosines[kind::2])[::-1] + kind for kind in (0, 1))
+    return list(np.stack([attentions, mlps], 1).ravel().tolist())
 
 
 def _agreement(backend: Backend, graphs: list[str], sample: Sample) -> list[float]:

@@ -5,7 +5,10 @@
 // Chunks that a warp has in flight: 2 KB of each tile, or half where the sums leave too few registers.
 constexpr int DEPTH = WORDS == 4 ? 1 : (TILES > 2 || TILES * TOKEN_TILES > 4 ? 2 : 4) / WORDS;
 
-KERNEL(matmul_split, MatmulArguments, 512) {
+// A block of 16 warps leaves a thread 128 registers, which are too few for the largest tilings.
+constexpr int MOST_THREADS = TOKEN_TILES > 2 && TILES * WORDS > 1 ? 256 : 512;
+
+KERNEL(matmul_split, MatmulArguments, MOST_THREADS) {
   let_next_kernel_start();
   const Matrix& matrix = args.matrix;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, across = blockDim.x / 32 / args.splits;
@@ -41,6 +44,8 @@ KERNEL(matmul_split, MatmulArguments, 512) {
   wait_for_previous_kernel();
 
   const uint4* operand = args.operand + begin * OPERAND_CHUNK + blockIdx.x * TOKEN_TILES * 64 + lane;
+  // Rows beyond the step's are harmless. Leaving them unread pays only where they can be most of the traffic.
+  const bool skips_token = TOKEN_TILES == 1 && lane / 4 >= tokens;
   Sums sums[TILES] = {};
   for (int first = begin; first < end; first += DEPTH) {
 #pragma unroll
@@ -51,7 +56,7 @@ KERNEL(matmul_split, MatmulArguments, 512) {
         // Fetched ahead, these would share a scoreboard with the weights, and each chunk would wait for the last load.
         uint4 x[TOKEN_TILES];
 #pragma unroll
-        for (int t = 0; t < TOKEN_TILES; ++t) x[t] = t * 8 + lane / 4 < tokens ? operand[(t * 2 + slab) * 32] : uint4{};
+        for (int t = 0; t < TOKEN_TILES; ++t) x[t] = skips_token ? uint4{} : operand[(t * 2 + slab) * 32];
 #pragma unroll
         for (int tile = 0; tile < TILES; ++tile) multiply_slab(sums[tile], ring[d][tile], slab, x);
       }

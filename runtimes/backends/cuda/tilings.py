@@ -57,10 +57,11 @@ def splits_for(shape: Shape, processors: int) -> int:
 
 
 def candidates(form: Format, splits: int, rows: int) -> list[Tiling]:
-    tokens = min(rows, 32)
-    tile_counts = (1, 2) if form.bits < 16 else (1,)  # within 128 registers, so that a block can have 16 warps
-    block_warps = [warps for warps in (4, 8, _MOST_WARPS) if warps >= splits][:2]
-    found = [Tiling("split", warps // splits, tiles, tokens) for tiles in tile_counts for warps in block_warps]
+    found = []
+    for tiles in (1, 2) if form.bits < 16 else (1,):
+        for warps in [warps for warps in (4, 8, _MOST_WARPS) if warps >= splits][:2]:
+            has_registers_for_32 = warps < _MOST_WARPS or tiles * form.bits == 4  # as the kernel's MOST_THREADS says
+            found.append(Tiling("split", warps // splits, tiles, min(rows, 32 if has_registers_for_32 else 16)))
     if rows > 8:
         found += [Tiling("staged", 4, 2, min(rows, 64)), Tiling("staged", 8, 2, min(rows, 64))]
     if 8 < rows <= 32:

@@ -19,7 +19,10 @@ from support.drafting import use_drafter
 
 def test_the_public_names():
     errors = {f"{kind}Error" for kind in ("Backend", "Bundle", "Checkpoint", "Input", "Numerical", "Resource")}
-    assert set(edgekit.__all__) == {"EdgekitError", "Model", "Result", "Stats", "Stream", "export", "load"} | errors
+    assert (
+        set(edgekit.__all__)
+        == {"EdgekitError", "Model", "Result", "Stats", "Stream", "export", "load", "train"} | errors
+    )
     assert all(issubclass(getattr(edgekit, name), edgekit.EdgekitError) for name in errors)
 
 

@@ -4,6 +4,8 @@ from edgekit.profiles.profile import Profile
 
 _CONTEXT_STEP = 64
 _REFRESH_ROUNDS = 16
+_SMALL_TREE = 4
+_NODES_FOR_A_TOKEN = 2
 _CALL_SECONDS = 1e-4  # of Python, around a draft graph
 
 
@@ -24,6 +26,12 @@ class Planner:
         self._tokens, self._seconds = 1.2, profile.seconds[0]
         self.rate = self._tokens / self._seconds
         """Tokens a second of late. A drafter's time must bring in more than it would at this rate."""
+
+    def kept_share(self, context: int) -> float:
+        """Of a drafted token's worth, after paying to verify the nodes that it takes to find one."""
+        costs = self.costs(context)[:_SMALL_TREE]
+        node_seconds = (costs[-1] - costs[0]) / max(1, len(costs) - 1)
+        return max(0.0, 1 - _NODES_FOR_A_TOKEN * node_seconds * max(self.rate, 0))
 
     def predict(self, share: float) -> tuple[float, float]:
         """Seconds to run a graph with this share of the target's weights, and to add a row to the run."""

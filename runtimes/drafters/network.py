@@ -97,6 +97,7 @@ class NetworkDrafter(Drafter):
         backlog = len(track.text) - 1 - len(track.cache.tokens) if is_first and track.cache else 0
         if not nodes or len(track.places) + len(nodes) > _ROUND_ROWS:
             return [[]] * len(frontier)
+        stake *= self._planner.kept_share(len(track.text))
         if not self.account.is_worth(stake, is_first, backlog, self._planner.rate):
             return [[]] * len(frontier)
 

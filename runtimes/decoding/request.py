@@ -73,11 +73,8 @@ class Request:
         if self.finish_reason is None:
             self._add_text(self._detokenizer.flush())
             self.finish_reason = "stop" if self._detokenizer.stopped else reason
-            self.sequence, self.features, self.drafters = (
-                None,
-                None,
-                [],
-            )  # a finished stream that is kept holds no tables
+            # A finished stream that is kept holds no tables.
+            self.sequence, self.features, self.drafters = None, None, []
 
     def result(self) -> Result:
         assert self.finish_reason

@@ -8,8 +8,6 @@ from edgekit.runtimes.decoding.planner import Planner
 from edgekit.runtimes.drafters.contract import Node, Ranking
 from edgekit.runtimes.drafters.network import NetworkDrafter, Track
 
-_MOST_NODES = 64
-
 
 class HeadsDrafter(NetworkDrafter):
     needs_context = False
@@ -19,7 +17,7 @@ class HeadsDrafter(NetworkDrafter):
         self.depth = len(spec.levels)
         self._is_grounded = bool(spec.settings.get("grounded"))
         """Whether a head sees the tokens on a node's path. Each then passes them on to the next, with the state."""
-        self._no_cache = backend.new_sequence(spec.levels[0], _MOST_NODES)
+        self._no_cache = backend.new_sequence(spec.levels[0], backend.max_selected)
 
     def _first(self, sequence: Sequence, track: Track, root: Node) -> list[Ranking]:
         if track.cache:

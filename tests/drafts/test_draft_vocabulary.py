@@ -1,14 +1,16 @@
 """Trimmed heads, the corpus, and what an export measures."""
 
+import itertools
 import json
 import logging
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import edgekit
-from edgekit.exporters.drafts import corpus, swift
+from edgekit.exporters.drafts import corpus, measuring, survey, swift
 from edgekit.exporters.drafts.vocabulary import TokenCounts
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.drafters.contract import Node, recent_tokens
@@ -25,6 +27,13 @@ SPECIAL = {256, 257}
 def text_file(tmp_path):
     (tmp_path / "log.txt").write_text(f"{TEXT}\n" * 4000)
     return tmp_path / "log.txt"
+
+
+@pytest.fixture
+def counted_time(monkeypatch):
+    """Each look at the clock takes 2 ms, so that what an export measures does not depend on the machine."""
+    for module in (measuring, survey, swift):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=itertools.count(0, 0.002).__next__))
 
 
 @pytest.mark.parametrize("kind", ["eagle", "eagle3-specforge", "medusa", "medusa-2", "hydra", "dflash", "draft-model"])
@@ -60,7 +69,7 @@ def test_coverage_is_measured_on_text_that_the_choice_has_not_seen():
     assert counts.coverage(5) == 0.5
 
 
-def test_auto_trims_to_what_the_model_writes_and_acceptance_is_reported(tmp_path, caplog):
+def test_auto_trims_to_what_the_model_writes_and_acceptance_is_reported(tmp_path, caplog, counted_time):
     checkpoint = save_checkpoint(tmp_path / "in", "llama", vocab_size=6000, tie_word_embeddings=False)
     with pytest.MonkeyPatch.context() as patch, caplog.at_level(logging.INFO, "edgekit"):
         patch.setattr(TokenCounts, "coverage", lambda self, size, among=None: 0.99 if size >= 2048 else 0.3)
@@ -75,13 +84,13 @@ def test_auto_trims_to_what_the_model_writes_and_acceptance_is_reported(tmp_path
     assert "draft-model guesses right, by depth" in caplog.text
 
 
-def test_the_search_finds_the_sublayers_that_do_nothing(tmp_path, monkeypatch):
+def test_the_search_finds_the_sublayers_that_do_nothing(tmp_path, monkeypatch, counted_time):
     checkpoint = save_checkpoint(tmp_path / "in", "llama", num_hidden_layers=3)
     edit_tensors(
         checkpoint, lambda t: [t[f"model.layers.{n}_proj.weight"].fill(0) for n in ("0.mlp.down", "2.self_attn.o")]
     )
     base = edgekit.export(checkpoint, tmp_path / "base", warm_seconds=0)
-    for name, seconds in (("by-turning", 0), ("by-search", 2)):
+    for name, seconds in (("by-turning", 0), ("by-search", 0.7)):
         spec = Bundle(edgekit.export(base, tmp_path / name, draft="swift:0.34", warm_seconds=seconds)).drafts["swift"]
         assert spec.facts["skips"] == ["mlp 0", "attention 2"]
         monkeypatch.setattr(swift, "_least_turning_first", lambda *_: [0, 2, 1, 4, 3, 5])
@@ -136,7 +145,7 @@ def test_a_model_too_large_to_run_here_still_gets_its_drafters(deep_bundles, hea
     assert "will not be measured. The model needs" in caplog.text
 
 
-def test_a_head_that_is_nearly_always_wrong_is_remarked_on(deep_bundles, heads, tmp_path, caplog):
+def test_a_head_that_is_nearly_always_wrong_is_remarked_on(deep_bundles, heads, tmp_path, caplog, counted_time):
     edgekit.export(deep_bundles("int4"), tmp_path / "out", draft=heads("eagle3-specforge")[0], warm_seconds=2)
     assert (
         "eagle3 is nearly always wrong. Is it for this model? It was read as eagle3, reads_layers [1, 3, 7]"

@@ -21,6 +21,8 @@ _HELD_OUT, _MOST_HELD_OUT = 20, 24
 _EVALUATIONS = 10
 _EVALUATING_SHARE = 0.05  # of the time, at most
 _WARM_UP_STEPS = 30
+_CPU_STRIDE = 3
+"""A CPU unrolls one row in this many. The first level matters most, and so sees nearly twice the text in the time."""
 
 
 class Fitting:
@@ -89,7 +91,8 @@ class Fitting:
     def _step(self, samples: list[Sample], time_left: float) -> None:
         for group in self._optimizer.param_groups:
             group["lr"] = self._peak_rate * min((self.steps + 1) / _WARM_UP_STEPS, time_left)
-        loss, _ = self._spread(samples)
+        stride = _CPU_STRIDE if self._accelerator.device.type == "cpu" else 1
+        loss, _ = self._spread(samples, slice(self.steps % stride, None, stride))
         self._accelerator.backward(loss)
         if not self._accelerator.clip_grad_norm_(self._student.parameters(), 1.0).isfinite():
             raise NumericalError(f"Training diverged at step {self.steps}. The last saved state is kept.")

@@ -12,8 +12,9 @@ from edgekit.exporters.training.torch_graph import Tensor, run_graph
 from edgekit.runtimes.bundle import graph as names
 
 UNROLLED = 3
-_LATER_WEIGHT = 0.8
+_LATER_WEIGHT = 0.6
 """Of each depth, against the one before."""
+EVERY_ROW = slice(None)
 
 
 class Student(torch.nn.Module):  # type: ignore[misc]
@@ -37,8 +38,8 @@ class Student(torch.nn.Module):  # type: ignore[misc]
         self._logit_of = torch.full((vocabulary,), -1, device=device)
         self._logit_of[ids] = torch.arange(len(ids), device=device)
 
-    def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
-        """The loss, and by depth [right first choices, tries]."""
+    def forward(self, samples: list[Sample], unrolled: slice = EVERY_ROW) -> tuple[Tensor, Tensor]:
+        """The loss, and by depth [right first choices, tries]. EAGLE-3 goes deeper only from the `unrolled` rows."""
         loss, rows = 0.0, 0
         counts: dict[int, Tensor] = {}
         for sample in samples:
@@ -46,46 +47,46 @@ class Student(torch.nn.Module):  # type: ignore[misc]
             wanted = chances.float().nan_to_num() * (logits_at >= 0) * (logits_at[:, :1] >= 0)
             wanted /= wanted.sum(1, keepdim=True).clamp(min=1e-6)
             rows += len(wanted)
-            for depth, logits in enumerate(self.logits(sample)):
-                last = slice(len(wanted) - len(logits), None)
-                scores = logits.float().log_softmax(1).gather(1, logits_at[last].clamp(min=0))
-                loss -= _LATER_WEIGHT**depth * (scores * wanted[last]).sum()
-                hits = (logits.argmax(1) == logits_at[last, 0]).sum().item()
+            for depth, (guessed, logits) in enumerate(self.logits(sample, unrolled)):
+                scores = logits.float().log_softmax(1).gather(1, logits_at[guessed].clamp(min=0))
+                loss -= _LATER_WEIGHT**depth * (scores * wanted[guessed]).sum(1).mean() * len(wanted)
+                hits = (logits.argmax(1) == logits_at[guessed, 0]).sum().item()
                 counts[depth] = counts.get(depth, 0) + torch.tensor([hits, len(logits)])
         return loss / rows, torch.stack(list(counts.values())).to(self._device)
 
-    def logits(self, sample: Sample) -> Iterator[Tensor]:
-        """By depth. The last row of each guesses the sample's last token, and there is one row fewer at each depth."""
+    def logits(self, sample: Sample, unrolled: slice = EVERY_ROW) -> Iterator[tuple[Tensor, Tensor]]:
+        """By depth: which of the sample's tokens are guessed, counted from its end, and the logits for them."""
         tokens, count = self._tensor(sample.tokens).long(), len(sample.candidates)
         features = self._tensor(sample.features.astype(np.float32))
         if self._draft.spec.method == "draft-model":
-            yield self._in_order(tokens[:-1], None, count)[names.LOGITS]
+            yield self._for_last_tokens(self._in_order(tokens[:-1], None, count))
         elif self._draft.spec.method == "eagle3":
-            yield from self._unrolled(tokens, features, count - 1)
+            yield from self._unrolled(tokens, features, count - 1, unrolled)
         else:
             yield from self._by_heads(tokens, features, count - 1)
 
-    def _unrolled(self, tokens: Tensor, features: Tensor, count: int) -> Iterator[Tensor]:
+    def _unrolled(self, tokens: Tensor, features: Tensor, count: int, rows: slice) -> Iterator[tuple[Tensor, Tensor]]:
         """A guess sees the text up to where it started, and the guesses between that and itself."""
         spec, graphs = self._draft.spec, self._draft.graphs
         values = self._in_order(tokens[1:-1], features[:-1], count)
-        yield values[names.LOGITS]
+        yield self._for_last_tokens(values)
         key_starts = key_positions = values[names.POSITIONS]
-        text_keys, starts = len(key_starts), key_starts[-count:]
-        states = values[graphs[spec.graphs[0]].outputs[0].name][-count:]
+        text_keys, starts = len(key_starts), key_starts[-count:][rows]
+        states = values[graphs[spec.graphs[0]].outputs[0].name][-count:][rows]
         for depth in range(1, UNROLLED):
-            graph, starts = graphs[spec.levels[0]], starts[:-1]
+            graph, starts = graphs[spec.levels[0]], starts[starts + depth < text_keys]
             key_starts, key_positions = torch.cat([key_starts, starts]), torch.cat([key_positions, starts + depth])
             visible = key_starts == starts[:, None]
             visible[:, :text_keys] = key_starts[:text_keys] <= starts[:, None]
             inputs = {cache.name: values[cache.name] for cache in graph.caches}
-            inputs |= {names.TOKENS: tokens[starts + depth + 1], names.STATES: states[:-1], names.SELECTED: slice(None)}
+            inputs |= {names.TOKENS: tokens[starts + depth + 1], names.STATES: states[: len(starts)]}
+            inputs[names.SELECTED] = slice(None)
             inputs |= {names.POSITIONS: starts + depth, names.KEY_POSITIONS: key_positions, names.VISIBLE: visible}
             values = run_graph(graph, self._weights, inputs)
             states = values[graph.outputs[0].name]
-            yield values[names.LOGITS]
+            yield starts + depth - text_keys, values[names.LOGITS]
 
-    def _by_heads(self, tokens: Tensor, features: Tensor, count: int) -> Iterator[Tensor]:
+    def _by_heads(self, tokens: Tensor, features: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
         spec, graphs = self._draft.spec, self._draft.graphs
         states = features[:-1]
         if spec.context:
@@ -96,7 +97,10 @@ class Student(torch.nn.Module):  # type: ignore[misc]
             inputs = {names.TOKENS: tokens[-1 - rows : -1], names.STATES: states[:rows], names.SELECTED: slice(None)}
             values = run_graph(graph, self._weights, inputs)
             states = values[graph.outputs[0].name] if graph.outputs else states
-            yield values[names.LOGITS]
+            yield self._for_last_tokens(values)
+
+    def _for_last_tokens(self, values: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        return torch.arange(-len(values[names.LOGITS]), 0, device=self._device), values[names.LOGITS]
 
     def _in_order(self, tokens: Tensor, states: Tensor, selected: int) -> dict[str, Tensor]:
         """The context graph over a whole text, with logits for its last rows."""

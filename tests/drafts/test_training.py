@@ -95,9 +95,13 @@ def test_the_training_module_gives_the_reference_s_logits_as_the_exported_graph_
         by_name = dict(zip(target._residuals, [*stream[:-1], *last], strict=True))
         features = np.hstack([np.empty((19, 0)), *(by_name[name][0] for name, _ in target.graph.outputs)])
         sample = Sample(np.array(tokens), np.zeros((9, 8)), np.zeros((9, 8)), features)
-        by_depth = list(Student(draft, target.model.weights | draft.weights, VOCABULARY).logits(sample))
+        student = Student(draft, target.model.weights | draft.weights, VOCABULARY)
+        by_depth, strided = list(student.logits(sample)), list(student.logits(sample, slice(1, None, 3)))
     assert len(by_depth) == (1 if kind == "draft-model" else 3)
-    for depth, logits in enumerate(by_depth):
+    for depth, ((guessed, logits), (some_guessed, some_logits)) in enumerate(zip(by_depth, strided, strict=True)):
+        assert guessed.tolist() == list(range(-len(logits), 0))
+        assert (len(some_guessed) < len(guessed)) == ("eagle3" in kind and depth > 0)
+        np.testing.assert_allclose(some_logits, logits[some_guessed], atol=1e-4)
         for back in (1, 4):
             expected = reference(tokens[: 20 - back - depth], tokens[20 - back - depth : 20 - back])
             np.testing.assert_allclose(logits[-back], expected[KEPT] if "eagle3" in kind else expected, atol=2e-3)

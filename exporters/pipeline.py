@@ -13,7 +13,8 @@ from edgekit.exporters.config import Config, read_json
 from edgekit.exporters.drafts.additions import Additions, WantedDrafts
 from edgekit.exporters.drafts.extending import Extension
 from edgekit.exporters.drafts.heads import WHOLE_MODEL_PREFIX
-from edgekit.exporters.drafts.measuring import MOST_RESIDENT_BYTES, open_for_export, optional
+from edgekit.exporters.drafts.measuring import optional
+from edgekit.exporters.drafts.running import MOST_RESIDENT_BYTES, open_for_export
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.importance import measure_importance, sample_text
 from edgekit.exporters.precision import Precision, apply_precision

@@ -24,7 +24,7 @@ from edgekit.exporters.precision import Precision, apply_precision
 from edgekit.exporters.progress import Progress
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
-from edgekit.runtimes.bundle.graph import TARGET, Graph
+from edgekit.runtimes.bundle.graph import TARGET, Graph, only_used
 from edgekit.runtimes.bundle.weights import Array
 
 _KEPT_FILES = (files.TOKENIZER, files.CHAT_TEMPLATE, files.RECYCLING_TABLE, files.REFERENCE, files.CORPUS)
@@ -121,8 +121,7 @@ class Extension:
             graph, head = vocabulary.trim_target(graph, self._base.weights[self._target.head], domain)
             weights |= head
         graphs[TARGET] = graph
-        used = {name for graph in graphs.values() for call in graph.calls for name in call.inputs}
-        return replace(model, graphs=graphs, weights={name: weights[name] for name in weights if name in used})
+        return replace(model, graphs=graphs, weights=only_used(weights, graphs))
 
     def _write_drafts(self, folder: Path, domain: Array | None) -> files.Manifest:
         maps = {

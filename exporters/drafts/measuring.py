@@ -3,24 +3,18 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from edgekit.errors import BackendError, ResourceError
 from edgekit.exporters.drafts.own_text import Sample, Writer
+from edgekit.exporters.drafts.running import CONTEXT, open_for_export
 from edgekit.exporters.drafts.survey import survey
 from edgekit.exporters.progress import Progress
-from edgekit.profiles.host import default_threads
-from edgekit.runtimes.backends import open_backend
-from edgekit.runtimes.backends.contract import Backend, BackendOptions
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
 
-MOST_RESIDENT_BYTES = 1_300_000_000
-"""A larger model is run from a temporary file, so that exporting never needs memory for all of it."""
-
-_CONTEXT = 192
 _TEXTS_AT_ONCE = 16
 _MOST_SAMPLES = 400
 _SUSPECT_ACCEPTANCE = 0.05
@@ -36,16 +30,11 @@ def optional(loss: str) -> Iterator[None]:
         log.warning("%s %s", loss, error)
 
 
-def open_for_export(bundle: Bundle, scratch: Path, context: int = _CONTEXT) -> closing[Backend]:
-    spill_folder = scratch if bundle.weight_bytes > MOST_RESIDENT_BYTES else None
-    return closing(open_backend("auto", bundle, BackendOptions(context, default_threads(), spill_folder)))
-
-
 def write_own_text(bundle: Bundle, scratch: Path, seconds: float, progress: Progress) -> list[Sample]:
     samples: list[Sample] = []
     with (
         optional("The drafters will not be measured."),
-        open_for_export(bundle, scratch, min(_CONTEXT, bundle.manifest.max_context)) as backend,
+        open_for_export(bundle, scratch, min(CONTEXT, bundle.manifest.max_context)) as backend,
         progress("Letting the model write", seconds) as advance,
     ):
         writer, end = Writer(bundle, backend, [], 0, _TEXTS_AT_ONCE), time.monotonic() + seconds

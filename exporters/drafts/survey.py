@@ -28,7 +28,7 @@ def survey(
     seconds: float,
     advance: Callable[[float], None],
 ) -> DraftSpec:
-    """The spec with the gain and the acceptance at each depth that were measured, if there were enough tries."""
+    """The spec with the gains and the acceptance at each depth that were measured, if there were enough tries."""
     planner, end = FixedPlanner(_NODES), time.monotonic() + seconds
     engine, drafter = Engine(bundle, backend, planner), make_drafter(spec.name, bundle, backend, planner)
     assert isinstance(drafter, NetworkDrafter)
@@ -50,5 +50,5 @@ def survey(
     ]
     if not acceptance:
         return spec
-    gain = round(min(max(account.added / account.staked, 0), 2), 3)
-    return replace(spec, gain=gain, facts=spec.facts | {"acceptance": acceptance})
+    gains = [round(min(max(added / account.staked, 0), 2), 3) for added in account.added]
+    return replace(spec, gains=gains, facts=spec.facts | {"acceptance": acceptance})

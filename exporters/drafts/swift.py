@@ -9,7 +9,7 @@ from edgekit.errors import InputError
 from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.drafts.measuring import optional
 from edgekit.exporters.drafts.own_text import Sample
-from edgekit.exporters.drafts.running import open_native, with_graphs
+from edgekit.exporters.drafts.running import open_for_export, with_graphs
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.interpreter import evaluate
 from edgekit.runtimes.backends.contract import Backend, Scores, Segment
@@ -53,7 +53,8 @@ def search(
         while samples and (start := time.monotonic()) < end:
             rivals = [best, *_rivals(best, order, random)]
             graphs = {str(index): target.without(skipped) for index, skipped in enumerate(rivals)}
-            with open_native(with_graphs(bundle, {TARGET: target.without(set()), **graphs}), 2 * _TOKENS) as backend:
+            rivalry = with_graphs(bundle, {TARGET: target.without(set()), **graphs})
+            with open_for_export(rivalry, None, 2 * _TOKENS) as backend:
                 scores = [_agreement(backend, list(graphs), sample) for sample in samples if time.monotonic() < end]
             best = rivals[np.argmax(np.sum(scores, axis=0))]
             advance(time.monotonic() - start)

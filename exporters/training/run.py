@@ -17,7 +17,7 @@ from edgekit.errors import InputError
 from edgekit.exporters.checkpoint import SAFETENSORS
 from edgekit.exporters.drafts import vocabulary
 from edgekit.exporters.drafts.own_text import Writer
-from edgekit.exporters.drafts.running import open_native, with_graphs
+from edgekit.exporters.drafts.running import open_for_export, with_graphs
 from edgekit.exporters.drafts.sources import FILES, DraftSource
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import Model
@@ -152,7 +152,7 @@ class _Run:
                 accelerator.local_process_index if accelerator.num_processes > 1 and torch.cuda.is_available() else None
             )
             with (
-                open_native(bundle, context, self._threads, gpu) as backend,
+                open_for_export(bundle, None, context, self._threads, gpu) as backend,
                 self._progress("Letting the model write", seconds) as advance,
             ):
                 writer = Writer(bundle, backend, recipe.prompts, seed, TEXTS_AT_ONCE)

@@ -47,6 +47,8 @@ class OrtCpuBackend(Backend):
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)
+        if not bundle.matches_files:
+            raise BackendError("This needs the cpu or cuda backend, since ONNX Runtime runs only the bundle's files.")
         check_host_fit(bundle, options)
         runtime = _import_runtime()
         self.kernels = self.build = f"onnxruntime {runtime.__version__}"

@@ -27,6 +27,9 @@ def is_bundle(path: Path) -> bool:
 
 
 class Bundle:
+    matches_files = True
+    """False for a copy whose graphs have been changed in memory."""
+
     def __init__(self, folder: Path, *, rehash_weights: bool = False) -> None:
         self.folder = folder
         self.manifest = Manifest.read(folder)

@@ -7,6 +7,8 @@ from typing import Any
 from edgekit.runtimes.bundle.graph import Graph
 
 NAME = re.compile(r"[a-z][a-z0-9-]{0,39}")
+NODE_PRICES = (0.05, 0.15, 0.3, 0.5)
+"""What verifying one more node may cost, in tokens. Nodes are nearly free on a GPU, and dear on a CPU."""
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,8 @@ class DraftSpec:
     levels: list[str]
     """The graph that drafts after a node, by the node's depth. Some methods use one for all depths."""
     settings: dict[str, int] = field(default_factory=dict)
-    gain: float = 0.5
-    """How often it supplies a token that the training-free drafters lack. The planner starts from this."""
+    gains: list[float] = field(default_factory=lambda: [0.45, 0.35, 0.25, 0.12])
+    """What it adds to the training-free drafters at each of NODE_PRICES. The planner starts from this."""
     facts: dict[str, Any] = field(default_factory=dict)
     """For people to read."""
 
@@ -29,8 +31,9 @@ class DraftSpec:
 
     def check(self, graphs: dict[str, Graph]) -> None:
         """Raises ValueError or TypeError. How the graphs fit together is checked whenever one runs."""
-        if not NAME.fullmatch(self.name) or not self.levels or not 0 <= self.gain <= 10:
-            raise ValueError("its name, levels or gain is not valid")
+        has_gains = len(self.gains) == len(NODE_PRICES) and all(0 <= gain <= 10 for gain in self.gains)
+        if not NAME.fullmatch(self.name) or not self.levels or not has_gains:
+            raise ValueError("its name, levels or gains are not valid")
         if missing := [name for name in self.graphs if name not in graphs]:
             raise ValueError(f"it needs the graph {missing[0]}")
         if not all(type(value) is int for value in dict(self.settings).values()) or type(self.facts) is not dict:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ KEYS, VALUES = ".keys", ".values"
 ANY_TOKEN = 2**31 - 1
 NEVER = -1e9
 """The logit of a token that a trimmed head lacks."""
+
+_Weight = TypeVar("_Weight")
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,11 @@ class Graph:
     @property
     def cache_bytes_per_token(self) -> int:
         return sum(cache.bytes_per_token for cache in self.caches)
+
+
+def only_used(weights: dict[str, _Weight], graphs: dict[str, Graph]) -> dict[str, _Weight]:
+    used = {name for graph in graphs.values() for call in graph.calls for name in call.inputs}
+    return {name: weight for name, weight in weights.items() if name in used}
 
 
 def graph_inputs(kept: int, tokens: list[int], parents: list[int], selected: list[int]) -> dict[str, Array]:

@@ -15,13 +15,13 @@ USUAL_SPREAD = 8.7
 """Noise from bits below RARE_BITS lies between -3.14 and 5.55."""
 
 _MASK = 2**64 - 1
+_FACTORS = 0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35
 
 
 def random_bits(seed: int, position: int, vocabulary: int) -> Array:
     """32 bits for each token id, from three rounds of multiplying and folding."""
-    high, low = _keys(seed, position)
     bits = np.arange(vocabulary, dtype=np.uint32)
-    for key, factor in ((low, 0x9E3779B1), (high, 0x85EBCA6B), (0, 0xC2B2AE35)):
+    for key, factor in _rounds(seed, position):
         bits += np.uint32(key)
         bits *= np.uint32(factor)
         bits ^= bits >> np.uint32(16)
@@ -42,19 +42,21 @@ def sharpen(
     """
     weights = [chance ** (1 / error) for chance in chances]
     if temperature:
-        high, low = _keys(int(seed), position)
+        rounds = _rounds(int(seed), position)
         for index, bits in enumerate(tokens):  # as random_bits does, without NumPy's cost for a few tokens
-            bits = (bits + low) * 0x9E3779B1 & 0xFFFFFFFF
-            bits = ((bits ^ bits >> 16) + high) * 0x85EBCA6B & 0xFFFFFFFF
-            bits = (bits ^ bits >> 16) * 0xC2B2AE35 & 0xFFFFFFFF
-            weights[index] *= (-math.log(((bits ^ bits >> 16) + 0.5) / 2**32)) ** -min(temperature / error, 8)
+            for key, factor in rounds:
+                bits = (bits + key) * factor & 0xFFFFFFFF
+                bits ^= bits >> 16
+            weights[index] *= (-math.log((bits + 0.5) / 2**32)) ** -min(temperature / error, 8)
     scale = sum(chances) / (sum(weights) or 1)
     return sorted([(weight * scale, token) for weight, token in zip(weights, tokens, strict=True)], reverse=True)
 
 
 @functools.lru_cache(maxsize=64)
-def _keys(seed: int, position: int) -> tuple[int, int]:
-    return divmod(_split_mix(_split_mix(seed) + position), 2**32)
+def _rounds(seed: int, position: int) -> tuple[tuple[int, int], ...]:
+    """What each round adds, and what it multiplies by."""
+    high, low = divmod(_split_mix(_split_mix(seed) + position), 2**32)
+    return tuple(zip((low, high, 0), _FACTORS, strict=True))
 
 
 def _split_mix(state: int) -> int:

@@ -1,11 +1,15 @@
 """Predicts a round's time for each tree size, from the device profile and from the rounds so far."""
 
+from typing import TYPE_CHECKING
+
 from edgekit.profiles.profile import Profile
+
+if TYPE_CHECKING:
+    from edgekit.runtimes.drafters.account import Costs
 
 _CONTEXT_STEP = 64
 _REFRESH_ROUNDS = 16
 _SMALL_TREE = 4
-_NODES_FOR_A_TOKEN = 2
 _CALL_SECONDS = 1e-4  # of Python, around a draft graph
 
 
@@ -26,12 +30,12 @@ class Planner:
         self._tokens, self._seconds = 1.2, profile.seconds[0]
         self.rate = self._tokens / self._seconds
         """Tokens a second of late. A drafter's time must bring in more than it would at this rate."""
+        self.drafter_costs: dict[str, Costs] = {}
 
-    def kept_share(self, context: int) -> float:
-        """Of a drafted token's worth, after paying to verify the nodes that it takes to find one."""
+    def node_price(self, context: int) -> float:
+        """The tokens that the time to verify one more node would otherwise bring."""
         costs = self.costs(context)[:_SMALL_TREE]
-        node_seconds = (costs[-1] - costs[0]) / max(1, len(costs) - 1)
-        return max(0.0, 1 - _NODES_FOR_A_TOKEN * node_seconds * max(self.rate, 0))
+        return (costs[-1] - costs[0]) / max(1, len(costs) - 1) * max(self.rate, 0)
 
     def predict(self, share: float) -> tuple[float, float]:
         """Seconds to run a graph with this share of the target's weights, and to add a row to the run."""

@@ -28,7 +28,7 @@ METHODS: dict[str, type[NetworkDrafter]] = {
 
 def drafter_names(bundle: Bundle) -> list[str]:
     """In the order that they are asked: each is worth only what it adds to those before, so the cheap go first."""
-    specs = sorted(bundle.drafts.values(), key=lambda spec: -spec.gain / max(1, bundle.step_bytes(spec.levels[0])))
+    specs = sorted(bundle.drafts.values(), key=lambda spec: -spec.gains[0] / (bundle.step_bytes(spec.levels[0]) or 1))
     return [*DRAFTERS, *(spec.name for spec in specs)]
 
 

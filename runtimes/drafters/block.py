@@ -4,7 +4,6 @@ from edgekit.runtimes.backends.contract import Backend, Segment, Sequence
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.decoding.planner import Planner
-from edgekit.runtimes.drafters.account import Account
 from edgekit.runtimes.drafters.contract import Node, Ranking
 from edgekit.runtimes.drafters.network import NetworkDrafter, Track
 
@@ -17,8 +16,9 @@ class BlockDrafter(NetworkDrafter):
         self._masks = [spec.settings["mask_token"]] * (spec.settings["block_size"] - 1)
         self._selected = list(range(spec.settings["first_row"], spec.settings["block_size"]))
         self.depth = len(self._selected)
-        seconds, row_seconds = planner.predict(bundle.step_bytes(spec.levels[0]) / bundle.step_bytes())
-        self.account = Account(spec.gain, seconds + row_seconds * len(self._masks), row_seconds / 10, 0)
+
+    def _predicted_seconds(self, run: float, row: float) -> tuple[float, float, float]:
+        return run + row * (self.spec.settings["block_size"] - 1), row / 10, 0
 
     def _first(self, sequence: Sequence, track: Track, root: Node) -> list[Ranking]:
         assert track.cache

@@ -13,7 +13,7 @@ from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.decoding.noise import sharpen
 from edgekit.runtimes.decoding.planner import Planner
 from edgekit.runtimes.decoding.sampling import Sampling
-from edgekit.runtimes.drafters.account import Account, doubt, favourite
+from edgekit.runtimes.drafters.account import Account, Costs, doubt, surpluses
 from edgekit.runtimes.drafters.contract import Drafter, Evidence, Node, Proposal, Ranking, Round, common_length
 from edgekit.runtimes.drafters.features import Features
 
@@ -23,6 +23,7 @@ _LOGIT_ERROR = 0.7
 """How far a draft's logits typically lie from the target's."""
 _LEAST_CHANCE = 0.03
 _OCTAVES = range(-5, 8)
+_PROBING_SHARE = 0.01  # for all networks together
 
 
 class Track:
@@ -60,8 +61,9 @@ class NetworkDrafter(Drafter):
         self._tracks: WeakKeyDictionary[Sequence, Track] = WeakKeyDictionary()
         self._evidence = [[[Evidence(2.0**octave, 2) for octave in _OCTAVES] for _ in range(2)] for _ in range(2)]
         """By whether the node is the root, whether the token is the first choice, and the odds that it claims."""
-        level, row = planner.predict(bundle.step_bytes(spec.levels[0]) / bundle.step_bytes())
-        self.account = Account(spec.gain, level, level, 0 if self.reads_features or not spec.context else row)
+        self.account = Account(spec.gains)
+        seconds = self._predicted_seconds(*planner.predict(bundle.step_bytes(spec.levels[0]) / bundle.step_bytes()))
+        self._costs = planner.drafter_costs.setdefault(spec.name, Costs(*seconds, _PROBING_SHARE / len(bundle.drafts)))
 
     def track(self, sequence: Sequence) -> Track:
         if sequence not in self._tracks:
@@ -90,15 +92,14 @@ class NetworkDrafter(Drafter):
         if is_first:
             track.places, track.offers, track.by_depth, self.round_seconds = {}, {}, [], 0.0
         nodes = [node for node in frontier if is_first or (node.parent in track.offers and node.depth < self.depth)]
-        doubts, stake = [], 0.0
+        doubts, worth, price = [], 0.0, self._planner.node_price(len(track.text))
         for node in nodes:
             doubts.append(doubt(node))
-            stake += node.chance * doubts[-1] * (self.reach if is_first else 1)
+            worth += node.chance * doubts[-1] * self.account.gain(price / node.chance) * (self.reach if is_first else 1)
         backlog = len(track.text) - 1 - len(track.cache.tokens) if is_first and track.cache else 0
         if not nodes or len(track.places) + len(nodes) > _ROUND_ROWS:
             return [[]] * len(frontier)
-        stake *= self._planner.kept_share(len(track.text))
-        if not self.account.is_worth(stake, is_first, backlog, self._planner.rate):
+        if not self._costs.are_covered(worth, is_first, backlog, self._planner.rate):
             return [[]] * len(frontier)
 
         start = perf_counter()
@@ -109,7 +110,7 @@ class NetworkDrafter(Drafter):
             track.offers[node] = before, before + len(offers[node]), own_doubt
         seconds = perf_counter() - start
         self.round_seconds += seconds
-        self.account.spend(seconds, is_first, backlog)
+        self._costs.spend(seconds, is_first, backlog)
         return [offers.get(node, []) for node in frontier]
 
     def observe(self, sequence: Sequence, outcome: Round) -> None:
@@ -118,8 +119,8 @@ class NetworkDrafter(Drafter):
             if node not in track.offers or node.proposals is None:
                 break
             start, end, own_doubt = track.offers[node]
-            added = (favourite(node.proposals[:end]) == chosen) - (favourite(node.proposals[:start]) == chosen)
-            self.account.earn(added, own_doubt)
+            before, after = surpluses(node.proposals[:start], chosen), surpluses(node.proposals[:end], chosen)
+            self.account.earn(before, after, own_doubt)
             self.account.count(node.depth, end > start and node.proposals[start][0] == chosen)
 
     @abstractmethod
@@ -129,6 +130,10 @@ class NetworkDrafter(Drafter):
     @abstractmethod
     def _deeper(self, sequence: Sequence, track: Track, nodes: list[Node]) -> list[Ranking]:
         """The same for nodes whose parents it has expanded."""
+
+    def _predicted_seconds(self, run: float, row: float) -> tuple[float, float, float]:
+        """For the first level, a deeper one and a row of catching up, given those of a run and of each row in it."""
+        return run, run, 0 if self.reads_features or not self.spec.context else row
 
     def _check_graphs(self) -> None:
         graphs, spec = self._backend.graphs, self.spec

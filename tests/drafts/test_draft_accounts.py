@@ -8,14 +8,15 @@ from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.decoding import engine
 from edgekit.runtimes.decoding.planner import Planner
 from edgekit.runtimes.drafters import network
-from edgekit.runtimes.drafters.account import Account
+from edgekit.runtimes.drafters.account import Account, Costs, surpluses
+from edgekit.runtimes.drafters.contract import Evidence
 
 
 @pytest.fixture
 def decode(deep_bundles, tmp_path, monkeypatch):
     """Gives the speed in plain steps, and the drafter, when one of its runs takes `cost` steps."""
 
-    def run(source, cost):
+    def run(source, cost, node_cost=0.0):
         folder = edgekit.export(deep_bundles("fp32"), tmp_path / "out", draft=source, warm_seconds=0)
         with edgekit.load(folder, backend="cpu") as model:
             session, clock = model._session, [0.0]
@@ -25,7 +26,7 @@ def decode(deep_bundles, tmp_path, monkeypatch):
                 busy, scores, seconds = (
                     backend.busy_seconds,
                     real_run(graph, segments),
-                    1.0 if graph == TARGET else cost,
+                    1 + node_cost * (len(segments[0].tokens) - 1) if graph == TARGET else cost,
                 )
                 backend.busy_seconds, clock[0] = busy + seconds, clock[0] + seconds
                 return scores
@@ -33,11 +34,11 @@ def decode(deep_bundles, tmp_path, monkeypatch):
             monkeypatch.setattr(backend, "_run", timed_run)
             for module in (engine, network):
                 monkeypatch.setattr(module, "perf_counter", lambda: clock[0])
-            times = [1.0] * 8
+            times = [1 + node_cost * drafted for drafted in range(8)]
             planner = Planner(Profile("", "", "", 1, "", 1.0, list(range(1, 9)), times, 512, times))
             (drafter,) = session.drafters(name, remember=True)
             session.engine._planner = drafter._planner = planner
-            drafter.account = Account(0.5, cost, cost, 0)
+            drafter._costs = Costs(cost, cost, 0, 0.01)
             return model.generate("Hi", raw=True, max_tokens=500, draft=name).stats.tokens_per_second, drafter
 
     return run
@@ -59,11 +60,25 @@ def test_a_good_drafter_that_costs_more_than_a_step_rests(decode, deep_checkpoin
     assert speed > 0.97
 
 
-def test_a_level_is_drafted_only_if_its_nodes_are_likely_enough():
-    account = Account(0.5, 0.1, 0.1, 0)
-    assert [account.is_worth(stake, False, 0, rate=1.5) for stake in (0.9, 0.35, 0.25)] == [True, True, False]
+def test_a_good_drafter_rests_where_a_node_costs_as_much_as_a_step(decode, deep_checkpoint):
+    speed, drafter = decode(deep_checkpoint, 0.2, node_cost=1.0)
+    assert speed > 0.97 and drafter.account.tries[0] < 80
+
+
+def test_a_drafter_is_credited_with_what_it_adds_after_paying_for_its_nodes():
+    earlier, own = [(1, Evidence(1))], [(2, Evidence(2.4)), (3, Evidence(0.6))]  # chances 0.2, 0.48 and 0.12
+    assert surpluses(earlier + own, chosen=2) == pytest.approx([1 - 3 * 0.05, 1 - 2 * 0.15, 1 - 0.3, 0])
+    account = Account([0.0] * 4)
+    for _ in range(2000):
+        account.earn(surpluses(earlier, 2), surpluses(earlier + own, 2), stake=1)
+    assert [account.gain(price) for price in (0, 0.225, 0.3, 1.5)] == pytest.approx([0.9, 0.925, 1, 0], abs=0.01)
+
+
+def test_a_level_is_drafted_only_if_it_is_worth_its_time():
+    costs = Costs(0.1, 0.1, 0, 0.01)
+    assert [costs.are_covered(worth, False, 0, rate=1.5) for worth in (0.45, 0.17, 0.13)] == [True, True, False]
 
 
 def test_a_long_catching_up_counts_against_a_drafter():
-    account = Account(0.5, 0.2, 0.2, 0.02)
-    assert [account.is_worth(1, True, backlog, rate=1) for backlog in (2, 100, 2000)] == [True, True, False]
+    costs = Costs(0.2, 0.2, 0.02, 0.01)
+    assert [costs.are_covered(0.5, True, backlog, rate=1) for backlog in (2, 100, 2000)] == [True, True, False]

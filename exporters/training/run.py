@@ -26,7 +26,7 @@ from edgekit.exporters.source import CONFIG
 from edgekit.exporters.training.fitting import Fitting, describe
 from edgekit.exporters.training.fresh import FRESH, tapped_layers
 from edgekit.exporters.training.samples import TEXTS_AT_ONCE, SampleFolder
-from edgekit.exporters.training.student import Student
+from edgekit.exporters.training.student import Anchor, Student
 from edgekit.exporters.training.work_folder import FRESH_HEAD, SAMPLES, STATE, WORK, claim, replacing
 from edgekit.profiles.host import default_threads
 from edgekit.runtimes.bundle import Bundle
@@ -110,7 +110,9 @@ class _Run:
         weights = target.model.weights | draft.weights
         if source.method in FILES and draft.vocabulary is None:  # their heads stay frozen, and scoring all is slow
             draft = vocabulary.trim_draft(draft, ids, weights)
-        student = Student(draft, weights | draft.weights, target.vocabulary, accelerator.device)
+        is_anchored = source.method == "eagle3" and not self._source
+        anchor = Anchor(target.put_out(target.layers), target.final_norm) if is_anchored else None
+        student = Student(draft, weights | draft.weights, target.vocabulary, accelerator.device, anchor)
         rate = _RATES.get(source.method, _RATES["head" if self._source else "fresh"])
         rate *= min(2, (1024 / target.hidden) ** 0.5)
         fitting = Fitting(accelerator, student, rate, self._work / STATE)

@@ -1,6 +1,7 @@
 """A drafter as a torch module. It goes through a sample as it would draft after each of its tokens."""
 
 from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -14,14 +15,36 @@ from edgekit.runtimes.bundle import graph as names
 UNROLLED = 3
 _LATER_WEIGHT = 0.6
 """Of each depth, against the one before."""
+_ANCHOR_WEIGHT = 3.0
 EVERY_ROW = slice(None)
 
 
+Level: TypeAlias = tuple[Tensor, dict[str, Tensor]]
+"""For one depth: which of the sample's tokens are guessed, counted from its end, and all of the graph's values."""
+
+
+class Anchor(NamedTuple):
+    """What the target's head reads. A new EAGLE-3 head is pulled towards it, since with little text it overfits."""
+
+    column: int
+    """Of the last residual stream, among the features."""
+    norm: str
+
+
 class Student(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, draft: Draft, weights: dict[str, LazyWeight], vocabulary: int, device: object = "cpu") -> None:
+    def __init__(
+        self,
+        draft: Draft,
+        weights: dict[str, LazyWeight],
+        vocabulary: int,
+        device: object = "cpu",
+        anchor: Anchor | None = None,
+    ) -> None:
         """It trains the drafter's own tensors, apart from embeddings and from heads that were trimmed for training."""
         super().__init__()
-        self._draft, self._device = draft, device
+        self._draft, self._device, self._anchor = draft, device, anchor
+        if anchor:
+            self._anchor_norm = self._tensor(weights[anchor.norm].floats(0, weights[anchor.norm].shape[0]))
         calls = [call for graph in draft.graphs.values() for call in graph.calls]
         tables = {call.inputs[1] for call in calls if call.function == "Embed"}
         own, self._weights = f"{draft.spec.name}/", {}
@@ -47,15 +70,17 @@ class Student(torch.nn.Module):  # type: ignore[misc]
             wanted = chances.float().nan_to_num() * (logits_at >= 0) * (logits_at[:, :1] >= 0)
             wanted /= wanted.sum(1, keepdim=True).clamp(min=1e-6)
             rows += len(wanted)
-            for depth, (guessed, logits) in enumerate(self.logits(sample, unrolled)):
+            for depth, (guessed, values) in enumerate(self.levels(sample, unrolled)):
+                logits = values[names.LOGITS]
+                if self._anchor and not depth:
+                    loss += _ANCHOR_WEIGHT * self._drift(sample, values, self._anchor.column) * len(wanted)
                 scores = logits.float().log_softmax(1).gather(1, logits_at[guessed].clamp(min=0))
                 loss -= _LATER_WEIGHT**depth * (scores * wanted[guessed]).sum(1).mean() * len(wanted)
                 hits = (logits.argmax(1) == logits_at[guessed, 0]).sum().item()
                 counts[depth] = counts.get(depth, 0) + torch.tensor([hits, len(logits)])
         return loss / rows, torch.stack(list(counts.values())).to(self._device)
 
-    def logits(self, sample: Sample, unrolled: slice = EVERY_ROW) -> Iterator[tuple[Tensor, Tensor]]:
-        """By depth: which of the sample's tokens are guessed, counted from its end, and the logits for them."""
+    def levels(self, sample: Sample, unrolled: slice = EVERY_ROW) -> Iterator[Level]:
         tokens, count = self._tensor(sample.tokens).long(), len(sample.candidates)
         features = self._tensor(sample.features.astype(np.float32))
         if self._draft.spec.method == "draft-model":
@@ -65,7 +90,7 @@ class Student(torch.nn.Module):  # type: ignore[misc]
         else:
             yield from self._by_heads(tokens, features, count - 1)
 
-    def _unrolled(self, tokens: Tensor, features: Tensor, count: int, rows: slice) -> Iterator[tuple[Tensor, Tensor]]:
+    def _unrolled(self, tokens: Tensor, features: Tensor, count: int, rows: slice) -> Iterator[Level]:
         """A guess sees the text up to where it started, and the guesses between that and itself."""
         spec, graphs = self._draft.spec, self._draft.graphs
         values = self._in_order(tokens[1:-1], features[:-1], count)
@@ -84,9 +109,9 @@ class Student(torch.nn.Module):  # type: ignore[misc]
             inputs |= {names.POSITIONS: starts + depth, names.KEY_POSITIONS: key_positions, names.VISIBLE: visible}
             values = run_graph(graph, self._weights, inputs)
             states = values[graph.outputs[0].name]
-            yield starts + depth - text_keys, values[names.LOGITS]
+            yield starts + depth - text_keys, values
 
-    def _by_heads(self, tokens: Tensor, features: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def _by_heads(self, tokens: Tensor, features: Tensor, count: int) -> Iterator[Level]:
         spec, graphs = self._draft.spec, self._draft.graphs
         states = features[:-1]
         if spec.context:
@@ -99,8 +124,15 @@ class Student(torch.nn.Module):  # type: ignore[misc]
             states = values[graph.outputs[0].name] if graph.outputs else states
             yield self._for_last_tokens(values)
 
-    def _for_last_tokens(self, values: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        return torch.arange(-len(values[names.LOGITS]), 0, device=self._device), values[names.LOGITS]
+    def _for_last_tokens(self, values: dict[str, Tensor]) -> Level:
+        return torch.arange(-len(values[names.LOGITS]), 0, device=self._device), values
+
+    def _drift(self, sample: Sample, values: dict[str, Tensor], column: int) -> Tensor:
+        """The share of the anchor's variance that the head's own last state misses."""
+        own = values[self._draft.graphs[self._draft.spec.graphs[0]].calls[-1].inputs[0]].float()
+        stream = self._tensor(sample.features[-len(own) :, column : column + own.shape[1]].astype(np.float32))
+        wanted = torch.nn.functional.rms_norm(stream, own.shape[1:], self._anchor_norm)
+        return (own - wanted).square().mean() / wanted.var(0).mean().clamp(min=1e-6)
 
     def _in_order(self, tokens: Tensor, states: Tensor, selected: int) -> dict[str, Tensor]:
         """The context graph over a whole text, with logits for its last rows."""

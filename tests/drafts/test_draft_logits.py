@@ -57,7 +57,7 @@ def test_guesses_match_the_reference_and_the_text_is_plain(
     assert result.token_ids == plain.token_ids
     assert 0 < result.stats.accepted_tokens < result.stats.drafted_tokens
     shallow = [guess for guess in guesses if len(guess[1]) < 3]
-    assert_matches(shallow, reference, 0.2 if backend == "cuda" else 2e-3)
+    assert_matches(shallow, reference, 0.2 if finest == "fp16" else 2e-3)
 
 
 @pytest.mark.parametrize("kind", ["eagle3-specforge", "medusa", "hydra++", "dflash", "draft-model", "swift"])
@@ -69,7 +69,7 @@ def test_guesses_survive_long_prompts_sitting_out_and_a_reused_cache(drafted, he
         (drafter,) = ask_always(model, 2)
         reference, is_worth, dice = (
             reference_for(model, kind, heads, deep_oracle),
-            drafter.account.is_worth,
+            drafter._costs.are_covered,
             np.random.default_rng(0),
         )
         for length in (63, 64, 65, 192, 100):
@@ -81,7 +81,7 @@ def test_guesses_survive_long_prompts_sitting_out_and_a_reused_cache(drafted, he
         model.generate(long[:50] + "x" * 91, raw=True, max_tokens=3)
         model.logits([5] * 70)
         model.generate(long[:80], raw=True, max_tokens=3)
-        drafter.account.is_worth = lambda *terms: dice.random() < 0.05 and is_worth(*terms)
+        drafter._costs.are_covered = lambda *terms: dice.random() < 0.05 and is_worth(*terms)
         model.generate(long[:70], raw=True, max_tokens=200)
     assert len({len(text) for text, *_ in guesses}) > 15
     assert_matches([guess for guess in guesses if not guess[1]], reference, 2e-3, depths=1)

@@ -96,7 +96,10 @@ def test_the_training_module_gives_the_reference_s_logits_as_the_exported_graph_
         features = np.hstack([np.empty((19, 0)), *(by_name[name][0] for name, _ in target.graph.outputs)])
         sample = Sample(np.array(tokens), np.zeros((9, 8)), np.zeros((9, 8)), features)
         student = Student(draft, target.model.weights | draft.weights, VOCABULARY)
-        by_depth, strided = list(student.logits(sample)), list(student.logits(sample, slice(1, None, 3)))
+        by_depth, strided = (
+            [(guessed, values["logits"]) for guessed, values in student.levels(sample, rows)]
+            for rows in (slice(None), slice(1, None, 3))
+        )
     assert len(by_depth) == (1 if kind == "draft-model" else 3)
     for depth, ((guessed, logits), (some_guessed, some_logits)) in enumerate(zip(by_depth, strided, strict=True)):
         assert guessed.tolist() == list(range(-len(logits), 0))

@@ -11,9 +11,10 @@ from edgekit.exporters.onnx_writer import write_graph
 from edgekit.exporters.progress import Progress
 from edgekit.exporters.reference_logits import make_reference
 from edgekit.exporters.weight_writer import write_weights
-from edgekit.runtimes.bundle import Bundle, note_verified
+from edgekit.profiles.files import FileRecord
+from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
-from edgekit.runtimes.bundle.manifest import FileRecord, Manifest
+from edgekit.runtimes.bundle.manifest import Manifest
 
 
 def count_values(model: Model) -> int:
@@ -38,10 +39,11 @@ def write_reference(bundle: Bundle, tokens: list[int], progress: Progress) -> No
 
 
 def record_new_files(manifest: Manifest, folder: Path) -> Manifest:
-    paths = [path for path in sorted(folder.iterdir()) if path.name not in (files.MANIFEST, *manifest.files)]
-    manifest = replace(
-        manifest, files=manifest.files | {path.name: FileRecord.of(path) for path in paths if path.is_file()}
-    )
+    records = dict(manifest.files)
+    for path in sorted([*folder.iterdir(), *folder.glob(f"{files.TENSORRT}/*")]):
+        if path.is_file() and (name := str(path.relative_to(folder))) not in (files.MANIFEST, *records):
+            records[name] = FileRecord.of(path)
+            records[name].note_verified(path)
+    manifest = replace(manifest, files=records)
     manifest.write(folder)
-    note_verified(folder / files.WEIGHTS, manifest.files[files.WEIGHTS])
     return manifest

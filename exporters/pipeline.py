@@ -1,7 +1,7 @@
 """checkpoint -> Model -> precision -> bundle, and bundle -> bundle with drafters."""
 
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import safetensors.numpy
@@ -23,6 +23,7 @@ from edgekit.exporters.recycling_table import CONTEXT_TEXT, make_recycling_table
 from edgekit.exporters.reference_logits import PROBE_TEXT
 from edgekit.exporters.source import CONFIG, Source
 from edgekit.exporters.staging import check_destination, staged_folder
+from edgekit.exporters.tensorrt_files import TensorRtOptions, write_tensorrt
 from edgekit.exporters.tokenizer_files import TokenizerFiles
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
@@ -30,7 +31,13 @@ from edgekit.runtimes.bundle.manifest import Manifest
 
 
 def export_checkpoint(
-    name: str, folder: Path, precision: Precision, additions: Additions, warm_seconds: float, progress: Progress
+    name: str,
+    folder: Path,
+    precision: Precision,
+    additions: Additions,
+    tensorrt: TensorRtOptions | None,
+    warm_seconds: float,
+    progress: Progress,
 ) -> None:
     check_destination(folder)
     source = Source(name)
@@ -40,6 +47,8 @@ def export_checkpoint(
     checkpoint = Checkpoint(source)
     checkpoint.ignore(WHOLE_MODEL_PREFIX)
     model = architecture.build(checkpoint)
+    if tensorrt:
+        tensorrt.check_context(model.max_context)
     wanted = WantedDrafts(additions.drafts, [])
     wanted.read(Target(model), text.tokenizer)
 
@@ -53,7 +62,8 @@ def export_checkpoint(
     manifest = Manifest(
         origin | model.facts, asdict(precision), model.max_context, text.stop_tokens, text.special_tokens, {}
     )
-    with staged_folder(folder, count_bytes(model) * (1 + spills + bool(additions))) as staging:
+    copies = 1 + max(spills + bool(additions), tensorrt.copies if tensorrt else 0)
+    with staged_folder(folder, count_bytes(model) * copies) as staging:
         base = staging / "base" if additions else staging
         base.mkdir(exist_ok=True)
         write_model(model, base, progress)
@@ -69,13 +79,45 @@ def export_checkpoint(
         if additions:
             Extension(Bundle(base), additions, wanted).write(staging, warm_seconds, progress)
             shutil.rmtree(base)
+        if tensorrt:
+            _add_tensorrt(staging, tensorrt, progress)
 
 
-def extend_bundle(base: Bundle, folder: Path, additions: Additions, warm_seconds: float, progress: Progress) -> None:
+def extend_bundle(
+    base: Bundle,
+    folder: Path,
+    additions: Additions,
+    tensorrt: TensorRtOptions | None,
+    warm_seconds: float,
+    progress: Progress,
+) -> None:
     check_destination(folder)
-    extension = Extension(base, additions, WantedDrafts(additions.drafts, list(base.drafts)))
-    with staged_folder(folder, base.weight_bytes) as staging:
-        extension.write(staging, warm_seconds, progress)
+    extension = Extension(base, additions, WantedDrafts(additions.drafts, list(base.drafts))) if additions else None
+    if tensorrt:
+        tensorrt.check_context(base.manifest.max_context)
+    with staged_folder(folder, base.weight_bytes * (1 + (tensorrt.copies if tensorrt else 0))) as staging:
+        if extension:
+            extension.write(staging, warm_seconds, progress)
+        else:
+            _copy_without_tensorrt(base, staging)
+        _add_tensorrt(staging, tensorrt, progress)
+
+
+def _copy_without_tensorrt(bundle: Bundle, folder: Path) -> None:
+    records = {name: record for name, record in bundle.manifest.files.items() if "/" not in name}
+    for name in records:
+        shutil.copyfile(bundle.folder / name, folder / name)
+    replace(bundle.manifest, files=records).write(folder)
+
+
+def _add_tensorrt(folder: Path, tensorrt: TensorRtOptions | None, progress: Progress) -> None:
+    """Without options it drops the entry that the bundle has inherited."""
+    bundle = Bundle(folder)
+    options = {name: value for name, value in bundle.manifest.options.items() if name != files.TENSORRT}
+    if tensorrt:
+        write_tensorrt(bundle, tensorrt, progress)
+        options[files.TENSORRT] = asdict(tensorrt)
+    record_new_files(replace(bundle.manifest, options=options), folder)
 
 
 def _warm_drafter(bundle: Bundle, context: list[int], seconds: float, progress: Progress) -> None:

@@ -25,6 +25,8 @@ class Precision:
     group_size: int | None = None
     head_quant: str | None = None
     """Of the LM head, and so of an embedding that is tied to it."""
+    for_tensorrt: bool = False
+    """With positive scales, and for INT8 one to a row. Those are the weights that TensorRT takes as they are."""
 
     def __post_init__(self) -> None:
         check_choice("quant", self.quant, [*BITS])
@@ -59,7 +61,9 @@ def apply_precision(model: Model, precision: Precision, importance: dict[str, Ar
             group = max((size for size in GROUP_SIZES if size <= wanted and weight.shape[1] % size == 0), default=None)
             if group != wanted and (precision.group_size or not group):
                 substitutes[weight.shape[1]] = f"groups of {group}" if group else "fp16"
-        weights[name] = _narrowed(name, weight, bits if group else 16, group, importance.get(name))
+        weights[name] = _narrowed(
+            name, weight, bits if group else 16, group, importance.get(name), precision.for_tensorrt
+        )
     for inputs, substitute in substitutes.items():
         log.warning("The group size does not divide %d, so matrices with that many inputs use %s.", inputs, substitute)
 
@@ -71,11 +75,13 @@ def apply_precision(model: Model, precision: Precision, importance: dict[str, Ar
     return replace(model, graphs=graphs, weights=weights)
 
 
-def _narrowed(name: str, weight: LazyWeight, bits: int, group: int | None, importance: Array | None) -> LazyWeight:
+def _narrowed(
+    name: str, weight: LazyWeight, bits: int, group: int | None, importance: Array | None, positive: bool
+) -> LazyWeight:
     def rows(start: int, stop: int) -> Weight:
         values = weight.floats(start, stop)
         if max(values.max(), -values.min()) > _LARGEST_FP16:
             raise CheckpointError(f"The tensor {name} has values beyond fp16's range. Export it with `--quant fp32`.")
-        return quantize(values, bits, group, importance) if group else values.astype(np.float16)
+        return quantize(values, bits, group, importance, positive) if group else values.astype(np.float16)
 
     return LazyWeight(weight.shape, rows, bits / 8 + (2 / group if group else 0))

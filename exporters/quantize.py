@@ -9,8 +9,12 @@ _PEAK_CODES = {4: np.linspace(-10.0, -6.8, 9), 8: np.array([-128.0, -127.0, -126
 _GROUPS_AT_ONCE = 2048  # small enough for the processor's cache
 
 
-def quantize(rows: Array, bits: int, group_size: int, importance: Array | None = None) -> QuantizedMatrix:
-    """`importance` weighs each input's error."""
+def quantize(
+    rows: Array, bits: int, group_size: int, importance: Array | None = None, positive: bool = False
+) -> QuantizedMatrix:
+    """`importance` weighs each input's error. With `positive` the scales are, and INT8 repeats one along each row."""
+    if positive and bits == 8:
+        return _by_rows(rows, group_size)
     groups = rows.reshape(-1, group_size)
     weights = None if importance is None else np.broadcast_to(importance, rows.shape).reshape(-1, group_size)
     codes: Array = np.empty(groups.shape, np.uint8)
@@ -18,17 +22,24 @@ def quantize(rows: Array, bits: int, group_size: int, importance: Array | None =
     for start in range(0, len(groups), _GROUPS_AT_ONCE):
         part = slice(start, start + _GROUPS_AT_ONCE)
         columns = np.ascontiguousarray(groups[part].T)  # NumPy sums fastest down columns
-        scales[part] = _search_scales(columns, bits, None if weights is None else np.ascontiguousarray(weights[part].T))
+        column_weights = None if weights is None else np.ascontiguousarray(weights[part].T)
+        scales[part] = _search_scales(columns, bits, column_weights, positive)
         codes[part] = (_round(columns, scales[part].astype(np.float32), bits) + 2 ** (bits - 1)).T
     if bits == 4:
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
     return QuantizedMatrix(codes.reshape(len(rows), -1, codes.shape[1]), scales.reshape(len(rows), -1), bits)
 
 
-def _search_scales(columns: Array, bits: int, importance: Array | None) -> Array:
-    """Scales take the sign that puts a group's largest value on the negative side, which has one code more."""
+def _by_rows(rows: Array, group_size: int) -> QuantizedMatrix:
+    scales = (np.abs(rows).max(axis=1) / 127).astype(np.float16)
+    codes = (_round(rows.T, scales.astype(np.float32), 8).T + 128).astype(np.uint8).reshape(len(rows), -1, group_size)
+    return QuantizedMatrix(codes, scales[:, None].repeat(codes.shape[1], axis=1), 8)
+
+
+def _search_scales(columns: Array, bits: int, importance: Array | None, positive: bool) -> Array:
+    """If it may, a scale takes the sign that puts a group's largest value on the side with one code more."""
     highest, lowest = columns.max(axis=0), columns.min(axis=0)
-    peaks = np.where(highest > -lowest, highest, lowest)
+    peaks = np.minimum(lowest, -highest * 8 / 7) if positive else np.where(highest > -lowest, highest, lowest)
     best_scales: Array = np.zeros_like(peaks)
     best_gains = np.zeros_like(peaks)
     for peak_code in _PEAK_CODES[bits]:

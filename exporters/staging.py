@@ -34,7 +34,7 @@ def staged_folder(folder: Path, size: int) -> Iterator[Path]:
                 f"The export needs {format_size(size)} of disk space, and {folder.parent} has {format_size(free)}."
             )
         yield staging
-        for path in (*staging.iterdir(), staging):
+        for path in (*staging.rglob("*"), staging):
             _sync(path)
         check_destination(folder)
         if folder.exists():

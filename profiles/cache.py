@@ -22,7 +22,7 @@ def fingerprint(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:20]
 
 
-def save_record(path: Path, content: str | bytes) -> None:
+def save_record(path: Path, content: str | bytes, *, quietly: bool = False) -> None:
     """Replaces the file in one step, since other processes may be reading or writing it."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -30,6 +30,7 @@ def save_record(path: Path, content: str | bytes) -> None:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
         partial.replace(path)
     except OSError as error:
-        log.warning("Cannot write to %s (%s). Set EDGEKIT_CACHE to a writable folder.", path.parent, error.strerror)
+        if not quietly:
+            log.warning("Cannot write to %s (%s). Set EDGEKIT_CACHE to a writable folder.", path.parent, error.strerror)
         with contextlib.suppress(OSError):
             partial.unlink()

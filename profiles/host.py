@@ -12,7 +12,11 @@ ROOT = Path("/")
 
 def board_name(root: Path = ROOT) -> str:
     """Empty on a machine without a device tree, such as a PC."""
-    return _read(root / "proc/device-tree/model").rstrip("\0")
+    return device_tree(root, "model").rstrip("\0")
+
+
+def device_tree(root: Path, entry: str) -> str:
+    return read_text(root / "proc/device-tree" / entry) or read_text(root / "sys/firmware/devicetree/base" / entry)
 
 
 def processor_name(root: Path = ROOT) -> str:
@@ -25,16 +29,18 @@ def processor_name(root: Path = ROOT) -> str:
 def default_threads(root: Path = ROOT) -> int:
     """One thread for each physical core in the affinity mask, and no more than the CPU quota pays for."""
     cpus = root / "sys/devices/system/cpu"
-    cores = {_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)}
+    cores = {read_text(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)}
     return max(1, math.floor(min([len(cores), *_cpu_quotas(root)])))
+
+
+def total_memory(root: Path = ROOT) -> int | None:
+    return _memory_figure(root, "MemTotal")
 
 
 def available_memory(root: Path = ROOT) -> int | None:
     """Bytes that can be had without swapping, or None if the system does not say."""
-    amounts = list(_container_memory(root))
-    if available := _read_fields(root / "proc/meminfo").get("MemAvailable"):
-        amounts.append(int(available.split()[0]) * 1024)
-    return min(amounts, default=None)
+    amounts = [*_container_memory(root), _memory_figure(root, "MemAvailable")]
+    return min((amount for amount in amounts if amount is not None), default=None)
 
 
 def peak_memory() -> int:
@@ -47,9 +53,17 @@ def reset_peak_memory() -> None:
         (ROOT / "proc/self/clear_refs").write_text("5")
 
 
+def _memory_figure(root: Path, name: str) -> int | None:
+    kibibytes = _read_fields(root / "proc/meminfo").get(name, "").removesuffix(" kB")
+    return int(kibibytes) * 1024 if kibibytes.isdecimal() else None
+
+
 def _cpu_quotas(root: Path) -> Iterator[float]:
     for group in _control_groups(root, "cpu"):
-        words = _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        words = (
+            read_text(group / "cpu.max")
+            or f"{read_text(group / 'cpu.cfs_quota_us')} {read_text(group / 'cpu.cfs_period_us')}"
+        )
         quota, _, period = words.partition(" ")
         if quota.isdigit() and period.isdigit():
             yield int(quota) / int(period)
@@ -57,7 +71,7 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
 
 def _container_memory(root: Path) -> Iterator[int]:
     for group in _control_groups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        limit = read_text(group / "memory.max") or read_text(group / "memory.limit_in_bytes")
         if limit.isdigit():
             # Cached files are given back under pressure, so only anonymous memory counts as used.
             usage = _read_fields(group / "memory.stat", separator=" ")
@@ -66,14 +80,14 @@ def _container_memory(root: Path) -> Iterator[int]:
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and those above it, in either version of the interface."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
             yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -81,5 +95,5 @@ def _read(path: Path) -> str:
 
 
 def _read_fields(path: Path, separator: str = ":") -> dict[str, str]:
-    pairs = (line.partition(separator) for line in _read(path).splitlines())
+    pairs = (line.partition(separator) for line in read_text(path).splitlines())
     return {name.strip(): value.strip() for name, _, value in pairs}

@@ -11,6 +11,7 @@ import numpy as np
 from edgekit.profiles.cache import cache_folder, save_record
 
 FORMAT_VERSION = 1
+_TOKENS_A_DOUBLING = 0.2
 
 log = logging.getLogger("edgekit")
 
@@ -42,6 +43,12 @@ class Profile:
             raise ValueError("it needs two times for each tree size")
         if not all(isinstance(choice, str) for choice in self.tuning.values()):
             raise ValueError("its tuning must hold names")
+
+    @property
+    def typical_rate(self) -> float:
+        """Tokens a second with the best tree, if each doubling of it adds as much as it does for free drafts."""
+        times = self.step_seconds(self.context // 2)
+        return max((1 + _TOKENS_A_DOUBLING * math.log2(size)) / times[size - 1] for size in self.tree_sizes)
 
     def step_seconds(self, context: int) -> list[float]:
         """The predicted time for trees of 1, 2, 3... nodes. Attention's cost is linear in the context."""

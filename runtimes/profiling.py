@@ -44,7 +44,8 @@ def find_profile(bundle: Bundle, backend: Backend, *, redo: bool = False) -> Pro
 def time_tree(backend: Backend, sequence: Sequence, size: int) -> float:
     """Seconds to verify a binary tree, with logits for every node. The sequence is left as it was."""
     tokens = [(row * 997 + 13) % sequence.graph.vocabulary for row in range(size)]
-    segment = Segment(sequence, tokens, [(row - 1) // 2 for row in range(size)], list(range(size)))
+    parents = [(row - 1) // 2 if backend.takes_trees else row - 1 for row in range(size)]
+    segment = Segment(sequence, tokens, parents, list(range(size)))
     before = backend.busy_seconds
     backend.run(TARGET, [segment])
     sequence.keep([])
@@ -53,20 +54,26 @@ def time_tree(backend: Backend, sequence: Sequence, size: int) -> float:
 
 def _measure(bundle: Bundle, backend: Backend, context: int, tuning: dict[str, str]) -> Profile:
     bandwidth = backend.measure_bandwidth()
-    empty, full = (backend.new_sequence(TARGET, cached + _TREE_SIZES[-1]) for cached in (0, context))
-    full.fill(context)
-    time_tree(backend, empty, 1)  # the first step touches new pages
-    start = time.perf_counter()
-    short = {1: time_tree(backend, empty, 1)}
-    for size in _TREE_SIZES[1:]:
-        short[size] = time_tree(backend, empty, size)
+    sequence = backend.new_sequence(TARGET, context + _TREE_SIZES[-1])
+
+    def first_time(size: int) -> float:
+        for _ in range(backend.warm_up_runs):
+            time_tree(backend, sequence, size)
+        return time_tree(backend, sequence, size)
+
+    time_tree(backend, sequence, 1)  # the first step touches new pages
+    start, short = time.perf_counter(), {}
+    for size in _TREE_SIZES:
+        short[size] = first_time(size)
         if size >= 8 and short[size] > _HOPELESS_COST * short[1]:
             break
-    long = {size: time_tree(backend, full, size) for size in short if size in (1, 4, 16, max(short))}
+    sequence.fill(context)
+    long = {size: first_time(size) for size in short if size in (1, 4, 16, max(short))}
     # Repeats are interleaved and the fastest counts, so that a busy moment does not bend the curve.
     sweep_seconds = time.perf_counter() - start
     for _ in range(min(_MOST_REPEATS, int(_SECONDS / sweep_seconds))):
-        for sequence, times in ((empty, short), (full, long)):
+        for cached, times in ((0, short), (context, long)):
+            sequence.fill(cached)
             for size in times:
                 times[size] = min(times[size], time_tree(backend, sequence, size))
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from edgekit.errors import BackendError
-from edgekit.runtimes.backends.contract import Backend, Segment
+from edgekit.runtimes.backends.contract import Backend, Segment, Sequence
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.manifest import REFERENCE, damaged
@@ -13,6 +13,7 @@ _PREFILL_ROWS = 8
 _TREE_PARENTS = [-1, 0, 0, 1, 2, 3, 3, 6]
 PROBE_PARENTS = [*range(-1, _PREFILL_ROWS - 1), *(_PREFILL_ROWS + parent for parent in _TREE_PARENTS)]
 """A chain, and a tree after it."""
+_TREE_ROWS = range(_PREFILL_ROWS, len(PROBE_PARENTS))
 
 MAX_DIVERGENCE = 0.05
 """In nats, for the median row of the chain and of the tree. Rounding activations to INT8 costs a typical row 0.01,
@@ -51,5 +52,16 @@ def kl_divergence(expected: Array, actual: Array) -> Array:
 def _run_probe(backend: Backend, tokens: list[int]) -> Array:
     sequence = backend.new_sequence(TARGET, len(tokens))
     prefill = backend.extend(TARGET, sequence, tokens[:_PREFILL_ROWS])
+    if not backend.takes_trees:
+        return np.concatenate([prefill, [_by_its_path(backend, sequence, tokens, row) for row in _TREE_ROWS]])
     tree = Segment(sequence, tokens[_PREFILL_ROWS:], _TREE_PARENTS, list(range(len(_TREE_PARENTS))))
     return np.concatenate([prefill, backend.run(TARGET, [tree])[0].logits])
+
+
+def _by_its_path(backend: Backend, sequence: Sequence, tokens: list[int], row: int) -> Array:
+    path = [row]
+    while PROBE_PARENTS[path[0]] >= _PREFILL_ROWS:
+        path.insert(0, PROBE_PARENTS[path[0]])
+    sequence.truncate(_PREFILL_ROWS)
+    logits: Array = backend.extend(TARGET, sequence, [tokens[each] for each in path])[-1]
+    return logits

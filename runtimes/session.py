@@ -4,10 +4,12 @@ from pathlib import Path
 
 from edgekit.errors import InputError
 from edgekit.profiles.host import default_threads
-from edgekit.runtimes.backends import open_backend
+from edgekit.profiles.profile import Profile
+from edgekit.runtimes.backends import check_backend_choice, closed_on_failure
 from edgekit.runtimes.backends.contract import Backend, BackendOptions
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.bundle.manifest import DEFAULT_CONTEXT
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.checks import check_choice, check_integer, parse_size
 from edgekit.runtimes.decoding.engine import Engine
@@ -16,9 +18,9 @@ from edgekit.runtimes.drafters import drafter_names, make_drafter
 from edgekit.runtimes.drafters.contract import Drafter
 from edgekit.runtimes.drafters.network import NetworkDrafter
 from edgekit.runtimes.profiling import find_profile
+from edgekit.runtimes.ranking import Ranking
 from edgekit.runtimes.text.prompts import TextCodec
 
-DEFAULT_CONTEXT = 4096
 _LEAST_ROOM = 64  # for the backend's check and the profile, however short the context
 
 
@@ -33,7 +35,10 @@ class Session:
         *,
         gpu: int | None = None,
         redo_profile: bool = False,
+        thorough: bool = False,
     ) -> None:
+        """With `thorough`, `auto` gives every backend its chance, whatever that takes to build."""
+        check_backend_choice(backend, gpu)
         self.bundle = Bundle(folder)
         longest = self.bundle.manifest.max_context
         self.context = min(DEFAULT_CONTEXT, longest) if context is None else context
@@ -46,17 +51,26 @@ class Session:
         self.codec = TextCodec(self.bundle)
         self.stop_tokens = frozenset(self.bundle.manifest.stop_tokens)
 
-        def prepare(opened: Backend) -> None:
-            self.profile = find_profile(self.bundle, opened, redo=redo_profile)
-            self.planner = Planner(self.profile)
-            self.engine = Engine(self.bundle, opened, self.planner)
-            names = drafter_names(self.bundle)
-            self._drafters = {name: make_drafter(name, self.bundle, opened, self.planner) for name in names}
-            for drafter in self._drafters.values():
-                if isinstance(drafter, NetworkDrafter):
-                    drafter.track(self.engine.free_sequence())  # so that its memory is taken now
+        measured: set[str] = set()
 
-        self.backend = open_backend(backend, self.bundle, options, prepare)
+        def measure(opened: Backend) -> Profile:
+            redo = redo_profile and opened.name not in measured  # the fastest is opened a second time
+            measured.add(opened.name)
+            return find_profile(self.bundle, opened, redo=redo)
+
+        ranking = Ranking(self.bundle, options, measure)
+        opened = ranking.open_fastest(thorough=thorough) if backend == "auto" else ranking.open(backend)
+        self.backend, self.profile = opened
+        closed_on_failure(self.backend, self._start)
+
+    def _start(self, backend: Backend) -> None:
+        self.planner = Planner(self.profile)
+        self.engine = Engine(self.bundle, backend, self.planner)
+        names = drafter_names(self.bundle)
+        self._drafters = {name: make_drafter(name, self.bundle, backend, self.planner) for name in names}
+        for drafter in self._drafters.values():
+            if isinstance(drafter, NetworkDrafter):
+                drafter.track(self.engine.free_sequence())  # so that its memory is taken now
 
     def drafters(self, draft: str, remember: bool) -> list[Drafter]:
         wanted = [name.strip() for name in draft.split(",")] if isinstance(draft, str) else [draft]

@@ -14,6 +14,7 @@ from edgekit.progress import progress_bar
 from edgekit.prompt_files import LongText, read_prompts
 from edgekit.runtimes.backends import check_backend_choice
 from edgekit.runtimes.bundle import Bundle, is_bundle
+from edgekit.runtimes.bundle.manifest import TENSORRT
 from edgekit.runtimes.checks import check_number, user_path
 from edgekit.runtimes.session import Session
 
@@ -35,33 +36,41 @@ def export(
     draft_vocab: int | str | None = None,
     draft_corpus: str | os.PathLike[str] | None = None,
     vocab_from: str | os.PathLike[str] | None = None,
+    format: str | None = None,
+    context: int | None = None,
+    engines: bool = False,
     warm_seconds: float = WARM_SECONDS,
     progress: bool = True,
 ) -> Path:
     """Writes a Hugging Face model, given by hub id or folder, as a bundle in the new or empty folder `output`.
 
     The model may also be a bundle, which is then copied with the drafters and trimming that are asked for.
+    `format="tensorrt"` adds graphs with a cache for `context` tokens, and with `engines`, TensorRT-RTX's engines.
     `warm_seconds` bounds each measurement for the drafters, which affect speed and never the text.
     """
     # Imported here because the ONNX libraries take over a second, and running a bundle needs none of them.
     from edgekit.exporters.drafts.additions import Additions
     from edgekit.exporters.pipeline import export_checkpoint, extend_bundle
     from edgekit.exporters.precision import Precision
+    from edgekit.exporters.tensorrt_files import tensorrt_options
 
     check_number("warm_seconds", warm_seconds, 0)
-    precision = Precision("int4" if quant is None else quant, group_size, head_quant)
+    precision = Precision("int4" if quant is None else quant, group_size, head_quant, format == TENSORRT)
     sources = [os.fspath(source) for source in ([draft] if isinstance(draft, str | os.PathLike) else draft or ())]
     texts = (None if path is None else LongText(user_path(path)).pieces for path in (draft_corpus, vocab_from))
     additions, bars = Additions(sources, draft_vocab, *texts), progress_bar if progress else no_progress
     with _path_errors():
         folder = Path(os.path.realpath(user_path(output)))
         if not is_bundle(user_path(model)):
-            export_checkpoint(os.fspath(model), folder, precision, additions, warm_seconds, bars)
-        elif additions and (quant, group_size, head_quant) == (None, None, None):
-            extend_bundle(Bundle(user_path(model)), folder, additions, warm_seconds, bars)
+            tensorrt = tensorrt_options(format, context, engines, None)
+            export_checkpoint(os.fspath(model), folder, precision, additions, tensorrt, warm_seconds, bars)
+        elif (additions or format) and (quant, group_size, head_quant) == (None, None, None):
+            base = Bundle(user_path(model))
+            tensorrt = tensorrt_options(format, context, engines, base.manifest.options.get(TENSORRT))
+            extend_bundle(base, folder, additions, tensorrt, warm_seconds, bars)
         else:
             raise InputError(
-                f"{model} is already a bundle. Drafters can be added to it, but for another precision, "
+                f"{model} is already a bundle. Drafters or a format can be added to it, but for another precision, "
                 "export from the original checkpoint."
             )
     return folder

@@ -25,6 +25,25 @@ class NoDeviceError(BackendError):
     """The machine lacks a backend's kind of hardware, which `auto` does not remark on."""
 
 
+class UnpreparedError(BackendError):
+    """A backend needs engines that it was told not to build."""
+
+
+class SetupError(BackendError):
+    """The machine's software is at fault, and a command mends it."""
+
+    def __init__(self, cause: str, command: str) -> None:
+        super().__init__(cause, command)
+        self.cause, self.command = cause, command
+
+    def __str__(self) -> str:
+        return f"{self.cause} Run `{self.command}`."
+
+
+class NotInstalledError(SetupError):
+    """A backend's library is absent."""
+
+
 @dataclass(frozen=True)
 class BackendOptions:
     context: int
@@ -33,6 +52,7 @@ class BackendOptions:
     """Where to keep repacked weights in a file, in place of memory of their own."""
     memory_limit: int | None = None
     gpu: int | None = None
+    builds_engines: bool = True
 
 
 class Snapshot(NamedTuple):
@@ -182,6 +202,10 @@ class Scores(NamedTuple):
     chosen: list[int] | None = None
     """Each row's token, if the backend has made the segment's draw."""
 
+    def logits_of(self, row: int) -> Array:
+        logits: Array = self.buffer[self.first_row + row : self.first_row + row + 1][0]
+        return logits
+
     @property
     def logits(self) -> Array:
         """[rows, vocabulary], valid until the next run. On a GPU they are copied when asked for."""
@@ -193,6 +217,13 @@ class Backend(ABC):
     max_rows: ClassVar[int] = 64
     max_selected: ClassVar[int] = 64
     """Both in one run, over all its segments."""
+    uses_gpu: ClassVar[bool] = False
+    is_exact: ClassVar[bool] = True
+    """Whether a row's logits depend on its history alone, to the bit."""
+    warm_up_runs: ClassVar[int] = 0
+    """Of each shape, before it runs at full speed."""
+    takes_trees = True
+    """Or else the provisional rows of a graph with a cache must form a chain."""
 
     kernels: str
     """What does the work, for people: an instruction set, or a library's version."""
@@ -247,6 +278,9 @@ class Backend(ABC):
 
     def use_tuning(self, tuning: dict[str, str]) -> None:  # noqa: B027
         """Ignores entries that it does not know."""
+
+    def compile_all(self) -> None:  # noqa: B027
+        """Does now, and saves, what would otherwise be compiled when a run first needs it."""
 
     @abstractmethod
     def _run(self, graph: str, segments: list[Segment]) -> list[Scores]:

@@ -5,6 +5,7 @@ import mmap
 import os
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from edgekit.runtimes.backends.contract import BackendOptions
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.checks import format_size
+
+if TYPE_CHECKING:
+    from edgekit.runtimes.backends.cuda.device import Device
 
 RUNTIME_BYTES = 250_000_000
 """An allowance for Python, the tokenizer, activations and the drafters' tables."""
@@ -46,6 +50,14 @@ def check_host_fit(bundle: Bundle, options: BackendOptions) -> None:
     check_fit(
         options, weights, sum(graph.cache_bytes_per_token for graph in bundle.cache_holders), RUNTIME_BYTES, limits
     )
+
+
+def check_gpu_fit(options: BackendOptions, device: "Device", weights: int, per_token: int, runtime: int) -> None:
+    if device.gpu.shares_memory:
+        # There the driver counts cached files as used, although the system gives them back when asked.
+        check_fit(options, weights, per_token, runtime + RUNTIME_BYTES, {"this machine has": available_memory()})
+    else:
+        check_fit(options, weights, per_token, runtime, {"the GPU has": device.free_bytes()})
 
 
 def check_fit(

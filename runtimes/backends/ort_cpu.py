@@ -1,13 +1,12 @@
 """ONNX Runtime on the CPU. It runs the functions' bodies, and so checks the native backends independently."""
 
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
 from edgekit.errors import BackendError
+from edgekit.profiles.libraries import Commands
 from edgekit.runtimes.backends.contract import (
     CANDIDATES,
     Backend,
@@ -17,6 +16,7 @@ from edgekit.runtimes.backends.contract import (
     Segment,
     Sequence,
 )
+from edgekit.runtimes.backends.importing import import_onnxruntime
 from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate, check_host_fit
 from edgekit.runtimes.backends.states import HostStates
 from edgekit.runtimes.bundle import Bundle
@@ -44,13 +44,14 @@ class OrtSequence(HostSequence):
 
 class OrtCpuBackend(Backend):
     name = "ort-cpu"
+    is_exact = False
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)
         if not bundle.matches_files:
             raise BackendError("This needs the cpu or cuda backend, since ONNX Runtime runs only the bundle's files.")
         check_host_fit(bundle, options)
-        runtime = _import_runtime()
+        runtime = import_onnxruntime(self.name, Commands().onnxruntime)
         self.kernels = self.build = f"onnxruntime {runtime.__version__}"
         settings = runtime.SessionOptions()
         settings.intra_op_num_threads = options.threads
@@ -126,12 +127,3 @@ def rank(logits: Array) -> Scores:
         candidates.append(best.tolist())
         chances.append((weights[best] / weights.sum()).tolist())
     return Scores(candidates, chances, logits)
-
-
-def _import_runtime() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise BackendError("The ort-cpu backend needs ONNX Runtime: run `pip install onnxruntime`.") from error
-    return onnxruntime

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from edgekit.profiles.cache import cache_folder, fingerprint, save_record
+from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.bundle.graph import TARGET, Graph
 from edgekit.runtimes.bundle.manifest import (
@@ -13,7 +13,6 @@ from edgekit.runtimes.bundle.manifest import (
     MANIFEST,
     TOKENIZER,
     WEIGHTS,
-    FileRecord,
     Manifest,
     damaged,
 )
@@ -30,10 +29,10 @@ class Bundle:
     matches_files = True
     """False for a copy whose graphs have been changed in memory."""
 
-    def __init__(self, folder: Path, *, rehash_weights: bool = False) -> None:
+    def __init__(self, folder: Path, *, rehash: bool = False) -> None:
         self.folder = folder
         self.manifest = Manifest.read(folder)
-        self._check_files(rehash_weights)
+        self._check_files(rehash)
         self._arrays: dict[str, dict[str, Array]] = {}
         self.graphs: dict[str, Graph] = {}
         self.weights: dict[str, Weight] = {}
@@ -104,32 +103,12 @@ class Bundle:
         return (self.folder / name).read_bytes()
 
     def _graph_files(self) -> list[str]:
-        return sorted(name for name in self.manifest.files if name.endswith(GRAPH_SUFFIX))
+        return sorted(name for name in self.manifest.files if name.endswith(GRAPH_SUFFIX) and "/" not in name)
 
-    def _check_files(self, rehash_weights: bool) -> None:
+    def _check_files(self, rehash: bool) -> None:
         for name in (WEIGHTS, TOKENIZER, TARGET + GRAPH_SUFFIX):
             if name not in self.manifest.files:
                 raise damaged(self.folder, f"{MANIFEST} does not list {name}")
         for name, record in self.manifest.files.items():
-            path = self.folder / name
-            try:
-                if (size := path.stat().st_size) != record.size or not size:
-                    raise damaged(self.folder, f"{name} has {size} bytes and should have {record.size}")
-                if name == WEIGHTS and not rehash_weights and _receipt(path, record).is_file():
-                    continue
-                if FileRecord.of(path) != record:
-                    raise damaged(self.folder, f"{name} does not match its hash")
-            except OSError as error:
-                raise damaged(self.folder, f"{name} cannot be read ({error.strerror})") from error
-            if name == WEIGHTS:
-                note_verified(path, record)
-
-
-def note_verified(path: Path, record: FileRecord) -> None:
-    """Hashing the weights takes seconds, so it is repeated only when the file has been written or copied."""
-    save_record(_receipt(path, record), "")
-
-
-def _receipt(path: Path, record: FileRecord) -> Path:
-    status = path.stat()
-    return cache_folder() / "verified" / fingerprint(record, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+            if fault := record.fault(self.folder / name, rehash=rehash):
+                raise damaged(self.folder, f"{name} {fault}")

@@ -1,12 +1,12 @@
 """edgekit.json: what a bundle is, where it came from, and the hash of each of its files."""
 
-import hashlib
 import json
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_origin
 
 from edgekit.errors import BundleError
+from edgekit.profiles.files import FileRecord
 
 FORMAT_VERSION = 1
 
@@ -19,20 +19,10 @@ DRAFT_VOCABULARIES = "draft_vocabularies.safetensors"
 CORPUS = "corpus.safetensors"
 REFERENCE = "reference.safetensors"
 GRAPH_SUFFIX = ".onnx"
+TENSORRT = "tensorrt"
+"""A folder of derived files, and the entry of the options that they were made with."""
 
-
-@dataclass(frozen=True)
-class FileRecord:
-    size: int
-    sha256: str
-
-    @classmethod
-    def of(cls, path: Path) -> "FileRecord":
-        digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-            return cls(file.tell(), digest.hexdigest())
+DEFAULT_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
@@ -76,7 +66,7 @@ class Manifest:
                 raise TypeError(f"{entry.name} has the wrong type")
         if content["max_context"] < 1 or not all(type(token) is int for token in content["stop_tokens"]):
             raise ValueError("max_context must be positive and stop_tokens must be token ids")
-        if strays := [name for name in content["files"] if Path(name).name != name]:
+        if strays := [name for name in content["files"] if Path(name).name != name.removeprefix(f"{TENSORRT}/")]:
             raise ValueError(f"{strays[0]!r} is not directly in the folder")
         values = {entry.name: content[entry.name] for entry in fields(cls)}
         values["files"] = {name: FileRecord(**record) for name, record in content["files"].items()}

@@ -102,7 +102,8 @@ class Engine:
         if not request.stats.generated_tokens:
             return Segment.chain(sequence, tokens[cached:], [len(tokens) - cached - 1], draw), [root]
         costs = self._planner.costs(cached)[:tree_rows][: sequence.capacity - cached]
-        nodes = build_tree(root, request.drafters, sequence, costs, request.limit - len(tokens) - 1)
+        depth = request.limit - len(tokens) - 1
+        nodes = build_tree(root, request.drafters, sequence, costs, depth, self._backend.takes_trees)
         if sequence.provisional:  # a drafter has borrowed the cache
             sequence.keep([])
         segment = Segment(sequence, [], [], [], draw)

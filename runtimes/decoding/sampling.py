@@ -66,10 +66,10 @@ class Sampler:
         if scores.chosen:
             token = scores.chosen[row]
         elif self._penalised:
-            logits = self._penalise(scores.logits[row])
+            logits = self._penalise(scores.logits_of(row))
             token = self._sample(logits) if self._settings.temperature else int(logits.argmax())
         else:
-            token = self._sample(scores.logits[row]) if self._settings.temperature else scores.candidates[row][0]
+            token = self._sample(scores.logits_of(row)) if self._settings.temperature else scores.candidates[row][0]
         if self._penalised:
             self._count(token, 1)
         self._position += 1

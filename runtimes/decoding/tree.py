@@ -8,7 +8,9 @@ _PROMISING = 0.5  # a node that does not pay alone may pay with its descendants
 _PLAIN_BONUS = 1.02  # a tree must beat plain decoding by more than the errors in its prediction
 
 
-def build_tree(root: Node, drafters: list[Drafter], sequence: Sequence, costs: list[float], depth: int) -> list[Node]:
+def build_tree(
+    root: Node, drafters: list[Drafter], sequence: Sequence, costs: list[float], depth: int, branches: bool = True
+) -> list[Node]:
     """The tree that should commit the most tokens a second, where n nodes take costs[n - 1]. Parents come first."""
     nodes, size, vocabulary = [root], 1, sequence.graph.vocabulary
     frontier = [root] if drafters else []
@@ -25,7 +27,7 @@ def build_tree(root: Node, drafters: list[Drafter], sequence: Sequence, costs: l
         least = nodes[-1].chance if known == len(costs) else _LEAST_CHANCE  # a full tree takes only better nodes
         for node in frontier:
             if node.proposals and node.depth < depth and node.chance > least:
-                _add_children(node, node.proposals, nodes, least, vocabulary)
+                _add_children(node, node.proposals, nodes, least, vocabulary, branches)
         if len(nodes) == known:
             break
         del nodes[len(costs) :]
@@ -37,14 +39,16 @@ def build_tree(root: Node, drafters: list[Drafter], sequence: Sequence, costs: l
     return nodes[:size]
 
 
-def _add_children(parent: Node, proposals: list[Proposal], nodes: list[Node], least: float, vocabulary: int) -> None:
+def _add_children(
+    parent: Node, proposals: list[Proposal], nodes: list[Node], least: float, vocabulary: int, branches: bool
+) -> None:
     """Keeps `nodes` in order of chance. No child is likelier than its parent, so it comes after it."""
     odds: dict[int, float] = {}
     total = 1.0
     for token, evidence in proposals:
         odds[token] = odds.get(token, 0.0) + evidence.odds
         total += evidence.odds
-    for token in odds:
+    for token in odds if branches else [max(odds, key=odds.__getitem__)]:
         chance = parent.chance * odds[token] / total
         if chance > least and 0 <= token < vocabulary:
             place = len(nodes)

@@ -8,8 +8,10 @@ import sys
 import typer
 
 from edgekit.cli.bench import bench
+from edgekit.cli.doctor import doctor
 from edgekit.cli.export import export
 from edgekit.cli.inspect import inspect
+from edgekit.cli.prepare import prepare
 from edgekit.cli.profile import profile
 from edgekit.cli.run import run
 from edgekit.cli.train import train
@@ -21,7 +23,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (run, export, train, bench, profile, inspect):
+for command in (run, export, train, bench, profile, prepare, inspect, doctor):
     app.command()(command)
 
 

@@ -28,6 +28,9 @@ def export(
     vocab_from: Annotated[
         Path | None, Option(help="Keep only this text's tokens in the model. Changes its text.")
     ] = None,
+    format: Annotated[str | None, Option(help="onnx (the default), or tensorrt to add its graphs.")] = None,
+    context: Annotated[int | None, Option(help="Tokens in the cache of TensorRT's graphs. Default: 4096.")] = None,
+    engines: Annotated[bool, Option("--engines", help="Also build them with TensorRT-RTX. Needs no GPU.")] = False,
     warm_seconds: Annotated[float, Option(help="Time for each measurement for the drafters.")] = api.WARM_SECONDS,
 ) -> None:
     """Write a model as a bundle of ONNX graphs."""
@@ -41,6 +44,10 @@ def export(
         draft_vocab=int(draft_vocab) if draft_vocab and draft_vocab.isdecimal() else draft_vocab,
         draft_corpus=draft_corpus,
         vocab_from=vocab_from,
+        format=format,
+        context=context,
+        engines=engines,
         warm_seconds=warm_seconds,
     )
-    print(f"Wrote {output} ({format_size(sum(path.stat().st_size for path in folder.iterdir()))}).", file=sys.stderr)
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    print(f"Wrote {output} ({format_size(size)}).", file=sys.stderr)

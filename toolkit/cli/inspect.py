@@ -11,21 +11,21 @@ from edgekit.cli import options
 from edgekit.errors import BundleError
 from edgekit.model_cache import cached_bundle_path
 from edgekit.runtimes.bundle import Bundle, is_bundle
-from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, CORPUS, RECYCLING_TABLE
+from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, CORPUS, RECYCLING_TABLE, TENSORRT
 from edgekit.runtimes.bundle.weights import precision_name
 from edgekit.runtimes.checks import format_size, user_path
 
 
 def inspect(
     bundle: Annotated[str, Argument(metavar="BUNDLE", help="A bundle, or a model that `run` has cached.")],
-    verify: Annotated[bool, Option("--verify", help="Hash the weights even if they passed before.")] = False,
+    verify: Annotated[bool, Option("--verify", help="Hash large files even if they passed before.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Describe a bundle, and check its files."""
     folder = next(filter(is_bundle, (user_path(bundle), cached_bundle_path(bundle))), None)
     if not folder:
         raise BundleError(f"{bundle} is not a bundle. `edgekit export` makes one.")
-    facts = _describe(Bundle(folder, rehash_weights=verify))
+    facts = _describe(Bundle(folder, rehash=verify))
     if as_json:
         print(json.dumps(facts))
         return
@@ -47,10 +47,15 @@ def inspect(
             f"draft {name}": ", ".join(f"{key} {value}" for key, value in draft.items())
             for name, draft in facts["drafts"].items()
         },
+        "tensorrt": _tensorrt_line(facts["options"].get(TENSORRT)),
         "files": "match the hashes in edgekit.json",
     }
     for name, value in lines.items():
         print(f"{name:<17} {value}")
+
+
+def _tensorrt_line(options: dict[str, Any] | None) -> str:
+    return "no files" if not options else "graphs and engines" if options.get("engines") else "graphs"
 
 
 def _describe(bundle: Bundle) -> dict[str, Any]:

@@ -25,7 +25,9 @@ def profile(
 ) -> None:
     """Show or measure what a step costs on this device."""
     if model is not None:
-        profiles = [Session(api.find_bundle(model), backend, context, threads, gpu=gpu, redo_profile=redo).profile]
+        session = Session(api.find_bundle(model), backend, context, threads, gpu=gpu, redo_profile=redo)
+        session.backend.close()
+        profiles = [session.profile]
     elif redo:
         raise InputError("A profile belongs to a model. Name it: edgekit profile MODEL --redo")
     else:

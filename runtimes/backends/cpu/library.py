@@ -8,6 +8,8 @@ from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t
 from pathlib import Path
 
 from edgekit.errors import BackendError
+from edgekit.profiles.libraries import Commands
+from edgekit.runtimes.backends.contract import SetupError
 
 TILE = 16
 CACHE_BLOCK = 64
@@ -68,9 +70,10 @@ class NativeProgram(ctypes.Structure):
 def library_path() -> Path:
     spec = importlib.util.find_spec(f"{__package__}._kernels")
     if not spec or not spec.origin:
-        raise BackendError(
+        raise SetupError(
             "The cpu backend was not built, because edgekit was installed without a working C compiler. "
-            "For full speed, install gcc (`apt install build-essential`) and then install edgekit again."
+            "For full speed, go to edgekit's clone and install it again.",
+            Commands().c_compiler,
         )
     return Path(spec.origin)
 
@@ -81,7 +84,9 @@ def open_library(path: Path) -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
-        raise BackendError(f"The cpu backend cannot be loaded ({error}). Install edgekit again.") from error
+        raise SetupError(
+            f"The cpu backend cannot be loaded ({error}). Go to edgekit's clone.", Commands().c_compiler
+        ) from error
     machine, pointer = c_void_p, c_void_p
     for name, result, arguments in (
         ("instruction_set", c_char_p, [c_int]),

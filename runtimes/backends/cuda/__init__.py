@@ -1,12 +1,13 @@
 """The CUDA backend. One graph launch runs a whole step."""
 
+import itertools
 import time
 from array import array
 from bisect import bisect_left
 from typing import Any
 
+from edgekit.errors import BackendError
 from edgekit.profiles.cache import fingerprint
-from edgekit.profiles.host import available_memory
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Scores, Segment, Sequence
 from edgekit.runtimes.backends.cuda.activations import MAX_ROWS, ROW_BUCKETS, SELECTED_BUCKETS
 from edgekit.runtimes.backends.cuda.arena import Arena
@@ -24,10 +25,11 @@ from edgekit.runtimes.backends.cuda.sequence import CudaSequence, CudaStates, by
 from edgekit.runtimes.backends.cuda.step import Step
 from edgekit.runtimes.backends.cuda.tuning import Tuning, case_name, fastest_tiling, measure_bandwidth
 from edgekit.runtimes.backends.lowering import lower_bundle
-from edgekit.runtimes.backends.memory import RUNTIME_BYTES, check_fit
+from edgekit.runtimes.backends.memory import check_gpu_fit
 from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
 
+_OLDEST = (8, 0)
 _DRIVER_BYTES = 64 << 20
 """An allowance for kernels, graphs and the driver's rounding. The context is made before memory is counted."""
 _BUCKET_OF = [0, *(ROW_BUCKETS[bisect_left(ROW_BUCKETS, rows)] for rows in range(1, MAX_ROWS + 1))]
@@ -37,14 +39,20 @@ class CudaBackend(Backend):
     name = "cuda"
     max_rows = MAX_ROWS
     max_selected = MAX_SELECTED
+    uses_gpu = True
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)
         driver = Driver()
         gpu = find_gpu(driver, options.gpu or 0)
-        compiler = Compiler(gpu.architecture, driver.remedy, on_jetson=gpu.shares_memory)
-        driver.check_runs("NVRTC", compiler.version[0])
-        self.device_name = f"{gpu.name} ({gpu.processors} SMs)"
+        if gpu.capability < _OLDEST:
+            raise BackendError(
+                "The {} has compute capability {}.{}, and the cuda backend needs 8.0 (RTX 30 or Jetson Orin) or later. "
+                "Use the ort-cuda backend: `edgekit doctor` says how to install it.".format(gpu.name, *gpu.capability)
+            )
+        compiler = self._compiler = Compiler(gpu.architecture, driver.commands.nvrtc, on_jetson=gpu.shares_memory)
+        driver.check_runs("NVRTC", compiler.version[0], driver.commands.nvrtc)
+        self.device_name = gpu.description
         self.kernels = f"{gpu.architecture}, {compiler.name}"
         self.build = fingerprint(compiler.build, driver.version)
         self._tuning = Tuning(gpu.processors, {})
@@ -85,6 +93,13 @@ class CudaBackend(Backend):
                     for selected in (ROW_BUCKETS[0], rows if rows in SELECTED_BUCKETS else 0):
                         self._graph(name, rows, selected)
 
+    def compile_all(self) -> None:
+        with self.device:
+            for name, rows, selected in itertools.product(self.programs, ROW_BUCKETS, (0, *SELECTED_BUCKETS)):
+                if selected <= rows:
+                    self._graph(name, rows, selected)
+        self._compiler.note_complete()
+
     def measure_bandwidth(self) -> float:
         with self.device:
             return measure_bandwidth(self.library, self._weights.arena.slabs)
@@ -101,14 +116,8 @@ class CudaBackend(Backend):
             )
             for name, lowered in lower_bundle(bundle).items()
         }
-        limits: dict[str, int | None] = {"the GPU has": self.device.free_bytes()}
-        runtime = scratch.size + _DRIVER_BYTES
-        if self.device.gpu.shares_memory:
-            # There the driver counts cached files as used, although the system gives them back when asked.
-            limits, runtime = {"this machine has": available_memory()}, runtime + RUNTIME_BYTES
-        check_fit(
-            self.options, self._weights.arena.size, sum(map(bytes_per_token, bundle.cache_holders)), runtime, limits
-        )
+        per_token = sum(map(bytes_per_token, bundle.cache_holders))
+        check_gpu_fit(self.options, self.device, self._weights.arena.size, per_token, scratch.size + _DRIVER_BYTES)
 
         self._weights.arena.allocate(self.device)
         scratch.allocate(self.device)

@@ -5,12 +5,15 @@ import ctypes
 import hashlib
 import importlib
 import logging
+import re
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from edgekit.errors import BackendError
 from edgekit.profiles.cache import cache_folder, fingerprint, save_record
+from edgekit.profiles.host import read_text
+from edgekit.runtimes.backends.contract import SetupError
 
 SOURCES = Path(__file__).parents[3] / "kernels" / "cuda"
 
@@ -43,19 +46,27 @@ def _preload_nvrtc(on_jetson: bool) -> None:
 
 
 class Compiler:
-    def __init__(self, architecture: str, remedy: str, on_jetson: bool = False) -> None:
-        self._architecture = architecture
+    def __init__(self, architecture: str, command: str, on_jetson: bool = False) -> None:
+        """`command` installs NVRTC. A board without it can still use the kernels of a prepared cache."""
+        self._architecture, self._command = architecture, command
+        self._note = cache_folder() / "kernels" / f"{architecture}.prepared"
         try:
             _preload_nvrtc(on_jetson)
             self._api: Any = importlib.import_module("cuda.bindings.nvrtc")
             self.version: tuple[int, ...] = tuple(self._call("nvrtcVersion"))
         except (ImportError, RuntimeError, OSError) as error:
-            raise BackendError(f"The cuda backend cannot load NVRTC: {remedy}.") from error
+            if not (noted := re.fullmatch(r"NVRTC (\d+)\.(\d+)", read_text(self._note))):
+                raise SetupError("The cuda backend cannot load NVRTC.", command) from error
+            self._api, self.version = None, (int(noted[1]), int(noted[2]))
         self.name = "NVRTC {}.{}".format(*self.version)
-        if int(architecture.removeprefix("sm_")) not in self._call("nvrtcGetSupportedArchs")[0]:
-            raise BackendError(f"{self.name} is too old for this GPU, which is {architecture}: {remedy}.")
+        if self._api and int(architecture.removeprefix("sm_")) not in self._call("nvrtcGetSupportedArchs")[0]:
+            raise SetupError(f"{self.name} is too old for this GPU, which is {architecture}.", command)
         self._sources = {path.name: path.read_bytes() for path in sorted(SOURCES.glob("*.cu*"))}
         self.build = fingerprint(self._sources, _OPTIONS, self.version, architecture)
+
+    def note_complete(self) -> None:
+        if read_text(self._note) != self.name:
+            save_record(self._note, self.name)
 
     def cubin(self, variant: Variant) -> bytes:
         """The driver trusts a cubin, so a saved one is used only if it matches the hash stored before it."""
@@ -71,6 +82,8 @@ class Compiler:
 
     def compile(self, variant: Variant, *more_options: str) -> tuple[bytes, str]:
         """The cubin and the compiler's messages."""
+        if not self._api:
+            raise SetupError("The cache was not prepared for this model, and NVRTC cannot be loaded.", self._command)
         options = [f"--gpu-architecture={self._architecture}", *_OPTIONS, *more_options]
         options += [f"-D{name}={value}" for name, value in variant.defines]
         headers = {name.encode(): text for name, text in self._sources.items() if name.endswith(".cuh")}

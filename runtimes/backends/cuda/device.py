@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,12 @@ class Launch(NamedTuple):
     threads: int
     arguments: ctypes.Structure
     shared_bytes: int = 0
+
+
+class Rows(NamedTuple):
+    address: int
+    pitch: int
+    """Bytes from one row to the next."""
 
 
 class Device:
@@ -98,6 +104,16 @@ class Device:
     def clear(self, address: int, size: int) -> None:
         self.call("cuMemsetD8Async", address, 0, size, self.stream)
 
+    def clear_rows(self, rows: Rows, width: int, count: int) -> None:
+        self.call("cuMemsetD2D8Async", *rows, 0, width, count, self.stream)
+
+    def copy_rows(self, to: Rows, source: Rows, width: int, count: int) -> None:
+        copy = self._api.CUDA_MEMCPY2D()
+        copy.srcMemoryType = copy.dstMemoryType = self._api.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        (copy.dstDevice, copy.dstPitch), (copy.srcDevice, copy.srcPitch) = to, source
+        copy.WidthInBytes, copy.Height = width, count
+        self.call("cuMemcpy2DAsync", copy, self.stream)
+
     def upload(self, address: int, values: Array) -> None:
         values = np.ascontiguousarray(values)
         self.start_upload(address, values.ctypes.data, values.nbytes)
@@ -108,10 +124,13 @@ class Device:
         self.call("cuMemcpyHtoDAsync", address, host_address, size, self.stream)
 
     def download(self, address: int, into: Array) -> Array:
-        if into.nbytes:
-            self.call("cuMemcpyDtoHAsync", into.ctypes.data, address, into.nbytes, self.stream)
-            self.wait()
+        self.start_download(address, into.ctypes.data, into.nbytes)
+        self.wait()
         return into
+
+    def start_download(self, address: int, host_address: int, size: int) -> None:
+        if size:
+            self.call("cuMemcpyDtoHAsync", host_address, address, size, self.stream)
 
     def wait(self) -> None:
         self.call("cuStreamSynchronize", self.stream)
@@ -145,21 +164,42 @@ class Device:
     def capture(self, launches: Iterable[Launch]) -> Any:
         """A graph for `start`. Its first kernel waits for all earlier work."""
         launches = list(launches)
-        self.call("cuStreamBeginCapture", self.stream, self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        self._begin_capture()
         try:
             for index, launch in enumerate(launches):
                 self.launch(launch, overlapping=index > 0 and self.gpu.overlaps_kernels)
         finally:  # also after Ctrl-C, or the stream would go on capturing
             graph = self._own("cuGraphDestroy", self.call("cuStreamEndCapture", self.stream))
-        executable = self._own("cuGraphExecDestroy", self.call("cuGraphInstantiate", graph, 0))
+        return self._instantiate(graph)
+
+    def try_capture(self, enqueue: Callable[[], bool]) -> Any:
+        """The same for another library's work, or None if that does something which cannot be captured."""
+        self._begin_capture()
+        try:
+            is_queued = enqueue()
+        finally:
+            failed, graph = self._api.cuStreamEndCapture(self.stream)
+        if failed:
+            return None
+        self._own("cuGraphDestroy", graph)
+        if is_queued:
+            return self._instantiate(graph)
         self._give_up("cuGraphDestroy", graph)
-        return executable
+        return None
 
     def start(self, graph: Any) -> None:
         self.call("cuGraphLaunch", graph, self.stream)
 
     def discard(self, graph: Any) -> None:
         self._give_up("cuGraphExecDestroy", graph)
+
+    def _begin_capture(self) -> None:
+        self.call("cuStreamBeginCapture", self.stream, self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+
+    def _instantiate(self, graph: Any) -> Any:
+        executable = self._own("cuGraphExecDestroy", self.call("cuGraphInstantiate", graph, 0))
+        self._give_up("cuGraphDestroy", graph)
+        return executable
 
     def _own(self, destructor: str, handle: Any) -> Any:
         self._owned[destructor, int(handle)] = handle

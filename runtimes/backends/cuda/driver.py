@@ -5,7 +5,8 @@ import importlib
 from typing import Any
 
 from edgekit.errors import BackendError, ResourceError
-from edgekit.runtimes.backends.contract import NoDeviceError
+from edgekit.profiles.libraries import Commands
+from edgekit.runtimes.backends.contract import NoDeviceError, SetupError
 
 _LIBRARY = "libcuda.so.1"
 _NO_DEVICE = ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
@@ -14,31 +15,25 @@ _MISMATCHED = ("CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "CUDA_ERROR_COMPAT_NOT_SUPPO
 
 class Driver:
     def __init__(self) -> None:
-        self.version = _driver_version()
+        self.version = driver_version()
         """The newest CUDA that it runs, as (major, minor)."""
-        self.extra = f"cuda{min(self.version[0], 13)}"
+        self.commands = Commands(self.version[0])
         if self.version < (12, 0):
             raise BackendError(
-                f"The NVIDIA driver runs CUDA {self.version[0]}.{self.version[1]}, and the cuda backend needs 12 or "
+                f"The NVIDIA driver runs CUDA {self.version[0]}.{self.version[1]}, and edgekit needs 12 or "
                 "later: install driver 525 or later, or JetPack 6."
             )
         try:
             self.api: Any = importlib.import_module("cuda.bindings.driver")
         except ImportError as error:
-            raise BackendError(f"The cuda backend needs cuda-bindings and NVRTC: {self.remedy}.") from error
-        self.check_runs("cuda-bindings", self.api.CUDA_VERSION // 1000)
+            raise SetupError("Using the GPU needs cuda-bindings.", self.commands.bindings) from error
+        self.check_runs("cuda-bindings", self.api.CUDA_VERSION // 1000, self.commands.bindings)
         self._start()
 
-    @property
-    def remedy(self) -> str:
-        return f"install edgekit with its `{self.extra}` extra"
-
-    def check_runs(self, library: str, major: int) -> None:
+    def check_runs(self, library: str, major: int, command: str) -> None:
         if not 12 <= major <= self.version[0]:
-            raise BackendError(
-                f"{library} is for CUDA {major}, but the driver runs CUDA {self.version[0]}.{self.version[1]}: "
-                f"{self.remedy}."
-            )
+            runs = "{}.{}".format(*self.version)
+            raise SetupError(f"{library} is for CUDA {major}, but the driver runs CUDA {runs}.", command)
 
     def call(self, function: str, *arguments: Any) -> Any:
         """Returns what the function gives beside its status."""
@@ -54,18 +49,14 @@ class Driver:
         if status.name in _NO_DEVICE:
             raise NoDeviceError("The NVIDIA driver finds no GPU. Is CUDA_VISIBLE_DEVICES hiding it?")
         if status.name in _MISMATCHED:
-            raise BackendError(
-                f"The NVIDIA driver's library does not match its kernel module ({status.name}). "
-                "After a driver update, restart the machine."
-            )
+            cause = f"The NVIDIA driver's library does not match its kernel module ({status.name}), as after an update."
+            raise SetupError(cause, "sudo reboot")
         if status:
-            raise BackendError(
-                f"The NVIDIA driver cannot start ({status.name}). "
-                "After a suspend, `sudo modprobe -r nvidia_uvm && sudo modprobe nvidia_uvm` often mends it."
-            )
+            cause = f"The NVIDIA driver cannot start ({status.name}), which can follow a suspend."
+            raise SetupError(cause, "sudo modprobe -r nvidia_uvm && sudo modprobe nvidia_uvm")
 
 
-def _driver_version() -> tuple[int, int]:
+def driver_version() -> tuple[int, int]:
     """Needs no cuda-bindings, so that a machine without a GPU is never told to install them."""
     version = ctypes.c_int()
     try:
@@ -74,7 +65,7 @@ def _driver_version() -> tuple[int, int]:
         failed = True
     if failed or not version.value:
         raise NoDeviceError(
-            f"The cuda backend needs NVIDIA's driver, and {_LIBRARY} cannot be loaded. Install the driver; "
+            f"Using a GPU needs NVIDIA's driver, and {_LIBRARY} cannot be loaded. Install the driver; "
             "in a container, pass the GPU in with `--gpus all` or `--runtime nvidia`."
         )
     return version.value // 1000, version.value % 1000 // 10

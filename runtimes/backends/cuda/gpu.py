@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from edgekit.errors import BackendError, InputError
+from edgekit.errors import InputError
 from edgekit.profiles.host import board_name
 from edgekit.runtimes.backends.cuda.driver import Driver
-
-_OLDEST = (8, 0)
 
 
 @dataclass(frozen=True)
@@ -21,6 +19,10 @@ class Gpu:
     """With the CPU, as on a Jetson."""
     overlaps_kernels: bool
     """Whether a kernel in a graph can start before the one before it ends."""
+
+    @property
+    def description(self) -> str:
+        return f"{self.name} ({self.processors} SMs)"
 
     @property
     def architecture(self) -> str:
@@ -39,12 +41,6 @@ def find_gpu(driver: Driver, index: int) -> Gpu:
 
     name = driver.call("cuDeviceGetName", 256, handle).split(b"\0")[0].decode(errors="replace")
     capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
-    if capability < _OLDEST:
-        raise BackendError(
-            f"The {name} has compute capability {capability[0]}.{capability[1]}, and the cuda backend needs 8.0 "
-            "(RTX 30 or Jetson Orin) or later. Older GPUs need the ort-cuda backend, which this version lacks: "
-            "use the cpu backend."
-        )
     shares_memory = bool(attribute("INTEGRATED"))
     return Gpu(
         handle=handle,

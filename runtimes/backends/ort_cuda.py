@@ -1,0 +1,170 @@
+"""ONNX Runtime's CUDA provider, on graphs in its own dialect. No node may fall back to the CPU."""
+
+import contextlib
+import json
+import logging
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgekit.errors import BackendError
+from edgekit.profiles.cache import cache_folder, fingerprint
+from edgekit.profiles.files import FileRecord
+from edgekit.profiles.libraries import Commands
+from edgekit.runtimes.backends.bound import Binding, BoundBackend
+from edgekit.runtimes.backends.bound.cache import BoundSequence
+from edgekit.runtimes.backends.bound.frame import Frame
+from edgekit.runtimes.backends.contract import NotInstalledError, SetupError
+from edgekit.runtimes.backends.cuda.driver import driver_version
+from edgekit.runtimes.backends.importing import import_onnxruntime
+from edgekit.runtimes.backends.scratch import scratch_folder
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import Graph
+from edgekit.runtimes.dialects import interface as names
+from edgekit.runtimes.dialects.interface import CacheForm, Interface, Mask, graph_path, writes_only_to_attend
+
+PROVIDER = "CUDAExecutionProvider"
+_RECORDS = "files.json"
+_MOST_CAPTURES = 256
+"""ONNX Runtime never frees one."""
+
+log = logging.getLogger("edgekit")
+
+
+class OrtCudaBackend(BoundBackend):
+    name = "ort-cuda"
+
+    def _find_library(self, bundle: Bundle) -> None:
+        self._sessions: dict[str, Any] = {}
+        self._bindings: dict[Binding, tuple[Any, Any]] = {}
+        self._command = Commands(driver_version()[0]).onnxruntime_gpu
+        self._runtime = runtime = import_onnxruntime(self.name, self._command)
+        if PROVIDER not in runtime.get_available_providers():
+            raise NotInstalledError("The ort-cuda backend needs onnxruntime-gpu, and not onnxruntime.", self._command)
+        if hasattr(runtime, "preload_dlls"):
+            with contextlib.redirect_stdout(None):  # it prints what it misses, and a session then fails anyway
+                runtime.preload_dlls()
+
+    def _load(self, bundle: Bundle) -> dict[str, Interface]:
+        takes_masks = self._takes_masks()
+        if not takes_masks:
+            log.warning(
+                "This onnxruntime-gpu has no attention masks, which came in 1.29. Drafts are chains, not trees."
+            )
+        self.kernels = f"onnxruntime {self._runtime.__version__}, {'trees' if takes_masks else 'chains'}"
+        self.build = fingerprint(names.VERSION, self.device.driver.version)
+        interfaces = {}
+        for name, graph in bundle.graphs.items():
+            form = _cache_form(graph, takes_masks)
+            interfaces[name] = Interface(bundle, name, form, self.capacity, has_span=form is not CacheForm.APPENDED)
+        folder = _rewritten(interfaces, fingerprint(bundle.identity, names.VERSION, self.capacity, takes_masks))
+        for name in interfaces:
+            self._sessions[name] = self._open(str(graph_path(folder, name)), captures=True)
+        return interfaces
+
+    def close(self) -> None:
+        """Sessions go first, since they use our stream."""
+        self._bindings.clear()
+        self._sessions.clear()
+        super().close()
+
+    def _open(self, model: str | bytes, captures: bool) -> Any:
+        runtime = self._runtime
+        settings = runtime.SessionOptions()
+        settings.log_severity_level = 4
+        settings.intra_op_num_threads = 1
+        # Its fusions would put rotation into attention and biases into matmuls, where trees or tensor cores are lost.
+        settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+        settings.add_session_config_entry("ep.cuda.fpa_intb_gemm", "1")
+        choices = {
+            "device_id": str(self.options.gpu or 0),
+            "user_compute_stream": str(int(self.device.stream)),
+            "enable_cuda_graph": str(int(captures)),
+            "arena_extend_strategy": "kSameAsRequested",
+            "use_tf32": "0",
+        }
+        try:
+            session = runtime.InferenceSession(model, settings, providers=[(PROVIDER, choices)], enable_fallback=0)
+        except Exception as error:  # its errors share no narrower base
+            raise SetupError(
+                f"ONNX Runtime cannot run this on the GPU ({str(error).strip()}).", self._command
+            ) from error
+        session.disable_fallback()
+        if session.get_providers()[0] != PROVIDER:
+            raise SetupError("ONNX Runtime cannot load its CUDA provider, and would use the CPU.", self._command)
+        return session
+
+    def _takes_masks(self) -> bool:
+        """Hides the first row from the second, which must then see only itself. Old builds fail, or ignore that."""
+        from edgekit.runtimes.dialects.ort_cuda import masked_attention_model
+
+        rows, size = 2, 64
+        session, x = self._open(masked_attention_model(rows, size), captures=False), np.eye(rows, size, dtype="<f2")
+        inputs = dict.fromkeys(("keys", "values"), np.zeros((1, 1, rows, size), "<f2"))
+        inputs |= {"x": x[None], "mask": np.array([[[[0, 0], [names.MASKED, 0]]]], "<f2")}
+        inputs |= {"last": np.array([rows - 1], np.int32), "span": np.array(rows, np.int32)}
+        try:
+            return bool(np.allclose(session.run(["x.new"], inputs)[0][0], x, atol=0.01))
+        except Exception:
+            return False
+
+    def _start(self, binding: Binding, sequence: BoundSequence, frame: Frame) -> None:
+        try:
+            bound = self._bindings.get(binding) or self._bind(binding, sequence, frame)
+            self._sessions[binding.graph].run_with_iobinding(*bound)
+        except Exception as error:
+            raise BackendError(f"ONNX Runtime failed: {error}") from error
+
+    def _bind(self, binding: Binding, sequence: BoundSequence, frame: Frame) -> tuple[Any, Any]:
+        interface, bound = self.interfaces[binding.graph], self._sessions[binding.graph].io_binding()
+        for name, (address, dtype, shape) in self.tensors(binding.graph, sequence, frame).items():
+            if name == names.SPAN:  # the kernel reads it on the host, where a captured graph freezes it
+                bound.bind_cpu_input(name, np.array(binding.shape.span, np.int32))
+                continue
+            bind = bound.bind_input if name in interface.inputs or name in interface.caches else bound.bind_output
+            bind(name, "cuda", self.options.gpu or 0, np.dtype(dtype).type, list(shape), address)
+        has_room = len(self._bindings) < _MOST_CAPTURES
+        is_captured = has_room and binding.shape.rows <= self.max_selected
+        run = self._runtime.RunOptions()
+        run.add_run_config_entry("gpu_graph_id", str(len(self._bindings) if is_captured else -1))
+        if has_room:
+            self._bindings[binding] = bound, run
+        return bound, run
+
+
+def _cache_form(graph: Graph, takes_masks: bool) -> CacheForm:
+    """GroupQueryAttention is causal and fp16, and its own window counts slots, not positions."""
+    masks = {Mask.of(call) for call in graph.calls if call.function == "Attention"}
+    fits = all(cache.dtype == "float16" and cache.head_size % 8 == 0 for cache in graph.caches)
+    if not masks or not fits or not writes_only_to_attend(graph) or any(mask.bidirectional for mask in masks):
+        return CacheForm.APPENDED
+    if takes_masks:
+        return CacheForm.GROUPED
+    return CacheForm.APPENDED if any(mask.window for mask in masks) else CacheForm.GROUPED_CHAINS
+
+
+def _rewritten(interfaces: dict[str, Interface], key: str) -> Path:
+    """The folder of the graphs, written now if it is absent or damaged."""
+    folder = cache_folder() / "ort-cuda" / key
+    try:
+        records = json.loads((folder / _RECORDS).read_bytes())
+        faults = [f"{name} {fault}" for name in records if (fault := FileRecord(**records[name]).fault(folder / name))]
+        if not faults:
+            return folder
+        log.warning("Writing the graphs in %s again: %s.", folder, faults[0])
+    except (OSError, ValueError, TypeError):
+        log.info("Rewriting the model for ONNX Runtime. The result is saved.")
+    from edgekit.runtimes.dialects.ort_cuda import OrtCudaDialect
+
+    with scratch_folder(folder.parent) as scratch:
+        OrtCudaDialect.write(interfaces.values(), scratch)
+        records = {path.name: asdict(FileRecord.of(path)) for path in scratch.iterdir()}
+        (scratch / _RECORDS).write_text(json.dumps(records), encoding="utf-8")
+        shutil.rmtree(folder, ignore_errors=True)
+        scratch.rename(folder)
+    return folder

@@ -1,0 +1,85 @@
+"""The TensorRT backend: finds engines that fit this machine, or builds them."""
+
+import contextlib
+import logging
+import os
+
+from edgekit.errors import BackendError
+from edgekit.profiles.cache import cache_folder, fingerprint
+from edgekit.profiles.libraries import Commands
+from edgekit.runtimes.backends.bound import Binding, BoundBackend
+from edgekit.runtimes.backends.bound.cache import BoundSequence
+from edgekit.runtimes.backends.bound.frame import Frame
+from edgekit.runtimes.backends.contract import UnpreparedError
+from edgekit.runtimes.backends.cuda.driver import driver_version
+from edgekit.runtimes.backends.tensorrt.engines import (
+    ANY_RTX,
+    Engines,
+    Purpose,
+    build_engines,
+    cache_place,
+    interfaces_of,
+    saved_engines,
+)
+from edgekit.runtimes.backends.tensorrt.library import Library, is_installed
+from edgekit.runtimes.backends.tensorrt.running import Runner
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.dialects.interface import Interface
+
+log = logging.getLogger("edgekit")
+
+
+class TensorRtBackend(BoundBackend):
+    name = "tensorrt"
+    _runner: Runner | None = None
+
+    def _find_library(self, bundle: Bundle) -> None:
+        commands, self._saved = Commands(driver_version()[0]), list(saved_engines(bundle))
+        if not self._saved and not self.options.builds_engines and is_installed():  # importing it takes a second
+            raise UnpreparedError("TensorRT has no engines for this model.")
+        self._library = Library(commands)
+
+    def _load(self, bundle: Bundle) -> dict[str, Interface]:
+        gpu = self.device.gpu
+        # A power mode changes the number of SMs, for which the kernels were chosen.
+        target = ANY_RTX if self._library.is_rtx else f"{gpu.description}, {gpu.architecture}"
+        purpose = Purpose(bundle.identity, str(self._library), target, self.capacity)
+        may_fuse, reasons = os.environ.get("EDGEKIT_TENSORRT_FUSED") != "0", []
+        for engines in self._saved:
+            reason = engines.unfit_because(bundle, purpose)
+            try:
+                if not reason and (may_fuse or not engines.is_fused):
+                    return self._use(bundle, engines)
+            except BackendError as error:
+                reason = str(error).rstrip(".")
+            reasons.append(f"Those in {engines.folder} do not serve: {reason or 'they use the fused attention'}.")
+        if not self.options.builds_engines:
+            raise UnpreparedError(" ".join(["TensorRT has no engines for this model.", *reasons]))
+        from edgekit.runtimes.dialects.tensorrt import report_conversions
+
+        notice = " ".join(["Building TensorRT engines, which can take minutes. They are saved.", *reasons])
+        log.log(logging.WARNING if reasons else logging.INFO, "%s", notice)
+        report_conversions(bundle)
+        engines = build_engines(self._library, bundle, purpose, cache_place(bundle, purpose), may_fuse)
+        return self._use(bundle, engines)
+
+    def _use(self, bundle: Bundle, engines: Engines) -> dict[str, Interface]:
+        interfaces = interfaces_of(bundle, self.capacity, engines.is_fused)
+        self.kernels = f"{self._library}, {'fused' if engines.is_fused else 'primitive'} attention"
+        self.build = fingerprint(engines.files, self.device.driver.version)  # so that new engines are checked
+        compiled = cache_folder() / "kernels" / fingerprint(self.build, self.device_name)
+        self._runner = Runner(self._library, self.device, engines, interfaces, compiled)
+        return interfaces
+
+    def _start(self, binding: Binding, sequence: BoundSequence, frame: Frame) -> None:
+        assert self._runner
+        self._runner.start(binding, lambda: self.tensors(binding.graph, sequence, frame))
+
+    def close(self) -> None:
+        runner, self._runner = self._runner, None
+        if runner:
+            with contextlib.suppress(BackendError), self.device as device:  # a lost device has nothing to save
+                device.wait()
+                runner.save_compiled()
+                runner.close()
+        super().close()

@@ -1,0 +1,123 @@
+"""A folder of engines, one for each graph, and the record of what they were built for."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from edgekit.errors import BackendError
+from edgekit.profiles.cache import cache_folder, fingerprint
+from edgekit.profiles.files import FileRecord
+from edgekit.runtimes.backends.scratch import scratch_folder
+from edgekit.runtimes.backends.tensorrt.library import Library
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.manifest import TENSORRT
+from edgekit.runtimes.dialects import interface as names
+from edgekit.runtimes.dialects.interface import CacheForm, Interface, graph_path, writes_only_to_attend
+
+RECORD = "engines.json"
+ANY_RTX = "any RTX GPU"
+
+log = logging.getLogger("edgekit")
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """All that an engine depends on."""
+
+    weights: str
+    library: str
+    gpu: str
+    cache_slots: int
+    graph_version: int = names.VERSION
+
+    def differences(self, built_for: "Purpose") -> list[str]:
+        pairs = zip(asdict(self).items(), asdict(built_for).values(), strict=True)
+        return [f"{name.replace('_', ' ')} {old}, not {new}" for (name, new), old in pairs if old != new]
+
+
+@dataclass(frozen=True)
+class Engines:
+    folder: Path
+    purpose: Purpose
+    is_fused: bool
+    files: dict[str, FileRecord]
+    """By graph."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Engines | None":
+        try:
+            record = json.loads((folder / RECORD).read_bytes())
+            files = {name: FileRecord(**file) for name, file in record["files"].items()}
+            return cls(folder, Purpose(**record["purpose"]), bool(record["is_fused"]), files)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            log.warning("Ignoring the engines in %s: %s is not valid (%s).", folder, RECORD, error)
+            return None
+
+    def path(self, graph: str) -> Path:
+        return self.folder / f"{graph}.engine"
+
+    def unfit_because(self, bundle: Bundle, purpose: Purpose) -> str | None:
+        if differences := purpose.differences(self.purpose):
+            return "they were built for " + ", and ".join(differences)
+        for graph in bundle.graphs:
+            if fault := self.files[graph].fault(self.path(graph)) if graph in self.files else "is missing":
+                return f"{self.path(graph).name} {fault}"
+        return None
+
+
+def interfaces_of(bundle: Bundle, capacity: int, fused: bool) -> dict[str, Interface]:
+    """The fused attention is fp16."""
+    interfaces = {}
+    for name, graph in bundle.graphs.items():
+        fits = {cache.dtype for cache in graph.caches} == {"float16"} and writes_only_to_attend(graph)
+        form = CacheForm.SCATTERED if fused and fits else CacheForm.APPENDED
+        interfaces[name] = Interface(bundle, name, form, capacity, has_span=True)
+    return interfaces
+
+
+def saved_engines(bundle: Bundle) -> Iterator[Engines]:
+    """The cache's come first, since they replace any in the bundle that did not work."""
+    for folder in (*sorted(_home(bundle).glob("[!.]*")), bundle.folder / TENSORRT):
+        if engines := Engines.read(folder):
+            yield engines
+
+
+def cache_place(bundle: Bundle, purpose: Purpose) -> Path:
+    """An upgrade replaces the engines, and another GPU or context gets its own."""
+    return _home(bundle) / fingerprint(purpose.library.split()[0], purpose.gpu, purpose.cache_slots)
+
+
+def build_engines(library: Library, bundle: Bundle, purpose: Purpose, folder: Path, may_fuse: bool = True) -> Engines:
+    """Falls back to primitive operators if the fused ones do not build, as when a GPU has no kernel for them."""
+    if may_fuse and library.has_fused_operators():
+        try:
+            return _build(library, bundle, purpose, folder, fused=True)
+        except BackendError as error:
+            log.warning("%s Trying again without the fused attention.", error)
+    return _build(library, bundle, purpose, folder, fused=False)
+
+
+def _build(library: Library, bundle: Bundle, purpose: Purpose, folder: Path, fused: bool) -> Engines:
+    from edgekit.runtimes.dialects.tensorrt import TensorRtDialect
+
+    interfaces = interfaces_of(bundle, purpose.cache_slots, fused)
+    with scratch_folder(folder.parent) as graphs, scratch_folder(folder.parent) as scratch:
+        TensorRtDialect.write(interfaces.values(), graphs)
+        built = Engines(scratch, purpose, fused, {})
+        for name, interface in interfaces.items():
+            built.path(name).write_bytes(library.build(graph_path(graphs, name), interface))
+            built.files[name] = FileRecord.of(built.path(name))
+        record = {key: value for key, value in asdict(built).items() if key != "folder"}
+        (scratch / RECORD).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+        shutil.rmtree(folder, ignore_errors=True)
+        scratch.rename(folder)
+    return Engines(folder, purpose, fused, built.files)
+
+
+def _home(bundle: Bundle) -> Path:
+    return cache_folder() / "engines" / bundle.identity

@@ -1,0 +1,107 @@
+"""TensorRT or TensorRT-RTX: finding one, and the calls that build an engine."""
+
+import functools
+import importlib.util
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from edgekit.errors import BackendError
+from edgekit.profiles.libraries import Commands
+from edgekit.runtimes.backends.bound.frame import LEAST_SPAN
+from edgekit.runtimes.backends.contract import NotInstalledError, SetupError
+from edgekit.runtimes.backends.importing import import_if_present
+from edgekit.runtimes.checks import check_choice
+from edgekit.runtimes.dialects.interface import MAX_ROWS, MAX_SELECTED, Interface, Shape
+
+PLAIN, RTX = "tensorrt", "tensorrt_rtx"
+VERIFY_PROFILE, PREFILL_PROFILE = 0, 1
+_OLDEST = (10, 3)
+_USUAL_TREE, _USUAL_SPAN = 8, 1024
+
+
+class Library:
+    def __init__(self, commands: Commands, only: str | None = None) -> None:
+        """EDGEKIT_TENSORRT chooses where both are installed."""
+        only = only or os.environ.get("EDGEKIT_TENSORRT")
+        check_choice("EDGEKIT_TENSORRT", only or RTX, [RTX, PLAIN])
+        installs = {RTX: commands.tensorrt_rtx, PLAIN: commands.tensorrt}
+        for name in [only] if only else installs:
+            if module := import_if_present(name, installs[name]):
+                break
+        else:
+            wanted = only or f"{PLAIN} or {RTX}"
+            raise NotInstalledError(f"This needs the Python module {wanted}.", installs[only or PLAIN])
+        self.api: Any = module
+        self.name, self.is_rtx, self.version = name, name == RTX, str(self.api.__version__)
+        if not self.is_rtx and tuple(map(int, re.findall(r"\d+", self.version)[:2])) < _OLDEST:
+            raise SetupError(f"TensorRT {self.version} is older than 10.3, which JetPack 6.1 has.", installs[name])
+        self.logger = _logger(self.api)
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    def failure(self, what: str) -> BackendError:
+        """With what the library has logged since the last one."""
+        messages, self.logger.errors[:] = " ".join(self.logger.errors[:3]), []
+        return BackendError(f"{self} {what}. {messages}".strip())
+
+    def has_fused_operators(self) -> bool:
+        _, _, parser = self._parser()
+        return all(parser.supports_operator(name) for name in ("Attention", "TensorScatter"))
+
+    def build(self, path: Path, interface: Interface) -> memoryview:
+        builder, network, parser = self._parser()
+        if not parser.parse_from_file(str(path)):
+            self.logger.errors[:] = [str(parser.get_error(index)) for index in range(parser.num_errors)]
+            raise self.failure(f"cannot read the graph {interface.name}")
+        config = builder.create_builder_config()
+        if interface.dtype == "float32":
+            config.clear_flag(self.api.BuilderFlag.TF32)
+        for shapes in profile_shapes(interface.capacity):
+            profile = builder.create_optimization_profile()
+            for name, port in interface.inputs.items():
+                profile.set_shape(name, *(port.shape(shape) for shape in shapes))
+            config.add_optimization_profile(profile)
+        if (engine := builder.build_serialized_network(network, config)) is None:
+            raise self.failure(f"cannot build the engine for {interface.name}")
+        return memoryview(engine)
+
+    def _parser(self) -> tuple[Any, Any, Any]:
+        self.logger.errors.clear()
+        try:
+            builder = self.api.Builder(self.logger)
+        except (TypeError, RuntimeError) as error:  # what a constructor that fails gives
+            raise self.failure("cannot start its builder") from error
+        network = builder.create_network(1 << int(self.api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        return builder, network, self.api.OnnxParser(network, self.logger)
+
+
+def is_installed() -> bool:
+    return any(map(importlib.util.find_spec, (RTX, PLAIN)))
+
+
+def profile_shapes(capacity: int) -> list[tuple[Shape, Shape, Shape]]:
+    """The least, the usual and the most, for verifying and for prefill."""
+    least, usual = min(LEAST_SPAN, capacity), min(_USUAL_SPAN, capacity)
+    return [
+        (Shape(1, 1, least), Shape(_USUAL_TREE, _USUAL_TREE, usual), Shape(MAX_SELECTED, MAX_SELECTED, capacity)),
+        (Shape(MAX_SELECTED, 1, least), Shape(MAX_ROWS, 1, usual), Shape(MAX_ROWS, MAX_SELECTED, capacity)),
+    ]
+
+
+@functools.cache
+def _logger(api: Any) -> Any:
+    """One for the process, since the library keeps the first that it is given."""
+
+    class Logger(api.ILogger):  # type: ignore[misc]
+        def __init__(self) -> None:
+            api.ILogger.__init__(self)
+            self.errors: list[str] = []
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(api.ILogger.Severity.ERROR):
+                self.errors.append(message)
+
+    return Logger()

@@ -1,0 +1,105 @@
+"""Attention over a cache of fixed size, in each of the forms that runtimes take."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from onnx_ir import Value
+
+from edgekit.runtimes.bundle.graph import Cache
+from edgekit.runtimes.dialects.interface import LAST, NEW, SPAN, START, UPDATED, CacheForm, Interface, Mask
+from edgekit.runtimes.dialects.network import Network
+
+_TO_THE_END = 2**31 - 1
+
+
+@dataclass
+class NewRows:
+    net: Network
+    cache: Cache
+    flat: Value
+
+    @cached_property
+    def by_head(self) -> Value:
+        return _by_head(self.net, self.flat, self.cache.heads, self.cache.head_size)
+
+
+class Layer(NamedTuple):
+    queries: Value
+    heads: int
+    keys: NewRows
+    values: NewRows
+    mask: Mask
+    scale: float
+
+
+def _beside_the_cache(net: Network, interface: Interface, layer: Layer) -> Value:
+    """Cached and new rows are scored apart, since joining them would copy the cache on every step."""
+    shared, size, dtype = layer.keys.cache.heads, layer.keys.cache.head_size, interface.dtype
+    old_mask, new_mask = net.inputs[layer.mask.name], net.inputs[layer.mask.name + NEW]
+    span = _span_of(net, old_mask) if interface.has_span else interface.capacity
+    old_keys, old_values = (net.inputs[rows.cache.name] for rows in (layer.keys, layer.values))
+    if interface.has_span:
+        old_keys, old_values = net.span(old_keys, 2, 0, span), net.span(old_values, 2, 0, span)
+
+    # The queries that share a key head become rows of one product, so that keys are read once.
+    scaled = net.op("Mul", net.cast(layer.queries, "float32"), net.constant(np.array(layer.scale, "float32")))
+    queries = net.reshape(_by_head(net, net.cast(scaled, dtype), layer.heads, size), 1, shared, -1, size)
+    parts = []
+    for keys, mask in ((old_keys, old_mask), (layer.keys.by_head, new_mask)):
+        scores = net.op("MatMul", queries, net.op("Transpose", keys, perm=[0, 1, 3, 2]))
+        by_head = net.reshape(net.cast(scores, "float32"), 1, layer.heads, -1, 0)
+        parts.append(net.op("Add", by_head, net.cast(mask, "float32")))
+    weights = net.cast(net.op("Softmax", net.op("Concat", *parts, axis=3), axis=3), dtype)
+    weights = net.reshape(weights, 1, shared, -1, 0)
+    from_old = net.op("MatMul", net.span(weights, 3, 0, span), old_values)
+    from_new = net.op("MatMul", net.span(weights, 3, span, _TO_THE_END), layer.values.by_head)
+    return _by_row(net, net.reshape(net.op("Add", from_old, from_new), 1, layer.heads, -1, size), layer.heads * size)
+
+
+def _scattered(net: Network, interface: Interface, layer: Layer) -> Value:
+    mask, size, whole = net.inputs[layer.mask.name], layer.keys.cache.head_size, []
+    for rows in (layer.keys, layer.values):
+        name = rows.cache.name
+        updated = net.op("TensorScatter", net.inputs[name], rows.by_head, net.inputs[START], axis=-2)
+        net.put_out(name + UPDATED, updated, interface.caches[name])
+        whole.append(net.span(updated, 2, 0, _span_of(net, mask)))
+    queries = _by_head(net, net.cast(layer.queries, interface.dtype), layer.heads, size)
+    return _by_row(net, net.op("Attention", queries, *whole, mask, scale=layer.scale), layer.heads * size)
+
+
+def _grouped(net: Network, interface: Interface, layer: Layer) -> Value:
+    """Rotation is left out of it, since some builds ignore the positions that it is given."""
+    caches, size = (layer.keys.cache, layer.values.cache), layer.keys.cache.head_size
+    inputs: list[Value | None] = [net.reshape(net.cast(layer.queries, interface.dtype), 1, -1, layer.heads * size)]
+    inputs += [net.reshape(rows.flat, 1, -1, rows.cache.heads * size) for rows in (layer.keys, layer.values)]
+    inputs += [net.inputs[name] for name in (caches[0].name, caches[1].name, LAST, SPAN)]
+    if interface.masks:
+        inputs += [None, None, None, net.inputs[layer.mask.name]]
+    heads = {"num_heads": layer.heads, "kv_num_heads": caches[0].heads}
+    mixed, *updated = net.ops("com.microsoft.GroupQueryAttention", inputs, 3, None, scale=layer.scale, **heads)
+    for cache, value in zip(caches, updated, strict=True):
+        net.put_out(cache.name + UPDATED, value, interface.caches[cache.name])
+    return net.reshape(mixed, -1, layer.heads * size)
+
+
+FORMS: dict[CacheForm, Callable[[Network, Interface, Layer], Value]] = {
+    CacheForm.APPENDED: _beside_the_cache,
+    CacheForm.SCATTERED: _scattered,
+    CacheForm.GROUPED: _grouped,
+    CacheForm.GROUPED_CHAINS: _grouped,
+}
+
+
+def _span_of(net: Network, mask: Value) -> Value:
+    return net.span(net.op("Shape", mask, dtype="int64"), 0, 3, 4)
+
+
+def _by_head(net: Network, x: Value, heads: int, size: int) -> Value:
+    return net.op("Transpose", net.reshape(x, 1, -1, heads, size), perm=[0, 2, 1, 3])
+
+
+def _by_row(net: Network, x: Value, width: int) -> Value:
+    return net.reshape(net.op("Transpose", x, perm=[0, 2, 1, 3]), -1, width)

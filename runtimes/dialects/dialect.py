@@ -1,0 +1,202 @@
+"""Rewrites a graph in standard ONNX operators. A runtime's dialect adds its quantized matmul and its fused operators.
+
+Norms, rotation and the residual stream are fp32. Matmuls and the cache have the interface's type.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx_ir import Value
+
+from edgekit.errors import BackendError
+from edgekit.runtimes.bundle.graph import LOGITS, NEVER, POSITIONS, SELECTED, STATES, Call
+from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, Weight, precision_name
+from edgekit.runtimes.dialects import attention
+from edgekit.runtimes.dialects.interface import BEST, CHANCES, EMBEDDED, NEW_STATES, RANKED, Interface, Mask, graph_path
+from edgekit.runtimes.dialects.network import DATA, DataFile, Network
+
+WIDE = "float32"
+_INPUTS_AT_ONCE = 256
+
+
+class Dialect(ABC):
+    def __init__(self, interface: Interface, data: DataFile) -> None:
+        self.interface, self.dtype, self.weights = interface, interface.dtype, interface.bundle.weights
+        self.net = Network(interface.inputs | interface.caches, data)
+        self._values: dict[str, Value] = {}
+        self._widths: dict[str, int] = {}
+        self._new_rows: dict[str, attention.NewRows] = {}
+        self._tables: dict[str, tuple[Value, Value]] = {}
+
+    @classmethod
+    def write(cls, interfaces: Iterable[Interface], folder: Path) -> None:
+        with (folder / DATA).open("wb") as file:
+            data = DataFile(file)
+            for interface in interfaces:
+                graph_path(folder, interface.name).write_bytes(cls(interface, data).translate())
+                interface.bundle.weight_file.release_pages()
+
+    @property
+    @abstractmethod
+    def opsets(self) -> dict[str, int]: ...
+
+    @abstractmethod
+    def quantized_matmul(self, x: Value, name: str, matrices: list[QuantizedMatrix]) -> tuple[Value, int]:
+        """The matrices' products side by side, and the columns of padding after them."""
+
+    def translate(self) -> bytes:
+        interface, net = self.interface, self.net
+        for call in interface.calls:
+            if call.output in self._values:  # it ran as one with a sibling
+                continue
+            if call.function not in _RULES:
+                raise BackendError(f"This runtime's graphs have no form of the operation {call.function}.")
+            self._widths[call.output] = self._width(call)
+            self._values[call.output] = _RULES[call.function](self, call)
+        results = self._ranking(net.cast(self._values[LOGITS], WIDE)) if interface.graph.vocabulary else {}
+        if outputs := interface.graph.outputs:
+            results[NEW_STATES] = net.op("Concat", *(self._value(output.name, WIDE) for output in outputs), axis=1)
+        by_cache = {rows.cache.name: rows for rows in self._new_rows.values()}
+        for name, run in interface.appended.items():
+            results[name] = net.op("Concat", *(by_cache[cache.name].by_head for cache in run), axis=1)
+        for name, port in interface.outputs.items():
+            net.put_out(name, results[name], port)
+        return net.serialize(interface.name, self.opsets)
+
+    def norm(self, x: Value, weight: Value, epsilon: float) -> Value:
+        """Over the last axis."""
+        net = self.net
+        mean = net.op("ReduceMean", net.op("Mul", x, x), net.integers(-1))
+        root = net.op("Sqrt", net.op("Add", mean, net.constant(np.array(epsilon, WIDE))))
+        return net.op("Mul", net.op("Div", x, root), weight)
+
+    def silu(self, x: Value) -> Value:
+        return self.net.op("Mul", x, self.net.op("Sigmoid", x))
+
+    def rotary(self, x: Value, width: int, table: str, frequencies: Array) -> Value:
+        net, half = self.net, len(frequencies)
+        if table not in self._tables:
+            steps = net.reshape(net.cast(net.inputs[POSITIONS], WIDE), -1, 1, 1)
+            angles = net.op("Mul", steps, net.constant(frequencies))
+            self._tables[table] = net.op("Cos", angles), net.op("Sin", angles)
+        (cos, sin), heads = self._tables[table], net.reshape(net.cast(x, WIDE), -1, width // (2 * half), 2 * half)
+        front, back = net.span(heads, 2, 0, half), net.span(heads, 2, half, 2 * half)
+        new_front = net.op("Sub", net.op("Mul", front, cos), net.op("Mul", back, sin))
+        new_back = net.op("Add", net.op("Mul", back, cos), net.op("Mul", front, sin))
+        return net.reshape(net.op("Concat", new_front, new_back, axis=2), -1, width)
+
+    def _value(self, name: str, dtype: str | None = None) -> Value:
+        if name in self._values:
+            return self.net.cast(self._values[name], dtype) if dtype else self._values[name]
+        return self.net.constant(self._vector(name).astype(dtype or WIDE))
+
+    def _vector(self, name: str) -> Array:
+        weight = self.weights[name]
+        assert not isinstance(weight, QuantizedMatrix)
+        return weight
+
+    def _width(self, call: Call) -> int:
+        if call.function in ("Embed", "Linear", "Spread"):
+            return int(self.weights[call.inputs[1]].shape[1 if call.function == "Embed" else 0])
+        if call.function == "Columns":
+            return int(call.attributes["width"])
+        return sum(self._widths[name] for name in call.inputs[: 2 if call.function == "Concatenate" else 1])
+
+    def _linear(self, call: Call) -> Value:
+        """Products of one input run as one, if their matrices are stored alike."""
+        net, x, form = self.net, self._value(call.inputs[0], self.dtype), precision_name(self.weights[call.inputs[1]])
+        siblings = [
+            other
+            for other in self.interface.calls
+            if (other.function, other.inputs[0]) == ("Linear", call.inputs[0])
+            and precision_name(self.weights[other.inputs[1]]) == form
+        ]
+        name, matrices = "+".join(each.inputs[1] for each in siblings), [self.weights[s.inputs[1]] for s in siblings]
+        widths = [matrix.shape[0] for matrix in matrices]
+        if quantized := [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]:
+            y, padding = self.quantized_matmul(x, name, quantized)
+        else:
+            stored = net.stored(name, self.dtype, (matrices[0].shape[1], sum(widths)), self._transposed(matrices))
+            y, padding = net.op("MatMul", x, stored), 0
+        sizes = widths + [padding] * bool(padding)
+        parts = net.ops("Split", (y, net.integers(*sizes)), len(sizes), axis=1) if len(sizes) > 1 else [y]
+        for sibling, part, width in zip(siblings, parts, widths, strict=False):
+            self._values[sibling.output], self._widths[sibling.output] = part, width
+        return self._values[call.output]
+
+    def _transposed(self, matrices: list[Weight]) -> Iterator[Array]:
+        for start in range(0, matrices[0].shape[1], _INPUTS_AT_ONCE):
+            parts = [np.asarray(matrix)[:, start : start + _INPUTS_AT_ONCE].T for matrix in matrices]
+            yield np.hstack(parts).astype(self.dtype)
+
+    def _norm(self, call: Call) -> Value:
+        x, weight = self._value(call.inputs[0], WIDE), self._value(call.inputs[1])
+        run, width = self.weights[call.inputs[1]].shape[0], self._widths[call.output]
+        if run == width:
+            return self.norm(x, weight, call.attributes["epsilon"])
+        by_head = self.norm(self.net.reshape(x, -1, width // run, run), weight, call.attributes["epsilon"])
+        return self.net.reshape(by_head, -1, width)
+
+    def _joining(self, call: Call, kind: str, **attributes: Any) -> Value:
+        """In the wider of the values' types, so that the residual stream stays fp32. A constant follows its value."""
+        types = [self._values[name].dtype for name in call.inputs if name in self._values]
+        dtype = WIDE if any(each and each.bitwidth == 32 for each in types) else self.dtype
+        return self.net.op(kind, *(self._value(name, dtype) for name in call.inputs), **attributes)
+
+    def _columns(self, call: Call) -> Value:
+        start = int(call.attributes["start"])
+        return self.net.span(self.net.inputs[STATES], 1, start, start + self._widths[call.output])
+
+    def _spread(self, call: Call) -> Value:
+        net, places = self.net, self._vector(call.inputs[1]).astype(np.int64)
+        gathered = net.op("Gather", self._value(call.inputs[0], WIDE), net.constant(places.clip(0)), axis=1)
+        return net.op("Add", gathered, net.constant(np.where(places < 0, NEVER, 0).astype(WIDE)))
+
+    def _rotary(self, call: Call) -> Value:
+        x, _, table = call.inputs
+        return self.rotary(self._values[x], self._widths[x], table, self._vector(table))
+
+    def _cache_write(self, call: Call) -> Value:
+        cache = next(cache for cache in self.interface.graph.caches if cache.name == call.inputs[1])
+        rows = self._new_rows[call.output] = attention.NewRows(self.net, cache, self._value(call.inputs[0], self.dtype))
+        return rows.flat
+
+    def _attention(self, call: Call) -> Value:
+        queries, keys, values = call.inputs[:3]
+        layer = attention.Layer(
+            self._values[queries],
+            self._widths[queries] // self._new_rows[keys].cache.head_size,
+            self._new_rows[keys],
+            self._new_rows[values],
+            Mask.of(call),
+            call.attributes["scale"],
+        )
+        return attention.FORMS[self.interface.form](self.net, self.interface, layer)
+
+    def _ranking(self, logits: Value) -> dict[str, Value]:
+        """So that a round copies back a few numbers for each row, and logits only to sample from them."""
+        net, count = self.net, min(RANKED, self.interface.graph.vocabulary)
+        top, best = net.ops("TopK", (logits, net.integers(count)), 2, axis=1)
+        peak = net.span(top, 1, 0, 1)
+        total = net.op("ReduceSum", net.op("Exp", net.op("Sub", logits, peak)), net.integers(1))
+        return {LOGITS: logits, BEST: best, CHANCES: net.op("Div", net.op("Exp", net.op("Sub", top, peak)), total)}
+
+
+_RULES: dict[str, Callable[[Dialect, Call], Value]] = {
+    "Embed": lambda self, call: self.net.inputs[EMBEDDED],
+    "Linear": Dialect._linear,
+    "Norm": Dialect._norm,
+    "Silu": lambda self, call: self.silu(self._value(call.inputs[0])),
+    "Multiply": lambda self, call: self._joining(call, "Mul"),
+    "Add": lambda self, call: self._joining(call, "Add"),
+    "Concatenate": lambda self, call: self._joining(call, "Concat", axis=1),
+    "GatherRows": lambda self, call: self.net.op("Gather", self._value(call.inputs[0]), self.net.inputs[SELECTED]),
+    "Columns": Dialect._columns,
+    "Spread": Dialect._spread,
+    "Rotary": Dialect._rotary,
+    "CacheWrite": Dialect._cache_write,
+    "Attention": Dialect._attention,
+}

@@ -1,0 +1,187 @@
+"""The inputs and outputs of a rewritten graph, which docs/tensorrt.md describes."""
+
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import LOGITS, POSITIONS, SELECTED, STATES, Cache, Call, Graph
+from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX
+
+VERSION = 1
+"""Raise it when a dialect writes anything else, so that cached graphs and engines are made again."""
+
+MAX_ROWS, MAX_SELECTED, RANKED = 256, 64, 8
+MASKED = -30000.0
+"""Added to a score to hide it. Unlike -inf, it cannot make NaN in a kernel that works on tiles."""
+
+EMBEDDED, START, LAST, SPAN = "embedded", "start", "last", "span"
+BEST, CHANCES, NEW_STATES = "best", "chances", "states.new"
+NEW, UPDATED = ".new", ".updated"
+
+_SLOT_MULTIPLE = 64  # so that every cache starts at a multiple of 256 bytes
+
+
+class CacheForm(Enum):
+    APPENDED = "appended"
+    """The graph reads the cache, and puts out new rows for the caller to append."""
+    SCATTERED = "scattered"
+    """TensorScatter writes in place, and Attention reads the result."""
+    GROUPED = "grouped"
+    """ONNX Runtime's GroupQueryAttention does both."""
+    GROUPED_CHAINS = "grouped, without a mask"
+
+
+class Shape(NamedTuple):
+    rows: int
+    selected: int
+    span: int
+    """The cache's first slots, which attention goes over."""
+
+
+class Port(NamedTuple):
+    dtype: str
+    dims: tuple[int | str, ...]
+    """Names are those of Shape's fields."""
+
+    def shape(self, sizes: Shape) -> tuple[int, ...]:
+        return tuple([dim if isinstance(dim, int) else getattr(sizes, dim) for dim in self.dims])
+
+
+class Mask(NamedTuple):
+    window: int
+    bidirectional: bool
+
+    @classmethod
+    def of(cls, attention: Call) -> "Mask":
+        return cls(int(attention.attributes["window"]), bool(attention.attributes["bidirectional"]))
+
+    @property
+    def name(self) -> str:
+        return "mask" + f".window_{self.window}" * bool(self.window) + ".both_ways" * self.bidirectional
+
+
+def graph_path(folder: Path, name: str) -> Path:
+    return folder / (name + GRAPH_SUFFIX)
+
+
+def capacity_for(context: int) -> int:
+    """With room for the rows that only fill up a run."""
+    return -(-context // _SLOT_MULTIPLE) * _SLOT_MULTIPLE + MAX_ROWS
+
+
+def adjacent_runs(caches: tuple[Cache, ...], wanted: list[Cache]) -> list[list[Cache]]:
+    """The wanted caches, in runs that lie side by side with heads of one size. One strided copy serves a run."""
+    runs: list[list[Cache]] = []
+    for before, cache in zip((None, *caches), caches, strict=False):
+        if cache not in wanted:
+            continue
+        if before in wanted and (before.head_size, before.dtype) == (cache.head_size, cache.dtype):
+            runs[-1].append(cache)
+        else:
+            runs.append([cache])
+    return runs
+
+
+def writes_only_to_attend(graph: Graph) -> bool:
+    """Whether every cache that the graph writes is read by attention in the same run."""
+    read = {name for call in graph.calls if call.function == "Attention" for name in call.inputs}
+    return all(call.output in read for call in graph.calls if call.function == "CacheWrite")
+
+
+@dataclass(frozen=True)
+class Interface:
+    bundle: Bundle
+    name: str
+    form: CacheForm
+    capacity: int
+    has_span: bool
+    """Or else attention goes over all slots, and the graph needs no arithmetic on shapes."""
+
+    @property
+    def graph(self) -> Graph:
+        return self.bundle.graphs[self.name]
+
+    @property
+    def dtype(self) -> str:
+        """Of the cache, and of a matmul's inputs and outputs."""
+        return self.bundle.target.caches[0].dtype
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        """Without those that nothing depends on, whose inputs a runtime may drop."""
+        calls, needed = [], {LOGITS, *(output.name for output in self.graph.outputs)}
+        for call in reversed(self.graph.calls):
+            if call.output in needed or call.function == "CacheWrite":
+                calls.append(call)
+                needed.update(call.inputs)
+        return calls[::-1]
+
+    @cached_property
+    def embedding(self) -> str | None:
+        """The table whose rows the caller looks up. In the graph it would be a second copy of a tied head."""
+        return next((call.inputs[1] for call in self.calls if call.function == "Embed"), None)
+
+    @cached_property
+    def masks(self) -> list[Mask]:
+        kinds = [Mask.of(call) for call in self.calls if call.function == "Attention"]
+        return [] if self.form is CacheForm.GROUPED_CHAINS else list(dict.fromkeys(kinds))
+
+    @cached_property
+    def caches(self) -> dict[str, Port]:
+        read = {name for call in self.calls if call.function == "Attention" for name in call.inputs}
+        attended = {call.inputs[1] for call in self.calls if call.function == "CacheWrite" and call.output in read}
+        return {
+            cache.name: Port(cache.dtype, (1, cache.heads, self.capacity, cache.head_size))
+            for cache in self.graph.written_caches
+            if cache.name in attended or self.form is not CacheForm.APPENDED
+        }
+
+    @cached_property
+    def appended(self) -> dict[str, list[Cache]]:
+        """By the output that holds their new rows."""
+        written = self.graph.written_caches if self.form is CacheForm.APPENDED else []
+        return {f"rows{NEW}.{index}": run for index, run in enumerate(adjacent_runs(self.graph.caches, written))}
+
+    @cached_property
+    def inputs(self) -> dict[str, Port]:
+        """All but the caches."""
+        functions, ports = {call.function for call in self.calls}, {}
+        if self.embedding:
+            ports[EMBEDDED] = Port("float32", ("rows", self.bundle.weights[self.embedding].shape[1]))
+        if "Columns" in functions:
+            ports[STATES] = Port("float32", ("rows", self.graph.input_width))
+        if "Rotary" in functions:
+            ports[POSITIONS] = Port("int64", ("rows",))
+        if "GatherRows" in functions:
+            ports[SELECTED] = Port("int64", ("selected",))
+        for mask in self.masks:
+            ports[mask.name] = Port(self.dtype, (1, 1, "rows", "span" if self.has_span else self.capacity))
+            if self.form is CacheForm.APPENDED:
+                ports[mask.name + NEW] = Port(self.dtype, (1, 1, "rows", "rows"))
+        if self.form is CacheForm.SCATTERED:
+            ports[START] = Port("int64", (1,))
+        elif self.form is not CacheForm.APPENDED:
+            ports |= {LAST: Port("int32", (1,)), SPAN: Port("int32", ())}
+        return ports
+
+    @cached_property
+    def outputs(self) -> dict[str, Port]:
+        """All but the caches that are updated in place."""
+        ports, graph = {}, self.graph
+        if graph.vocabulary:
+            ranked = "selected", min(RANKED, graph.vocabulary)
+            ports = {BEST: Port("int64", ranked), CHANCES: Port("float32", ranked)}
+            ports[LOGITS] = Port("float32", ("selected", graph.vocabulary))
+        if graph.outputs:
+            ports[NEW_STATES] = Port("float32", ("rows", graph.output_width))
+        for name, run in self.appended.items():
+            ports[name] = Port(run[0].dtype, (1, sum(cache.heads for cache in run), "rows", run[0].head_size))
+        return ports
+
+    @property
+    def updated(self) -> dict[str, str]:
+        """Each output that must share its memory with a cache, and that cache."""
+        return {} if self.form is CacheForm.APPENDED else {name + UPDATED: name for name in self.caches}

@@ -1,0 +1,65 @@
+"""The dialect for ONNX Runtime's CUDA provider. It does no arithmetic on shapes, so no node belongs on the CPU."""
+
+import numpy as np
+from onnx_ir import Value
+
+from edgekit.runtimes.bundle.graph import POSITIONS
+from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix
+from edgekit.runtimes.dialects.dialect import Dialect
+from edgekit.runtimes.dialects.interface import Port
+from edgekit.runtimes.dialects.network import Network
+
+OPSETS = {"": 17, "com.microsoft": 1}
+"""CUDA kernels come late for a new opset."""
+
+_GROUP, _OUTPUT_MULTIPLE = 32, 64  # what the tensor-core kernels take
+
+
+class OrtCudaDialect(Dialect):
+    @property
+    def opsets(self) -> dict[str, int]:
+        return OPSETS
+
+    def quantized_matmul(self, x: Value, name: str, matrices: list[QuantizedMatrix]) -> tuple[Value, int]:
+        """Larger groups repeat their scales, which is exact."""
+        net, (_, inputs), bits = self.net, matrices[0].shape, matrices[0].bits
+        outputs = sum(matrix.shape[0] for matrix in matrices)
+        padding = -outputs % _OUTPUT_MULTIPLE
+        groups, group_bytes = (outputs + padding, inputs // _GROUP), _GROUP * bits // 8
+        codes = [*(matrix.codes for matrix in matrices), np.zeros((padding, groups[1], group_bytes), np.uint8)]
+        scales = [matrix.scales.repeat(matrix.group_size // _GROUP, axis=1).astype(self.dtype) for matrix in matrices]
+        scales.append(np.zeros((padding, groups[1]), self.dtype))
+        stored = (
+            net.stored(f"{name}.codes", "uint8", (*groups, group_bytes), codes),
+            net.stored(f"{name}.scales", self.dtype, groups, scales),
+        )
+        y = net.op("com.microsoft.MatMulNBits", x, *stored, K=inputs, N=groups[0], bits=bits, block_size=_GROUP)
+        return y, padding
+
+    def norm(self, x: Value, weight: Value, epsilon: float) -> Value:
+        return self.net.op("SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=epsilon)
+
+    def silu(self, x: Value) -> Value:
+        return self.net.op("com.microsoft.QuickGelu", x, alpha=1.0)
+
+    def rotary(self, x: Value, width: int, table: str, frequencies: Array) -> Value:
+        net, angles = self.net, np.arange(self.interface.capacity, dtype=np.float32)[:, None] * frequencies
+        tables = [
+            net.stored(f"{table}.{turn.__name__}", self.dtype, angles.shape, [turn(angles).astype(self.dtype)])
+            for turn in (np.cos, np.sin)
+        ]
+        rows, positions = net.reshape(net.cast(x, self.dtype), 1, -1, width), net.reshape(net.inputs[POSITIONS], 1, -1)
+        return net.reshape(net.op("com.microsoft.RotaryEmbedding", rows, positions, *tables), -1, width)
+
+
+def masked_attention_model(rows: int, size: int) -> bytes:
+    """One head over a first prompt, with the inputs `x` and `mask`. It shows whether a build can verify trees."""
+    ports = {"x": Port("float16", (1, rows, size)), "mask": Port("float16", (1, 1, rows, rows))}
+    ports |= {"last": Port("int32", (1,)), "span": Port("int32", ())}
+    ports |= dict.fromkeys(("keys", "values"), Port("float16", (1, 1, rows, size)))
+    net = Network(ports, None)
+    inputs = [net.inputs.get(name) for name in ("x", "x", "x", "keys", "values", "last", "span", "", "", "", "mask")]
+    results = net.ops("com.microsoft.GroupQueryAttention", inputs, 3, num_heads=1, kv_num_heads=1)
+    for name, result in zip(("x", "keys", "values"), results, strict=True):
+        net.put_out(f"{name}.new", result, ports[name])
+    return net.serialize("masked_attention", OPSETS)

@@ -1,0 +1,111 @@
+"""TensorRT's dialect. Its weights are signed, with positive scales: INT4 in groups, and INT8 by whole rows."""
+
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+from onnx_ir import Value
+
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, as_floats
+from edgekit.runtimes.dialects.dialect import Dialect
+from edgekit.runtimes.dialects.interface import CacheForm
+
+_ROWS_AT_ONCE = 1024
+_GROUPS_AT_ONCE = 4
+
+log = logging.getLogger("edgekit")
+
+
+class TensorRtDialect(Dialect):
+    @property
+    def opsets(self) -> dict[str, int]:
+        return {"": 24 if self.interface.form is CacheForm.SCATTERED else 21}
+
+    def quantized_matmul(self, x: Value, name: str, matrices: list[QuantizedMatrix]) -> tuple[Value, int]:
+        return (self._int4 if matrices[0].bits == 4 else self._int8)(x, name, matrices), 0
+
+    def _int4(self, x: Value, name: str, matrices: list[QuantizedMatrix]) -> Value:
+        """With a negative scale, q * s = (-q - 1) * |s| + |s|. The first term fits INT4, and the second is added."""
+        net, group = self.net, matrices[0].group_size
+        scales = np.vstack([matrix.scales for matrix in matrices]).T
+        shape = len(scales) * group, scales.shape[1]
+        codes = net.stored(f"{name}.codes", "int4", shape, _signed_nibbles(matrices))
+        sizes = net.stored(f"{name}.scales", self.dtype, scales.shape, [_positive(scales).astype(self.dtype)])
+        y = net.op("MatMul", x, net.op("DequantizeLinear", codes, sizes, dtype=self.dtype, axis=0, block_size=group))
+        if not (scales < 0).any():
+            return y
+        offsets = net.stored(f"{name}.offsets", self.dtype, scales.shape, [np.maximum(-scales, 0).astype(self.dtype)])
+        sums = net.op("ReduceSum", net.reshape(x, -1, len(scales), group), net.integers(2), keepdims=0)
+        return net.op("Add", y, net.op("MatMul", sums, offsets))
+
+    def _int8(self, x: Value, name: str, matrices: list[QuantizedMatrix]) -> Value:
+        net, scales = self.net, np.concatenate([_row_scales(matrix) for matrix in matrices])
+        shape = matrices[0].shape[1], len(scales)
+        codes = net.stored(f"{name}.codes", "int8", shape, _signed_bytes(matrices, scales))
+        sizes = net.stored(f"{name}.scales", self.dtype, scales.shape, [scales.astype(self.dtype)])
+        return net.op("MatMul", x, net.op("DequantizeLinear", codes, sizes, dtype=self.dtype, axis=1))
+
+
+def report_conversions(bundle: Bundle) -> None:
+    """Says what it costs that these weights were not quantized for TensorRT."""
+    used = {call.inputs[1] for graph in bundle.graphs.values() for call in graph.calls if call.function == "Linear"}
+    matrices = [weight for name in used if isinstance(weight := bundle.weights[name], QuantizedMatrix)]
+    costs = []
+    if rounded := [matrix for matrix in matrices if matrix.bits == 8 and not _is_by_rows(matrix)]:
+        costs.append(
+            f"INT8 matrices are rounded again to one scale a row, which moves their weights by up to "
+            f"{max(_rounding_error(matrix[:_ROWS_AT_ONCE]) for matrix in rounded):.1%} and can change the text."
+        )
+    if any(matrix.bits == 4 and (matrix.scales < 0).any() for matrix in matrices):
+        costs.append("INT4 matrices stay exact, but each needs a second, small product.")
+    if costs:
+        log.warning(
+            "These weights were not quantized for TensorRT. %s To avoid that, export the checkpoint with "
+            "`--format tensorrt`.",
+            " ".join(costs),
+        )
+
+
+def _positive(scales: Array) -> Array:
+    return np.where(scales == 0, np.ones_like(scales), np.abs(scales))
+
+
+def _signed_nibbles(matrices: list[QuantizedMatrix]) -> Iterator[Array]:
+    """[inputs, outputs], two to a byte. A group is an even number of inputs, and so whole bytes."""
+    for group in range(matrices[0].scales.shape[1]):
+        pairs = np.vstack([matrix.codes[:, group] for matrix in matrices])
+        scales = np.vstack([matrix.scales[:, group, None] for matrix in matrices])
+        # Flipping a nibble's top bit takes 8 from it, and flipping all four turns q into -q - 1.
+        pairs = np.where(scales == 0, np.uint8(0), pairs ^ np.where(scales < 0, np.uint8(0x77), np.uint8(0x88)))
+        nibbles = np.stack([pairs.T & 15, pairs.T >> 4], axis=1).ravel()
+        yield nibbles[0::2] | nibbles[1::2] << 4
+
+
+def _is_by_rows(matrix: QuantizedMatrix) -> bool:
+    return bool((matrix.scales == matrix.scales[:, :1]).all() and (matrix.scales >= 0).all())
+
+
+def _row_scales(matrix: QuantizedMatrix) -> Array:
+    if _is_by_rows(matrix):
+        return _positive(matrix.scales[:, 0])
+    blocks = (matrix[start : start + _ROWS_AT_ONCE] for start in range(0, matrix.shape[0], _ROWS_AT_ONCE))
+    return _positive((np.concatenate([np.abs(as_floats(block)).max(axis=1) for block in blocks]) / 127).astype("<f2"))
+
+
+def _rounded(values: Array, scales: Array) -> Array:
+    codes: Array = np.rint(values / scales[:, None].astype(np.float32)).clip(-128, 127).astype(np.int8)
+    return codes
+
+
+def _signed_bytes(matrices: list[QuantizedMatrix], scales: Array) -> Iterator[Array]:
+    for start in range(0, matrices[0].scales.shape[1], _GROUPS_AT_ONCE):
+        groups = slice(start, start + _GROUPS_AT_ONCE)
+        parts = [QuantizedMatrix(matrix.codes[:, groups], matrix.scales[:, groups], 8) for matrix in matrices]
+        yield _rounded(np.vstack([as_floats(part) for part in parts]), scales).T
+
+
+def _rounding_error(matrix: QuantizedMatrix) -> float:
+    values, scales = as_floats(matrix), _row_scales(matrix)
+    error = _rounded(values, scales) * scales[:, None].astype(np.float32) - values
+    return float(np.linalg.norm(error) / (np.linalg.norm(values) or 1))

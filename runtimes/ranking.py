@@ -1,0 +1,100 @@
+"""`auto`: measures each backend that works, once, and from then on opens the fastest."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from edgekit.errors import BackendError, ResourceError
+from edgekit.profiles.cache import cache_folder, fingerprint, save_record
+from edgekit.profiles.host import processor_name
+from edgekit.profiles.profile import Profile
+from edgekit.runtimes.backends import BACKENDS, Refusals, closed_on_failure
+from edgekit.runtimes.backends.contract import Backend, BackendOptions, UnpreparedError
+from edgekit.runtimes.backends.ort_cpu import OrtCpuBackend
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.manifest import TENSORRT
+
+_EXACT_BONUS = 1.1
+"""Another runtime may change the text at near-ties, so it must be this much faster than our kernels."""
+
+log = logging.getLogger("edgekit")
+
+
+class Opened(NamedTuple):
+    backend: Backend
+    profile: Profile
+
+
+class Ranking:
+    def __init__(self, bundle: Bundle, options: BackendOptions, measure: Callable[[Backend], Profile]) -> None:
+        self._bundle, self._options, self._measure = bundle, options, measure
+        key = fingerprint(bundle.identity, processor_name(), options.threads, options.gpu or 0)
+        self._path = cache_folder() / "rankings" / f"{key}.json"
+        self._speeds = self._saved = self._read()
+        """Each backend's device, and its tokens a second."""
+        self._refusals = Refusals()
+        self._unprepared = ""
+
+    def open(self, name: str, options: BackendOptions | None = None) -> Opened:
+        """Its speed is noted, so that a backend which was once asked for by name competes from then on."""
+        backend = BACKENDS[name](self._bundle, options or self._options)
+        profile = closed_on_failure(backend, self._measure)
+        is_same_device = self._speeds.get(name, (profile.device,))[0] == profile.device
+        self._speeds = (self._speeds if is_same_device else {}) | {name: (profile.device, profile.typical_rate)}
+        if self._speeds != self._saved and any(BACKENDS[each].uses_gpu for each in self._speeds):
+            save_record(self._path, json.dumps(self._speeds), quietly=True)
+            self._saved = self._speeds
+        return Opened(backend, profile)
+
+    def open_fastest(self, *, thorough: bool = False) -> Opened:
+        """Only one backend is open at a time. `thorough` opens all again, and builds engines for that."""
+        names = [name for name, kind in BACKENDS.items() if kind.uses_gpu or self._options.gpu is None]
+        rivals = [name for name in names if name != OrtCpuBackend.name]  # it is the reference, and the last resort
+        if thorough:
+            self._speeds = {}
+        held: Opened | None = None
+        failed = set()
+        for name in [name for name in rivals if name not in self._speeds]:
+            if held:
+                held.backend.close()
+            # Engines take minutes to build, which nobody should meet unasked while the GPU already works.
+            has_gpu = any(BACKENDS[each].uses_gpu for each in self._speeds)
+            builds = thorough or not has_gpu or TENSORRT in self._bundle.manifest.options
+            if not (held := self._try(name, replace(self._options, builds_engines=builds))):
+                failed.add(name)
+        best_first = sorted((name for name in rivals if name in self._speeds), key=self._merit, reverse=True)
+        for name in best_first + [name for name in names if name not in (*best_first, *failed)]:
+            if held and held.backend.name != name:
+                held.backend.close()
+                held = None
+            if opened := held or self._try(name, self._options):
+                self._say(name, best_first)
+                return opened
+        raise self._refusals.error()
+
+    def _try(self, name: str, options: BackendOptions) -> Opened | None:
+        try:
+            return self.open(name, options)
+        except (BackendError, ResourceError) as error:
+            self._refusals.add(BACKENDS[name], error)
+            self._unprepared = name if isinstance(error, UnpreparedError) else self._unprepared
+            return None
+
+    def _merit(self, name: str) -> float:
+        return self._speeds[name][1] * (_EXACT_BONUS if BACKENDS[name].is_exact else 1)
+
+    def _say(self, chosen: str, ranked: list[str]) -> None:
+        self._refusals.explain(BACKENDS[chosen], ranked[: ranked.index(chosen)] if chosen in ranked else [])
+        if self._unprepared:
+            log.info("%s has no engines yet, and was not compared. `edgekit prepare` builds them.", self._unprepared)
+        if len(figures := [f"{name} {self._speeds[name][1]:.0f}" for name in ranked if name in self._speeds]) > 1:
+            log.info("Chose the %s backend. Tokens/s by their profiles: %s.", chosen, ", ".join(figures))
+
+    def _read(self) -> dict[str, tuple[str, float]]:
+        try:
+            saved = json.loads(self._path.read_bytes())
+            return {name: (str(saved[name][0]), float(saved[name][1])) for name in BACKENDS if name in saved}
+        except (OSError, ValueError, TypeError, LookupError):  # then all are measured again
+            return {}

@@ -1,0 +1,46 @@
+"""edgekit prepare"""
+
+import os
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from edgekit.cli import options
+from edgekit.errors import InputError
+from edgekit.model import Model
+from edgekit.profiles.cache import cache_folder
+from edgekit.runtimes.backends.scratch import scratch_folder
+from edgekit.runtimes.bundle import is_bundle
+from edgekit.runtimes.checks import user_path
+from edgekit.runtimes.session import Session
+
+
+def prepare(
+    bundle: Annotated[str, Argument(metavar="BUNDLE", help="As it will be copied to the boards.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The cache folder to fill. Default: this machine's own.")
+    ] = None,
+    backend: options.Backend = "auto",
+    context: options.Context = None,
+    threads: options.Threads = None,
+    gpu: options.Gpu = None,
+) -> None:
+    """Do all first-use work now, into a folder that identical boards can reuse."""
+    if not is_bundle(folder := user_path(bundle)):
+        raise InputError(f"{bundle} is not a bundle. `edgekit export` makes one.")
+    if output:
+        os.environ["EDGEKIT_CACHE"] = str(user_path(output).absolute())
+    with scratch_folder(cache_folder()):  # elsewhere a cache that cannot be written only costs time
+        pass
+    session = Session(folder, backend, context, threads, gpu=gpu, thorough=True)
+    with closing(Model(session)) as model:
+        session.backend.compile_all()
+        model.generate("A test", raw=True, max_tokens=min(8, model.context // 2))
+    print(
+        f"Prepared {bundle} for the {model.backend} backend on {session.profile.device}. On an identical board, set "
+        f"EDGEKIT_CACHE to a copy of {cache_folder()}, and pass the same options.",
+        file=sys.stderr,
+    )

@@ -1,0 +1,1 @@
+"""What this machine is, and whether each backend works on it."""

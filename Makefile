@@ -1,22 +1,33 @@
 PYTHON ?= python3
+PYTHON_310 ?= python3.10
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain how it works.
 
 BIN := .venv/bin
 CUDA12 := .venv/cuda12
 SPECULATORS := .venv/speculators
+TENSORRT := .venv/tensorrt
 BUILD_INPUTS := pyproject.toml $(shell find kernels/cpu -type f)
 
-.PHONY: demo test lint wheel-check gpu-check layout
+.PHONY: demo test test-lite extras-check lint wheel-check gpu-check layout
 
 demo: .venv/with-ort
 	$(BIN)/edgekit run "$(MODEL)" "$(PROMPT)" --max-tokens 300
 
-test: .venv/with-test $(CUDA12) $(SPECULATORS)
+test: .venv/with-test $(CUDA12) $(SPECULATORS) $(TENSORRT)
 	EDGEKIT_TEST_SPECULATORS=$(SPECULATORS) $(BIN)/pytest
-	$(BIN)/python tests/twin/run.py $(BIN)/pytest --cuda
+	EDGEKIT_TEST_TENSORRT=$(TENSORRT) $(BIN)/python tests/twin/run.py $(BIN)/pytest --cuda
 	EDGEKIT_TEST_CUDA12=1 PYTHONPATH=$(CUDA12) $(BIN)/pytest tests/cuda -k cuda_12
 	PYTHONPATH=$(CUDA12) $(BIN)/python tests/twin/run.py $(BIN)/pytest --cuda -k "test_families and llama3"
+
+# The tests that need no torch, on JetPack 6's Python. The package is copied, to leave .venv's kernels alone.
+test-lite:
+	$(PYTHON_310) -m venv .venv/lite
+	.venv/lite/bin/python -m pip install --quiet ".[test-lite]"
+	.venv/lite/bin/pytest
+
+extras-check: .venv/with-lint
+	bash .ci/extras-check $(BIN)/uv
 
 # It takes the checkout's sources and an environment that already has the test extra's packages.
 gpu-check: layout
@@ -43,6 +54,12 @@ $(BIN)/python:
 # JetPack 6's versions. They cannot be installed beside CUDA 13's.
 $(CUDA12): | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --target $@ "cuda-bindings==12.*" "nvidia-cuda-nvrtc-cu12==12.6.*"
+
+# TensorRT's oldest and newest bindings, without its libraries, for their signatures.
+$(TENSORRT): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@.partial/10.3 "tensorrt-cu12-bindings==10.3.0"
+	$(BIN)/python -m pip install --quiet --no-deps --target $@.partial/11 "tensorrt-cu13-bindings==11.*"
+	mv $@.partial $@
 
 # The oracle for EAGLE-3 and DFlash. It needs an older transformers, and only a few of its other dependencies.
 $(SPECULATORS): | $(BIN)/python

@@ -8,6 +8,7 @@ import numpy as np
 
 from edgekit.exporters.architectures.decoder import Decoder
 from edgekit.exporters.model import LazyWeight
+from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import LOGITS, TARGET
 from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, Weight, WeightFile
@@ -38,7 +39,8 @@ class _Ones:
 
 
 class RandomBundle(Bundle):
-    def __init__(self, decoder: Decoder, group_size: int, head_bits: int) -> None:
+    def __init__(self, decoder: Decoder, group_size: int, head_bits: int, signed: bool = True) -> None:
+        self._identity = fingerprint(decoder, group_size, head_bits, signed)
         model = decoder.build(_Ones())
         graph = model.graphs[TARGET]
         head = next(call.inputs[1] for call in graph.calls if call.output == LOGITS)
@@ -51,15 +53,21 @@ class RandomBundle(Bundle):
                 self.weights[name] = weight.floats(0, weight.shape[0])
             else:
                 bits, gain = (head_bits, _HEAD_GAIN) if name == head else (4, 1)
-                self.weights[name] = _random_matrix(*weight.shape, bits, group_size, gain)
+                self.weights[name] = _random_matrix(*weight.shape, bits, group_size, gain, signed)
+
+    @property
+    def identity(self) -> str:
+        return self._identity
 
     def read_arrays(self, name: str) -> dict[str, Array]:
         return {}
 
 
 @functools.lru_cache(maxsize=8)  # layers share their values on the host, and have copies of their own on the GPU
-def _random_matrix(outputs: int, inputs: int, bits: int, group_size: int, gain: float) -> QuantizedMatrix:
+def _random_matrix(outputs: int, inputs: int, bits: int, group_size: int, gain: float, signed: bool) -> QuantizedMatrix:
     random, groups = np.random.default_rng(0), (outputs, inputs // group_size)
     codes = random.integers(256, size=(*groups, group_size * bits // 8), dtype=np.uint8)
     scale = gain * (12 / inputs) ** 0.5 / 2**bits
-    return QuantizedMatrix(codes, random.choice(np.array([-scale, scale], np.float16), groups), bits)
+    return QuantizedMatrix(
+        codes, random.choice(np.array([-scale if signed else scale, scale], np.float16), groups), bits
+    )

@@ -7,15 +7,25 @@ from hypothesis import HealthCheck, settings
 
 import edgekit
 from edgekit.runtimes import profiling
-from edgekit.runtimes.backends import BACKENDS, CudaBackend
-from support.checkpoints import save_checkpoint
+from edgekit.runtimes.backends import BACKENDS, CudaBackend, bound
+from support.checkpoints import HAS_TORCH, save_checkpoint
+from support.setups import GPU_SETUPS, ON_TWIN, use_setup
 
-pytest_plugins = ["support.draft_fixtures"]
+pytest_plugins = ["support.draft_fixtures"] * HAS_TORCH
+if not HAS_TORCH:
+    collect_ignore = [
+        "drafts",
+        "cuda",
+        "engines",
+        "test_architectures.py",
+        "test_real_model.py",
+        "test_sampling.py",
+        "test_text.py",
+    ]
 settings.register_profile("edgekit", deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("edgekit")
 
-ON_TWIN = "TWIN_FOLDER" in os.environ
-HOST_BACKENDS = [name for name in BACKENDS if name != "cuda"]
+HOST_BACKENDS = [name for name in BACKENDS if not BACKENDS[name].uses_gpu]
 
 
 def pytest_addoption(parser):
@@ -42,6 +52,7 @@ def no_timing_on_the_twin(request, monkeypatch):
     """Its times mean nothing, and take long to get."""
     if ON_TWIN and not request.node.get_closest_marker("tunes"):
         monkeypatch.setattr(CudaBackend, "tune", lambda backend: {})
+        monkeypatch.setattr(bound, "BANDWIDTH_TEST_BYTES", 1 << 20)
         monkeypatch.setattr(profiling, "_TREE_SIZES", (1, 8, 32))
         monkeypatch.setattr(profiling, "_MOST_REPEATS", 0)
 
@@ -86,9 +97,9 @@ def bundle(bundles, tmp_path):
     return shutil.copytree(bundles("llama"), tmp_path / "bundle")
 
 
-@pytest.fixture(params=[*HOST_BACKENDS, pytest.param("cuda", marks=pytest.mark.cuda)])
-def backend(request):
-    return request.param
+@pytest.fixture(params=[*HOST_BACKENDS, *GPU_SETUPS])
+def backend(request, monkeypatch):
+    return use_setup(request.param, monkeypatch)
 
 
 @pytest.fixture(params=HOST_BACKENDS)
@@ -98,8 +109,8 @@ def host_backend(request):
 
 @pytest.fixture
 def finest(backend):
-    """The highest precision that the backend runs."""
-    return "fp16" if backend == "cuda" else "fp32"
+    """The highest precision that takes the backend's usual path."""
+    return "fp16" if BACKENDS[backend].uses_gpu else "fp32"
 
 
 @pytest.fixture

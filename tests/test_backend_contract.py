@@ -12,6 +12,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.reference import log_softmax
 from support.checkpoints import VOCABULARY, random_tokens
+from support.setups import use_setup
 
 CONTEXT = 256
 CASES = [
@@ -25,20 +26,34 @@ CASES = [
     pytest.param(("cuda", "mistral", "int8"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "qwen2", "fp16"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "qwen3", "int4"), marks=pytest.mark.cuda),
+    *(
+        pytest.param(case, marks=pytest.mark.cuda)
+        for runtime in ("tensorrt", "ort-cuda")
+        for case in [(runtime, "mistral", "fp32"), (runtime, "qwen2", "int8"), (runtime, "qwen3", "int4")]
+    ),
+    pytest.param(("tensorrt-10.3", "qwen2", "int4"), marks=pytest.mark.twin),
+    pytest.param(("ort-cuda-1.23", "mistral", "int4"), marks=pytest.mark.twin),
 ]
 
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
 def device(request, bundles):
     name, family, quant = request.param
-    return open_backend(name, Bundle(bundles(family, quant)), BackendOptions(CONTEXT, threads=2))
+    with pytest.MonkeyPatch.context() as patch:
+        opened = open_backend(
+            use_setup(name, patch), Bundle(bundles(family, quant)), BackendOptions(CONTEXT, threads=2)
+        )
+        yield opened
+        opened.close()
 
 
 def assert_same(device, actual, expected):
-    if device.name in ("cpu", "cuda"):
+    if device.is_exact:
         assert actual.tobytes() == expected.tobytes()
-    else:
-        np.testing.assert_allclose(actual, expected, atol=2e-4)
+    else:  # logits spread over about 10, and one wrong key or position moves them by 1
+        np.testing.assert_allclose(
+            actual, expected, atol=2e-4 if device.graphs[TARGET].caches[0].dtype == "float32" else 0.06
+        )
 
 
 def extend(device, sequence, tokens, chunk=64):

@@ -10,7 +10,7 @@ import pytest
 
 import edgekit
 from edgekit.profiles import host
-from edgekit.runtimes.backends import cuda
+from edgekit.runtimes.backends import cuda, memory
 from edgekit.runtimes.backends.cuda import gpu
 from edgekit.runtimes.backends.cuda.compiler import Compiler
 from edgekit.runtimes.backends.cuda.driver import Driver
@@ -56,8 +56,8 @@ def assert_refused(folder, caplog, error, message):
         ("TWIN_CAPABILITY", 75, r"capability 7\.5.*needs 8\.0.*ort-cuda"),
         ("TWIN_CAPABILITY", 150, "too old for this GPU, which is sm_150"),
         ("TWIN_DRIVER", 11040, r"runs CUDA 11\.4.*driver 525"),
-        ("TWIN_DRIVER", 12060, r"cuda-bindings is for CUDA 13.*runs CUDA 12\.6.*`cuda12` extra"),
-        ("TWIN_NVRTC", 14, r"NVRTC is for CUDA 14.*`cuda13` extra"),
+        ("TWIN_DRIVER", 12060, r"cuda-bindings is for CUDA 13.*runs CUDA 12\.6.*pip install 'cuda-bindings==12"),
+        ("TWIN_NVRTC", 14, r"NVRTC is for CUDA 14.*nvidia-cuda-nvrtc==13"),
         ("TWIN_INIT_STATUS", 803, "does not match its kernel module"),
         ("TWIN_INIT_STATUS", 999, "cannot start.*nvidia_uvm"),
     ],
@@ -70,7 +70,7 @@ def test_gpus_and_libraries_that_do_not_fit(folder, monkeypatch, caplog, variabl
 @pytest.mark.parametrize("module", ["driver", "nvrtc"])
 def test_a_gpu_without_the_extra(folder, monkeypatch, caplog, module):
     monkeypatch.setitem(sys.modules, f"cuda.bindings.{module}", None)
-    assert_refused(folder, caplog, edgekit.BackendError, "NVRTC: install edgekit with its `cuda13` extra")
+    assert_refused(folder, caplog, edgekit.BackendError, r"(cuda-bindings|NVRTC)\. Run `.* -m pip install")
 
 
 def test_models_that_the_kernels_do_not_take(bundles, tmp_path, caplog):
@@ -106,7 +106,7 @@ def test_a_jetson_budgets_from_available_memory_and_is_named_by_its_board(folder
     (tmp_path / "proc/device-tree/model").write_text("NVIDIA Jetson Orin Nano\0")
     for variable, value in {"TWIN_INTEGRATED": 1, "TWIN_CAPABILITY": 87, "TWIN_REPORTED_FREE": 1000}.items():
         monkeypatch.setenv(variable, str(value))
-    monkeypatch.setattr(cuda, "available_memory", lambda: host.available_memory(tmp_path))
+    monkeypatch.setattr(memory, "available_memory", lambda: host.available_memory(tmp_path))
     monkeypatch.setattr(gpu, "board_name", lambda: host.board_name(tmp_path))
     (tmp_path / "proc/meminfo").write_text("MemFree: 1000 kB\nMemAvailable: 6000000 kB\nSwapFree: 9000000 kB\n")
     with edgekit.load(folder, backend="cuda") as model:

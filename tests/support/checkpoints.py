@@ -1,15 +1,23 @@
 """Tiny random checkpoints, saved by transformers, and ways to damage them."""
 
+import importlib.util
 import json
 from dataclasses import replace
 
 import numpy as np
 import safetensors.numpy
-import torch
-import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from edgekit.runtimes.bundle.manifest import FileRecord, Manifest
+from edgekit.exporters.architectures import describe
+from edgekit.exporters.config import Config
+from edgekit.exporters.model import LazyWeight
+from edgekit.profiles.files import FileRecord
+from edgekit.runtimes.bundle.manifest import Manifest
+
+HAS_TORCH = bool(importlib.util.find_spec("torch"))
+if HAS_TORCH:
+    import torch
+    import transformers
 
 VOCABULARY = 263  # not a multiple of any tile
 TEMPLATE = (
@@ -44,20 +52,45 @@ def byte_tokenizer():
     return tokenizer
 
 
-def save_checkpoint(folder, family, dtype=torch.float32, max_shard_size="1GB", **changes):
+def save_checkpoint(folder, family, dtype=None, max_shard_size="1GB", **changes):
     """It has no stop token, so it writes for as long as a test asks."""
     model_type, settings = FAMILIES[family]
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
-    config = transformers.AutoConfig.for_model(model_type, eos_token_id=None, **sizes | settings | changes)
+    if HAS_TORCH:
+        save_with_transformers(folder, model_type, sizes | settings | changes, dtype or torch.float32, max_shard_size)
+    else:
+        save_with_numpy(folder, {"model_type": model_type, **sizes, **settings, **changes})
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "bos_token": "<s>"}))
+    return folder
+
+
+def save_with_transformers(folder, model_type, settings, dtype, max_shard_size):
+    config = transformers.AutoConfig.for_model(model_type, eos_token_id=None, **settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():  # ones and zeros would hide a misplaced norm or bias
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.3 if parameter.ndim == 1 else 0.12)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
-    byte_tokenizer().save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "bos_token": "<s>"}))
-    return folder
+
+
+class RandomTensors(dict):
+    """Makes whatever an architecture asks for. The names are then no check of it, as they are with transformers."""
+
+    def take(self, name, *shape):
+        spread, random = 0.3 if len(shape) == 1 else 0.12, np.random.default_rng(len(self))
+        return LazyWeight.of(self.setdefault(name, random.normal(float("norm" in name), spread, shape).astype("<f4")))
+
+    def check_all_used(self):
+        pass
+
+
+def save_with_numpy(folder, config):
+    describe(Config(config)).build(tensors := RandomTensors())
+    folder.mkdir(parents=True, exist_ok=True)
+    safetensors.numpy.save_file(dict(tensors), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def as_floats(weight):

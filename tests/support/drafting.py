@@ -73,7 +73,7 @@ def record_choices(monkeypatch):
     rows, choose = [], Sampler.choose
 
     def recording(self, scores, row):
-        rows.append(scores.logits[row].tobytes())
+        rows.append(scores.logits_of(row).tobytes())
         return choose(self, scores, row)
 
     monkeypatch.setattr(Sampler, "choose", recording)

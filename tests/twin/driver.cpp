@@ -32,6 +32,11 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+struct Copy2D {
+  struct { size_t x, y; int memory_type; void* host; char* device; void* array; size_t pitch; } from, to;
+  size_t width, height;
+};
+
 std::recursive_mutex lock;
 std::map<char*, size_t> allocations;
 std::vector<Stream*> streams;
@@ -50,6 +55,10 @@ size_t free_bytes() {
 bool is_allocated(char* address, size_t size) {
   auto after = allocations.upper_bound(address);
   return after != allocations.begin() && address + size <= std::prev(after)->first + std::prev(after)->second;
+}
+
+bool holds_rows(char* address, size_t pitch, size_t width, size_t height) {
+  return width && height && width <= pitch && is_allocated(address, (height - 1) * pitch + width);
 }
 
 int enqueue(Stream* stream, std::function<void()> job) {
@@ -92,6 +101,15 @@ extern "C" {
 
 int twin_live_objects() { return allocations.size() + streams.size() + objects + holders + pushed; }
 void twin_lose_device() { lasting_failure = UNKNOWN; }
+
+// For the stand-ins of other runtimes, whose work is queued and captured like a kernel.
+int twin_is_allocated(char* address, size_t size) { return is_allocated(address, size); }
+int twin_is_capturing(Stream* stream) { return stream->capturing; }
+int twin_finish(Stream* stream) { return finish(stream); }
+
+int twin_enqueue(Stream* stream, int (*fails)()) {
+  return enqueue(stream, [=] { lasting_failure = fails() ? LAUNCH_FAILED : lasting_failure; });
+}
 
 // Bindings ask for a function by its plain name.
 int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int*) {
@@ -152,6 +170,25 @@ int cuMemHostGetDevicePointer(char** address, char* host, unsigned) { return *ad
 int cuMemsetD8Async(char* to, unsigned char value, size_t size, Stream* stream) {
   IN_CONTEXT;
   return is_allocated(to, size) ? enqueue(stream, [=] { memset(to, value, size); }) : INVALID_VALUE;
+}
+
+int cuMemsetD2D8Async(char* to, size_t pitch, unsigned char value, size_t width, size_t height, Stream* stream) {
+  IN_CONTEXT;
+  if (!holds_rows(to, pitch, width, height)) return INVALID_VALUE;
+  return enqueue(stream, [=] {
+    for (size_t row = 0; row < height; ++row) memset(to + row * pitch, value, width);
+  });
+}
+
+int cuMemcpy2DAsync(const Copy2D* copy, Stream* stream) {
+  IN_CONTEXT;
+  for (const auto& side : {copy->from, copy->to})
+    if (side.memory_type != 2 || side.x || side.y || !holds_rows(side.device, side.pitch, copy->width, copy->height))
+      return INVALID_VALUE;
+  return enqueue(stream, [c = *copy] {
+    for (size_t row = 0; row < c.height; ++row)
+      memcpy(c.to.device + row * c.to.pitch, c.from.device + row * c.from.pitch, c.width);
+  });
 }
 
 int cuMemcpyHtoDAsync(char* to, char* from, size_t size, Stream* stream) {

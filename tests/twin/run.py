@@ -43,6 +43,7 @@ def environment(sanitise):
         "LD_PRELOAD": ":".join(preloads),
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:allocator_may_return_null=1",
         "EDGEKIT_CACHE": str(folder / ("cache-sanitised" if sanitise else "cache")),
+        "EDGEKIT_TENSORRT": "tensorrt",  # the real TensorRT-RTX needs more of a driver than this
         "TWIN_FOLDER": str(folder),
         "TWIN_NVRTC": major,
         "TWIN_COMPILER": shlex.join(["env", "-u", "LD_PRELOAD", *COMPILE, *flags]),

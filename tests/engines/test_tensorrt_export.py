@@ -1,0 +1,181 @@
+"""The exported graphs, and real engines from them. TensorRT-RTX builds those without a GPU, but cannot run them."""
+
+import importlib.util
+import logging
+import mmap
+import os
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import edgekit
+from edgekit.profiles.libraries import Commands
+from edgekit.runtimes.backends.tensorrt.engines import ANY_RTX, Purpose, interfaces_of, saved_engines
+from edgekit.runtimes.backends.tensorrt.library import RTX, Library
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.weights import as_floats
+from edgekit.runtimes.dialects.interface import CacheForm, capacity_for, graph_path
+from edgekit.runtimes.dialects.tensorrt import TensorRtDialect
+from edgekit.runtimes.reference import kl_divergence
+from support.checkpoints import FAMILIES, random_tokens, reference_logits
+from support.draft_fixtures import KINDS
+from support.twin_memory import cpu_session
+
+IN_TENSORRT_10_3 = {
+    *"Add Cast Concat Cos DequantizeLinear Div Exp Gather Identity MatMul Mul ReduceMean ReduceSum".split(),  # noqa: SIM905
+    *"Reshape Shape Sigmoid Sin Slice Softmax Split Sqrt Sub TopK Transpose".split(),  # noqa: SIM905
+}
+"""Those that we use. Each is in onnx-tensorrt's table, and its changelog adds none of them after 10.0."""
+FORMATS = [
+    ("fp32", {}),
+    ("fp16", {}),
+    ("int8", {}),
+    ("int4", {}),
+    ("int8", {"format": "tensorrt"}),
+    *(("int4", {"format": "tensorrt", "group_size": size, "head_quant": "int4"}) for size in (32, 128)),
+]
+
+
+@pytest.fixture(scope="module")
+def library():
+    if not importlib.util.find_spec(RTX) and not os.environ.get("CI"):
+        pytest.skip("TensorRT-RTX is not installed.")
+    return Library(Commands(), only=RTX)
+
+
+def assert_fits_tensorrt_10_3(path):
+    onnx.checker.check_model(path, full_check=True)
+    model = onnx.load(path)
+    assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 21)]
+    assert {node.op_type for node in model.graph.node} <= IN_TENSORRT_10_3
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "DequantizeLinear":
+            codes, scales = (constants[name] for name in node.input)
+            assert len(codes.dims) == 2 and (onnx.numpy_helper.to_array(scales) > 0).all()
+            assert (codes.data_type, len(scales.dims)) in ((onnx.TensorProto.INT4, 2), (onnx.TensorProto.INT8, 1))
+        if node.op_type in ("ReduceMean", "ReduceSum", "TopK", "Split"):
+            assert node.input[1] in constants
+
+
+def assert_builds(library, bundle, graphs, folder):
+    """In the default form, and in the fused one where that differs."""
+    for fused in (False, True):
+        interfaces = interfaces_of(bundle, capacity_for(512), fused)
+        chosen = [interfaces[name] for name in graphs if not fused or interfaces[name].form is CacheForm.SCATTERED]
+        TensorRtDialect.write(chosen, folder)
+        for interface in chosen:
+            if not fused:
+                assert_fits_tensorrt_10_3(graph_path(folder, interface.name))
+            assert library.build(graph_path(folder, interface.name), interface).nbytes > bundle.step_bytes(
+                interface.name
+            )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_architecture_builds(library, bundles, family, tmp_path):
+    assert_builds(library, Bundle(bundles(family, format="tensorrt")), ["target"], tmp_path)
+
+
+@pytest.mark.parametrize(("quant", "options"), FORMATS)
+def test_every_weight_format_builds(library, bundles, quant, options, tmp_path):
+    assert_builds(library, Bundle(bundles("llama", quant, **options)), ["target"], tmp_path)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_drafter_builds(library, drafted, kind, tmp_path):
+    bundle = Bundle(drafted(kind, "int4"))
+    (spec,) = bundle.drafts.values()
+    assert_builds(library, bundle, dict.fromkeys(spec.graphs[:2]), tmp_path)  # later heads are like the first two
+
+
+def test_engines_are_built_ahead_of_time_with_a_drafter_and_a_trimmed_head(library, checkpoints, tmp_path):
+    (tmp_path / "domain.txt").write_text("abc")
+    options = {"draft": "swift", "vocab_from": tmp_path / "domain.txt", "warm_seconds": 0}
+    folder = edgekit.export(
+        checkpoints("llama3"), tmp_path / "out", format="tensorrt", engines=True, context=100, **options
+    )
+    bundle = Bundle(folder)
+    (engines,) = saved_engines(bundle)
+    assert engines.is_fused and engines.files.keys() == bundle.graphs.keys()
+    assert not engines.unfit_because(bundle, Purpose(bundle.identity, str(library), ANY_RTX, capacity_for(100)))
+    assert {"tensorrt/target.engine", "tensorrt/swift.skipping.onnx"} < bundle.manifest.files.keys()
+
+    # Without a GPU it cannot load one, but it takes the arguments, and its reason reaches the user.
+    with engines.path("target").open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        assert library.api.Runtime(library.logger).deserialize_cuda_engine(content) is None
+    assert "cuda" in str(library.failure("refuses it")).lower()
+
+
+def test_a_graph_that_does_not_parse_is_reported(library, bundles, tmp_path):
+    interface = interfaces_of(Bundle(bundles("llama")), 320, fused=False)["target"]
+    with pytest.raises(edgekit.BackendError, match=r"cannot read the graph target\. In node"):
+        library.build(bundles("llama") / "target.onnx", interface)
+
+
+def test_the_documented_contract_is_enough_to_run_the_graph(checkpoints, bundles):
+    folder, tokens = bundles("qwen3", format="tensorrt"), random_tokens(12)
+    session = cpu_session(str(folder / "tensorrt/target.onnx"))
+    table = np.load(folder / "tensorrt/model.embed_tokens.weight.npy")
+    caches = {port.name: np.zeros(port.shape, "<f2") for port in session.get_inputs() if "self_attn" in port.name}
+    for start, stop in ((0, 7), (7, 12)):
+        rows = np.arange(stop - start)
+        inputs = {"embedded": table[tokens[start:stop]].astype("<f4"), "positions": start + rows, "selected": rows}
+        inputs["mask"] = np.tile(np.where(np.arange(256) < start, 0, -3e4), (1, 1, len(rows), 1)).astype("<f2")
+        inputs["mask.new"] = np.where(rows <= rows[:, None], 0, -3e4)[None, None].astype("<f2")
+        logits, new_rows = session.run(["logits", "rows.new.0"], inputs | caches)
+        for cache, part in zip(caches.values(), np.split(new_rows, len(caches), axis=1), strict=True):
+            cache[:, :, start:stop] = part
+    assert (
+        kl_divergence(reference_logits(checkpoints("qwen3"), tokens, Bundle(folder).weights)[7:], logits).max() < 2e-4
+    )
+    arguments = (folder / "tensorrt/target.trtexec").read_text()
+    assert "--maxShapes=embedded:256x128,positions:256,selected:64,mask:1x1x256x768,mask.new:1x1x256x256" in arguments
+
+
+@pytest.mark.parametrize(("quant", "limit"), [("int8", 0.01), ("int4", 0.11)])
+def test_weights_made_for_it_convert_exactly_and_in_silence(checkpoints, bundles, tmp_path, caplog, quant, limit):
+    with caplog.at_level(logging.WARNING):
+        folder = edgekit.export(checkpoints("llama3"), tmp_path / "out", quant=quant, format="tensorrt", warm_seconds=0)
+    assert "TensorRT" not in caplog.text
+    stored = {
+        each.name: onnx.numpy_helper.to_array(each)
+        for each in onnx.load(folder / "tensorrt/target.onnx").graph.initializer
+    }
+    assert not any(name.endswith(".offsets") for name in stored)
+    for name in ("lm_head.weight", "model.layers.1.mlp.down_proj.weight"):
+        codes, scales = stored[f"{name}.codes"].astype("<f4"), np.atleast_2d(stored[f"{name}.scales"])
+        values, exact = as_floats(Bundle(folder).weights[name]), Bundle(bundles("llama3", "fp32")).weights[name]
+        assert np.array_equal((codes * scales.repeat(len(codes) // len(scales), axis=0)).T, values)
+        assert np.linalg.norm(values - exact) < limit * np.linalg.norm(exact)
+
+
+def test_the_format_is_added_to_a_bundle_kept_and_dropped(bundles, tmp_path, caplog):
+    added = edgekit.export(bundles("llama"), tmp_path / "added", format="tensorrt", context=64)
+    assert "rounded again to one scale a row, which moves their weights by up to 0." in caplog.text
+    assert Bundle(added).identity == Bundle(bundles("llama")).identity
+    kept = edgekit.export(added, tmp_path / "kept", draft="swift", warm_seconds=0)
+    assert "1x1x256x320" in (kept / "tensorrt/swift.skipping.trtexec").read_text()
+    dropped = edgekit.export(kept, tmp_path / "dropped", format="onnx")
+    assert not (dropped / "tensorrt").exists() and "tensorrt" not in Bundle(dropped).manifest.options
+    os.truncate(kept / "tensorrt/weights.data", 100)
+    with pytest.raises(edgekit.BundleError, match=r"tensorrt/weights\.data has 100 bytes"):
+        Bundle(kept)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": "trt"}, "format must be one of onnx, tensorrt"),
+        ({"context": 128}, "apply only to `--format tensorrt`"),
+        ({"format": "tensorrt", "context": 513}, "takes at most 512"),
+        ({"format": "tensorrt", "engines": True}, "needs the Python module tensorrt_rtx. Run `.*tensorrt-rtx`"),
+    ],
+)
+def test_refusals(checkpoints, tmp_path, monkeypatch, options, message):
+    monkeypatch.setitem(sys.modules, RTX, None)
+    with pytest.raises(edgekit.EdgekitError, match=message):
+        edgekit.export(checkpoints("llama"), tmp_path / "out", **options)
+    assert not list(tmp_path.iterdir())

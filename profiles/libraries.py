@@ -65,8 +65,9 @@ class Commands:
     def onnxruntime_gpu(self) -> str:
         """A Jetson needs a wheel that was built for its JetPack, downloaded first."""
         if self._on_jetson:
-            return _replacing_onnxruntime("--no-index", "--find-links", ".", "onnxruntime-gpu")
-        return _replacing_onnxruntime("onnxruntime-gpu[cuda,cudnn]" + ("<1.27" if self._major == 12 else ">=1.27"))
+            return _replacing_onnxruntime("./onnxruntime_gpu-*.whl")
+        is_old = self._major == 12 or sys.version_info < (3, 11)
+        return _replacing_onnxruntime("onnxruntime-gpu[cuda,cudnn]" + ("<1.27" if is_old else ">=1.27"))
 
     @property
     def driver(self) -> str:
@@ -88,11 +89,13 @@ class Commands:
 
 
 def _pip(*arguments: str) -> str:
-    """Names this very Python, whose environment may not be the active one."""
-    return shlex.join([sys.executable, "-m", "pip", *arguments])
+    """Names this very Python, whose environment may not be the active one. The shell finds a wheel."""
+    words = [word if word.endswith(".whl") else shlex.quote(word) for word in (sys.executable, "-m", "pip", *arguments)]
+    return " ".join(words)
 
 
 def _replacing_onnxruntime(*arguments: str) -> str:
-    """The two packages overwrite each other's files, so both go first."""
+    """The two packages overwrite each other's files, so both go first, once it is sure that there is a new one."""
     present = [name for name in installed_libraries() if name.startswith("onnxruntime")]
-    return " && ".join([_pip("uninstall", "-y", *present)] * bool(present) + [_pip("install", *arguments)])
+    removal = [_pip("install", "--dry-run", "--ignore-installed", *arguments), _pip("uninstall", "-y", *present)]
+    return " && ".join([*(removal if present else []), _pip("install", *arguments)])

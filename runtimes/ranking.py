@@ -4,11 +4,13 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from edgekit.errors import BackendError, ResourceError
 from edgekit.profiles.cache import cache_folder, fingerprint, save_record
-from edgekit.profiles.host import processor_name
+from edgekit.profiles.host import processor_name, read_text
+from edgekit.profiles.libraries import installed_libraries
 from edgekit.profiles.profile import Profile
 from edgekit.runtimes.backends import BACKENDS, Refusals, closed_on_failure
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, UnpreparedError
@@ -55,8 +57,8 @@ class Ranking:
         if thorough:
             self._speeds = {}
         held: Opened | None = None
-        failed = set()
-        for name in [name for name in rivals if name not in self._speeds]:
+        failed = set() if thorough else self._earlier_failures()
+        for name in [name for name in rivals if name not in (*self._speeds, *failed)]:
             if held:
                 held.backend.close()
             # Engines take minutes to build, which nobody should meet unasked while the GPU already works.
@@ -80,7 +82,21 @@ class Ranking:
         except (BackendError, ResourceError) as error:
             self._refusals.add(BACKENDS[name], error)
             self._unprepared = name if isinstance(error, UnpreparedError) else self._unprepared
+            if type(error) is BackendError and BACKENDS[name].uses_gpu and not BACKENDS[name].is_exact:
+                save_record(self._failure_path(name), str(error), quietly=True)
             return None
+
+    def _earlier_failures(self) -> set[str]:
+        """An engine that did not build, or wrote nonsense, would cost minutes on every load."""
+        failed = set()
+        for name in BACKENDS if any(self._path.parent.glob(f"{self._path.stem}.*.failure")) else ():
+            if name not in self._speeds and (cause := read_text(self._failure_path(name))):
+                self._refusals.add(BACKENDS[name], BackendError(f"{cause} `--backend {name}` tries it again."))
+                failed.add(name)
+        return failed
+
+    def _failure_path(self, name: str) -> Path:
+        return self._path.with_suffix(f".{fingerprint(name, installed_libraries(), self._options.context)}.failure")
 
     def _merit(self, name: str) -> float:
         return self._speeds[name][1] * (_EXACT_BONUS if BACKENDS[name].is_exact else 1)

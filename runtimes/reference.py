@@ -1,5 +1,7 @@
 """Logits stored at export, against which each backend is checked before it is first used on a device."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from edgekit.errors import BackendError
@@ -25,9 +27,8 @@ def check_against_reference(backend: Backend, bundle: Bundle) -> None:
     shapes = {name: array.shape for name, array in reference.items()}
     if shapes != {"tokens": (rows,), "log_probabilities": (rows, bundle.target.vocabulary)}:
         raise damaged(bundle.folder, f"{REFERENCE} does not fit the model")
-    logits = _run_probe(backend, reference["tokens"].tolist())
-    by_row = kl_divergence(reference["log_probabilities"], logits)
-    divergence = np.max([np.median(by_row[:_PREFILL_ROWS]), np.median(by_row[_PREFILL_ROWS:])])
+    expected, runs = reference["log_probabilities"], _probe_runs(backend, reference["tokens"].tolist())
+    divergence = np.max([np.median(kl_divergence(expected[rows], logits)) for rows, logits in runs])
     if not divergence <= MAX_DIVERGENCE:
         raise BackendError(
             f"The {backend.name} backend ({backend.kernels}) does not reproduce the logits that this bundle was "
@@ -49,13 +50,30 @@ def kl_divergence(expected: Array, actual: Array) -> Array:
     return result
 
 
-def _run_probe(backend: Backend, tokens: list[int]) -> Array:
-    sequence = backend.new_sequence(TARGET, len(tokens))
-    prefill = backend.extend(TARGET, sequence, tokens[:_PREFILL_ROWS])
+def _probe_runs(backend: Backend, tokens: list[int]) -> Iterator[tuple[slice, Array]]:
+    """Rows of the reference, and the backend's logits for them."""
+    sequence, chain = backend.new_sequence(TARGET, backend.max_rows), tokens[:_PREFILL_ROWS]
+    yield slice(_PREFILL_ROWS), backend.extend(TARGET, sequence, chain)
+    yield slice(_PREFILL_ROWS, None), _tree(backend, sequence, tokens)
+    if not backend.warm_up_runs:
+        return
+    # Another runtime picks its kernels by shape, and replays what it has captured. Any of that can be wrong by itself.
+    sequence.truncate(0)
+    prompt = (chain * backend.max_rows)[: min(backend.max_rows, sequence.capacity)]
+    yield (
+        slice(_PREFILL_ROWS),
+        backend.run(TARGET, [Segment.chain(sequence, prompt, list(range(len(chain))))])[0].logits,
+    )
+    sequence.truncate(0)
+    yield slice(_PREFILL_ROWS), np.vstack([backend.extend(TARGET, sequence, [token]) for token in chain])
+    yield slice(_PREFILL_ROWS, None), _tree(backend, sequence, tokens)
+
+
+def _tree(backend: Backend, sequence: Sequence, tokens: list[int]) -> Array:
     if not backend.takes_trees:
-        return np.concatenate([prefill, [_by_its_path(backend, sequence, tokens, row) for row in _TREE_ROWS]])
+        return np.array([_by_its_path(backend, sequence, tokens, row) for row in _TREE_ROWS])
     tree = Segment(sequence, tokens[_PREFILL_ROWS:], _TREE_PARENTS, list(range(len(_TREE_PARENTS))))
-    return np.concatenate([prefill, backend.run(TARGET, [tree])[0].logits])
+    return backend.run(TARGET, [tree])[0].logits
 
 
 def _by_its_path(backend: Backend, sequence: Sequence, tokens: list[int], row: int) -> Array:

@@ -252,7 +252,7 @@ def test_without_the_kernels_auto_says_what_it_uses_or_what_to_install(checkpoin
 
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "onnxruntime", None)
-        with pytest.raises(edgekit.BackendError, match=r"install gcc.*pip install onnxruntime"):
+        with pytest.raises(edgekit.BackendError, match=r"apt install build-essential.*pip install onnxruntime"):
             edgekit.load(edgekit.export(checkpoint, tmp_path / "second"))
     with edgekit.load(tmp_path / "second") as model:  # it has no warm table
         assert len(model.generate("Hi", max_tokens=3).token_ids) == 3

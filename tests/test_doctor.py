@@ -122,7 +122,9 @@ def test_a_jetson_is_never_sent_to_wheels_for_servers(tmp_path):
     )
     assert desktop.nvrtc.endswith("nvidia-cuda-nvrtc-cu12") and desktop.tensorrt.endswith("tensorrt-cu12")
     assert desktop.onnxruntime_gpu.endswith("<1.27'") and jetson.bindings.endswith("'cuda-bindings==12.*'")
-    assert "pip" not in jetson.nvrtc + jetson.tensorrt.split("&&")[0] and "--no-index" in jetson.onnxruntime_gpu
+    assert "pip" not in jetson.nvrtc + jetson.tensorrt.split("&&")[0] and jetson.onnxruntime_gpu.endswith(
+        "install ./onnxruntime_gpu-*.whl"
+    )
 
 
 def doctor(*arguments, path=""):

@@ -15,7 +15,7 @@ from edgekit.exporters import pipeline
 from edgekit.exporters.quantize import quantize
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.weights import precision_name
-from support.checkpoints import as_floats, edit_json, edit_tensors, save_checkpoint
+from support.checkpoints import HAS_TORCH, as_floats, edit_json, edit_tensors, save_checkpoint
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -73,6 +73,7 @@ def test_truncated_and_missing_files(checkpoint, name):
     assert_refused(checkpoint, f"has no {name}")
 
 
+@pytest.mark.skipif(not HAS_TORCH, reason="transformers writes the shards")
 def test_a_missing_shard(tmp_path):
     checkpoint = save_checkpoint(tmp_path / "in", "llama", max_shard_size="300KB")
     shard = sorted(checkpoint.glob("*.safetensors"))[1]
@@ -158,7 +159,7 @@ def test_a_failure_midway_leaves_nothing(checkpoint, monkeypatch, fault, error, 
 
 
 def test_a_large_model_is_run_from_a_file_with_the_same_result(checkpoint, bundles, tmp_path, monkeypatch):
-    monkeypatch.setattr("edgekit.exporters.drafts.measuring.MOST_RESIDENT_BYTES", 0)
+    monkeypatch.setattr("edgekit.exporters.drafts.running.MOST_RESIDENT_BYTES", 0)
     assert (
         Bundle(edgekit.export(checkpoint, tmp_path / "out")).manifest.files == Bundle(bundles("llama")).manifest.files
     )

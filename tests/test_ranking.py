@@ -94,6 +94,15 @@ def test_and_when_nothing_else_runs_on_the_gpu(machine, caplog):
     assert "Using the tensorrt backend. Too old." in caplog.text and "Absent" not in caplog.text
 
 
+def test_a_failed_build_is_not_repeated_unasked(machine, caplog):
+    machine.faults = dict.fromkeys(("cuda", "ort-cuda"), NotInstalledError("Absent.", "pip"))
+    machine.faults["tensorrt"] = edgekit.BackendError("It did not build.")
+    assert machine.choice() == "cpu"
+    del machine.faults["tensorrt"]
+    assert machine.choice() == "cpu" and "It did not build. `--backend tensorrt` tries it again." in caplog.text
+    assert machine.choice(backend="tensorrt") == machine.choice() == "tensorrt"
+
+
 def test_a_winner_that_breaks_gives_way_and_a_gpu_number_rules_out_the_cpu(machine, caplog):
     machine.seconds["cpu"] = 0.1
     assert (machine.choice(), machine.choice(gpu=0)) == ("cpu", "cuda")

@@ -64,7 +64,7 @@ def export(
         if not is_bundle(user_path(model)):
             tensorrt = tensorrt_options(format, context, engines, None)
             export_checkpoint(os.fspath(model), folder, precision, additions, tensorrt, warm_seconds, bars)
-        elif (additions or format) and (quant, group_size, head_quant) == (None, None, None):
+        elif (additions or format or context or engines) and (quant, group_size, head_quant) == (None, None, None):
             base = Bundle(user_path(model))
             tensorrt = tensorrt_options(format, context, engines, base.manifest.options.get(TENSORRT))
             extend_bundle(base, folder, additions, tensorrt, warm_seconds, bars)

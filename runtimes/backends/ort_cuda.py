@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from edgekit.errors import BackendError
+from edgekit.errors import BackendError, EdgekitError, ResourceError
 from edgekit.profiles.cache import cache_folder, fingerprint
 from edgekit.profiles.files import FileRecord
 from edgekit.profiles.libraries import Commands
@@ -23,13 +23,15 @@ from edgekit.runtimes.backends.importing import import_onnxruntime
 from edgekit.runtimes.backends.scratch import scratch_folder
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import Graph
+from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.dialects import interface as names
 from edgekit.runtimes.dialects.interface import CacheForm, Interface, Mask, graph_path, writes_only_to_attend
 
 PROVIDER = "CUDAExecutionProvider"
 _RECORDS = "files.json"
-_MOST_CAPTURES = 256
+_MOST_CAPTURES = 512
 """ONNX Runtime never frees one."""
+_CAPTURES_ANY_CONCAT = (1, 31)
 
 log = logging.getLogger("edgekit")
 
@@ -40,6 +42,7 @@ class OrtCudaBackend(BoundBackend):
     def _find_library(self, bundle: Bundle) -> None:
         self._sessions: dict[str, Any] = {}
         self._bindings: dict[Binding, tuple[Any, Any]] = {}
+        self._captures = 0
         self._command = Commands(driver_version()[0]).onnxruntime_gpu
         self._runtime = runtime = import_onnxruntime(self.name, self._command)
         if PROVIDER not in runtime.get_available_providers():
@@ -91,34 +94,49 @@ class OrtCudaBackend(BoundBackend):
         try:
             session = runtime.InferenceSession(model, settings, providers=[(PROVIDER, choices)], enable_fallback=0)
         except Exception as error:  # its errors share no narrower base
-            raise SetupError(
-                f"ONNX Runtime cannot run this on the GPU ({str(error).strip()}).", self._command
-            ) from error
+            raise _failure("cannot load a graph on the GPU", error) from error
         session.disable_fallback()
         if session.get_providers()[0] != PROVIDER:
-            raise SetupError("ONNX Runtime cannot load its CUDA provider, and would use the CPU.", self._command)
+            raise BackendError("It cannot load its CUDA provider, and would use the CPU")
         return session
 
     def _takes_masks(self) -> bool:
         """Hides the first row from the second, which must then see only itself. Old builds fail, or ignore that."""
-        from edgekit.runtimes.dialects.ort_cuda import masked_attention_model
-
-        rows, size = 2, 64
-        session, x = self._open(masked_attention_model(rows, size), captures=False), np.eye(rows, size, dtype="<f2")
-        inputs = dict.fromkeys(("keys", "values"), np.zeros((1, 1, rows, size), "<f2"))
-        inputs |= {"x": x[None], "mask": np.array([[[[0, 0], [names.MASKED, 0]]]], "<f2")}
-        inputs |= {"last": np.array([rows - 1], np.int32), "span": np.array(rows, np.int32)}
+        x = np.eye(2, 64, dtype=np.float16)
         try:
-            return bool(np.allclose(session.run(["x.new"], inputs)[0][0], x, atol=0.01))
+            self._attend(x, is_masked=False)
+        except ResourceError:
+            raise
+        except Exception as error:  # as with a wheel that has no code for this GPU
+            raise SetupError(f"ONNX Runtime cannot use this GPU ({str(error).strip()}).", self._command) from error
+        try:
+            return bool(np.allclose(self._attend(x, is_masked=True), x, atol=0.01))
+        except ResourceError:
+            raise
         except Exception:
             return False
+
+    def _attend(self, x: Array, is_masked: bool) -> Array:
+        from edgekit.runtimes.dialects.ort_cuda import attention_model
+
+        rows, size = x.shape
+        inputs = dict.fromkeys(("keys", "values"), np.zeros((1, 1, rows, size), x.dtype))
+        inputs |= {"x": x[None], "mask": np.array([[[[0, 0], [names.MASKED, 0]]]], x.dtype)}
+        inputs |= {"last": np.array([rows - 1], np.int32), "span": np.array(rows, np.int32)}
+        mixed: Array = self._open(attention_model(rows, size, is_masked), captures=False).run(["x.new"], inputs)[0][0]
+        return mixed
+
+    def _can_capture(self, interface: Interface) -> bool:
+        """In older builds, a Concat of unequal or many parts is replayed from host memory that has been reused."""
+        joins = interface.form is CacheForm.APPENDED or any(call.function == "Concatenate" for call in interface.calls)
+        return not joins or tuple(map(int, self._runtime.__version__.split(".")[:2])) >= _CAPTURES_ANY_CONCAT
 
     def _start(self, binding: Binding, sequence: BoundSequence, frame: Frame) -> None:
         try:
             bound = self._bindings.get(binding) or self._bind(binding, sequence, frame)
             self._sessions[binding.graph].run_with_iobinding(*bound)
         except Exception as error:
-            raise BackendError(f"ONNX Runtime failed: {error}") from error
+            raise _failure("failed", error) from error
 
     def _bind(self, binding: Binding, sequence: BoundSequence, frame: Frame) -> tuple[Any, Any]:
         interface, bound = self.interfaces[binding.graph], self._sessions[binding.graph].io_binding()
@@ -128,13 +146,18 @@ class OrtCudaBackend(BoundBackend):
                 continue
             bind = bound.bind_input if name in interface.inputs or name in interface.caches else bound.bind_output
             bind(name, "cuda", self.options.gpu or 0, np.dtype(dtype).type, list(shape), address)
-        has_room = len(self._bindings) < _MOST_CAPTURES
-        is_captured = has_room and binding.shape.rows <= self.max_selected
-        run = self._runtime.RunOptions()
-        run.add_run_config_entry("gpu_graph_id", str(len(self._bindings) if is_captured else -1))
-        if has_room:
-            self._bindings[binding] = bound, run
+        is_small, run = binding.shape.rows <= self.max_selected, self._runtime.RunOptions()
+        is_captured = is_small and self._captures < _MOST_CAPTURES and self._can_capture(interface)
+        self._captures += is_captured
+        run.add_run_config_entry("gpu_graph_id", str(self._captures if is_captured else -1))
+        self._bindings[binding] = bound, run
         return bound, run
+
+
+def _failure(what: str, error: Exception) -> EdgekitError:
+    if "out of memory" in str(error) or "Failed to allocate" in str(error):
+        return ResourceError("The GPU ran out of memory in ONNX Runtime. Close other programs, or lower the context.")
+    return BackendError(f"ONNX Runtime {what}: {str(error).strip()}")
 
 
 def _cache_form(graph: Graph, takes_masks: bool) -> CacheForm:

@@ -109,6 +109,10 @@ class Bundle:
         for name in (WEIGHTS, TOKENIZER, TARGET + GRAPH_SUFFIX):
             if name not in self.manifest.files:
                 raise damaged(self.folder, f"{MANIFEST} does not list {name}")
-        for name, record in self.manifest.files.items():
-            if fault := record.fault(self.folder / name, rehash=rehash):
+        self.check_files([name for name in self.manifest.files if "/" not in name], rehash)
+
+    def check_files(self, names: list[str], rehash: bool) -> None:
+        """Opening leaves out the derived files, since a backend does without those or replaces them."""
+        for name in names:
+            if fault := self.manifest.files[name].fault(self.folder / name, rehash=rehash):
                 raise damaged(self.folder, f"{name} {fault}")

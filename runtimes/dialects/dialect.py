@@ -5,6 +5,7 @@ Norms, rotation and the residual stream are fp32. Matmuls and the cache have the
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -121,9 +122,11 @@ class Dialect(ABC):
         else:
             stored = net.stored(name, self.dtype, (matrices[0].shape[1], sum(widths)), self._transposed(matrices))
             y, padding = net.op("MatMul", x, stored), 0
-        sizes = widths + [padding] * bool(padding)
-        parts = net.ops("Split", (y, net.integers(*sizes)), len(sizes), axis=1) if len(sizes) > 1 else [y]
-        for sibling, part, width in zip(siblings, parts, widths, strict=False):
+        if padding or (len(widths) != 3 and len(set(widths)) > 1):  # ONNX Runtime cannot always capture such a Split
+            parts = [net.span(y, 1, end - width, end) for width, end in zip(widths, accumulate(widths), strict=True)]
+        else:
+            parts = net.ops("Split", (y, net.integers(*widths)), len(widths), axis=1) if len(widths) > 1 else [y]
+        for sibling, part, width in zip(siblings, parts, widths, strict=True):
             self._values[sibling.output], self._widths[sibling.output] = part, width
         return self._values[call.output]
 

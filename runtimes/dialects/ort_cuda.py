@@ -52,14 +52,16 @@ class OrtCudaDialect(Dialect):
         return net.reshape(net.op("com.microsoft.RotaryEmbedding", rows, positions, *tables), -1, width)
 
 
-def masked_attention_model(rows: int, size: int) -> bytes:
+def attention_model(rows: int, size: int, is_masked: bool) -> bytes:
     """One head over a first prompt, with the inputs `x` and `mask`. It shows whether a build can verify trees."""
     ports = {"x": Port("float16", (1, rows, size)), "mask": Port("float16", (1, 1, rows, rows))}
     ports |= {"last": Port("int32", (1,)), "span": Port("int32", ())}
     ports |= dict.fromkeys(("keys", "values"), Port("float16", (1, 1, rows, size)))
     net = Network(ports, None)
     inputs = [net.inputs.get(name) for name in ("x", "x", "x", "keys", "values", "last", "span", "", "", "", "mask")]
-    results = net.ops("com.microsoft.GroupQueryAttention", inputs, 3, num_heads=1, kv_num_heads=1)
+    results = net.ops(
+        "com.microsoft.GroupQueryAttention", inputs if is_masked else inputs[:7], 3, num_heads=1, kv_num_heads=1
+    )
     for name, result in zip(("x", "keys", "values"), results, strict=True):
         net.put_out(f"{name}.new", result, ports[name])
-    return net.serialize("masked_attention", OPSETS)
+    return net.serialize("attention", OPSETS)

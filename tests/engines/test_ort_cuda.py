@@ -47,8 +47,27 @@ def test_a_build_without_masks_verifies_chains(drafted, monkeypatch, caplog):
 
 def test_it_never_drops_to_the_cpu(bundles, ort):
     ort.state.provider = "CPUExecutionProvider"
-    with pytest.raises(edgekit.BackendError, match=r"would use the CPU\. Run `.*onnxruntime-gpu\[cuda,cudnn\]"):
+    with pytest.raises(edgekit.BackendError, match=r"would use the CPU\)\. Run `.*onnxruntime-gpu\[cuda,cudnn\]"):
         edgekit.load(bundles("llama"), backend="ort-cuda")
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        ("CUDA failure 2: out of memory", edgekit.ResourceError, r"lower the context\.$"),
+        ("no kernel image is available", edgekit.BackendError, r"cannot use this GPU .*no kernel image.*Run `"),
+    ],
+)
+def test_only_a_fault_of_the_package_asks_for_another(bundles, ort, fault, error, message):
+    ort.state.fault = fault
+    with pytest.raises(error, match=message):
+        edgekit.load(bundles("llama"), backend="ort-cuda")
+
+
+def test_an_old_build_replays_no_uneven_concat(bundles, monkeypatch):
+    ort = stand_in("ort-cuda", "1.29", monkeypatch)
+    edgekit.load(bundles("llama", "fp32"), backend="ort-cuda").close()
+    assert not ort.state.replays
 
 
 def test_the_cpu_package_is_not_enough(bundles):

@@ -87,16 +87,20 @@ def test_a_damaged_or_foreign_engine_is_built_again(folder, trt, empty_cache, ca
     assert reason in caplog.text
 
 
-def test_an_engine_that_builds_cleanly_and_writes_nonsense_is_refused(folder, trt, empty_cache, bundles):
-    answer(folder)
-    ours = the_engine(empty_cache)
-    answer(bundles("llama", format="tensorrt", head_quant="int4"))
-    (other,) = set(empty_cache.glob("engines/*/*/target.engine")) - {ours}
-    content = other.read_bytes()
-    middle = len(content) // 2
-    replace_engine(ours, content.replace(content[middle : middle + 9000], content[middle : middle + 9000][::-1]))
+@pytest.mark.parametrize("rows", [1, 8, 256])
+def test_an_engine_that_writes_nonsense_at_one_size_is_refused(folder, trt, rows):
+    trt.state.wrong_at = rows
     with pytest.raises(edgekit.BackendError, match="does not reproduce the logits"):
         answer(folder)
+
+
+@pytest.mark.parametrize(("capability", "chosen"), [(89, "tensorrt_rtx"), (87, "tensorrt"), (90, "tensorrt")])
+def test_tensorrt_rtx_is_taken_only_on_its_own_gpus(folder, trt, monkeypatch, capability, chosen):
+    stand_in("tensorrt_rtx", "1.7", monkeypatch)
+    monkeypatch.delenv("EDGEKIT_TENSORRT")
+    monkeypatch.setenv("TWIN_CAPABILITY", str(capability))
+    with edgekit.load(folder, backend="tensorrt") as model:
+        assert model._session.backend.kernels.split()[0] == chosen
 
 
 def test_a_new_engine_that_does_not_load_is_an_error(folder, trt):

@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import edgekit
+from edgekit.cli.inspect import inspect
 from edgekit.profiles.libraries import Commands
 from edgekit.runtimes.backends.tensorrt.engines import ANY_RTX, Purpose, interfaces_of, saved_engines
 from edgekit.runtimes.backends.tensorrt.library import RTX, Library
@@ -19,7 +20,7 @@ from edgekit.runtimes.bundle.weights import as_floats
 from edgekit.runtimes.dialects.interface import CacheForm, capacity_for, graph_path
 from edgekit.runtimes.dialects.tensorrt import TensorRtDialect
 from edgekit.runtimes.reference import kl_divergence
-from support.checkpoints import FAMILIES, random_tokens, reference_logits
+from support.checkpoints import FAMILIES, random_tokens, reference_logits, save_checkpoint
 from support.draft_fixtures import KINDS
 from support.twin_memory import cpu_session
 
@@ -109,6 +110,16 @@ def test_engines_are_built_ahead_of_time_with_a_drafter_and_a_trimmed_head(libra
     assert "cuda" in str(library.failure("refuses it")).lower()
 
 
+def test_an_engine_holds_its_weights_once_and_in_four_bits(library, checkpoints, tmp_path):
+    wide = save_checkpoint(tmp_path / "in", "llama", hidden_size=512, intermediate_size=8192)
+    sizes = []
+    for name, checkpoint in (("narrow", checkpoints("llama")), ("wide", wide)):
+        folder = edgekit.export(checkpoint, tmp_path / name, format="tensorrt", engines=True, warm_seconds=0)
+        sizes.append([(folder / file).stat().st_size for file in ("tensorrt/target.engine", "weights.bin")])
+    more_engine, more_weights = np.subtract(sizes[1], sizes[0])
+    assert more_engine < 1.2 * more_weights
+
+
 def test_a_graph_that_does_not_parse_is_reported(library, bundles, tmp_path):
     interface = interfaces_of(Bundle(bundles("llama")), 320, fused=False)["target"]
     with pytest.raises(edgekit.BackendError, match=r"cannot read the graph target\. In node"):
@@ -161,8 +172,13 @@ def test_the_format_is_added_to_a_bundle_kept_and_dropped(bundles, tmp_path, cap
     dropped = edgekit.export(kept, tmp_path / "dropped", format="onnx")
     assert not (dropped / "tensorrt").exists() and "tensorrt" not in Bundle(dropped).manifest.options
     os.truncate(kept / "tensorrt/weights.data", 100)
+    edgekit.load(kept).close()
     with pytest.raises(edgekit.BundleError, match=r"tensorrt/weights\.data has 100 bytes"):
-        Bundle(kept)
+        inspect(str(kept))
+    assert (
+        "1x1x256x384"
+        in (edgekit.export(added, tmp_path / "longer", context=128) / "tensorrt/target.trtexec").read_text()
+    )
 
 
 @pytest.mark.parametrize(

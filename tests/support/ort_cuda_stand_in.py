@@ -12,7 +12,7 @@ from support.twin_memory import cpu_session, new_module, twin, view
 
 def onnxruntime_gpu(version):
     """The module. Before 1.29 a mask makes attention fail. `state` steers its faults, and counts replays."""
-    state = SimpleNamespace(provider="CUDAExecutionProvider", replays=0, sessions=[])
+    state = SimpleNamespace(provider="CUDAExecutionProvider", fault="", replays=0, sessions=[])
 
     class Binding:
         def __init__(self, real):
@@ -30,6 +30,8 @@ def onnxruntime_gpu(version):
 
     class InferenceSession:
         def __init__(self, model, settings, providers, enable_fallback):
+            if state.fault:
+                raise RuntimeError(state.fault)
             ((_, self.choices),) = providers
             assert settings.get_session_config_entry("session.disable_cpu_ep_fallback") == "1" and not enable_fallback
             nodes = onnx.load_from_string(model if isinstance(model, bytes) else Path(model).read_bytes()).graph.node

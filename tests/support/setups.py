@@ -1,12 +1,15 @@
 """The GPU backends that tests run on: stand-ins on the twin, and on a real GPU whatever is installed."""
 
-import importlib.util
 import os
 import sys
 
 import pytest
 
-from edgekit.profiles.libraries import installed_libraries
+from edgekit.profiles.libraries import Commands, installed_libraries
+from edgekit.runtimes.backends.contract import NotInstalledError
+from edgekit.runtimes.backends.cuda.driver import Driver
+from edgekit.runtimes.backends.cuda.gpu import find_gpu
+from edgekit.runtimes.backends.tensorrt.library import Library
 
 ON_TWIN = "TWIN_FOLDER" in os.environ
 GPU_SETUPS = [
@@ -20,8 +23,11 @@ def use_setup(setup, patch):
     name = next((name for name in ("tensorrt", "ort-cuda") if setup.startswith(name)), None)
     if name and ON_TWIN:
         stand_in(name, setup.removeprefix(name).lstrip("-"), patch)
-    elif name == "tensorrt" and not any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))):
-        pytest.skip("TensorRT is not installed.")
+    elif name == "tensorrt":
+        try:
+            Library(Commands(), capability=find_gpu(Driver(), 0).capability)
+        except NotInstalledError as error:
+            pytest.skip(error.cause)
     elif name == "ort-cuda" and "onnxruntime-gpu" not in installed_libraries():
         pytest.skip("onnxruntime-gpu is not installed.")
     return name or setup

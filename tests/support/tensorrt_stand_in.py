@@ -15,7 +15,10 @@ _Work = ctypes.CFUNCTYPE(ctypes.c_int)
 
 def tensorrt(version, name="tensorrt"):
     """The module. `calls` holds each call's class, name and argument types, and `state` steers its faults."""
-    calls, state = set(), SimpleNamespace(builds=0, runs=0, captures=0, fused_builds=True, capturable=True, loads=True)
+    calls, state = (
+        set(),
+        SimpleNamespace(builds=0, runs=0, captures=0, fused_builds=True, capturable=True, loads=True, wrong_at=0),
+    )
     has_fused = name != "tensorrt" or tuple(map(int, version.split(".")[:2])) >= (10, 15)
 
     class Recorded:
@@ -160,6 +163,8 @@ def tensorrt(version, name="tensorrt"):
                     return False
                 self._is_captured, state.captures = True, state.captures + 1
             session, shapes, addresses = self._engine._session, dict(self._shapes), dict(self._addresses)
+            if shapes.get("positions") == (state.wrong_at,):
+                addresses["embedded"] = addresses["mask"]
             self._work.append(_Work(lambda: _fails(_run_engine, session, shapes, addresses)))
             self._has_run, state.runs = True, state.runs + 1
             return twin("enqueue", ctypes.c_void_p(stream), self._work[-1]) == 0

@@ -25,7 +25,9 @@ def inspect(
     folder = next(filter(is_bundle, (user_path(bundle), cached_bundle_path(bundle))), None)
     if not folder:
         raise BundleError(f"{bundle} is not a bundle. `edgekit export` makes one.")
-    facts = _describe(Bundle(folder, rehash=verify))
+    opened = Bundle(folder, rehash=verify)
+    opened.check_files([name for name in opened.manifest.files if "/" in name], verify)
+    facts = _describe(opened)
     if as_json:
         print(json.dumps(facts))
         return

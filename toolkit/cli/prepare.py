@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -9,10 +10,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from edgekit.cli import options
-from edgekit.errors import InputError
+from edgekit.errors import InputError, ResourceError
 from edgekit.model import Model
 from edgekit.profiles.cache import cache_folder
-from edgekit.runtimes.backends.scratch import scratch_folder
 from edgekit.runtimes.bundle import is_bundle
 from edgekit.runtimes.checks import user_path
 from edgekit.runtimes.session import Session
@@ -33,8 +33,11 @@ def prepare(
         raise InputError(f"{bundle} is not a bundle. `edgekit export` makes one.")
     if output:
         os.environ["EDGEKIT_CACHE"] = str(user_path(output).absolute())
-    with scratch_folder(cache_folder()):  # elsewhere a cache that cannot be written only costs time
-        pass
+    try:  # elsewhere a cache that cannot be written only costs time
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache_folder()).close()
+    except OSError as error:
+        raise ResourceError(f"Cannot write to {cache_folder()} ({error.strerror}). Name a folder with -o.") from error
     session = Session(folder, backend, context, threads, gpu=gpu, thorough=True)
     with closing(Model(session)) as model:
         session.backend.compile_all()

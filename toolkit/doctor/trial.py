@@ -1,5 +1,6 @@
 """Runs a model on one backend, in a process of its own, so that a library which crashes or hangs is a finding."""
 
+import importlib.util
 import json
 import os
 import signal
@@ -83,7 +84,8 @@ def _driver_major() -> int | None:
 
 def _reinstalling(name: str) -> str:
     commands = Commands(_driver_major() or 13)
-    by_backend = {"cuda": commands.nvrtc, "ort-cuda": commands.onnxruntime_gpu, "tensorrt": commands.tensorrt}
+    tensorrt = commands.tensorrt_rtx if importlib.util.find_spec("tensorrt_rtx") else commands.tensorrt
+    by_backend = {"cuda": commands.nvrtc, "ort-cuda": commands.onnxruntime_gpu, "tensorrt": tensorrt}
     return (by_backend | {"cpu": commands.c_compiler, "ort-cpu": commands.onnxruntime})[name]
 
 

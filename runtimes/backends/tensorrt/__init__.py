@@ -10,7 +10,7 @@ from edgekit.profiles.libraries import Commands
 from edgekit.runtimes.backends.bound import Binding, BoundBackend
 from edgekit.runtimes.backends.bound.cache import BoundSequence
 from edgekit.runtimes.backends.bound.frame import Frame
-from edgekit.runtimes.backends.contract import UnpreparedError
+from edgekit.runtimes.backends.contract import NotInstalledError, UnpreparedError
 from edgekit.runtimes.backends.cuda.driver import driver_version
 from edgekit.runtimes.backends.tensorrt.engines import (
     ANY_RTX,
@@ -34,13 +34,15 @@ class TensorRtBackend(BoundBackend):
     _runner: Runner | None = None
 
     def _find_library(self, bundle: Bundle) -> None:
-        commands, self._saved = Commands(driver_version()[0]), list(saved_engines(bundle))
-        if not self._saved and not self.options.builds_engines and is_installed():  # importing it takes a second
+        self._commands, self._saved = Commands(driver_version()[0]), list(saved_engines(bundle))
+        if not is_installed():
+            raise NotInstalledError("This needs the Python module tensorrt.", self._commands.tensorrt)
+        if not self._saved and not self.options.builds_engines:
             raise UnpreparedError("TensorRT has no engines for this model.")
-        self._library = Library(commands)
 
     def _load(self, bundle: Bundle) -> dict[str, Interface]:
         gpu = self.device.gpu
+        self._library = Library(self._commands, capability=gpu.capability)
         # A power mode changes the number of SMs, for which the kernels were chosen.
         target = ANY_RTX if self._library.is_rtx else f"{gpu.description}, {gpu.architecture}"
         purpose = Purpose(bundle.identity, str(self._library), target, self.capacity)

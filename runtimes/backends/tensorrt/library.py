@@ -18,21 +18,28 @@ from edgekit.runtimes.dialects.interface import MAX_ROWS, MAX_SELECTED, Interfac
 PLAIN, RTX = "tensorrt", "tensorrt_rtx"
 VERIFY_PROFILE, PREFILL_PROFILE = 0, 1
 _OLDEST = (10, 3)
+_RTX_CAPABILITIES = ((8, 0), (8, 6), (8, 9), (12, 0), (12, 1))
 _USUAL_TREE, _USUAL_SPAN = 8, 1024
 
 
 class Library:
-    def __init__(self, commands: Commands, only: str | None = None) -> None:
-        """EDGEKIT_TENSORRT chooses where both are installed."""
+    def __init__(self, commands: Commands, only: str | None = None, capability: tuple[int, int] = (8, 9)) -> None:
+        """TensorRT-RTX comes first on the GPUs that it runs on, unless EDGEKIT_TENSORRT chooses."""
         only = only or os.environ.get("EDGEKIT_TENSORRT")
         check_choice("EDGEKIT_TENSORRT", only or RTX, [RTX, PLAIN])
         installs = {RTX: commands.tensorrt_rtx, PLAIN: commands.tensorrt}
-        for name in [only] if only else installs:
-            if module := import_if_present(name, installs[name]):
-                break
+        names = [only] if only else [RTX, PLAIN] if capability in _RTX_CAPABILITIES else [PLAIN]
+        failure: SetupError = NotInstalledError(
+            f"This needs the Python module {' or '.join(names)}.", installs[names[0]]
+        )
+        for name in names:
+            try:
+                if module := import_if_present(name, installs[name]):
+                    break
+            except SetupError as error:
+                failure = error
         else:
-            wanted = only or f"{PLAIN} or {RTX}"
-            raise NotInstalledError(f"This needs the Python module {wanted}.", installs[only or PLAIN])
+            raise failure
         self.api: Any = module
         self.name, self.is_rtx, self.version = name, name == RTX, str(self.api.__version__)
         if not self.is_rtx and tuple(map(int, re.findall(r"\d+", self.version)[:2])) < _OLDEST:

@@ -4,6 +4,7 @@ import pty
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -120,7 +121,8 @@ def test_a_chat_on_a_terminal_keeps_its_turns(bundles, model):
 def test_a_signal_ends_a_long_answer_without_a_traceback(tmp_path, number):
     checkpoint = save_checkpoint(tmp_path, "llama3", max_position_embeddings=200_000)
     command = [*COMMAND, "run", checkpoint, "Hi", "--context=200000", "--temperature=1"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    heed = partial(signal.signal, number, signal.SIG_DFL)  # nohup and background jobs hand down ignored signals
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed) as process:
         process.stdout.read(1)
         process.send_signal(number)
         _, errors = process.communicate(timeout=30)

@@ -13,7 +13,8 @@ from edgekit.profiles.host import processor_name, read_text
 from edgekit.profiles.libraries import installed_libraries
 from edgekit.profiles.profile import Profile
 from edgekit.runtimes.backends import BACKENDS, Refusals, closed_on_failure
-from edgekit.runtimes.backends.contract import Backend, BackendOptions, UnpreparedError
+from edgekit.runtimes.backends.contract import Backend, BackendOptions, NoDeviceError, UnpreparedError
+from edgekit.runtimes.backends.cuda.driver import driver_version
 from edgekit.runtimes.backends.ort_cpu import OrtCpuBackend
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
@@ -96,7 +97,13 @@ class Ranking:
         return failed
 
     def _failure_path(self, name: str) -> Path:
-        return self._path.with_suffix(f".{fingerprint(name, installed_libraries(), self._options.context)}.failure")
+        """A failure is forgotten when the driver or a library changes."""
+        try:
+            driver = driver_version()
+        except NoDeviceError:
+            driver = None
+        key = fingerprint(name, driver, installed_libraries(), self._options.context)
+        return self._path.with_suffix(f".{key}.failure")
 
     def _merit(self, name: str) -> float:
         return self._speeds[name][1] * (_EXACT_BONUS if BACKENDS[name].is_exact else 1)

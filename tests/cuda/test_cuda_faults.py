@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import pytest
 
 import edgekit
 from edgekit.profiles import host
+from edgekit.profiles.cache import cache_folder
 from edgekit.runtimes.backends import cuda, memory
 from edgekit.runtimes.backends.cuda import gpu
 from edgekit.runtimes.backends.cuda.compiler import Compiler
@@ -34,6 +36,12 @@ def twin(folder):
     before = library.twin_live_objects()
     yield library
     assert library.twin_live_objects() == before
+
+
+@pytest.fixture(autouse=True)
+def unranked():
+    """Once `auto` knows how slow the twin is, it no longer tries it."""
+    shutil.rmtree(cache_folder() / "rankings", ignore_errors=True)
 
 
 def answer(model):
@@ -65,6 +73,17 @@ def assert_refused(folder, caplog, error, message):
 def test_gpus_and_libraries_that_do_not_fit(folder, monkeypatch, caplog, variable, value, message):
     monkeypatch.setenv(variable, str(value))
     assert_refused(folder, caplog, edgekit.BackendError, message)
+
+
+def test_a_failure_is_forgotten_with_a_new_driver(folder, monkeypatch, caplog):
+    monkeypatch.setenv("TWIN_DRIVER", "11040")
+    edgekit.load(folder).close()
+    edgekit.load(folder).close()
+    assert "tries it again" in caplog.text
+    caplog.clear()
+    monkeypatch.setenv("TWIN_DRIVER", "12060")
+    edgekit.load(folder).close()
+    assert "runs CUDA 12.6" in caplog.text and "11.4" not in caplog.text
 
 
 @pytest.mark.parametrize("module", ["driver", "nvrtc"])

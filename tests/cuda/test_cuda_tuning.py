@@ -49,11 +49,10 @@ def test_every_tiling_gives_the_same_bits(long_rows, tmp_path, monkeypatch, quan
 def test_tilings_are_timed_once_and_saved_in_the_profile(tmp_path, empty_cache, monkeypatch):
     checkpoint = save_checkpoint(tmp_path / "in", "llama", hidden_size=64, intermediate_size=64, num_hidden_layers=1)
     folder = edgekit.export(checkpoint, tmp_path / "out", head_quant="int4", warm_seconds=0)
-    with edgekit.load(folder) as model:
-        assert model.backend == "cuda"
+    with edgekit.load(folder, backend="cuda") as model:
         saved = model._session.profile.tuning
     monkeypatch.delattr(CudaBackend, "tune")
-    with edgekit.load(folder) as model:
+    with edgekit.load(folder, backend="cuda") as model:
         backend = model._session.backend
         for shape, selected in backend.programs[TARGET].matmuls():
             for rows in ROW_BUCKETS[: -1 if selected else None]:

@@ -57,9 +57,8 @@ class Target:
         own = self.model.weights[self.embedding]
         rows = np.linspace(0, self.vocabulary - 1, 64).astype(int).tolist()
         first, second = (np.vstack([weight.floats(row, row + 1) for row in rows]) for weight in (table, own))
-        return bool(
-            np.linalg.norm(first - second) <= (0.12 if own.bytes_per_value < 1 else 0.012) * np.linalg.norm(first)
-        )
+        tolerance = 0.12 if own.bytes_per_value < 1 else 0.03  # INT4's rounding, or INT8's with one scale a row
+        return bool(np.linalg.norm(first - second) <= tolerance * np.linalg.norm(first))
 
     def logits(self, net: GraphBuilder, x: str) -> str:
         if self.model.weights[self.head].shape[0] != self.vocabulary:

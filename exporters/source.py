@@ -15,9 +15,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Source:
-    def __init__(self, model: str) -> None:
-        self.name = model
-        self.revision: str | None = None
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self.name, self.revision = model, revision
         self._folder: Path | None = None
         self._hub_files: set[str] = set()
         folder = user_path(model)
@@ -40,9 +39,9 @@ class Source:
 
     def _look_up(self) -> None:
         try:
-            info = huggingface_hub.model_info(self.name, timeout=30)
+            info = huggingface_hub.model_info(self.name, revision=self.revision, timeout=30)
         except Exception as error:  # the Hub's errors, and those of the HTTP library beneath it
-            cached = huggingface_hub.try_to_load_from_cache(self.name, CONFIG)
+            cached = huggingface_hub.try_to_load_from_cache(self.name, CONFIG, revision=self.revision)
             if not isinstance(cached, str):
                 raise CheckpointError(
                     f"{self.name} is not a folder, and Hugging Face does not give it: {_first_line(error)}"

@@ -18,6 +18,8 @@ if not HAS_TORCH:
         "cuda",
         "engines",
         "test_architectures.py",
+        "test_evaluation.py",
+        "test_harness.py",
         "test_real_model.py",
         "test_sampling.py",
         "test_text.py",

@@ -24,6 +24,9 @@ _LONGEST_LINE = 1 << 20
 class Question:
     category: str
     text: str
+    answer: str = ""
+    reference: str = ""
+    """A model answer, with its working."""
 
 
 def decode_text(data: bytes, origin: object) -> str:
@@ -130,4 +133,10 @@ def _parse(line: str, place: str) -> Question:
     if not isinstance(turns, list) or not turns or not isinstance(turns[0], str) or not turns[0]:
         raise InputError(f'{place}: expected an object such as {{"category": "qa", "turns": ["A question"]}}.')
     category = str(record.get("category") or "other")
-    return Question("conversation" if category in _CONVERSATION else category, turns[0])
+    answers = (_for_first_turn(record.get(key)) for key in ("answer", "reference"))
+    return Question("conversation" if category in _CONVERSATION else category, turns[0], *answers)
+
+
+def _for_first_turn(value: object) -> str:
+    first = value[0] if isinstance(value, list) and value else value
+    return str(first) if isinstance(first, str | int | float) else ""

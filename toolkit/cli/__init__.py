@@ -9,6 +9,7 @@ import typer
 
 from edgekit.cli.bench import bench
 from edgekit.cli.doctor import doctor
+from edgekit.cli.eval import eval_
 from edgekit.cli.export import export
 from edgekit.cli.inspect import inspect
 from edgekit.cli.prepare import prepare
@@ -23,8 +24,8 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (run, export, train, bench, profile, prepare, inspect, doctor):
-    app.command()(command)
+for command in (run, export, train, bench, eval_, profile, prepare, inspect, doctor):
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 def main() -> None:

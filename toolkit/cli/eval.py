@@ -1,0 +1,90 @@
+"""edgekit eval"""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from edgekit import api
+from edgekit.bench import BUILT_IN, first_of_each_category
+from edgekit.cli import options
+from edgekit.cli.tables import print_table
+from edgekit.errors import BackendError, InputError
+from edgekit.progress import progress_bar
+from edgekit.prompt_files import LongText, read_questions
+from edgekit.runtimes.backends import check_backend_choice
+from edgekit.runtimes.session import Session
+
+
+def eval_(
+    bundles: Annotated[list[str], Argument(metavar="BUNDLE...", help="Exports of one model.")],
+    source: Annotated[
+        str | None, Option(metavar="MODEL", help="The float model. Default: the hub model that they came from.")
+    ] = None,
+    text: Annotated[Path | None, Option(help="Text to compare predictions on. Default: a built-in one.")] = None,
+    tokens: Annotated[int, Option(min=32, help="Score up to this many tokens of it.")] = 4096,
+    questions: Annotated[Path | None, Option(help="JSON Lines with answers, for exact-match accuracy.")] = None,
+    task: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A task of lm-evaluation-harness, or its YAML file. Repeatable.")
+    ] = None,
+    limit: Annotated[int | None, Option(min=1, help="Use only the first questions of the file and each task.")] = None,
+    prompts: Annotated[Path | None, Option(help="Prompts to time, as for bench. The first of each category.")] = None,
+    runs: Annotated[int, Option(min=1, help="Report the median speed of this many.")] = 3,
+    html: Annotated[Path | None, Option(help="Also write a page that plots quality against size and speed.")] = None,
+    raw: options.Raw = False,
+    template_arg: options.TemplateArgs = None,
+    backend: options.Backend = "auto",
+    context: options.Context = None,
+    threads: options.Threads = None,
+    gpu: options.Gpu = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare bundles with their source model: quality, size and speed."""
+    # Imported here because the ONNX libraries take over a second, and other commands need none of them.
+    from edgekit.evaluation.answers import read_answered
+    from edgekit.evaluation.fidelity import built_in_text
+    from edgekit.evaluation.page import render_page
+    from edgekit.evaluation.report import Plan, evaluate
+    from edgekit.evaluation.table import method, tabulate
+
+    check_backend_choice(backend, gpu)
+    if html:
+        _check_page_path(html)
+    plan = Plan(
+        source=source,
+        text=LongText(text).pieces() if text else built_in_text(),
+        tokens=tokens,
+        prompts=first_of_each_category(read_questions(prompts), 1) if prompts else BUILT_IN,
+        runs=runs,
+        questions=read_answered(questions)[:limit] if questions else [],
+        run_tasks=_task_runner(task, limit) if task else None,
+        context=context,
+        prompting={"raw": raw, "template_args": options.parse_template_args(template_arg)},
+    )
+    folders = {name: api.find_bundle(name) for name in bundles}
+    report = evaluate(folders, plan, lambda folder: Session(folder, backend, context, threads, gpu=gpu), progress_bar)
+    if as_json:
+        print(json.dumps(report), flush=True)
+    else:
+        print_table(*tabulate(report))
+        print("", *method(report), sep="\n", flush=True)
+    if html:  # last, so that a failure here loses no figures
+        html.write_text(render_page(report), encoding="utf-8", errors="replace")
+
+
+def _check_page_path(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The page's name must end in .html, so that {path} is not replaced by mistake.")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"Cannot write {path}. Choose a file in a folder that exists and can be written to.")
+
+
+def _task_runner(names: list[str], limit: int | None) -> Callable[[Session], dict[str, dict[str, float]]]:
+    try:
+        from edgekit.evaluation.harness import Tasks
+    except ModuleNotFoundError as error:
+        raise BackendError(f"--task needs {error.name}: install edgekit with its `harness` extra.") from error
+    return Tasks(names, limit).run

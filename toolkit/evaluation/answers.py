@@ -1,0 +1,65 @@
+"""Exact-match accuracy, which shows lost knowledge that perplexity hides."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+
+from edgekit.errors import InputError
+from edgekit.prompt_files import Question, read_questions
+
+_FINAL_MARK = "####"
+"""In GSM8K, and so in Spec-Bench, the answer follows this at the end of a worked solution."""
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    share: float
+    standard_error: float
+    questions: int
+    missed: list[str]
+
+
+def read_answered(path: Path) -> list[Question]:
+    """The questions that have an exact answer."""
+    questions = [question for question in read_questions(path) if _expected(question)]
+    if not questions:
+        raise InputError(
+            f'No question in {path} has an exact answer. Give each an "answer", '
+            f'or a "reference" that ends with "{_FINAL_MARK} 42".'
+        )
+    return questions
+
+
+def is_right(question: Question, reply: str) -> bool:
+    """A number must be the last one in the reply. Other text must be all of it, apart from case and punctuation."""
+    expected = _expected(question)
+    if _NUMBER.fullmatch(expected):
+        numbers = _NUMBER.findall(reply)
+        return bool(numbers) and Decimal(numbers[-1].replace(",", "")) == Decimal(expected.replace(",", ""))
+    return _words(reply) == _words(expected)
+
+
+def measure_accuracy(
+    questions: list[Question], ask: Callable[[str], str], advance: Callable[[float], None]
+) -> Accuracy:
+    missed = []
+    for question in questions:
+        if not is_right(question, ask(question.text)):
+            missed.append(question.text)
+        advance(1)
+    count = len(questions)
+    smoothed = (len(missed) + 1) / (count + 2)  # or all right, or all wrong, would look certain
+    return Accuracy(1 - len(missed) / count, math.sqrt(smoothed * (1 - smoothed) / count), count, missed)
+
+
+def _expected(question: Question) -> str:
+    _, mark, final = question.reference.rpartition(_FINAL_MARK)
+    return (question.answer or (final if mark else "")).strip()
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold()) or [text.strip()]

@@ -1,0 +1,111 @@
+"""KL divergence, top-1 agreement and perplexity, on the same tokens for every bundle."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from importlib import resources
+from itertools import islice
+
+import numpy as np
+
+from edgekit.errors import InputError
+from edgekit.evaluation.source_model import SourceModel
+from edgekit.runtimes.bundle.weights import Array
+from edgekit.runtimes.reference import log_softmax
+
+PASSAGE_TOKENS = 512
+_UNSCORED = 16  # a passage's first tokens have too little before them
+_LEAST_SCORED = 32
+_BLOCK = 64
+"""Neighbouring tokens are alike, so the standard error is over the means of this many."""
+_LEAST_LOG_PROBABILITY = -30.0
+"""A trimmed head gives some tokens no chance at all, and one of those would decide the mean."""
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    kl_divergence: float
+    kl_standard_error: float | None
+    top_1_agreement: float
+    perplexity: float
+
+
+def built_in_text() -> list[str]:
+    return [(resources.files(__package__) / "held_out.txt").read_text(encoding="utf-8")]
+
+
+def cut_passages(pieces: Iterable[str], source: SourceModel, length: int, wanted: int) -> list[list[int]]:
+    """From the start of the text, with up to `wanted` tokens to score. Each begins as the tokenizer begins a text."""
+    encoding = source.tokenizer.encode("a")
+    opening = encoding.ids[: encoding.sequence_ids.index(0)] if 0 in encoding.sequence_ids else []
+    encoded = (source.tokenizer.encode(piece, add_special_tokens=False).ids for piece in pieces)
+    tokens = (token for piece in encoded for token in piece if token < source.vocabulary)
+    passages, left = [], wanted
+    while left > 0:
+        passage = [*opening, *islice(tokens, max(0, min(length, _UNSCORED + left) - len(opening)))]
+        if len(passage) <= _UNSCORED:
+            break
+        passages.append(passage)
+        left -= len(passage) - _UNSCORED
+    if wanted - left < _LEAST_SCORED:
+        raise InputError(
+            f"Too little would be scored: the text and the context need {_UNSCORED + _LEAST_SCORED} tokens."
+        )
+    return passages
+
+
+class Reference:
+    """The source model's predictions. They wait in a temporary file, since they can be larger than a bundle."""
+
+    def __init__(self, source: SourceModel, passages: list[list[int]], advance: Callable[[float], None]) -> None:
+        self._passages = passages
+        self._next_tokens = np.array([token for passage in passages for token in passage[_UNSCORED:]])
+        self.scored_tokens = len(self._next_tokens)
+        best, surprises = [], []
+        with tempfile.TemporaryFile() as file:
+            for rows, logits in self._blocks(source.logits, advance):
+                predicted = _floored(logits)
+                file.write(predicted.astype(np.float16, "C").data)
+                best.append(logits.argmax(axis=1))
+                surprises.append(self._surprises(predicted, rows))
+            file.flush()
+            self._predicted = np.memmap(file, np.float16, "r", shape=(self.scored_tokens, source.vocabulary))
+        self._best = np.concatenate(best)
+        self.perplexity = math.exp(np.concatenate(surprises).mean())
+
+    def compare(self, logits_of: Callable[[list[int]], Array], advance: Callable[[float], None]) -> Fidelity:
+        divergences, agreements, surprises = [], [], []
+        for rows, logits in self._blocks(lambda tokens, rows: logits_of(tokens)[rows.start :], advance):
+            expected, predicted = log_softmax(self._predicted[rows]), _floored(logits)
+            divergences.append((np.exp(expected) * (expected - predicted)).sum(axis=1))
+            agreements.append(logits.argmax(axis=1) == self._best[rows])
+            surprises.append(self._surprises(predicted, rows))
+        means = [block.mean() for block in divergences if len(block) >= _BLOCK // 2]
+        return Fidelity(
+            max(0.0, float(np.concatenate(divergences).mean())),
+            float(np.std(means, ddof=1) / math.sqrt(len(means))) if len(means) > 1 else None,
+            float(np.concatenate(agreements).mean()),
+            math.exp(np.concatenate(surprises).mean()),
+        )
+
+    def _blocks(
+        self, logits_of: Callable[[list[int], range], Array], advance: Callable[[float], None]
+    ) -> Iterator[tuple[slice, Array]]:
+        """Logits, with their place among all scored tokens."""
+        done = 0
+        for passage in self._passages:
+            logits = logits_of(passage[:-1], range(_UNSCORED - 1, len(passage) - 1))
+            for block in np.split(logits, range(_BLOCK, len(logits), _BLOCK)):
+                yield slice(done, done + len(block)), block
+                done += len(block)
+            advance(1)
+
+    def _surprises(self, predicted: Array, rows: slice) -> Array:
+        surprises: Array = -predicted[np.arange(len(predicted)), self._next_tokens[rows]]
+        return surprises
+
+
+def _floored(logits: Array) -> Array:
+    floored: Array = np.maximum(log_softmax(logits), _LEAST_LOG_PROBABILITY)
+    return floored

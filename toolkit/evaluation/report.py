@@ -1,0 +1,93 @@
+"""Takes every measurement, one bundle at a time, since several may not fit in memory."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from edgekit.bench import run_pairs, summarise
+from edgekit.evaluation.answers import measure_accuracy
+from edgekit.evaluation.fidelity import PASSAGE_TOKENS, Reference, cut_passages
+from edgekit.evaluation.source_model import SourceModel
+from edgekit.exporters.progress import Progress
+from edgekit.model import Model
+from edgekit.prompt_files import Question
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.manifest import MANIFEST
+from edgekit.runtimes.session import Session
+
+FORMAT_VERSION = 1
+_TIMED_TOKENS, _ANSWER_TOKENS = 128, 512
+
+Report: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: str | None
+    text: Iterable[str]
+    tokens: int
+    prompts: list[Question]
+    runs: int
+    questions: list[Question]
+    run_tasks: Callable[[Session], dict[str, dict[str, float]]] | None
+    context: int | None
+    prompting: dict[str, Any]
+    """Options of `Model.generate`."""
+
+
+def evaluate(
+    folders: dict[str, Path], plan: Plan, open_session: Callable[[Path], Session], progress: Progress
+) -> Report:
+    """`folders` are by the names that the report gives them."""
+    bundles = [Bundle(folder) for folder in folders.values()]
+    source = SourceModel(bundles, plan.source)
+    limits = [plan.context or math.inf, source.max_context, *(bundle.manifest.max_context for bundle in bundles)]
+    passages = cut_passages(plan.text, source, int(min(PASSAGE_TOKENS, *limits)), plan.tokens)
+    reference, rows = None, []
+    for name, folder in folders.items():
+        session = open_session(folder)
+        with Model(session) as model:
+            for question in (*plan.prompts, *plan.questions):  # one that cannot be used is reported before the wait
+                model.stream(question.text, **plan.prompting)
+            row = {"name": name, **_describe(session), "speed": _speed(name, model, plan, progress)}
+            if reference is None:
+                with progress(f"Running {source.name}", len(passages)) as advance:
+                    reference = Reference(source, passages, advance)
+            with progress(f"Comparing {name}", len(passages)) as advance:
+                row |= asdict(reference.compare(model.logits, advance))
+            row["exact_match"] = _exact_match(name, model, plan, progress) if plan.questions else None
+            row["tasks"] = plan.run_tasks(session) if plan.run_tasks else {}
+        rows.append(row)
+    assert reference
+    return {
+        "format_version": FORMAT_VERSION,
+        "source": {"name": source.name, "perplexity": reference.perplexity},
+        "scored_tokens": reference.scored_tokens,
+        "prompts": [question.text for question in plan.prompts],
+        "runs": plan.runs,
+        "bundles": rows,
+    }
+
+
+def _describe(session: Session) -> dict[str, Any]:
+    size = sum(record.size for record in session.bundle.manifest.files.values())
+    size += (session.bundle.folder / MANIFEST).stat().st_size
+    return {"bytes": size, **{name: getattr(session.profile, name) for name in ("device", "backend", "threads")}}
+
+
+def _speed(name: str, model: Model, plan: Plan, progress: Progress) -> dict[str, Any]:
+    with progress(f"Timing {name}", plan.runs * len(plan.prompts)) as advance:
+        pairs = run_pairs(model, plan.prompts, plan.runs, "auto", advance, max_tokens=_TIMED_TOKENS, **plan.prompting)
+    drafted = sum(pair.speculative.stats.drafted_tokens for pair in pairs)
+    accepted = sum(pair.speculative.stats.accepted_tokens for pair in pairs)
+    return summarise(pairs) | {"draft_acceptance": accepted / drafted if drafted else None}
+
+
+def _exact_match(name: str, model: Model, plan: Plan, progress: Progress) -> dict[str, Any]:
+    def ask(question: str) -> str:
+        return model.generate(question, max_tokens=_ANSWER_TOKENS, **plan.prompting).text
+
+    with progress(f"Asking {name}", len(plan.questions)) as advance:
+        return asdict(measure_accuracy(plan.questions, ask, advance))

@@ -1,0 +1,44 @@
+"""A report as text, for the terminal and the page alike."""
+
+from typing import Any
+
+from edgekit.evaluation.report import Report
+from edgekit.runtimes.checks import format_size
+
+
+def tabulate(report: Report) -> tuple[list[str], list[list[str]]]:
+    """Headings, and a row for each bundle."""
+    rows = [_cells(bundle) for bundle in report["bundles"]]
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    return headings, [[row.get(heading, "") for heading in headings] for row in rows]
+
+
+def method(report: Report) -> list[str]:
+    source = report["source"]
+    setups = dict.fromkeys("{device}, {backend} backend, {threads} threads".format(**row) for row in report["bundles"])
+    return [
+        f"Quality is on {report['scored_tokens']:,} tokens, against {source['name']} in fp32, "
+        f"whose perplexity is {source['perplexity']:.2f}. ± is one standard error.",
+        f"Speed is the median of {report['runs']} runs of {len(report['prompts'])} prompts, on {'; '.join(setups)}.",
+    ]
+
+
+def _cells(bundle: dict[str, Any]) -> dict[str, str]:
+    speed, error = bundle["speed"], bundle["kl_standard_error"]
+    cells = {
+        "": bundle["name"],
+        "size": format_size(bundle["bytes"]),
+        "KL\ndivergence": f"{bundle['kl_divergence']:.4f}" + ("" if error is None else f" ± {error:.4f}"),
+        "same top\ntoken": f"{bundle['top_1_agreement']:.1%}",
+        "perplexity": f"{bundle['perplexity']:.2f}",
+    }
+    if accuracy := bundle["exact_match"]:
+        cells[f"exact match\nof {accuracy['questions']}"] = "{share:.0%} ± {standard_error:.0%}".format(**accuracy)
+    for task, metrics in bundle["tasks"].items():
+        cells |= {f"{task}\n{metric}": f"{value:.3f}" for metric, value in metrics.items() if "_stderr" not in metric}
+    return cells | {
+        "plain\ntok/s": f"{speed['plain']['tokens_per_second']:.1f}",
+        "spec.\ntok/s": f"{speed['speculative']['tokens_per_second']:.1f}",
+        "tokens\n/round": f"{speed['speculative']['tokens_per_round']:.2f}",
+        "drafts\naccepted": "none made" if speed["draft_acceptance"] is None else f"{speed['draft_acceptance']:.0%}",
+    }

@@ -10,6 +10,8 @@ _FADING = 0.99
 _ROUNDS_AHEAD = 48
 """Catching up on a long text is expected to serve this many rounds."""
 _USUAL_BACKLOG = 4
+_MARGIN = 2.0
+"""A network must seem to earn its time this many times over. One that just breaks even on paper slows a CPU down."""
 _PRICES = (*NODE_PRICES, 1.0)
 
 
@@ -47,7 +49,7 @@ class Costs:
         """`worth` is in tokens, and `rate` the tokens that a second gives otherwise."""
         catching_up = self._row_seconds * backlog
         usual = min(catching_up, self._row_seconds * _USUAL_BACKLOG)
-        if worth >= rate * (self._seconds[is_first] + usual + (catching_up - usual) / _ROUNDS_AHEAD):
+        if worth >= _MARGIN * rate * (self._seconds[is_first] + usual + (catching_up - usual) / _ROUNDS_AHEAD):
             return True
         if is_first:
             self._savings += self._probing_share

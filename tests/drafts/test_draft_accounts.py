@@ -74,11 +74,11 @@ def test_a_drafter_is_credited_with_what_it_adds_after_paying_for_its_nodes():
     assert [account.gain(price) for price in (0, 0.225, 0.3, 1.5)] == pytest.approx([0.9, 0.925, 1, 0], abs=0.01)
 
 
-def test_a_level_is_drafted_only_if_it_is_worth_its_time():
+def test_a_level_is_drafted_only_if_it_is_worth_twice_its_time():
     costs = Costs(0.1, 0.1, 0, 0.01)
-    assert [costs.are_covered(worth, False, 0, rate=1.5) for worth in (0.45, 0.17, 0.13)] == [True, True, False]
+    assert [costs.are_covered(worth, False, 0, rate=1.5) for worth in (0.9, 0.34, 0.26)] == [True, True, False]
 
 
 def test_a_long_catching_up_counts_against_a_drafter():
     costs = Costs(0.2, 0.2, 0.02, 0.01)
-    assert [costs.are_covered(0.5, True, backlog, rate=1) for backlog in (2, 100, 2000)] == [True, True, False]
+    assert [costs.are_covered(1.0, True, backlog, rate=1) for backlog in (2, 100, 2000)] == [True, True, False]

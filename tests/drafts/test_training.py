@@ -56,8 +56,8 @@ def facts_of(folder):
 def first_guess_rate(bundle, head, folder):
     with edgekit.load(edgekit.export(bundle, folder, draft=head, warm_seconds=0)) as model:
         (drafter,) = ask_always(model, 4)
-        for prompt in ("one", "two", "three"):
-            model.generate(prompt, max_tokens=50, temperature=0.5, seed=1)
+        for seed, prompt in enumerate(["one", "two", "three"] * 8):
+            model.generate(prompt, max_tokens=50, temperature=0.5, seed=seed)
     return drafter.account.hits[0] / drafter.account.tries[0]
 
 

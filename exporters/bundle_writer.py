@@ -25,6 +25,11 @@ def count_bytes(model: Model) -> int:
     return int(sum(math.prod(weight.shape) * weight.bytes_per_value for weight in model.weights.values()))
 
 
+def folder_bytes(folder: Path) -> int:
+    """Without TensorRT's files, which are derived from the others and stand in for them."""
+    return sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
+
+
 def write_model(model: Model, folder: Path, progress: Progress) -> None:
     with progress("Writing weights", count_values(model)) as advance:
         stored = write_weights(model.weights, folder / files.WEIGHTS, advance)

@@ -63,7 +63,9 @@ class Checkpoint:
     def take(self, name: str, *shape: int) -> LazyWeight:
         tensor = self._use(name, shape)
         if tensor.dtype not in _FLOAT_TYPES:
-            raise CheckpointError(f"The tensor {name} is {tensor.dtype}. Only float checkpoints can be exported.")
+            raise CheckpointError(
+                f"The tensor {name} is {tensor.dtype}. Without a quantization_config, it must be a float."
+            )
 
         def rows(start: int, stop: int) -> Array:
             values = _as_array(tensor.values[start:stop]).astype(np.float32)
@@ -78,6 +80,13 @@ class Checkpoint:
         if tensor.dtype in _FLOAT_TYPES:
             raise CheckpointError(f"The tensor {name} is {tensor.dtype}, and should hold whole numbers.")
         return _as_array(tensor.values[0:count]).astype(np.int64)
+
+    def take_packed(self, name: str, *shape: int) -> Any:
+        """32-bit words, which are read as they are sliced."""
+        tensor = self._use(name, shape)
+        if tensor.dtype != "I32":
+            raise CheckpointError(f"The tensor {name} is {tensor.dtype}, and should be packed in I32.")
+        return tensor.values
 
     def as_stored(self, name: str) -> Array:
         return _as_array(self._tensors[name].values[0 : self.shape(name)[0]])

@@ -26,6 +26,9 @@ class LazyWeight:
     def floats(self, start: int, stop: int) -> Array:
         return as_floats(self.rows(start, stop))
 
+    def whole(self) -> Array:
+        return self.floats(0, self.shape[0])
+
 
 @dataclass(frozen=True)
 class Model:

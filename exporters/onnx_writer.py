@@ -11,7 +11,7 @@ from edgekit.exporters.weight_writer import StoredArray, StoredMatrix
 from edgekit.runtimes.bundle import graph as names
 from edgekit.runtimes.bundle.graph import DOMAIN, Call, Graph
 from edgekit.runtimes.bundle.manifest import WEIGHTS
-from edgekit.runtimes.bundle.onnx_reader import CODES, QUANTIZED, SCALES
+from edgekit.runtimes.bundle.onnx_reader import ASYMMETRIC, CODES, QUANTIZED, SCALES, ZEROS
 
 _IR_VERSION = 10  # the newest that ONNX Runtime reads on Python 3.10
 
@@ -60,14 +60,12 @@ def _node(
     for name in call.inputs:
         weight = stored.get(name)
         if isinstance(weight, StoredMatrix):
-            function = QUANTIZED + function
+            function = (ASYMMETRIC if weight.zeros else QUANTIZED) + function
             rows, groups = weight.scales.shape
             attributes |= {"bits": weight.bits, "group_size": weight.group_size}
             attributes |= {"inputs": groups * weight.group_size, "outputs": rows}
-            inputs += [
-                _initializer(name + CODES, weight.codes, values),
-                _initializer(name + SCALES, weight.scales, values),
-            ]
+            parts = {CODES: weight.codes, SCALES: weight.scales, ZEROS: weight.zeros}
+            inputs += [_initializer(name + suffix, part, values) for suffix, part in parts.items() if part]
         else:
             inputs.append(_initializer(name, weight, values) if weight else values[name])
     return ir.node(function, inputs, attributes, domain=DOMAIN, outputs=outputs, name=call.output)

@@ -1,97 +1,111 @@
-"""checkpoint -> Model -> precision -> bundle, and bundle -> bundle with drafters."""
+"""checkpoint -> variants -> bundles, and bundle -> bundle."""
 
 import shutil
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import safetensors.numpy
 
-from edgekit.exporters import architectures
-from edgekit.exporters.bundle_writer import count_bytes, count_values, record_new_files, write_model, write_reference
-from edgekit.exporters.checkpoint import Checkpoint
-from edgekit.exporters.config import Config, read_json
+from edgekit.exporters.bundle_writer import count_bytes, folder_bytes, record_new_files, write_model, write_reference
+from edgekit.exporters.compression.store import store_beside
 from edgekit.exporters.drafts.additions import Additions, WantedDrafts
 from edgekit.exporters.drafts.extending import Extension
-from edgekit.exporters.drafts.heads import WHOLE_MODEL_PREFIX
 from edgekit.exporters.drafts.measuring import optional
 from edgekit.exporters.drafts.running import MOST_RESIDENT_BYTES, open_for_export
 from edgekit.exporters.drafts.target import Target
-from edgekit.exporters.importance import measure_importance, sample_text
-from edgekit.exporters.precision import Precision, apply_precision
+from edgekit.exporters.making import Made, Maker, too_small
+from edgekit.exporters.model import LazyWeight, Model
+from edgekit.exporters.original import Original
 from edgekit.exporters.progress import Progress
 from edgekit.exporters.recycling_table import CONTEXT_TEXT, make_recycling_table
 from edgekit.exporters.reference_logits import PROBE_TEXT
-from edgekit.exporters.source import CONFIG, Source
+from edgekit.exporters.source import Source
 from edgekit.exporters.staging import check_destination, staged_folder
-from edgekit.exporters.tensorrt_files import TensorRtOptions, write_tensorrt
-from edgekit.exporters.tokenizer_files import TokenizerFiles
+from edgekit.exporters.tensorrt_files import TensorRtOptions, tensorrt_options, write_tensorrt
+from edgekit.exporters.variant import Calibration, Variant
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
-from edgekit.runtimes.bundle.manifest import Manifest
+
+_MANIFEST_GROWTH = 4096
+"""For the list of TensorRT's files."""
+
+
+class Extras(NamedTuple):
+    """What every bundle of an export gets, beside its model."""
+
+    additions: Additions
+    tensorrt: TensorRtOptions | None
+    warm_seconds: float
 
 
 def export_checkpoint(
-    name: str,
+    name: str, folder: Path, variants: dict[str, Variant], calibration: Calibration, extras: Extras, progress: Progress
+) -> None:
+    """Each variant goes into the folder of its name, within `folder`."""
+    check_destination(folder)
+    original = Original(Source(name))
+    maker = Maker(original, variants, calibration, progress)
+    if extras.tensorrt:
+        extras.tensorrt.check_context(maker.model.max_context)
+    wanted = WantedDrafts(extras.additions.drafts, [])
+    wanted.read(Target(maker.model), original.text.tokenizer)
+
+    with ExitStack() as stack:
+        made = maker.make(lambda: stack.enter_context(store_beside(folder)))
+        sizes = [count_bytes(each.model(0)) for each in made.values()]
+        spills = max(sizes) > MOST_RESIDENT_BYTES and extras.warm_seconds > 0
+        copies = extras.tensorrt.copies if extras.tensorrt else 0
+        needed = sum(sizes) + max((spills + bool(extras.additions)) * max(sizes), copies * sum(sizes))
+        with staged_folder(folder, needed) as staging:
+            for variant, each in made.items():
+                _write_within_size(original, each, extras, wanted, staging / variant, progress)
+                if extras.tensorrt:
+                    _add_tensorrt(staging / variant, extras.tensorrt, progress)
+
+
+def _write_within_size(
+    original: Original, made: Made, extras: Extras, wanted: WantedDrafts, folder: Path, progress: Progress
+) -> None:
+    """What drafters and a corpus take is known only once they are written. The model then makes room for them."""
+    reserved, model = 0, made.model(0)
+    while True:
+        _write_bundle(original, model, made.options, extras, wanted, folder, progress)
+        if made.max_size is None or (size := folder_bytes(folder) + _MANIFEST_GROWTH) <= made.max_size:
+            return
+        written = count_bytes(model)
+        if written == (least := count_bytes(made.model(made.max_size))):
+            raise too_small(made.max_size, size)
+        while count_bytes(model) > max(least, written - (size - made.max_size)):
+            reserved += max(size - made.max_size, made.max_size // 1000)
+            model = made.model(reserved)
+        shutil.rmtree(folder)
+
+
+def _write_bundle(
+    original: Original,
+    model: Model,
+    options: dict[str, Any],
+    extras: Extras,
+    wanted: WantedDrafts,
     folder: Path,
-    precision: Precision,
-    additions: Additions,
-    tensorrt: TensorRtOptions | None,
-    warm_seconds: float,
     progress: Progress,
 ) -> None:
+    base = folder / "base" if extras.additions else folder
+    bundle = original.write_bundle(model, options, base, progress)
+    write_reference(bundle, original.text.encode(PROBE_TEXT), progress)
+    if extras.warm_seconds:
+        _warm_drafter(bundle, original.text.encode(CONTEXT_TEXT), extras.warm_seconds, progress)
+    record_new_files(bundle.manifest, base)
+    if extras.additions:
+        Extension(Bundle(base), extras.additions, wanted).write(folder, extras.warm_seconds, progress)
+        shutil.rmtree(base)
+
+
+def extend_bundle(base: Bundle, folder: Path, extras: Extras, progress: Progress) -> None:
     check_destination(folder)
-    source = Source(name)
-    config = Config(read_json(source.require(CONFIG)))
-    architecture = architectures.describe(config)
-    text = TokenizerFiles.read(source, config, architecture.vocabulary)
-    checkpoint = Checkpoint(source)
-    checkpoint.ignore(WHOLE_MODEL_PREFIX)
-    model = architecture.build(checkpoint)
-    if tensorrt:
-        tensorrt.check_context(model.max_context)
-    wanted = WantedDrafts(additions.drafts, [])
-    wanted.read(Target(model), text.tokenizer)
-
-    importance = {}
-    if precision.least_bits == 4:
-        with progress("Measuring activations", count_values(model)) as advance:
-            importance = measure_importance(model, text.encode(sample_text()), advance)
-    model = apply_precision(model, precision, importance)
-    spills = count_bytes(model) > MOST_RESIDENT_BYTES and warm_seconds > 0
-    origin = {"name": source.name, "revision": source.revision, "architecture": config.values["model_type"]}
-    manifest = Manifest(
-        origin | model.facts, asdict(precision), model.max_context, text.stop_tokens, text.special_tokens, {}
-    )
-    copies = 1 + max(spills + bool(additions), tensorrt.copies if tensorrt else 0)
-    with staged_folder(folder, count_bytes(model) * copies) as staging:
-        base = staging / "base" if additions else staging
-        base.mkdir(exist_ok=True)
-        write_model(model, base, progress)
-        (base / files.TOKENIZER).write_bytes(text.tokenizer.to_str().encode())
-        if text.chat_template:
-            (base / files.CHAT_TEMPLATE).write_bytes(text.chat_template.encode())
-        manifest = record_new_files(manifest, base)
-        bundle = Bundle(base)
-        write_reference(bundle, text.encode(PROBE_TEXT), progress)
-        if warm_seconds:
-            _warm_drafter(bundle, text.encode(CONTEXT_TEXT), warm_seconds, progress)
-        record_new_files(manifest, base)
-        if additions:
-            Extension(Bundle(base), additions, wanted).write(staging, warm_seconds, progress)
-            shutil.rmtree(base)
-        if tensorrt:
-            _add_tensorrt(staging, tensorrt, progress)
-
-
-def extend_bundle(
-    base: Bundle,
-    folder: Path,
-    additions: Additions,
-    tensorrt: TensorRtOptions | None,
-    warm_seconds: float,
-    progress: Progress,
-) -> None:
-    check_destination(folder)
+    additions, tensorrt, warm_seconds = extras
     extension = Extension(base, additions, WantedDrafts(additions.drafts, list(base.drafts))) if additions else None
     if tensorrt:
         tensorrt.check_context(base.manifest.max_context)
@@ -100,6 +114,23 @@ def extend_bundle(
             extension.write(staging, warm_seconds, progress)
         else:
             _copy_without_tensorrt(base, staging)
+        _add_tensorrt(staging, tensorrt, progress)
+
+
+def replace_weights(
+    base: Bundle, weights: dict[str, LazyWeight], options: dict[str, Any], folder: Path, progress: Progress
+) -> None:
+    """A copy with other values in these weights. It keeps its drafters and its format."""
+    model, manifest = Model.of(base), base.manifest
+    tensorrt = tensorrt_options(None, None, False, manifest.options.get(files.TENSORRT))
+    with staged_folder(folder, base.weight_bytes * (1 + (tensorrt.copies if tensorrt else 0))) as staging:
+        write_model(replace(model, weights=model.weights | weights), staging, progress)
+        for name in manifest.files:
+            if "/" not in name and name != files.REFERENCE and not (staging / name).exists():
+                shutil.copyfile(base.folder / name, staging / name)
+        manifest = record_new_files(replace(manifest, options=manifest.options | options, files={}), staging)
+        write_reference(Bundle(staging), base.read_arrays(files.REFERENCE)["tokens"].tolist(), progress)
+        record_new_files(manifest, staging)
         _add_tensorrt(staging, tensorrt, progress)
 
 

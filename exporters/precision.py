@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from edgekit.errors import CheckpointError, InputError
 from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.quantize import quantize
 from edgekit.runtimes.bundle.graph import LOGITS
-from edgekit.runtimes.bundle.weights import GROUP_SIZES, Array, Weight
+from edgekit.runtimes.bundle.weights import GROUP_SIZES, Array, QuantizedMatrix, Weight
 from edgekit.runtimes.checks import check_choice
 
 BITS = {"int4": 4, "int8": 8, "fp16": 16, "fp32": 32}
@@ -46,42 +47,67 @@ class Precision:
         return min(BITS[self.quant], self.head_bits)
 
 
+class Format(NamedTuple):
+    bits: int
+    group: int = 0
+    """Weights that share a scale, or 0 for floats."""
+
+    @classmethod
+    def of(cls, weight: Weight) -> "Format":
+        return cls(weight.bits, weight.group_size) if isinstance(weight, QuantizedMatrix) else cls(8 * weight.itemsize)
+
+    @property
+    def bytes_per_value(self) -> float:
+        return self.bits / 8 + (2 / self.group if self.group else 0)
+
+
 def apply_precision(model: Model, precision: Precision, importance: dict[str, Array]) -> Model:
     """`importance` weighs the error of each input of a matrix, for those that it names."""
+    weights = {
+        name: narrowed(name, model.weights[name], format, importance.get(name), precision.for_tensorrt)
+        for name, format in choose_formats(model, precision).items()
+    }
+    return with_cache_type(replace(model, weights=model.weights | weights), precision.quant)
+
+
+def choose_formats(model: Model, precision: Precision) -> dict[str, Format]:
+    """For the matrices that are still in fp32. Nothing is rounded twice."""
     heads = {call.inputs[1] for graph in model.graphs.values() for call in graph.calls if call.output == LOGITS}
-    weights = dict(model.weights)
+    formats = {}
     substitutes: dict[int, str] = {}
     for name, weight in model.weights.items():
-        bits = precision.head_bits if name in heads else BITS[precision.quant]
-        if len(weight.shape) == 1 or bits == 32:
+        if len(weight.shape) == 1 or weight.bytes_per_value < 4:
             continue
-        group = None
+        formats[name] = Format(bits := precision.head_bits if name in heads else BITS[precision.quant])
         if bits <= 8:
             wanted = precision.group_size or _DEFAULT_GROUP
-            group = max((size for size in GROUP_SIZES if size <= wanted and weight.shape[1] % size == 0), default=None)
+            group = max((size for size in GROUP_SIZES if size <= wanted and weight.shape[1] % size == 0), default=0)
             if group != wanted and (precision.group_size or not group):
                 substitutes[weight.shape[1]] = f"groups of {group}" if group else "fp16"
-        weights[name] = _narrowed(
-            name, weight, bits if group else 16, group, importance.get(name), precision.for_tensorrt
-        )
+            formats[name] = Format(bits if group else 16, group)
     for inputs, substitute in substitutes.items():
         log.warning("The group size does not divide %d, so matrices with that many inputs use %s.", inputs, substitute)
+    return formats
 
-    cache_type = "float32" if precision.quant == "fp32" else "float16"
+
+def with_cache_type(model: Model, quant: str) -> Model:
+    cache_type = "float32" if quant == "fp32" else "float16"
     graphs = {
         name: replace(graph, caches=tuple(replace(cache, dtype=cache_type) for cache in graph.caches))
         for name, graph in model.graphs.items()
     }
-    return replace(model, graphs=graphs, weights=weights)
+    return replace(model, graphs=graphs)
 
 
-def _narrowed(
-    name: str, weight: LazyWeight, bits: int, group: int | None, importance: Array | None, positive: bool
-) -> LazyWeight:
+def narrowed(name: str, weight: LazyWeight, format: Format, importance: Array | None, positive: bool) -> LazyWeight:
     def rows(start: int, stop: int) -> Weight:
         values = weight.floats(start, stop)
-        if max(values.max(), -values.min()) > _LARGEST_FP16:
-            raise CheckpointError(f"The tensor {name} has values beyond fp16's range. Export it with `--quant fp32`.")
-        return quantize(values, bits, group, importance, positive) if group else values.astype(np.float16)
+        check_range(name, values)
+        return quantize(values, *format, importance, positive) if format.group else values.astype(np.float16)
 
-    return LazyWeight(weight.shape, rows, bits / 8 + (2 / group if group else 0))
+    return weight if format.bits == 32 else LazyWeight(weight.shape, rows, format.bytes_per_value)
+
+
+def check_range(name: str, values: Array) -> None:
+    if max(values.max(), -values.min()) > _LARGEST_FP16:
+        raise CheckpointError(f"The tensor {name} has values beyond fp16's range. Export it with `--quant fp32`.")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix
+from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, pack_nibbles
 
 # A group's largest value is tried at each of these codes. Beyond the lowest code it is clipped, for a finer step.
 _PEAK_CODES = {4: np.linspace(-10.0, -6.8, 9), 8: np.array([-128.0, -127.0, -126.0])}
@@ -26,7 +26,7 @@ def quantize(
         scales[part] = _search_scales(columns, bits, column_weights, positive)
         codes[part] = (_round(columns, scales[part].astype(np.float32), bits) + 2 ** (bits - 1)).T
     if bits == 4:
-        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+        codes = pack_nibbles(codes)
     return QuantizedMatrix(codes.reshape(len(rows), -1, codes.shape[1]), scales.reshape(len(rows), -1), bits)
 
 

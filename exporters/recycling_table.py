@@ -5,13 +5,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from edgekit.runtimes.backends.contract import Backend, Segment
+from edgekit.runtimes.backends.contract import CANDIDATES, Backend, Segment
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.weights import Array
 
 CONTEXT_TEXT = "Answer:\n"
 """It matters little: other contexts, and a choice among several, move tokens per round by about 1%."""
 MAX_TOKENS = 16_384
+
+
+def most_table_bytes(vocabulary: int) -> int:
+    return min(vocabulary, MAX_TOKENS) * (4 + CANDIDATES * (4 + 2))
 
 
 def make_recycling_table(

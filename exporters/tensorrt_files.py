@@ -80,7 +80,7 @@ def write_tensorrt(bundle: Bundle, options: TensorRtOptions, progress: Progress)
 def _trtexec_arguments(interface: Interface) -> str:
     """One profile, which takes both trees and prompts."""
     (least, usual, _), (_, _, most) = profile_shapes(interface.capacity)
-    lines = [f"--onnx={interface.name}.onnx", "--stronglyTyped"]
+    lines = [f"--onnx={interface.name}.onnx", "--stronglyTyped"] + ["--sparsity=enable"] * interface.is_sparse
     for flag, shape in (("min", least), ("opt", usual), ("max", most)):
         sizes = (f"{name}:{'x'.join(map(str, port.shape(shape)))}" for name, port in interface.inputs.items())
         lines.append(f"--{flag}Shapes={','.join(sizes)}")

@@ -54,6 +54,17 @@ class TokenizerFiles:
         return [token for token in self.tokenizer.encode(text).ids if token < self.vocabulary] or [0]
 
 
+def opening_tokens(tokenizer: Tokenizer) -> list[int]:
+    """Those that it puts before any text."""
+    encoding = tokenizer.encode("a")
+    return list(encoding.ids[: encoding.sequence_ids.index(0)]) if 0 in encoding.sequence_ids else []
+
+
+def plain_tokens(tokenizer: Tokenizer, text: str, vocabulary: int) -> list[int]:
+    """Without added special tokens, or any that the model lacks."""
+    return [token for token in tokenizer.encode(text, add_special_tokens=False).ids if token < vocabulary]
+
+
 def read_tokenizer(source: Source) -> Tokenizer:
     """tokenizer.json, with the changes that transformers makes to it for tokenizer_config.json."""
     settings = _optional_json(source, "tokenizer_config.json")

@@ -11,6 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from edgekit.exporters.model import LazyWeight
+from edgekit.exporters.precision import Format
 from edgekit.profiles.host import default_threads
 from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, Weight
 
@@ -30,8 +31,15 @@ class StoredArray:
 class StoredMatrix:
     codes: StoredArray
     scales: StoredArray
+    zeros: StoredArray | None
     bits: int
     group_size: int
+
+
+def stored_bytes(values: int, format: Format) -> int:
+    """At most, with the padding after each part."""
+    parts = values * format.bits // 8, values // format.group * 2 if format.group else 0
+    return sum(-(-size // _ALIGNMENT) * _ALIGNMENT for size in parts)
 
 
 def write_weights(
@@ -42,16 +50,18 @@ def write_weights(
     threads = min(default_threads(), _MOST_THREADS)
     with path.open("wb") as file, ThreadPoolExecutor(threads) as pool:
         for name, weight in weights.items():
-            offset, scales = _align(file), []
+            offset, scales, zeros = _align(file), [], []
             for block in _compute_ahead(weight, pool, 2 * threads):
                 values = block.codes if isinstance(block, QuantizedMatrix) else block
                 file.write(np.ascontiguousarray(values).data)
                 if isinstance(block, QuantizedMatrix):
                     scales.append(block.scales)
+                    zeros += [] if block.zeros is None else [block.zeros]
                 advance(math.prod(block.shape))
             stored[name] = array = StoredArray(offset, values.dtype.name, (weight.shape[0], *values.shape[1:]))
             if isinstance(block, QuantizedMatrix):
-                stored[name] = StoredMatrix(array, _append(file, np.concatenate(scales)), block.bits, block.group_size)
+                by_group = _append(file, scales), _append(file, zeros) if zeros else None
+                stored[name] = StoredMatrix(array, *by_group, block.bits, block.group_size)
     return stored
 
 
@@ -72,7 +82,7 @@ def _align(file: BinaryIO) -> int:
     return file.tell()
 
 
-def _append(file: BinaryIO, array: Array) -> StoredArray:
-    offset = _align(file)
+def _append(file: BinaryIO, blocks: list[Array]) -> StoredArray:
+    offset, array = _align(file), np.ascontiguousarray(np.concatenate(blocks))
     file.write(array.data)
     return StoredArray(offset, array.dtype.name, array.shape)

@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from edgekit.errors import BackendError, InputError
 from edgekit.exporters.progress import no_progress
@@ -32,6 +33,11 @@ def export(
     quant: str | None = None,
     group_size: int | None = None,
     head_quant: str | None = None,
+    calibrate: str | os.PathLike[str] | None = None,
+    calibration_tokens: int | None = None,
+    max_size: int | str | None = None,
+    prune: str | Sequence[str] | None = None,
+    variants: Mapping[str, Mapping[str, Any]] | None = None,
     draft: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     draft_vocab: int | str | None = None,
     draft_corpus: str | os.PathLike[str] | None = None,
@@ -45,33 +51,42 @@ def export(
     """Writes a Hugging Face model, given by hub id or folder, as a bundle in the new or empty folder `output`.
 
     The model may also be a bundle, which is then copied with the drafters and trimming that are asked for.
+    `calibrate` is a text file, or "auto" for the model's own text, which `max_size` and `prune` also default to.
+    `variants` maps names to settings that replace the common ones, and each is written to `output / name`.
     `format="tensorrt"` adds graphs with a cache for `context` tokens, and with `engines`, TensorRT-RTX's engines.
     `warm_seconds` bounds each measurement for the drafters, which affect speed and never the text.
     """
     # Imported here because the ONNX libraries take over a second, and running a bundle needs none of them.
     from edgekit.exporters.drafts.additions import Additions
-    from edgekit.exporters.pipeline import export_checkpoint, extend_bundle
-    from edgekit.exporters.precision import Precision
+    from edgekit.exporters.pipeline import Extras, export_checkpoint, extend_bundle
     from edgekit.exporters.tensorrt_files import tensorrt_options
+    from edgekit.exporters.variant import Calibration, Variant, settings_by_name
 
     check_number("warm_seconds", warm_seconds, 0)
-    precision = Precision("int4" if quant is None else quant, group_size, head_quant, format == TENSORRT)
+    common = {"quant": quant, "group_size": group_size, "head_quant": head_quant, "max_size": max_size, "prune": prune}
+    wanted = {
+        name: Variant.read(settings, calibrate is not None, format == TENSORRT)
+        for name, settings in settings_by_name(common, variants).items()
+    }
+    text = None if calibrate is None or calibrate == "auto" else LongText(user_path(calibrate)).pieces
+    calibration = Calibration(text, calibration_tokens, calibrate is not None)
+    changes_weights = any(value is not None for value in (*common.values(), calibrate, calibration_tokens, variants))
     sources = [os.fspath(source) for source in ([draft] if isinstance(draft, str | os.PathLike) else draft or ())]
     texts = (None if path is None else LongText(user_path(path)).pieces for path in (draft_corpus, vocab_from))
     additions, bars = Additions(sources, draft_vocab, *texts), progress_bar if progress else no_progress
     with _path_errors():
         folder = Path(os.path.realpath(user_path(output)))
         if not is_bundle(user_path(model)):
-            tensorrt = tensorrt_options(format, context, engines, None)
-            export_checkpoint(os.fspath(model), folder, precision, additions, tensorrt, warm_seconds, bars)
-        elif (additions or format or context or engines) and (quant, group_size, head_quant) == (None, None, None):
+            extras = Extras(additions, tensorrt_options(format, context, engines, None), warm_seconds)
+            export_checkpoint(os.fspath(model), folder, wanted, calibration, extras, bars)
+        elif (additions or format or context or engines) and not changes_weights:
             base = Bundle(user_path(model))
             tensorrt = tensorrt_options(format, context, engines, base.manifest.options.get(TENSORRT))
-            extend_bundle(base, folder, additions, tensorrt, warm_seconds, bars)
+            extend_bundle(base, folder, Extras(additions, tensorrt, warm_seconds), bars)
         else:
             raise InputError(
-                f"{model} is already a bundle. Drafters or a format can be added to it, but for another precision, "
-                "export from the original checkpoint."
+                f"{model} is already a bundle. Drafters or a format can be added to it, but for another precision "
+                "or for pruning, export from the original checkpoint."
             )
     return folder
 
@@ -82,6 +97,7 @@ def train(
     *,
     method: str | None = None,
     init: str | os.PathLike[str] | None = None,
+    source: str | os.PathLike[str] | None = None,
     minutes: float = TRAINING_MINUTES,
     data_minutes: float | None = None,
     prompts: str | os.PathLike[str] | None = None,
@@ -92,20 +108,24 @@ def train(
 ) -> Path:
     """Trains a drafter for a bundle, and saves it in `output` for `export(..., draft=output)`.
 
-    The model first writes text for `data_minutes`, by default half of `minutes`. A run that was cut short resumes.
+    The method "recover" instead writes a healed copy of a pruned or quantized bundle, taught by its original, `source`.
+    The model first writes text for `data_minutes`. A run that was cut short resumes.
     """
     try:
-        from edgekit.exporters.training.run import Recipe, train_drafter
+        from edgekit.exporters.training.recipe import RECOVER, Recipe
+        from edgekit.exporters.training.recovery import recover
+        from edgekit.exporters.training.run import train_drafter
     except ModuleNotFoundError as error:
         raise BackendError(f"Training needs {error.name}: install edgekit with its `train` extra.") from error
 
     questions = [] if prompts is None else read_prompts(user_path(prompts))
     kept = None if samples is None else user_path(samples)
-    start = None if init is None else os.fspath(init)
-    recipe = Recipe(method, start, minutes, data_minutes, questions, kept, draft_vocab, threads)
+    start, original = (None if path is None else os.fspath(path) for path in (init, source))
+    recipe = Recipe(method, start, original, minutes, data_minutes, questions, kept, draft_vocab, threads)
     with _path_errors():
         bundle, folder = Bundle(find_bundle(os.fspath(model))), user_path(output).resolve()
-        train_drafter(bundle, folder, recipe, progress_bar if progress else no_progress)
+        run = recover if method == RECOVER else train_drafter
+        run(bundle, folder, recipe, progress_bar if progress else no_progress)
     return folder
 
 

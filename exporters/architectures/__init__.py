@@ -20,8 +20,4 @@ def describe(config: Config) -> Decoder:
     kind = str(config.values.get("model_type"))
     if kind not in ARCHITECTURES:
         raise CheckpointError(f"The architecture {kind!r} is not supported. These are: {', '.join(ARCHITECTURES)}.")
-    if quantization := config.section("quantization_config"):
-        raise CheckpointError(
-            f"The checkpoint is already quantized ({quantization.get('quant_method')}). Export the original model."
-        )
     return ARCHITECTURES[kind](config)

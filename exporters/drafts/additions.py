@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
+from edgekit.exporters.drafts.bundled import BundledDraft
 from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.drafts.sources import DraftSource
 from edgekit.exporters.drafts.swift import skipped_share
 from edgekit.exporters.drafts.target import Target
-from edgekit.runtimes.checks import check_integer
+from edgekit.runtimes.bundle import is_bundle
+from edgekit.runtimes.checks import check_integer, user_path
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,14 @@ class WantedDrafts:
     """Opened before any long work starts, so that a wrong one is refused at once."""
 
     def __init__(self, sources: list[str], taken_names: list[str]) -> None:
-        self.published: dict[str, DraftSource] = {}
+        self.published: dict[str, DraftSource | BundledDraft] = {}
         self.skipping: dict[str, float] = {}
         for source in sources:
             taken = {*taken_names, *self.published, *self.skipping}
             if (share := skipped_share(source)) is not None:
                 self.skipping[_free_name("swift", taken)] = share
             else:
-                opened = DraftSource(source)
+                opened = BundledDraft(user_path(source)) if is_bundle(user_path(source)) else DraftSource(source)
                 self.published[_free_name(opened.method, taken)] = opened
 
     def read(self, target: Target, tokenizer: Tokenizer) -> list[Draft]:

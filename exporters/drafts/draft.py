@@ -25,7 +25,7 @@ class Draft:
     spec: DraftSpec
     graphs: dict[str, Graph]
     weights: dict[str, LazyWeight]
-    """Those that the bundle does not have yet, in floats."""
+    """Those that the bundle does not have yet. Any in fp32 will take the target's precision."""
     vocabulary: Array | None = None
     """The target's id for each logit, if its head is trimmed."""
 

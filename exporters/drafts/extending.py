@@ -22,6 +22,7 @@ from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import Model
 from edgekit.exporters.precision import Precision, apply_precision
 from edgekit.exporters.progress import Progress
+from edgekit.exporters.tokenizer_files import plain_tokens
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
 from edgekit.runtimes.bundle.graph import TARGET, Graph, only_used
@@ -76,9 +77,7 @@ class Extension:
         return Draft(spec, {graph: self._base.graphs[graph] for graph in spec.graphs}, {}, ids if ids.size else None)
 
     def _encoded(self, pieces: Iterator[str]) -> Iterator[list[int]]:
-        for piece in pieces:
-            tokens = self._tokenizer.encode(piece, add_special_tokens=False).ids
-            yield [token for token in tokens if token < self._target.vocabulary]
+        return (plain_tokens(self._tokenizer, piece, self._target.vocabulary) for piece in pieces)
 
     def _count_and_index(self, samples: list[Sample], folder: Path) -> vocabulary.TokenCounts:
         counts = vocabulary.TokenCounts(self._target.vocabulary, self._special)

@@ -22,8 +22,10 @@ from edgekit.runtimes.text.prompts import TextCodec
 
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
 _MOST_CACHE_BYTES = 1 << 30
-_TEMPERATURES = (0.6, 0.8, 1.0)
-"""Low ones give text like a user's answers, and high ones give varied questions."""
+_TYPICAL = (0.6, 0.8, 1.0), 0.02
+"""Temperatures and min_p. Low ones give text like a user's answers, and high ones give varied questions."""
+_VARIED = (1.0, 1.1, 1.2), 0.001
+"""For fitting the model's own weights, which must also read what it would never write."""
 
 
 @dataclass(frozen=True)
@@ -79,10 +81,11 @@ class _EndOfTurns:
         return not self._left
 
 
-def openings(bundle: Bundle, prompts: list[str], seed: int) -> Iterator[tuple[list[int], int]]:
+def openings(bundle: Bundle, prompts: list[str], seed: int, is_varied: bool = False) -> Iterator[tuple[list[int], int]]:
     """Endless starts for a text, each with the turns that the model is to write.
 
     Without prompts, a chat model is stopped where the user would speak, and so writes the question too.
+    If `is_varied`, half of its texts are no chat, and start from any token.
     """
     codec, random = TextCodec(bundle), np.random.default_rng(seed)
     try:
@@ -93,7 +96,7 @@ def openings(bundle: Bundle, prompts: list[str], seed: int) -> Iterator[tuple[li
         if prompts:
             for index in random.permutation(len(prompts)):
                 yield codec.encode_chat(prompts[index], None, {}) if found else codec.encode_raw(prompts[index]), 1
-        elif before and found:
+        elif before and found and not (is_varied and random.integers(2)):
             yield codec.encode_plain(before), 2
         else:
             yield [*codec.encode_raw(""), int(random.integers(bundle.target.vocabulary))], 1
@@ -119,10 +122,19 @@ def new_request(
 class Writer:
     """Writes several texts at once, which share each pass over the weights."""
 
-    def __init__(self, bundle: Bundle, backend: Backend, prompts: list[str], seed: int, texts_at_once: int) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        backend: Backend,
+        prompts: list[str],
+        seed: int,
+        texts_at_once: int,
+        is_varied: bool = False,
+    ) -> None:
         self._bundle, self._context = bundle, backend.options.context
+        self._temperatures, self._min_p = _VARIED if is_varied else _TYPICAL
         self._engine = Engine(bundle, backend, FixedPlanner(1))
-        self._openings, self._seeds = openings(bundle, prompts, seed), itertools.count(seed << 24)
+        self._openings, self._seeds = openings(bundle, prompts, seed, is_varied), itertools.count(seed << 24)
         fitting = _MOST_CACHE_BYTES // (self._context * bundle.target.cache_bytes_per_token)
         self._texts_at_once = max(1, min(texts_at_once, fitting))
         self._writing: dict[Request, _Recorder] = {}
@@ -132,7 +144,7 @@ class Writer:
         starting = [request for request in self._writing if not request.stats.generated_tokens]
         if not starting and len(self._writing) < self._texts_at_once:
             seed, recorder = next(self._seeds), _Recorder(bool(self._bundle.target.outputs))
-            sampling = Sampling(_TEMPERATURES[seed % len(_TEMPERATURES)], min_p=0.02, seed=seed)
+            sampling = Sampling(self._temperatures[seed % len(self._temperatures)], min_p=self._min_p, seed=seed)
             starting = [new_request(self._bundle, next(self._openings), self._context, sampling, [recorder])]
             self._writing[starting[0]] = recorder
         # One prompt at a time gets a pass to itself. Sharing the rows, all would start writing late.
@@ -140,6 +152,10 @@ class Writer:
             if requests:
                 self._engine.step(requests)
         return [self._writing.pop(request).sample() for request in list(self._writing) if request.finish_reason]
+
+    @property
+    def unfinished_tokens(self) -> int:
+        return sum(request.stats.generated_tokens for request in self._writing)
 
     def unfinished(self) -> list[Sample]:
         """Ends all texts where they stand."""

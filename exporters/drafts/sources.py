@@ -25,6 +25,8 @@ _FILE_NAMES = (*FILES.values(), "medusa_lm_head.pt", "hydra_lm_head.pt", SAFETEN
 
 
 def _read_model(reading: Reading) -> Draft:
+    if reading.config.section("quantization_config"):
+        raise CheckpointError("It is already quantized. Export it by itself, and name that bundle as the draft.")
     model = architectures.describe(reading.config).build(reading.checkpoint, f"{reading.name}/")
     graph = f"{reading.name}.model"
     return Draft(DraftSpec(reading.name, "draft-model", graph, [graph]), {graph: model.graphs[TARGET]}, model.weights)
@@ -43,27 +45,28 @@ READERS: dict[str, Callable[[Reading], Draft]] = {
 class DraftSource:
     def __init__(self, name: str) -> None:
         self._name = name
-        with self._naming_it():
+        with naming_draft(self._name):
             self.source = Source(name)
             self.config = Config(read_json(self.source.require(CONFIG)))
             self.checkpoint = Checkpoint(self.source, _FILE_NAMES)
             self.method = _recognise(self.config, self.checkpoint)
 
     def read(self, name: str, target: Target, tokenizer: Tokenizer) -> Draft:
-        with self._naming_it():
+        with naming_draft(self._name):
             if self.method == "draft-model" or self.source.find("tokenizer.json"):
-                _check_same_tokens(read_tokenizer(self.source), tokenizer)
+                check_same_tokens(read_tokenizer(self.source), tokenizer)
             draft = READERS[self.method](Reading(name, self.config, self.checkpoint, target))
             if (learnt := self.config.section("edgekit").get("vocabulary")) is not None:
                 draft = _trim_to_learnt(draft, learnt, target)
         return draft.noting(source=self.source.name)
 
-    @contextmanager
-    def _naming_it(self) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError as error:
-            raise CheckpointError(f"Cannot use the draft {self._name}. {error}") from error
+
+@contextmanager
+def naming_draft(name: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot use the draft {name}. {error}") from error
 
 
 def _recognise(config: Config, checkpoint: Checkpoint) -> str:
@@ -94,7 +97,7 @@ def _trim_to_learnt(draft: Draft, learnt: object, target: Target) -> Draft:
     return trim_draft(draft, np.unique(ids), target.model.weights | draft.weights)
 
 
-def _check_same_tokens(own: Tokenizer, target: Tokenizer) -> None:
+def check_same_tokens(own: Tokenizer, target: Tokenizer) -> None:
     """Either may have added tokens after all of the other's."""
     for token in range(min(own.get_vocab_size(), target.get_vocab_size())):
         if own.id_to_token(token) != target.id_to_token(token):

@@ -28,6 +28,8 @@ class Target:
             self.sublayers.insert(0, call)
             call = self._makers[call.inputs[0]]
         self._residuals = [add.inputs[0] for add in self.sublayers[::2]] + [gather.inputs[0]]
+        for layer in sorted(model.facts.get("dropped_layers", ())):  # the original's drafters count them too
+            self._residuals.insert(layer, self._residuals[layer])
         self.layers = len(self._residuals) - 1
 
     def residual(self, net: GraphBuilder, layer: int) -> str:
@@ -73,15 +75,17 @@ class Target:
 
     @property
     def layer(self) -> Decoder:
-        """The shape of its first layer, for heads that copy it."""
+        """The shape of its first layer before any pruning, for heads that copy it."""
         calls, keys = self.graph.calls, self.graph.caches[0]
         widths = [self.model.weights[call.inputs[1]].shape[0] for call in calls if call.function == "Linear"]
+        sizes = widths[0] // keys.head_size, keys.heads, widths[4]
+        heads, kv_heads, intermediate = self.model.facts.get("unpruned_layer", sizes)
         return Decoder(
             vocabulary=self.vocabulary,
             hidden=self.hidden,
-            intermediate=widths[4],
-            heads=widths[0] // keys.head_size,
-            kv_heads=keys.heads,
+            intermediate=intermediate,
+            heads=heads,
+            kv_heads=kv_heads,
             head_size=keys.head_size,
             epsilon=self._final_norm.attributes["epsilon"],
             max_context=self.model.max_context,

@@ -13,7 +13,7 @@ from edgekit.exporters.drafts.own_text import Sample
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import LazyWeight
 from edgekit.runtimes.bundle.graph import LOGITS, Call, Graph
-from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, Weight
+from edgekit.runtimes.bundle.weights import Array, Weight
 
 _HELD_OUT = 5  # one text in so many, to measure coverage on
 _SIZES = [1 << power for power in range(10, 17)]
@@ -110,13 +110,8 @@ def trim_target(graph: Graph, head: Weight, ids: Array) -> tuple[Graph, dict[str
     *calls, last = graph.calls
     name, places = f"{last.inputs[1]}.trimmed", np.full(graph.vocabulary, -1, np.float32)
     places[ids] = np.arange(len(ids))
-    kept = (
-        QuantizedMatrix(head.codes[ids], head.scales[ids], head.bits)
-        if isinstance(head, QuantizedMatrix)
-        else head[ids]
-    )
     calls += [Call("Linear", (last.inputs[0], name), "some_logits"), Call("Spread", ("some_logits", "places"), LOGITS)]
-    return replace(graph, calls=tuple(calls)), {name: LazyWeight.of(kept), "places": LazyWeight.of(places)}
+    return replace(graph, calls=tuple(calls)), {name: LazyWeight.of(head[ids]), "places": LazyWeight.of(places)}
 
 
 def _head_calls(graph: Graph) -> tuple[Call, ...]:

@@ -3,7 +3,7 @@
 import json
 import logging
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,54 +16,30 @@ from tokenizers import Tokenizer
 from edgekit.errors import InputError
 from edgekit.exporters.checkpoint import SAFETENSORS
 from edgekit.exporters.drafts import vocabulary
-from edgekit.exporters.drafts.own_text import Writer
-from edgekit.exporters.drafts.running import open_for_export, with_graphs
+from edgekit.exporters.drafts.running import with_graphs
 from edgekit.exporters.drafts.sources import FILES, DraftSource
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import Model
 from edgekit.exporters.progress import Progress, no_progress
 from edgekit.exporters.source import CONFIG
-from edgekit.exporters.training.fitting import Fitting, describe
+from edgekit.exporters.training.fitting import Fitting, Pace
 from edgekit.exporters.training.fresh import FRESH, tapped_layers
-from edgekit.exporters.training.samples import TEXTS_AT_ONCE, SampleFolder
+from edgekit.exporters.training.recipe import DRAFT_METHODS, Recipe
+from edgekit.exporters.training.samples import SampleFolder
 from edgekit.exporters.training.student import Anchor, Student
 from edgekit.exporters.training.work_folder import FRESH_HEAD, SAMPLES, STATE, WORK, claim, replacing
-from edgekit.profiles.host import default_threads
+from edgekit.exporters.training.writing import threads_for, write_samples
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.manifest import TOKENIZER
 from edgekit.runtimes.bundle.weights import Array
-from edgekit.runtimes.checks import check_choice, check_integer, check_number
 
 FORMAT_VERSION = 1
-METHODS = [*FRESH, "draft-model"]
 
-_CONTEXT, _CONTEXT_WITH_PROMPTS = 384, 1024
 _RATES = {"fresh": 1e-3, "head": 2e-4, "draft-model": 1e-4}
 """For a hidden size of 1024. They fall with its square root."""
 
 log = logging.getLogger("edgekit")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    method: str | None
-    init: str | None
-    minutes: float
-    data_minutes: float | None
-    prompts: list[str]
-    samples: Path | None
-    draft_vocab: int
-    threads: int | None
-
-    def __post_init__(self) -> None:
-        check_choice("method", self.method or METHODS[0], [*METHODS])
-        check_number("minutes", self.minutes, 0)
-        check_number("data_minutes", self.data_minutes or 0, 0)
-        check_integer("draft_vocab", self.draft_vocab, 16)
-        check_integer("threads", 1 if self.threads is None else self.threads, 1, 1024)
-        if self.method == "draft-model" and not self.init:
-            raise InputError("The draft-model method aligns a smaller model. Name it with --init.")
 
 
 def train_drafter(bundle: Bundle, folder: Path, recipe: Recipe, progress: Progress) -> None:
@@ -79,15 +55,14 @@ class _Run:
     def __init__(self, accelerator: Any, bundle: Bundle, folder: Path, recipe: Recipe, progress: Progress) -> None:
         self._accelerator, self._bundle, self._recipe, self._progress = accelerator, bundle, recipe, progress
         self._folder, self._work = folder, folder / WORK
-        self._threads = recipe.threads or max(1, default_threads() // accelerator.num_processes)
         self._tokenizer = Tokenizer.from_str(bundle.read_text(TOKENIZER) or "")
         if "target_vocab" in bundle.manifest.options:
             raise InputError(
                 f"The head of {bundle.folder} is trimmed. Train on the untrimmed bundle, and trim afterwards."
             )
         self._source = DraftSource(recipe.init) if recipe.init else None
-        self._method = _method_of(self._source) if self._source else recipe.method or METHODS[0]
-        if self._method not in METHODS:
+        self._method = _method_of(self._source) if self._source else recipe.method or DRAFT_METHODS[0]
+        if self._method not in DRAFT_METHODS:
             raise InputError(f"{recipe.init} is a {self._method} drafter, which can be exported but not trained.")
         if recipe.method not in (None, self._method):
             raise InputError(f"{recipe.init} is a {self._method} drafter, and the method is {recipe.method}.")
@@ -98,9 +73,10 @@ class _Run:
 
     def run(self) -> None:
         accelerator, recipe, recorded = self._accelerator, self._recipe, self._recorded
-        torch.set_num_threads(self._threads)
+        torch.set_num_threads(threads_for(accelerator, recipe))
         samples = SampleFolder(recipe.samples or self._work / SAMPLES, self._bundle.identity, recorded.graph)
-        self._write_samples(samples, recorded)
+        has_begun = (self._work / STATE).exists()
+        write_samples(accelerator, recipe, self._bundle, recorded.graph, samples, has_begun, self._progress)
         ids = self._commonest_tokens(samples)
         with accelerator.main_process_first():
             source = self._source or self._fresh_source(ids)
@@ -115,7 +91,7 @@ class _Run:
         student = Student(draft, weights | draft.weights, target.vocabulary, accelerator.device, anchor)
         rate = _RATES.get(source.method, _RATES["head" if self._source else "fresh"])
         rate *= min(2, (1024 / target.hidden) ** 0.5)
-        fitting = Fitting(accelerator, student, rate, self._work / STATE)
+        fitting = Fitting(accelerator, student, Pace(rate), self._work / STATE, _describe)
         samples = SampleFolder(samples.folder, self._bundle.identity, target.graph)
         with self._progress("Training", recipe.minutes * 60) as advance:
             acceptance = fitting.run(samples.paths(), samples.read, recipe.minutes * 60, advance)
@@ -127,7 +103,7 @@ class _Run:
             if source.method in FILES and draft.vocabulary is not None:
                 facts["vocabulary"] = draft.vocabulary.tolist()
             self._save(source, student, facts)
-            log.info("Saved %s after %d steps, with %s.", self._folder, fitting.steps, describe(acceptance))
+            log.info("Saved %s after %d steps, with %s.", self._folder, fitting.steps, _describe(acceptance))
 
     def _bare_target(self) -> Target:
         return Target(Model.of(with_graphs(self._bundle, {TARGET: replace(self._bundle.target, outputs=())})))
@@ -140,28 +116,6 @@ class _Run:
         if self._source:
             self._source.read("draft", target, self._tokenizer)
         return target
-
-    def _write_samples(self, samples: SampleFolder, recorded: Target) -> None:
-        accelerator, recipe = self._accelerator, self._recipe
-        wanted = 60 * (recipe.minutes / 2 if recipe.data_minutes is None else recipe.data_minutes)
-        seconds, seed = wanted - samples.seconds_spent(), len(samples.paths()) * 1024 + accelerator.process_index
-        accelerator.wait_for_everyone()
-        has_begun = (self._work / STATE).exists()  # more samples would change the held-out ones
-        if seconds > wanted / 100 and not has_begun:
-            bundle = with_graphs(self._bundle, {TARGET: recorded.graph})
-            context = min(_CONTEXT_WITH_PROMPTS if recipe.prompts else _CONTEXT, bundle.manifest.max_context)
-            gpu = (
-                accelerator.local_process_index if accelerator.num_processes > 1 and torch.cuda.is_available() else None
-            )
-            with (
-                open_for_export(bundle, None, context, self._threads, gpu) as backend,
-                self._progress("Letting the model write", seconds) as advance,
-            ):
-                writer = Writer(bundle, backend, recipe.prompts, seed, TEXTS_AT_ONCE)
-                samples.fill(writer, recorded.graph, seconds, accelerator.num_processes, advance)
-        accelerator.wait_for_everyone()
-        if len(samples.paths()) < 2:
-            raise InputError("The model has written too little to train on. Give it more time with --data-minutes.")
 
     def _commonest_tokens(self, samples: SampleFolder) -> Array:
         bundle = self._bundle
@@ -202,3 +156,7 @@ def _save_head(folder: Path, method: str, config: dict[str, Any], tensors: dict[
 
 def _method_of(source: DraftSource) -> str:
     return "hydra++" if source.config.values.get("hydra_head_arch") == "prefix-mlp" else source.method
+
+
+def _describe(acceptance: list[float]) -> str:
+    return "held-out acceptance " + ", ".join(f"{share:.0%}" for share in acceptance)

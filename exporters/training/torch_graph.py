@@ -6,13 +6,16 @@ from typing import Any, TypeAlias
 import torch
 from torch.nn import functional
 
-from edgekit.runtimes.bundle.graph import Graph
+from edgekit.runtimes.bundle.graph import NEVER, Graph
 
 Tensor: TypeAlias = Any
 
 
 def run_graph(graph: Graph, weights: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Every value by name. Under a cache's name are the rows that came in, if any, and then the new ones."""
+    """Every value by name. Under a cache's name are the rows that came in, if any, and then the new ones.
+
+    In place of a matrix, `weights` may hold the function that multiplies by it.
+    """
     values = dict(inputs)
     for call in graph.calls:
         operands = [weights[name] if name in weights else values.get(name) for name in call.inputs]
@@ -59,7 +62,8 @@ def _attention(
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Embed": lambda tokens, table: functional.embedding(tokens.clamp(max=len(table) - 1), table).float(),
-    "Linear": functional.linear,
+    "Linear": lambda x, matrix: matrix(x) if callable(matrix) else functional.linear(x, matrix),
+    "Spread": lambda x, places: torch.where(places < 0, NEVER, x[:, places.long()]),
     "Norm": _norm,
     "Silu": functional.silu,
     "Multiply": torch.mul,

@@ -43,8 +43,8 @@ static void pack_tile(void* context, int index, int thread) {
     else for (int i = 0; i < TILE; ++i) to[i] = swap_bits(swap_bits(words[i], 0xff00, 8), 0xf000f0, 4);
   }
   find_rows(&matrix, tile, packing->scales, scale_bytes(&matrix) / TILE, rows);
-  for (int group = 0; group < matrix.inputs / matrix.group; ++group)
-    gather(tile_scales(&matrix, tile) + group * TILE * 2, rows, group, 2);
+  for (int item = 0; item < matrix.inputs / matrix.group << matrix.shifted; ++item)
+    gather(tile_scales(&matrix, tile) + item * TILE * 2, rows, item, 2);
 }
 
 EXPORT size_t edgekit_packed_bytes(const Matrix* matrix) {

@@ -34,12 +34,13 @@ INLINE float* row_of(Tensor tensor, int row) { return (float*)(tensor.data + row
 // With 4 or 8, a tile is a series of lines, each with one 32-bit word of codes for every feature. An 8-bit word holds
 // four signed codes. A 4-bit word holds inputs 0-3 in its low nibbles and 4-7 in its high ones.
 // Lines are dealt in turn to PLANES arrays, because a core reads several streams much faster than one.
-// After the planes come the fp16 scales, as [tiles][groups][TILE].
-typedef struct { char* data; int32_t outputs, inputs, bits, group; } Matrix;
+// After the planes come the fp16 scales, as [tiles][groups][TILE]. In a `shifted` 4-bit matrix, each group's scales
+// are followed by as many fp16 shifts, which are added to its signed codes.
+typedef struct { char* data; int32_t outputs, inputs, bits, group, shifted; } Matrix;
 
 INLINE int tile_count(const Matrix* m) { return (m->outputs + TILE - 1) / TILE; }
 INLINE size_t tile_bytes(const Matrix* m) { return (size_t)m->inputs * TILE * m->bits / 8; }
-INLINE size_t scale_bytes(const Matrix* m) { return (size_t)(m->inputs / m->group) * TILE * 2; }
+INLINE size_t scale_bytes(const Matrix* m) { return (size_t)(m->inputs / m->group) * TILE * 2 << m->shifted; }
 // The padding keeps the planes out of each other's cache sets.
 INLINE size_t plane_bytes(const Matrix* m) { return tile_count(m) * tile_bytes(m) / PLANES + 17 * LINE; }
 INLINE char* tile_line(const Matrix* m, int tile, size_t line) {

@@ -3,12 +3,14 @@
 // The inputs are cut into `splits` runs of chunks. Each run is summed in order from zero, and then the runs are added
 // in order. So an output's bits depend on `splits`, and not on the form, the tiling or the other tokens.
 //
-// Set by the host: BITS; SCALES in a chunk (0 to 2); TILES of outputs and TOKEN_TILES of 8 tokens for each warp.
+// Set by the host: BITS; SCALES in a chunk (0 to 2); SHIFTED, as the matrix is; TILES of outputs and TOKEN_TILES of
+// 8 tokens for each warp.
 #pragma once
 #include "cache.cuh"
 #include "matrix.cuh"
 
 constexpr int WORDS = BITS / 4;
+constexpr int GROUP_VALUES = SCALES << SHIFTED;  // scales and shifts in a chunk
 constexpr int TOKENS = TOKEN_TILES * 8;
 constexpr int OPERAND_CHUNK = OPERAND_ROWS * CHUNK / 8;  // in uint4
 
@@ -28,7 +30,7 @@ struct MatmulArguments {
 // One lane's share of a tile's chunk.
 struct Weights {
   uint4 codes[WORDS];
-  Half2 scales[2];
+  Half2 scales[2 << SHIFTED];
 };
 
 using Sums = float[TOKEN_TILES][4];
@@ -36,7 +38,9 @@ using Sums = float[TOKEN_TILES][4];
 DEVICE int chunks_in_split(const MatmulArguments& args) { return (args.matrix.chunks + args.splits - 1) / args.splits; }
 
 // How many groups further on the next chunk's scales are.
-DEVICE int groups_after(const Matrix& matrix, int chunk) { return chunk & 1 || matrix.group_shift < 2 ? SCALES : 0; }
+DEVICE int groups_after(const Matrix& matrix, int chunk) {
+  return chunk & 1 || matrix.group_shift < 2 ? GROUP_VALUES : 0;
+}
 
 DEVICE void multiply_slab(Sums& sums, const Weights& weights, int slab, const uint4 (&x)[TOKEN_TILES]) {
   unsigned words[4 * WORDS];
@@ -45,9 +49,13 @@ DEVICE void multiply_slab(Sums& sums, const Weights& weights, int slab, const ui
     const uint4 codes = weights.codes[i];
     words[4 * i] = codes.x, words[4 * i + 1] = codes.y, words[4 * i + 2] = codes.z, words[4 * i + 3] = codes.w;
   }
-  const Half2 scales = SCALES ? weights.scales[SCALES == 2 ? slab : 0] : 0;
-  const uint4 first = unpack<BITS>(words + 2 * slab * WORDS, __byte_perm(scales, 0, 0x1010));
-  const uint4 second = unpack<BITS>(words + (2 * slab + 1) * WORDS, __byte_perm(scales, 0, 0x3232));
+  const int group = SCALES == 2 ? slab << SHIFTED : 0;
+  const Half2 scales = SCALES ? weights.scales[group] : 0, shifts = SHIFTED ? weights.scales[group + SHIFTED] : 0;
+  auto unpack_side = [&](int side, unsigned selector) {
+    const Half2 scale = __byte_perm(scales, 0, selector), shift = __byte_perm(shifts, 0, selector);
+    return unpack<BITS, SHIFTED>(words + (2 * slab + side) * WORDS, scale, shift);
+  };
+  const uint4 first = unpack_side(0, 0x1010), second = unpack_side(1, 0x3232);
 #pragma unroll
   for (int t = 0; t < TOKEN_TILES; ++t) mma(sums[t], {first.x, second.x, first.y, second.y}, x[t].x, x[t].y);
 #pragma unroll

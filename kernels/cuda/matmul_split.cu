@@ -20,7 +20,7 @@ KERNEL(matmul_split, MatmulArguments, MOST_THREADS) {
   for (int tile = 0; tile < TILES; ++tile) {
     const size_t index = min(int(blockIdx.y * across + warp % across) * TILES + tile, matrix.tiles - 1);
     codes[tile] = matrix.codes + (index * matrix.chunks + begin) * WORDS * 32 + lane;
-    scales[tile] = matrix.scales + (index * matrix.groups + (2 * begin >> matrix.group_shift)) * 8 + lane / 4;
+    scales[tile] = matrix.scales + (index * matrix.groups + (2 * begin >> matrix.group_shift << SHIFTED)) * 8 + lane / 4;
   }
   // Chunks are fetched in order. Pointers that run along take far fewer instructions than indices.
   auto fetch = [&](Weights(&into)[TILES], int chunk) {
@@ -30,7 +30,7 @@ KERNEL(matmul_split, MatmulArguments, MOST_THREADS) {
       for (int i = 0; i < WORDS; ++i)
         if (chunk < end) into[tile].codes[i] = load_once(codes[tile] + i * 32);
 #pragma unroll
-      for (int i = 0; i < SCALES; ++i)
+      for (int i = 0; i < GROUP_VALUES; ++i)
         if (chunk < end) into[tile].scales[i] = scales[tile][i * 8];
       codes[tile] += WORDS * 32, scales[tile] += groups_after(matrix, chunk) * 8;
     }

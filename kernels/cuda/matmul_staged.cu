@@ -2,11 +2,13 @@
 // the splits in turn. Grid: (blocks of tokens, blocks of outputs). Also set by the host: WARPS, STAGES.
 #include "matmul.cuh"
 
+constexpr int SCALE_LANES = 4 << SHIFTED;  // that may copy a tile's scales
+
 // One chunk.
 struct Stage {
   uint4 operand[TOKEN_TILES * 64];
   uint4 codes[WARPS][TILES][WORDS][32];
-  uint4 scales[WARPS][TILES][4];
+  uint4 scales[WARPS][TILES][SCALE_LANES];
 };
 
 KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
@@ -21,9 +23,9 @@ KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
   const uint4* codes[TILES];
 #pragma unroll
   for (int tile = 0; tile < TILES; ++tile) codes[tile] = matrix.codes + tile_at(tile) * chunks * WORDS * 32 + lane;
-  const bool copies_scales = lane / 4 < TILES && lane % 4 < 2 * SCALES;
-  const uint4* scales = reinterpret_cast<const uint4*>(matrix.scales + tile_at(lane / 4) * matrix.groups * 8);
-  scales += lane % 4;
+  const bool copies_scales = lane / SCALE_LANES < TILES && lane % SCALE_LANES < 2 * GROUP_VALUES;
+  const uint4* scales = reinterpret_cast<const uint4*>(matrix.scales + tile_at(lane / SCALE_LANES) * matrix.groups * 8);
+  scales += lane % SCALE_LANES;
   const uint4* operand = args.operand + blockIdx.x * TOKEN_TILES * 64 + threadIdx.x;
 
   // Chunks are copied in order. Pointers that run along take far fewer instructions than indices.
@@ -34,7 +36,7 @@ KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
       for (int i = 0; i < WORDS; ++i) copy_async(&stage.codes[warp][tile][i][lane], codes[tile] + i * 32);
       codes[tile] += WORDS * 32;
     }
-    if (copies_scales) copy_async(&stage.scales[warp][lane / 4][lane % 4], scales);
+    if (copies_scales) copy_async(&stage.scales[warp][lane / SCALE_LANES][lane % SCALE_LANES], scales);
     scales += groups_after(matrix, chunk) * 2;
   };
   auto copy_operand = [&](Stage& stage) {
@@ -70,7 +72,7 @@ KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
 #pragma unroll
         for (int i = 0; i < WORDS; ++i) weights[tile].codes[i] = stage.codes[warp][tile][i][lane];
 #pragma unroll
-        for (int i = 0; i < SCALES; ++i)
+        for (int i = 0; i < GROUP_VALUES; ++i)
           weights[tile].scales[i] = reinterpret_cast<const Half2*>(stage.scales[warp][tile])[i * 8 + lane / 4];
       }
 #pragma unroll

@@ -8,10 +8,11 @@
 
 struct Matrix {
   uint4* codes;   // [tile][chunk][bits / 4][lane]
-  Half2* scales;  // [tile][group][pair], both sides
+  Half2* scales;  // [tile][group][pair], both sides. If `shifted`, every other "group" holds the last one's shifts
   int tiles, chunks, groups;
   int bits;         // 4, 8, or 16 for fp16
   int group_shift;  // from slab to group
+  int shifted;      // 1 for INT4 with zero points: a shift is added to each signed code
 
   DEVICE unsigned* word_of(int line, int unit, int index) const {
     const int words = bits / 4, lane = line / 2 % 8 * 4 + unit % 4;
@@ -29,7 +30,7 @@ struct Matrix {
 DEVICE int nibble_shift(int input) { return input / 2 * 4 + input % 2 * 16; }
 
 // A unit as four pairs of halves. Setting 0x6400 around a small integer q gives the half 1024 + q.
-template <int WIDTH> DEVICE uint4 unpack(const unsigned* words, Half2 scale) {
+template <int WIDTH, bool ADDS_SHIFT> DEVICE uint4 unpack(const unsigned* words, Half2 scale, Half2 shift) {
   if constexpr (WIDTH == 16) {
     return {words[0], words[1], words[2], words[3]};
   } else {
@@ -38,9 +39,11 @@ template <int WIDTH> DEVICE uint4 unpack(const unsigned* words, Half2 scale) {
     for (int i = 0; i < 2; ++i) {
       if constexpr (WIDTH == 4) {
         const unsigned word = words[0] >> 8 * i;
-        codes[2 * i] = half2_subtract(mask_and_set<0x000f000f, 0x64006400>(word), 0x64086408);  // 1032
+        const Half2 lower_zero = ADDS_SHIFT ? half2_subtract(0x64086408, shift) : 0x64086408;  // 1032
+        codes[2 * i] = half2_subtract(mask_and_set<0x000f000f, 0x64006400>(word), lower_zero);
         // The upper nibble gives 1024 + 16 q, which is divided by 16, less 72.
-        codes[2 * i + 1] = half2_fma(mask_and_set<0x00f000f0, 0x64006400>(word), 0x2c002c00, 0xd480d480);
+        const Half2 upper_addend = ADDS_SHIFT ? half2_subtract(shift, 0x54805480) : 0xd480d480;
+        codes[2 * i + 1] = half2_fma(mask_and_set<0x00f000f0, 0x64006400>(word), 0x2c002c00, upper_addend);
       } else {
         codes[2 * i] = half2_subtract(__byte_perm(words[i], 0x64646464, 0x4140), 0x64806480);  // 1152
         codes[2 * i + 1] = half2_subtract(__byte_perm(words[i], 0x64646464, 0x4342), 0x64806480);

@@ -39,7 +39,7 @@ KERNEL(pack, PackArguments, 128) {
     for (int i = 0; i < 8; ++i) spread |= (word >> 4 * i & 15) << nibble_shift(i);
     *matrix.word_of(line, index / words, index % words) = matrix.bits == 4 ? spread : word;
   }
-  const int groups = matrix.bits == 16 ? 0 : args.inputs / SLAB >> matrix.group_shift;
+  const int groups = matrix.bits == 16 ? 0 : args.inputs / SLAB >> matrix.group_shift << matrix.shifted;
   for (int group = threadIdx.x; group < groups; group += blockDim.x)
     *matrix.scale_of(line, group) = args.scales[size_t(blockIdx.x) * groups + group];
 }

@@ -124,6 +124,7 @@ class _Lowering:
         _, table = call.inputs
         tokens, width = self._matrix(table)
         _require(tokens >= self._graph.token_limit, "the table is smaller than the vocabulary")
+        _require(getattr(self._weights[table], "zeros", None) is None, "the table has zero points")
         self._emit(Instruction("embed", Value(call.output, width), weight=table))
 
     def _norm(self, call: Call) -> None:

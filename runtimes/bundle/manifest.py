@@ -21,6 +21,8 @@ REFERENCE = "reference.safetensors"
 GRAPH_SUFFIX = ".onnx"
 TENSORRT = "tensorrt"
 """A folder of derived files, and the entry of the options that they were made with."""
+SPARSE = "2:4"
+"""Among the options' ways of pruning: two of every four weights are zero."""
 
 DEFAULT_CONTEXT = 4096
 

@@ -22,7 +22,9 @@ from edgekit.runtimes.bundle.weights import GROUP_SIZES, Array, QuantizedMatrix,
 
 QUANTIZED = "Quantized"
 """Starts the name of a function whose last two inputs are a matrix's codes and scales."""
-CODES, SCALES = ".codes", ".scales"
+ASYMMETRIC = "Asymmetric"
+"""The same, with its zero points after them."""
+CODES, SCALES, ZEROS = ".codes", ".scales", ".zeros"
 
 _DTYPES = {1: "float32", 2: "uint8", 10: "float16"}
 
@@ -37,18 +39,23 @@ def read_graph(path: Path, weight_file: WeightFile) -> tuple[Graph, dict[str, We
     if (version := {opset.domain: opset.version for opset in model.opset_import}[DOMAIN]) != FUNCTIONS_VERSION:
         raise ValueError(f"it calls version {version} of the edgekit functions")
     arrays = {tensor.name: _view(tensor, weight_file) for tensor in model.graph.initializer}
-    weights: dict[str, Weight] = {name: array for name, array in arrays.items() if not name.endswith((CODES, SCALES))}
+    weights: dict[str, Weight] = {
+        name: array for name, array in arrays.items() if not name.endswith((CODES, SCALES, ZEROS))
+    }
     calls = []
     for node in model.graph.node:
         if node.domain != DOMAIN:
             raise ValueError(f"{node.op_type} is not an edgekit function")
         inputs = tuple(node.input)
         attributes = {item.name: item.f if item.type == item.FLOAT else item.i for item in node.attribute}
-        if node.op_type.startswith(QUANTIZED):
-            name = inputs[-2].removesuffix(CODES)
-            weights[name] = _quantized(name, arrays[inputs[-2]], arrays[inputs[-1]], attributes["bits"])
-            inputs, attributes = (*inputs[:-2], name), {}
-        calls.append(Call(node.op_type.removeprefix(QUANTIZED), inputs, node.output[0], attributes))
+        function = node.op_type.removeprefix(QUANTIZED).removeprefix(ASYMMETRIC)
+        if function != node.op_type:
+            x, codes, scales, *zeros = inputs
+            name = codes.removesuffix(CODES)
+            points = arrays[zeros[0]] if node.op_type.startswith(ASYMMETRIC) else None
+            weights[name] = _checked(name, QuantizedMatrix(arrays[codes], arrays[scales], attributes["bits"], points))
+            inputs, attributes = (x, name), {}
+        calls.append(Call(function, inputs, node.output[0], attributes))
 
     caches = []
     for value in model.graph.input:
@@ -72,11 +79,17 @@ def _view(tensor: Any, weight_file: WeightFile) -> Array:
     return weight_file.view(int(place["offset"]), _DTYPES[tensor.data_type], tuple(tensor.dims))
 
 
-def _quantized(name: str, codes: Array, scales: Array, bits: int) -> QuantizedMatrix:
-    matrix = QuantizedMatrix(codes, scales, bits)
+def _checked(name: str, matrix: QuantizedMatrix) -> QuantizedMatrix:
+    codes, scales, bits, zeros = matrix.codes, matrix.scales, matrix.bits, matrix.zeros
     layout = (codes.dtype.name, codes.ndim, scales.dtype.name, scales.shape)
     if layout != ("uint8", 3, "float16", codes.shape[:2]) or bits not in (4, 8) or matrix.group_size not in GROUP_SIZES:
         raise ValueError(f"the codes and scales of {name} do not form a quantized matrix")
+    if zeros is not None and (bits, zeros.dtype.name, zeros.shape) != (
+        4,
+        "uint8",
+        (len(codes), -(-codes.shape[1] // 2)),
+    ):
+        raise ValueError(f"the zero points of {name} do not fit its codes")
     return matrix
 
 

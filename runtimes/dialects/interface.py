@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import LOGITS, POSITIONS, SELECTED, STATES, Cache, Call, Graph
-from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX
+from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX, SPARSE
 
 VERSION = 1
 """Raise it when a dialect writes anything else, so that cached graphs and engines are made again."""
@@ -99,6 +99,10 @@ class Interface:
     capacity: int
     has_span: bool
     """Or else attention goes over all slots, and the graph needs no arithmetic on shapes."""
+
+    @property
+    def is_sparse(self) -> bool:
+        return SPARSE in self.bundle.manifest.options.get("prune", ())
 
     @property
     def graph(self) -> Graph:

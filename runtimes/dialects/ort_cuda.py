@@ -4,7 +4,7 @@ import numpy as np
 from onnx_ir import Value
 
 from edgekit.runtimes.bundle.graph import POSITIONS
-from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix
+from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, pack_nibbles
 from edgekit.runtimes.dialects.dialect import Dialect
 from edgekit.runtimes.dialects.interface import Port
 from edgekit.runtimes.dialects.network import Network
@@ -29,10 +29,14 @@ class OrtCudaDialect(Dialect):
         codes = [*(matrix.codes for matrix in matrices), np.zeros((padding, groups[1], group_bytes), np.uint8)]
         scales = [matrix.scales.repeat(matrix.group_size // _GROUP, axis=1).astype(self.dtype) for matrix in matrices]
         scales.append(np.zeros((padding, groups[1]), self.dtype))
-        stored = (
+        stored = [
             net.stored(f"{name}.codes", "uint8", (*groups, group_bytes), codes),
             net.stored(f"{name}.scales", self.dtype, groups, scales),
-        )
+        ]
+        if matrices[0].zeros is not None:
+            shifts = np.vstack([matrix.shifts().repeat(matrix.group_size // _GROUP, axis=1) for matrix in matrices])
+            zeros = pack_nibbles((8 - np.pad(shifts, ((0, padding), (0, 0)))).astype(np.uint8))
+            stored.append(net.stored(f"{name}.zeros", "uint8", zeros.shape, [zeros]))
         y = net.op("com.microsoft.MatMulNBits", x, *stored, K=inputs, N=groups[0], bits=bits, block_size=_GROUP)
         return y, padding
 

@@ -8,7 +8,7 @@ from onnx_ir import Value
 
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, as_floats
-from edgekit.runtimes.dialects.dialect import Dialect
+from edgekit.runtimes.dialects.dialect import WIDE, Dialect
 from edgekit.runtimes.dialects.interface import CacheForm
 
 _ROWS_AT_ONCE = 1024
@@ -26,18 +26,24 @@ class TensorRtDialect(Dialect):
         return (self._int4 if matrices[0].bits == 4 else self._int8)(x, name, matrices), 0
 
     def _int4(self, x: Value, name: str, matrices: list[QuantizedMatrix]) -> Value:
-        """With a negative scale, q * s = (-q - 1) * |s| + |s|. The first term fits INT4, and the second is added."""
+        """With a negative scale, q * s = (-q - 1) * |s| + |s|. The first term fits INT4, and the second is added.
+
+        So is a zero point's shift times its scale, in fp32 because fp16 would round it.
+        """
         net, group = self.net, matrices[0].group_size
         scales = np.vstack([matrix.scales for matrix in matrices]).T
         shape = len(scales) * group, scales.shape[1]
         codes = net.stored(f"{name}.codes", "int4", shape, _signed_nibbles(matrices))
         sizes = net.stored(f"{name}.scales", self.dtype, scales.shape, [_positive(scales).astype(self.dtype)])
         y = net.op("MatMul", x, net.op("DequantizeLinear", codes, sizes, dtype=self.dtype, axis=0, block_size=group))
-        if not (scales < 0).any():
+        shifts = np.vstack([matrix.shifts() for matrix in matrices]).T
+        offsets, dtype = np.maximum(-scales, 0) + shifts.astype(WIDE) * scales, WIDE if shifts.any() else self.dtype
+        if not offsets.any():
             return y
-        offsets = net.stored(f"{name}.offsets", self.dtype, scales.shape, [np.maximum(-scales, 0).astype(self.dtype)])
-        sums = net.op("ReduceSum", net.reshape(x, -1, len(scales), group), net.integers(2), keepdims=0)
-        return net.op("Add", y, net.op("MatMul", sums, offsets))
+        stored = net.stored(f"{name}.offsets", dtype, scales.shape, [offsets.astype(dtype)])
+        by_group = net.reshape(net.cast(x, dtype), -1, len(scales), group)
+        sums = net.op("ReduceSum", by_group, net.integers(2), keepdims=0)
+        return net.op("Add", y, net.cast(net.op("MatMul", sums, stored), self.dtype))
 
     def _int8(self, x: Value, name: str, matrices: list[QuantizedMatrix]) -> Value:
         net, scales = self.net, np.concatenate([_row_scales(matrix) for matrix in matrices])
@@ -57,11 +63,11 @@ def report_conversions(bundle: Bundle) -> None:
             f"INT8 matrices are rounded again to one scale a row, which moves their weights by up to "
             f"{max(_rounding_error(matrix[:_ROWS_AT_ONCE]) for matrix in rounded):.1%} and can change the text."
         )
-    if any(matrix.bits == 4 and (matrix.scales < 0).any() for matrix in matrices):
+    if any(matrix.bits == 4 and (matrix.zeros is not None or (matrix.scales < 0).any()) for matrix in matrices):
         costs.append("INT4 matrices stay exact, but each needs a second, small product.")
     if costs:
         log.warning(
-            "These weights were not quantized for TensorRT. %s To avoid that, export the checkpoint with "
+            "These weights were not quantized for TensorRT. %s To avoid that, export the float checkpoint with "
             "`--format tensorrt`.",
             " ".join(costs),
         )

@@ -16,6 +16,7 @@ from edgekit.runtimes.backends.cuda.tilings import candidates
 from edgekit.runtimes.bundle.weights import GROUP_SIZES
 
 FORMATS = [Format(16, 0), *(Format(bits, size) for bits in (4, 8) for size in GROUP_SIZES)]
+FORMATS += [Format(4, size, shifted=True) for size in GROUP_SIZES]
 VARIANTS = {
     *(kernels.ROWS, kernels.MEMORY, kernels.RANK, kernels.SAMPLE),
     *map(attention_variant, range(8, MAX_HEAD_SIZE + 1, 8)),

@@ -29,15 +29,16 @@ static Tensor random_vector(int count) {
   return (Tensor){(char*)values, 0};
 }
 
-static Matrix random_matrix(Machine* machine, int outputs, int bits, int group) {
-  Matrix matrix = {NULL, outputs, WIDTH, bits, group};
+static Matrix random_matrix(Machine* machine, int outputs, int bits, int group, int shifted) {
+  Matrix matrix = {NULL, outputs, WIDTH, bits, group, shifted};
   const int count = outputs * WIDTH;
   char* values = zeros(count * bits / 8);
-  uint16_t* scales = zeros(group ? count / group * 2 : 1);
+  uint16_t* scales = zeros(group ? count / group * 2 << shifted : 1);
   for (int i = 0; i < count; ++i) {
     if (bits == 32) ((float*)values)[i] = draw_float() / 8;
     else if (bits == 16) ((uint16_t*)values)[i] = float_to_half(draw_float() / 8);
-    else values[i * bits / 8] = draw(), scales[i / group] = float_to_half(draw_float() / (1 << bits));
+    else values[i * bits / 8] = draw(), scales[i / group << shifted] = float_to_half(draw_float() / (1 << bits));
+    if (shifted) scales[i / group * 2 + 1] = float_to_half(i / group % 16 - 7);
   }
   matrix.data = zeros(edgekit_packed_bytes(&matrix));
   edgekit_pack(machine, &matrix, values, (char*)scales, 0, tile_count(&matrix));
@@ -49,7 +50,8 @@ static int check_format(Machine* machine, int bits, int group, int head_size, in
   const CacheEntry keys = {0, KV_HEADS, head_size, item_bytes, 1};
   const CacheEntry values = {KV_HEADS * head_bytes(&keys), KV_HEADS, head_size, item_bytes, 0};
   const size_t block_bytes = 2 * values.offset;
-  const Matrix table = random_matrix(machine, VOCABULARY, bits, group);
+  const Matrix table = random_matrix(machine, VOCABULARY, bits, group, 0);
+  const Matrix for_keys = random_matrix(machine, kv_width, bits, group, bits == 4);
   const Tensor x = rows_of(WIDTH), q = rows_of(WIDTH), turned = rows_of(WIDTH), mixed = rows_of(WIDTH);
   const Tensor k = rows_of(kv_width), angles = rows_of(head_size), logits = rows_of(112), best = rows_of(CANDIDATES);
   const Tensor spans = group ? rows_of(WIDTH / span * (span + 8) / 4) : x;
@@ -58,8 +60,8 @@ static int check_format(Machine* machine, int bits, int group, int head_size, in
       {.kind = OP_EMBED, .out = mixed, .matrix = table},
       {.kind = OP_NORM, .piece = WIDTH, .factor = 1e-5f, .out = x, .a = mixed, .b = random_vector(WIDTH)},
       round_x,
-      {.kind = OP_LINEAR, .piece = span, .out = q, .a = spans, .matrix = random_matrix(machine, WIDTH, bits, group)},
-      {.kind = OP_LINEAR, .piece = span, .out = k, .a = spans, .matrix = random_matrix(machine, kv_width, bits, group)},
+      {.kind = OP_LINEAR, .piece = span, .out = q, .a = spans, .matrix = random_matrix(machine, WIDTH, bits, group, 0)},
+      {.kind = OP_LINEAR, .piece = span, .out = k, .a = spans, .matrix = for_keys},
       {.kind = OP_ANGLES, .width = head_size, .out = angles, .a = random_vector(head_size / 2)},
       {.kind = OP_ROTARY, .piece = head_size, .out = turned, .a = q, .b = angles},
       {.kind = OP_WRITE_KEYS, .a = k, .keys = keys},

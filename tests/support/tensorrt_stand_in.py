@@ -19,6 +19,7 @@ def tensorrt(version, name="tensorrt"):
         set(),
         SimpleNamespace(builds=0, runs=0, captures=0, fused_builds=True, capturable=True, loads=True, wrong_at=0),
     )
+    state.flags = []
     has_fused = name != "tensorrt" or tuple(map(int, version.split(".")[:2])) >= (10, 15)
 
     class Recorded:
@@ -68,6 +69,9 @@ def tensorrt(version, name="tensorrt"):
     class IBuilderConfig(Recorded):
         def clear_flag(self, flag):
             pass
+
+        def set_flag(self, flag):
+            state.flags.append(flag.name)
 
         def add_optimization_profile(self, profile):
             self._profiles.append(profile._bounds)
@@ -171,7 +175,7 @@ def tensorrt(version, name="tensorrt"):
 
     module = new_module(name, version, calls=calls, state=state)
     enums = {
-        "BuilderFlag": "TF32",
+        "BuilderFlag": "TF32 SPARSE_WEIGHTS",
         "NetworkDefinitionCreationFlag": "STRONGLY_TYPED",
         "ExecutionContextAllocationStrategy": "USER_MANAGED",
     }

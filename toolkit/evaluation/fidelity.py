@@ -11,6 +11,7 @@ import numpy as np
 
 from edgekit.errors import InputError
 from edgekit.evaluation.source_model import SourceModel
+from edgekit.exporters.tokenizer_files import opening_tokens, plain_tokens
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.reference import log_softmax
 
@@ -37,10 +38,8 @@ def built_in_text() -> list[str]:
 
 def cut_passages(pieces: Iterable[str], source: SourceModel, length: int, wanted: int) -> list[list[int]]:
     """From the start of the text, with up to `wanted` tokens to score. Each begins as the tokenizer begins a text."""
-    encoding = source.tokenizer.encode("a")
-    opening = encoding.ids[: encoding.sequence_ids.index(0)] if 0 in encoding.sequence_ids else []
-    encoded = (source.tokenizer.encode(piece, add_special_tokens=False).ids for piece in pieces)
-    tokens = (token for piece in encoded for token in piece if token < source.vocabulary)
+    opening = opening_tokens(source.tokenizer)
+    tokens = (token for piece in pieces for token in plain_tokens(source.tokenizer, piece, source.vocabulary))
     passages, left = [], wanted
     while left > 0:
         passage = [*opening, *islice(tokens, max(0, min(length, _UNSCORED + left) - len(opening)))]

@@ -14,7 +14,7 @@ typedef struct {
 } Pass;
 
 // Integer sums are exact, and each span's is added to the output in order: bits do not depend on `rows`.
-INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, const int span) {
+INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, const int span, const int shifted) {
   const char *inputs = pass->inputs, *codes = pass->codes, *ahead = pass->ahead;
   const size_t stride = pass->input_stride, plane = pass->plane_bytes;
   Floats totals[DOT_ROWS][PARTS];
@@ -41,12 +41,15 @@ INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, cons
       }
     }
     codes += span * bits / 32 * LINE / PLANES;
-    const char* scales = pass->scales + (s >> pass->spans_per_scale_log2) * TILE * 2;
+    const char* scales = pass->scales + (s >> pass->spans_per_scale_log2) * (TILE * 2 << shifted);
     UNROLL for (int p = 0; p < PARTS; ++p) {
       const Floats scale = load_items(scales, p, 2);
       UNROLL for (int r = 0; r < rows; ++r) {
-        const Floats sum = __builtin_convertvector(bits == 4 ? finish4(sums[r][p]) : sums[r][p], Floats);
-        totals[r][p] = fused(sum, scale * ((const SpanEnd*)(inputs + r * stride + span))->scale, totals[r][p]);
+        const SpanEnd* end = (const SpanEnd*)(inputs + r * stride + span);
+        Floats sum = __builtin_convertvector(bits == 4 ? finish4(sums[r][p]) : sums[r][p], Floats);
+        // An offset is -8 times its span's sum. All these are whole numbers, and so exact.
+        if (shifted) sum -= load_items(scales + TILE * 2, p, 2) * (0.125f * finish4(splat_int(end->offset))[0]);
+        totals[r][p] = fused(sum, scale * end->scale, totals[r][p]);
       }
     }
   }
@@ -54,13 +57,15 @@ INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, cons
     UNROLL for (int p = 0; p < PARTS; ++p) AT(pass->out + r * pass->out_stride + p * LANES) = totals[r][p];
 }
 
-static void run_pass(const Pass* pass, int rows, int bits, int span) {
+static void run_pass(const Pass* pass, int rows, int bits, int span, int shifted) {
   UNROLL for (int count = 1; count <= DOT_ROWS; ++count) {  // one copy of the loops for each count
     if (count != rows) continue;
-    if (bits == 4 && span == 32) multiply_pass(pass, count, 4, 32);
-    else if (bits == 4) multiply_pass(pass, count, 4, 64);
-    else if (span == 32) multiply_pass(pass, count, 8, 32);
-    else multiply_pass(pass, count, 8, 64);
+    if (shifted && span == 32) multiply_pass(pass, count, 4, 32, 1);
+    else if (shifted) multiply_pass(pass, count, 4, 64, 1);
+    else if (bits == 4 && span == 32) multiply_pass(pass, count, 4, 32, 0);
+    else if (bits == 4) multiply_pass(pass, count, 4, 64, 0);
+    else if (span == 32) multiply_pass(pass, count, 8, 32, 0);
+    else multiply_pass(pass, count, 8, 64, 0);
   }
 }
 
@@ -76,7 +81,7 @@ static void quantized_tile(const Op* op, int tile, float* out, int rows) {
   };
   for (int left = passes; left; --left) {
     const int count = (rows + left - 1) / left;
-    run_pass(&pass, count, matrix->bits, op->piece);
+    run_pass(&pass, count, matrix->bits, op->piece, matrix->shifted);
     rows -= count;
     pass.inputs += count * pass.input_stride;
     pass.out += count * pass.out_stride;

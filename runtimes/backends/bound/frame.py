@@ -8,7 +8,7 @@ import numpy as np
 
 from edgekit.runtimes.backends.contract import Segment
 from edgekit.runtimes.bundle.graph import LOGITS, POSITIONS, SELECTED, STATES
-from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, as_floats
+from edgekit.runtimes.bundle.weights import Array, as_floats
 from edgekit.runtimes.dialects import interface as names
 from edgekit.runtimes.dialects.interface import MASKED, MAX_ROWS, MAX_SELECTED, CacheForm, Interface, Port, Shape
 
@@ -109,10 +109,7 @@ class Frame:
             slots[:count, kept : kept + len(positions)] = bias
 
     def _embedded(self, name: str, tokens: list[int]) -> Array:
-        table = self._interface.bundle.weights[name]
-        if isinstance(table, QuantizedMatrix):
-            return as_floats(QuantizedMatrix(table.codes[tokens], table.scales[tokens], table.bits))
-        return table[tokens]
+        return as_floats(self._interface.bundle.weights[name][tokens])
 
     def _place(self, placed: list[str]) -> int:
         for name in placed:

@@ -42,7 +42,7 @@ class Tensor(ctypes.Structure):
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *_integers("outputs", "inputs", "bits", "group"))
+    _fields_ = (("data", c_void_p), *_integers("outputs", "inputs", "bits", "group", "shifted"))
 
 
 class CacheEntry(ctypes.Structure):

@@ -29,7 +29,9 @@ class PackedWeights:
             matrix.data = address
             address += size
             weight = bundle.weights[name]
-            values, scales = (weight.codes, weight.scales) if isinstance(weight, QuantizedMatrix) else (weight, weight)
+            values, scales = (
+                (weight.codes, weight.group_values()) if isinstance(weight, QuantizedMatrix) else (weight, weight)
+            )
             tiles = -(-matrix.outputs // TILE)
             at_once = max(1, tiles * _BYTES_AT_ONCE // size)
             for first in range(0, tiles, at_once):
@@ -41,5 +43,5 @@ class PackedWeights:
 
 def _describe(weight: Weight) -> Matrix:
     if isinstance(weight, QuantizedMatrix):
-        return Matrix(None, *weight.shape, weight.bits, weight.group_size)
+        return Matrix(None, *weight.shape, weight.bits, weight.group_size, weight.zeros is not None)
     return Matrix(None, *weight.shape, weight.itemsize * 8, 0)

@@ -43,7 +43,7 @@ class Output(ctypes.Structure):
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = _pointers("codes scales") + _integers("tiles chunks groups bits group_shift")
+    _fields_ = _pointers("codes scales") + _integers("tiles chunks groups bits group_shift shifted")
 
 
 class Heads(ctypes.Structure):

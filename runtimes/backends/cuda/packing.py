@@ -25,11 +25,13 @@ class Format(NamedTuple):
     bits: int
     group_size: int
     """0 for fp16."""
+    shifted: bool = False
+    """With zero points."""
 
     @classmethod
     def of(cls, weight: Weight) -> "Format":
         if isinstance(weight, QuantizedMatrix):
-            return cls(weight.bits, weight.group_size)
+            return cls(weight.bits, weight.group_size, weight.zeros is not None)
         if weight.dtype != np.float16:
             raise BackendError(
                 "The cuda backend multiplies in fp16, so it does not run fp32 weights: export with `--quant fp16`."
@@ -57,15 +59,15 @@ class PackedMatrix:
         form, self.inputs = Format.of(weights[0]), weights[0].shape[1]
         tiles, chunks = blocks_for(sum(map(len, lines)), 16), blocks_for(self.inputs, CHUNK)
         self.shape = Shape(form, tiles, chunks)
-        self._groups = chunks * CHUNK // form.group_size if form.group_size else 0
+        self._groups = chunks * CHUNK // form.group_size << form.shifted if form.group_size else 0
         self.codes = arena.reserve(tiles * 16 * chunks * CHUNK * form.bits // 8)
         self.scales = arena.reserve(tiles * 16 * self._groups * 2)
         self.bias = arena.reserve(tiles * 16 * 4 if any(bias is not None for bias in biases) else 0)
 
     def describe(self) -> Matrix:
-        (bits, group_size), tiles, chunks = self.shape
+        (bits, group_size, shifted), tiles, chunks = self.shape
         group_shift = (group_size // 64).bit_length()
-        return Matrix(self.codes.address, self.scales.address, tiles, chunks, self._groups, bits, group_shift)
+        return Matrix(self.codes.address, self.scales.address, tiles, chunks, self._groups, bits, group_shift, shifted)
 
 
 class PackedWeights:
@@ -112,7 +114,9 @@ class PackedWeights:
         for first in range(0, len(lines), at_once):
             rows, own_lines = weight[first : first + at_once], lines[first : first + at_once]
             parts = (
-                {"scales": rows.scales, "codes": rows.codes} if isinstance(rows, QuantizedMatrix) else {"codes": rows}
+                {"scales": rows.group_values(), "codes": rows.codes}
+                if isinstance(rows, QuantizedMatrix)
+                else {"codes": rows}
             )
             arguments, address = PackArguments(matrix.describe(), inputs=matrix.inputs), staging.address
             for name, part in {"lines": own_lines, **parts}.items():  # the widest type first keeps each aligned
@@ -129,7 +133,8 @@ class PackedWeights:
 
 
 def _staged_row_bytes(weight: Weight) -> int:
-    return weight.nbytes // int(weight.shape[0]) + 4
+    row = weight[:1]
+    return 4 + (row.codes.nbytes + row.group_values().nbytes if isinstance(row, QuantizedMatrix) else row.nbytes)
 
 
 def _arrange(counts: list[int], epilogue: Epilogue, head_size: int) -> list[Array]:

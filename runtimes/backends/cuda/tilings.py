@@ -29,7 +29,8 @@ class Tiling(NamedTuple):
     def variant(self, form: Format) -> Variant:
         staging = {"WARPS": self.across, "STAGES": _STAGES} if self.form == "staged" else {}
         shape = {"TILES": self.tiles, "TOKEN_TILES": self.tokens // 8}
-        return Variant.of(f"matmul_{self.form}.cu", BITS=form.bits, SCALES=form.scales_in_chunk, **shape, **staging)
+        weights = {"BITS": form.bits, "SCALES": form.scales_in_chunk, "SHIFTED": int(form.shifted)}
+        return Variant.of(f"matmul_{self.form}.cu", **weights, **shape, **staging)
 
     def layers(self, splits: int) -> int:
         return splits if self.form == "split" else 1
@@ -39,7 +40,7 @@ class Tiling(NamedTuple):
 
     def shared_bytes(self, form: Format, splits: int) -> int:
         sums = self.layers(splits) * self.tokens * (self.across * self.tiles * 8 + 2) * 8
-        stage = self.tokens * 128 + self.across * self.tiles * (form.bits * 128 + 64)
+        stage = self.tokens * 128 + self.across * self.tiles * (form.bits * 128 + (64 << form.shifted))
         return max(sums, _STAGES * stage if self.form == "staged" else 0)
 
     def launch(self, kernels: Kernels, shape: Shape, rows: int, arguments: MatmulArguments) -> Launch:

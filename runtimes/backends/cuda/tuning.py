@@ -30,8 +30,8 @@ class Tuning:
 
 
 def case_name(shape: Shape, rows: int) -> str:
-    (bits, group_size), tiles, chunks = shape
-    return f"{tiles * 16} x {chunks * 64}, {bits} bits, group {group_size}, {rows} rows"
+    (bits, group_size, shifted), tiles, chunks = shape
+    return f"{tiles * 16} x {chunks * 64}, {bits} bits{' shifted' * shifted}, group {group_size}, {rows} rows"
 
 
 def fastest_tiling(kernels: Kernels, shape: Shape, rows: int, matmuls: list[MatmulArguments]) -> Tiling:

@@ -66,6 +66,8 @@ class Library:
         config = builder.create_builder_config()
         if interface.dtype == "float32":
             config.clear_flag(self.api.BuilderFlag.TF32)
+        if interface.is_sparse:
+            config.set_flag(self.api.BuilderFlag.SPARSE_WEIGHTS)
         for shapes in profile_shapes(interface.capacity):
             profile = builder.create_optimization_profile()
             for name, port in interface.inputs.items():

@@ -1,0 +1,146 @@
+"""model + text -> variants. Whatever is measured is measured once, and kept in the store."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from edgekit.exporters.compression import budget, depth, layers, width
+from edgekit.exporters.compression.budget import Option
+from edgekit.exporters.compression.finishing import Finished, Treatment, stored_matrix
+from edgekit.exporters.compression.moments import head_importance, measure_moments
+from edgekit.exporters.compression.network import Network, Stage, batches_of, first_batches
+from edgekit.exporters.compression.probing import Probe
+from edgekit.exporters.compression.sensitivity import measure_sensitivity
+from edgekit.exporters.compression.shapes import Formats, channel_multiple, least_bytes
+from edgekit.exporters.compression.store import Store
+from edgekit.exporters.model import LazyWeight, Model
+from edgekit.exporters.precision import Format, narrowed
+from edgekit.exporters.progress import Progress
+from edgekit.exporters.variant import Variant
+from edgekit.profiles.cache import fingerprint
+from edgekit.runtimes.bundle.weights import Array
+
+_VERSION = 1
+"""Of what the store holds."""
+_TABLE_TOKENS = 1024
+
+
+def identify(model: Model) -> str:
+    """Cheaply: any training changes the first row of some weight."""
+    digest = hashlib.sha256(repr((_VERSION, model.graphs)).encode())
+    for weight in model.weights.values():
+        digest.update(weight.floats(0, 1 if len(weight.shape) > 1 else weight.shape[0]).tobytes())
+    return digest.hexdigest()[:20]
+
+
+class Candidates(NamedTuple):
+    model: Model
+    """With each matrix in its finest format."""
+    weights: dict[str, dict[Format, LazyWeight]]
+    errors: dict[str, list[Array]]
+    """Of the sublayers' matrices, for each format."""
+    key: str
+
+
+class Compressor:
+    def __init__(self, model: Model, passages: list[list[int]], store: Store, progress: Progress) -> None:
+        """`store` is this model's alone."""
+        self._network = Network(model, "cuda" if torch.cuda.is_available() else "cpu")
+        self._batches = list(batches_of(passages, self._network.device))
+        self._store, self._progress = store.within(fingerprint(passages)), progress
+
+    def pruned(self, variant: Variant) -> tuple[Model, dict[str, list[int]]]:
+        """Its layers and shapes, with the units that are kept of each narrowed sublayer."""
+        model, device, pruning = self._network.model, self._network.device, variant.pruning
+        if pruning.depth:
+            count = layers.count_dropped(model, pruning.depth)
+            dropped = depth.choose_layers(self._network, count, self._batches, self._store, self._progress)
+            model = layers.without_layers(model, dropped)
+        if not pruning.width:
+            return model, {}
+        self._measure()
+        sensitivity = self._sensitivity("sensitivity", self._network)
+
+        def harm_of(stage: Stage) -> Array:
+            writer = model.weights[stage.writer]
+            fluctuation = self._store.read_rows(stage.name, "fluctuation", 0, writer.shape[1])
+            return width.fluctuation_harm(writer.whole(), fluctuation, sensitivity[stage.writer])
+
+        kept = width.choose_units(network := Network(model, device), pruning.width, channel_multiple(variant), harm_of)
+        return width.narrow_model(network, kept), kept
+
+    def finish(self, model: Model, formats: Formats, treatment: Treatment, kept: dict[str, list[int]]) -> Candidates:
+        """`model` and `kept` are from `pruned`. `treatment` is what all its sublayers have in common."""
+        self._measure()
+        staying = {stage.name for stage in Network(model, "cpu").sublayers}
+        stages = [stage for stage in self._network.sublayers if stage.name in staying]
+        weights, candidates, errors = dict(model.weights), {}, {}
+        with self._progress("Fitting the layers", len(stages)) as advance:
+            for stage, shaped in zip(stages, Network(model, "cpu").sublayers, strict=True):
+                own = replace(treatment, formats={name: formats[name] for name in stage.matrices})
+                finished = Finished(self._network, stage, replace(own, kept=kept.get(stage.name)), self._store)
+                for name in shaped.weights:
+                    shape = weights[name].shape
+                    if name not in formats:
+                        weights[name] = finished.vector(name, shape[0])
+                        continue
+                    candidates[name] = {format: finished.matrix(name, shape, format) for format in formats[name]}
+                    errors[name] = [finished.errors(name, format) for format in formats[name]]
+                advance(1)
+        for name in [name for name in formats if name not in candidates]:
+            importance = head_importance(self._store) if name == self._network.head.writer else None
+            tables = [narrowed(name, weights[name], format, importance, treatment.positive) for format in formats[name]]
+            if len(tables) > 1:  # a search reads them many times
+                tables = [
+                    stored_matrix(name, *pair, treatment.positive, self._store)
+                    for pair in zip(tables, formats[name], strict=True)
+                ]
+            candidates[name] = dict(zip(formats[name], tables, strict=True))
+        finest = {name: each[formats[name][-1]] for name, each in candidates.items()}
+        return Candidates(
+            replace(model, weights=weights | finest), candidates, errors, fingerprint(formats, treatment, kept)
+        )
+
+    def fitter(self, candidates: Candidates, size: int) -> Callable[[int], Model]:
+        """Gives the best model whose weights take at most so many bytes, which should be near `size`."""
+        model, key = candidates.model, candidates.key
+        network = Network(model, self._network.device)
+        sensitivity = self._sensitivity(f"sensitivity.{key}", network)
+        options: dict[str, list[Option]] = {}
+        for name, weights in candidates.weights.items():
+            if name in sensitivity:
+                harms = [float(sensitivity[name] @ errors) for errors in candidates.errors[name]]
+            else:
+                harms = self._table_harms(network, name, list(weights.values()), key)
+            options[name] = [Option(*each) for each in zip(weights.values(), weights, harms, strict=True)]
+        vectors = least_bytes(replace(model, weights={n: w for n, w in model.weights.items() if n not in options}), {})
+        found = self._store.remembered(
+            f"search.{key}.{size}",
+            lambda: budget.search_factors(network, options, size - vectors, self._batches, self._progress),
+        )
+        factors = {name: float(factor[0]) for name, factor in found.items()}
+
+        def fit(size: int) -> Model:
+            chosen = budget.allocate(options, factors, size - vectors)
+            return replace(model, weights=model.weights | {name: option.weight for name, option in chosen.items()})
+
+        return fit
+
+    def _table_harms(self, network: Network, name: str, weights: list[LazyWeight], key: str) -> list[float]:
+        """An embedding or a head is large enough to be worth running in each format."""
+
+        def measure() -> dict[str, Array]:
+            probe = Probe(network, first_batches(self._batches, _TABLE_TOKENS))
+            return {"harms": np.array([*probe.divergences([{name: weight} for weight in weights[:-1]]), 0.0])}
+
+        return list(self._store.remembered(f"{name}.{key}", measure)["harms"].tolist())
+
+    def _measure(self) -> None:
+        measure_moments(self._network, self._batches, self._store, self._progress)
+
+    def _sensitivity(self, name: str, network: Network) -> dict[str, Array]:
+        return self._store.remembered(name, lambda: measure_sensitivity(network, self._batches, self._progress))

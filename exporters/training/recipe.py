@@ -1,0 +1,40 @@
+"""What a user asks of a training run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgekit.errors import InputError
+from edgekit.exporters.training.fresh import FRESH
+from edgekit.runtimes.checks import check_choice, check_integer, check_number
+
+DRAFT_METHODS = [*FRESH, "draft-model"]
+RECOVER = "recover"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    method: str | None
+    init: str | None
+    source: str | None
+    minutes: float
+    data_minutes: float | None
+    prompts: list[str]
+    samples: Path | None
+    draft_vocab: int
+    threads: int | None
+
+    def __post_init__(self) -> None:
+        check_choice("method", self.method or DRAFT_METHODS[0], [*DRAFT_METHODS, RECOVER])
+        check_number("minutes", self.minutes, 0)
+        check_number("data_minutes", self.data_minutes or 0, 0)
+        check_integer("draft_vocab", self.draft_vocab, 16)
+        check_integer("threads", 1 if self.threads is None else self.threads, 1, 1024)
+        if self.method == "draft-model" and not self.init:
+            raise InputError("The draft-model method aligns a smaller model. Name it with --init.")
+        if self.init if self.method == RECOVER else self.source:
+            raise InputError(f"--source applies only to the method {RECOVER}, and --init only to the others.")
+
+    @property
+    def writing_minutes(self) -> float:
+        """Recovery trains the whole model, and so reads its text more slowly."""
+        return self.minutes / (4 if self.method == RECOVER else 2) if self.data_minutes is None else self.data_minutes

@@ -1,0 +1,134 @@
+"""pruned or quantized bundle + its original -> a bundle of the same size that predicts more like the original."""
+
+import logging
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from edgekit.errors import InputError
+from edgekit.exporters.compression.compressor import Compressor, identify
+from edgekit.exporters.compression.finishing import Treatment
+from edgekit.exporters.compression.network import Network
+from edgekit.exporters.compression.store import Store, store_beside
+from edgekit.exporters.compression.text import first_tokens
+from edgekit.exporters.drafts.running import with_graphs
+from edgekit.exporters.drafts.target import Target
+from edgekit.exporters.model import LazyWeight, Model
+from edgekit.exporters.original import Original
+from edgekit.exporters.pipeline import replace_weights
+from edgekit.exporters.precision import Format, narrowed
+from edgekit.exporters.progress import Progress, no_progress
+from edgekit.exporters.staging import check_destination
+from edgekit.exporters.training.adapters import Addition, Healing, Rescaling
+from edgekit.exporters.training.fitting import Fitting, Pace, held_out_of, score
+from edgekit.exporters.training.recipe import Recipe
+from edgekit.exporters.training.samples import SampleFolder
+from edgekit.exporters.training.work_folder import SAMPLES, STATE
+from edgekit.exporters.training.writing import threads_for, write_samples
+from edgekit.exporters.variant import CALIBRATION_TOKENS
+from edgekit.profiles.cache import fingerprint
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.bundle.manifest import SPARSE
+from edgekit.runtimes.bundle.weights import QuantizedMatrix
+
+_PACE = Pace(rate=2e-3, samples_in_step=1, warm_up_steps=8)
+
+log = logging.getLogger("edgekit")
+
+
+def recover(bundle: Bundle, folder: Path, recipe: Recipe, progress: Progress) -> None:
+    accelerator = Accelerator(mixed_precision="bf16" if torch.cuda.is_available() else "no")
+    check_destination(folder)
+    run = _Recovery(accelerator, bundle, recipe, progress if accelerator.is_main_process else no_progress)
+    with store_beside(folder) if accelerator.is_main_process else nullcontext():
+        accelerator.wait_for_everyone()
+        run.run(Store.beside(folder), folder)
+    accelerator.end_training()
+
+
+class _Recovery:
+    def __init__(self, accelerator: Any, bundle: Bundle, recipe: Recipe, progress: Progress) -> None:
+        self._accelerator, self._bundle, self._recipe, self._progress = accelerator, bundle, recipe, progress
+        self._options = options = bundle.manifest.options
+        if "target_vocab" in options:
+            raise InputError(f"The head of {bundle.folder} is trimmed. Recover the untrimmed bundle, and then trim it.")
+        self._network = Network(_bare(bundle), accelerator.device)
+        self._matrices = {name: bundle.weights[name] for stage in self._network.sublayers for name in stage.matrices}
+        self._is_sparse = SPARSE in options.get("prune", ())
+        # An imported checkpoint's codes are never rounded again.
+        self._adds = "prune" in options and "imported" not in options
+        if not self._adds and not any(isinstance(matrix, QuantizedMatrix) for matrix in self._matrices.values()):
+            raise InputError(f"{bundle.folder} is neither pruned nor quantized, so there is nothing to recover.")
+        self._original = Original.of([bundle], recipe.source)
+
+    def run(self, store: Store, folder: Path) -> None:
+        accelerator, recipe = self._accelerator, self._recipe
+        torch.set_num_threads(threads_for(accelerator, recipe))
+        store = store.within(identify(self._original.build()))
+        with accelerator.main_process_first():
+            teacher = self._original.fast_copy(store.folder / "teacher", self._progress)
+        recorded = Target(Model.of(teacher))
+        recorded.put_out(recorded.layers)
+        samples = SampleFolder(recipe.samples or store.folder / SAMPLES, teacher.identity, recorded.graph)
+        state = store.folder / f"{fingerprint(self._bundle.identity, samples.folder.resolve())}.{STATE}"
+        write_samples(
+            accelerator, recipe, teacher, recorded.graph, samples, state.exists(), self._progress, is_varied=True
+        )
+
+        torch.manual_seed(0)
+        student = Healing(self._network, self._adapters(), Network(Model.of(teacher), accelerator.device))
+        before = score(student, [samples.read(path) for path in held_out_of(samples.paths())])
+        fitting = Fitting(accelerator, student, _PACE, state, _describe)
+        with self._progress("Training", recipe.minutes * 60) as advance:
+            after = fitting.run(samples.paths(), samples.read, recipe.minutes * 60, advance)
+        accelerator.wait_for_everyone()
+        if not accelerator.is_main_process:
+            return
+        facts = {"steps": fitting.steps, "seconds": round(fitting.seconds), "held_out_kl": [before[0], after[0]]}
+        if after[0] < before[0]:
+            weights = self._rounded(student.merged(), samples, store) if self._adds else student.merged()
+            log.info("Recovery took the held-out KL divergence from %.3f to %.3f.", before[0], after[0])
+        else:
+            weights = {}
+            log.warning(
+                "Recovery gained nothing on held-out text, so the weights stay as they were. Try more --minutes."
+            )
+        replace_weights(self._bundle, weights, {"recovery": facts}, folder, self._progress)
+
+    def _adapters(self) -> dict[str, Addition | Rescaling]:
+        device, by_row = self._accelerator.device, bool(self._options.get("for_tensorrt"))
+        if self._adds:
+            return {name: Addition(matrix, device, self._is_sparse) for name, matrix in self._matrices.items()}
+        return {
+            name: Rescaling(matrix, device, by_row and matrix.bits == 8)
+            for name, matrix in self._matrices.items()
+            if isinstance(matrix, QuantizedMatrix)
+        }
+
+    def _rounded(self, merged: dict[str, LazyWeight], samples: SampleFolder, store: Store) -> dict[str, LazyWeight]:
+        """To the formats that they had. INT4 is calibrated again, on the text that was trained on."""
+        formats = {name: Format.of(matrix) for name, matrix in self._matrices.items()}
+        positive = bool(self._options.get("for_tensorrt"))
+        if all(format.bits > 4 for format in formats.values()):
+            return {name: narrowed(name, merged[name], format, None, positive) for name, format in formats.items()}
+        model = replace(self._network.model, weights=self._network.model.weights | merged)
+        wanted = self._options.get("calibration", {}).get("tokens", CALIBRATION_TOKENS)
+        passages = first_tokens((samples.read(path).tokens.tolist() for path in samples.paths()), wanted)
+        compressor = Compressor(model, passages, store.within(identify(model)), self._progress)
+        treatment = Treatment({}, positive, keeps_zeros=self._is_sparse)
+        return compressor.finish(
+            model, {name: [format] for name, format in formats.items()}, treatment, {}
+        ).model.weights
+
+
+def _bare(bundle: Bundle) -> Model:
+    return Model.of(with_graphs(bundle, {TARGET: replace(bundle.target, outputs=())}))
+
+
+def _describe(divergence: list[float]) -> str:
+    return f"held-out KL divergence {divergence[0]:.3f}"

@@ -14,6 +14,7 @@ from support.setups import GPU_SETUPS, ON_TWIN, use_setup
 pytest_plugins = ["support.draft_fixtures"] * HAS_TORCH
 if not HAS_TORCH:
     collect_ignore = [
+        "compression",
         "drafts",
         "cuda",
         "engines",

@@ -35,7 +35,7 @@ def assert_refused(checkpoint, message, error=edgekit.CheckpointError, **options
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"already quantized \(awq\)"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method 'bitsandbytes'"),
         ({"hidden_size": "128"}, "hidden_size must be a whole number"),
         ({"vocab_size": None}, "lacks vocab_size"),
         ({"num_key_value_heads": 3}, "cannot share 3"),

@@ -11,7 +11,7 @@ import torch
 from edgekit.exporters.compression import budget, depth, layers, width
 from edgekit.exporters.compression.budget import Option
 from edgekit.exporters.compression.finishing import Finished, Treatment, stored_matrix
-from edgekit.exporters.compression.moments import head_importance, measure_moments
+from edgekit.exporters.compression.moments import fluctuation, head_importance, measure_moments
 from edgekit.exporters.compression.network import Network, Stage, batches_of, first_batches
 from edgekit.exporters.compression.probing import Probe
 from edgekit.exporters.compression.sensitivity import measure_sensitivity
@@ -66,9 +66,8 @@ class Compressor:
         sensitivity = self._sensitivity("sensitivity", self._network)
 
         def harm_of(stage: Stage) -> Array:
-            writer = model.weights[stage.writer]
-            fluctuation = self._store.read_rows(stage.name, "fluctuation", 0, writer.shape[1])
-            return width.fluctuation_harm(writer.whole(), fluctuation, sensitivity[stage.writer])
+            writer = model.weights[stage.writer].whole()
+            return width.fluctuation_harm(writer, fluctuation(self._store, stage), sensitivity[stage.writer])
 
         kept = width.choose_units(network := Network(model, device), pruning.width, channel_multiple(variant), harm_of)
         return width.narrow_model(network, kept), kept
@@ -86,7 +85,7 @@ class Compressor:
                 for name in shaped.weights:
                     shape = weights[name].shape
                     if name not in formats:
-                        weights[name] = finished.vector(name, shape[0])
+                        weights[name] = finished.vector(name)
                         continue
                     candidates[name] = {format: finished.matrix(name, shape, format) for format in formats[name]}
                     errors[name] = [finished.errors(name, format) for format in formats[name]]

@@ -45,15 +45,15 @@ class Finished:
             weights, moments = network.load(stage), Moments.load(store, stage, network.device)
             store.write(self._file, _finish(stage, weights, moments, treatment))
 
-    def vector(self, name: str, size: int) -> LazyWeight:
-        return LazyWeight.of(self._store.read_rows(self._file, name, 0, size))
+    def vector(self, name: str) -> LazyWeight:
+        return LazyWeight.of(self._store.read_rows(self._file, name))
 
     def matrix(self, name: str, shape: tuple[int, ...], format: Format) -> LazyWeight:
         return _read_matrix(self._store, self._file, name, shape, format)
 
     def errors(self, name: str, format: Format) -> Array:
         """The mean squared error that rounding leaves in each output."""
-        return self._store.read_rows(self._file, _key(name, format, "errors"), 0, 2**31)
+        return self._store.read_rows(self._file, _key(name, format, "errors"))
 
 
 def stored_matrix(name: str, matrix: LazyWeight, format: Format, positive: bool, store: Store) -> LazyWeight:

@@ -1,6 +1,6 @@
 """What flows into each matrix of the float model. Every variant is made from this one measurement."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -29,17 +29,27 @@ class Moments:
     written: Tensor
     """The same for the writer's."""
     mean: Tensor
-    fluctuation: Tensor
-    """The variance of the writer's input with all tokens alike. So the channels behind attention sinks stand out."""
+    trust: float
+    """Correlations are shrunk by this factor, since text measures them roughly. That also cures a singular matrix."""
 
     @classmethod
     def load(cls, store: Store, stage: Stage, device: object) -> "Moments":
-        arrays = store.read(stage.name)
-        moments = cls(*(torch.from_numpy(arrays[field.name]).to(device) for field in fields(cls)))
-        moments.read, moments.written = (
-            _unfolded(half, int(arrays["tokens"][0])) for half in (moments.read, moments.written)
-        )
-        return moments
+        found = {name: torch.from_numpy(array).to(device) for name, array in store.read(stage.name).items()}
+        trust = max(0.5, 1 - _LEAST_SHRINKAGE - _SHRINKAGE_FOR_FEW_TOKENS * len(found["mean"]) / int(found["tokens"]))
+        read, written = (_unfolded(found.pop(name), trust) for name in ("read", "written"))
+        return cls(read, written, found["mean"], trust)
+
+    def covariance(self) -> Tensor:
+        """Of the writer's input."""
+        powers = self.written.diagonal()
+        covariance = torch.addr(self.written, self.mean, self.mean, alpha=-self.trust)
+        covariance.diagonal().copy_(torch.maximum(powers - self.mean.square(), _QUIETEST * powers))
+        return covariance
+
+
+def fluctuation(store: Store, stage: Stage) -> Array:
+    """The variance of the writer's input with all tokens alike, so the channels behind attention sinks stand out."""
+    return store.read_rows(stage.name, "fluctuation")
 
 
 def head_importance(store: Store) -> Array:
@@ -103,14 +113,13 @@ def _folded(square: Tensor) -> Tensor:
     return torch.cat([row[index:] for index, row in enumerate(square)])
 
 
-def _unfolded(half: Tensor, tokens: int) -> Tensor:
-    """Correlations are shrunk, the more the fewer tokens measured them. That also makes a singular matrix regular."""
+def _unfolded(half: Tensor, trust: float) -> Tensor:
     size = int((2 * len(half)) ** 0.5)
     upper = half.new_zeros(size, size)
     for index, part in enumerate(half.split(list(range(size, 0, -1)))):
         upper[index, index:] = part
     powers = upper.diagonal().clone()
-    square = (upper + upper.T).mul_(1 - min(0.5, _LEAST_SHRINKAGE + _SHRINKAGE_FOR_FEW_TOKENS * size / tokens))
+    square = (upper + upper.T).mul_(trust)
     alive = powers[powers > 1e-30]
     square.diagonal().copy_(powers.clamp(min=_QUIETEST * alive.median().item() if len(alive) else 1.0))
     return square

@@ -2,6 +2,7 @@
 
 import fcntl
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,7 +40,7 @@ class Store:
     def read(self, name: str) -> dict[str, Array]:
         return safetensors.numpy.load_file(self._path(name)) if name in self else {}
 
-    def read_rows(self, name: str, key: str, start: int, stop: int) -> Array:
+    def read_rows(self, name: str, key: str, start: int = 0, stop: int = sys.maxsize) -> Array:
         with safe_open(self._path(name), "numpy") as file:
             rows = file.get_slice(key)
             result: Array = rows[start : min(stop, rows.get_shape()[0])]

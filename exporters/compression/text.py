@@ -17,6 +17,7 @@ from edgekit.exporters.variant import LEAST_CALIBRATION_TOKENS
 
 _PASSAGE, _OWN_PASSAGE = 512, 384
 _TOKENS_FOR_EACH_WRITER, _MOST_WRITERS = 1024, 32
+_LEAST_KINDS = 16
 _TEXT = "text"
 
 log = logging.getLogger("edgekit")
@@ -36,6 +37,8 @@ def passages_from(pieces: Iterator[str], text: TokenizerFiles, wanted: int, cont
             f"The calibration text has {found} tokens, and needs at least {LEAST_CALIBRATION_TOKENS}. "
             "With `--calibrate auto` the model writes its own."
         )
+    if (kinds := len({token for passage in passages for token in passage})) < _LEAST_KINDS:
+        raise InputError(f"The calibration text only repeats {kinds} tokens, and would harm the model. Use real text.")
     if found < wanted:
         log.warning("The calibration text has only %d of the %d tokens that are wanted.", found, wanted)
     return passages

@@ -55,14 +55,12 @@ def narrow_weights(stage: Stage, weights: dict[str, Tensor], moments: Moments, k
     writer, mean = weights[stage.writer], moments.mean
     stay = _places(len(mean), units, kept)
     go = np.setdiff1d(np.arange(len(mean)), stay)
-    # A constant input joins those that stay, and its weights are the bias.
-    rows = torch.cat([moments.written[stay], mean[None]])
-    hessian = torch.cat([rows[:, stay], torch.cat([mean[stay], mean.new_ones(1)])[:, None]], 1)
-    taken = torch.cholesky_solve(rows[:, go] @ writer[:, go].T, cholesky(hessian)).T
-    weights[stage.writer] = writer[:, stay] + taken[:, :-1]
+    rows = moments.covariance()[stay]
+    taken = torch.cholesky_solve(rows[:, go] @ writer[:, go].T, cholesky(rows[:, stay])).T
+    weights[stage.writer] = writer[:, stay] + taken
     missed = writer @ mean - weights[stage.writer] @ mean[stay]
     weights[bias_of(stage.writer)] = weights.get(bias_of(stage.writer), 0) + missed
-    moments.written, moments.mean = hessian[:-1, :-1].contiguous(), mean[stay]
+    moments.written, moments.mean = moments.written[stay][:, stay], mean[stay]
 
 
 def narrow_model(network: Network, kept: dict[str, list[int]]) -> Model:

@@ -40,6 +40,7 @@ def inspect(
         "vocabulary": f"{facts['vocabulary']}{trimmed}",
         "longest context": facts["max_context"],
         "weights": "; ".join(f"{format_size(size)} in {name}" for name, size in facts["weight_bytes"].items()),
+        **_compression_lines(facts["options"]),
         "cache": f"{format_size(facts['cache_bytes_per_token'])} a token",
         "stop tokens": facts["stop_tokens"],
         "chat template": "yes" if facts["chat_template"] else "no",
@@ -54,6 +55,23 @@ def inspect(
     }
     for name, value in lines.items():
         print(f"{name:<17} {value}")
+
+
+def _compression_lines(options: dict[str, Any]) -> dict[str, str]:
+    lines = {}
+    if method := options.get("imported"):
+        lines["imported from"] = method
+    if calibration := options.get("calibration"):
+        origin = "a file" if calibration["text"] == "file" else "its own text"
+        lines["calibration"] = f"{calibration['tokens']} tokens of {origin}"
+    if prune := options.get("prune"):
+        lines["pruning"] = ", ".join(prune)
+    if recovery := options.get("recovery"):
+        before, after = recovery["held_out_kl"]
+        lines["recovery"] = (
+            f"{recovery['steps']} steps took the held-out KL divergence from {before:.3f} to {after:.3f}"
+        )
+    return lines
 
 
 def _tensorrt_line(options: dict[str, Any] | None) -> str:

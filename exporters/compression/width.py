@@ -66,7 +66,9 @@ def narrow_weights(stage: Stage, weights: dict[str, Tensor], moments: Moments, k
 def narrow_model(network: Network, kept: dict[str, list[int]]) -> Model:
     """With the smaller caches and shapes, and with new biases of zero. The weights are only cut, and not refitted."""
     model, graph = network.model, network.model.graphs[TARGET]
-    weights, heads, calls = dict(model.weights), {}, []
+    weights = dict(model.weights)
+    heads: dict[str, int] = {}
+    calls: list[Call] = []
     for stage in network.stages:
         calls += stage.graph.calls
         if stage.name not in kept:

@@ -78,10 +78,11 @@ class Healing(torch.nn.Module):  # type: ignore[misc]
         """The mean KL divergence, and [[its sum, the tokens]]."""
         total, count, network = 0.0, 0, self._network
         for sample in samples:
-            tokens, stream = network.tensor(sample.tokens[:-1]).long(), None
+            tokens = network.tensor(sample.tokens[:-1]).long()
             batch = Batch(tokens, torch.arange(len(tokens), device=tokens.device))
             head, states = self._teacher.head, network.tensor(sample.features.astype(np.float32))
             wanted = run_stage(head, self._teacher_weights, batch, states)[head.output].float().log_softmax(1)
+            stream: Tensor = None
             for stage in network.stages:
                 stream = run_stage(stage, self._weights, batch, stream)[stage.output]
             total += functional.kl_div(stream.float().log_softmax(1), wanted, reduction="sum", log_target=True)

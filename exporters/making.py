@@ -10,6 +10,8 @@ from edgekit.exporters.bundle_writer import count_values
 from edgekit.exporters.compression.layers import without_layers
 from edgekit.exporters.compression.store import Store
 from edgekit.exporters.compression.text import own_passages, passages_from
+from edgekit.exporters.drafts.additions import Additions
+from edgekit.exporters.drafts.vocabulary import domain_tokens
 from edgekit.exporters.importance import measure_importance, sample_text
 from edgekit.exporters.model import Model
 from edgekit.exporters.original import Original
@@ -19,7 +21,6 @@ from edgekit.exporters.recycling_table import most_table_bytes
 from edgekit.exporters.variant import Calibration, Variant
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.weights import Array
-from edgekit.runtimes.checks import format_size
 from edgekit.runtimes.reference import PROBE_PARENTS
 
 if TYPE_CHECKING:
@@ -37,16 +38,21 @@ class Made(NamedTuple):
 
 
 def too_small(wanted: int, least: int) -> InputError:
-    unit = 10**6 if least > 2 * 10**7 else 10**3
+    unit, name = (10**6, "MB") if least > 2 * 10**7 else (10**3, "KB")
     return InputError(
-        f"This model does not fit in {format_size(wanted)}. The smallest possible is "
-        f"{-(-least // unit)}{'MB' if unit > 10**3 else 'KB'}. Pruning makes it smaller still."
+        f"This model does not fit in {wanted / unit:g}{name}. The smallest possible is {-(-least // unit)}{name}. "
+        "Pruning makes it smaller still."
     )
 
 
 class Maker:
     def __init__(
-        self, original: Original, variants: dict[str, Variant], calibration: Calibration, progress: Progress
+        self,
+        original: Original,
+        variants: dict[str, Variant],
+        calibration: Calibration,
+        additions: Additions,
+        progress: Progress,
     ) -> None:
         """Refuses what cannot be made."""
         self._original, self._calibration, self._progress = original, calibration, progress
@@ -58,6 +64,10 @@ class Maker:
             raise InputError("Calibration applies to int4 or int8 with --calibrate, to --max-size and to --prune.")
         if self._needs_text and not importlib.util.find_spec("torch"):
             raise BackendError("Calibration and pruning need torch: install edgekit with its `train` extra.")
+        self._head_rows = None
+        if additions.domain and any(variant.max_size for variant in variants.values()):
+            text = self._text
+            self._head_rows = len(domain_tokens(text.tokenizer, text.stop_tokens, text.vocabulary, additions.domain()))
         self.model = original.build()
         """In floats."""
         for variant in variants.values():
@@ -83,12 +93,12 @@ class Maker:
         }
 
     def _check(self, variant: Variant) -> None:
-        from edgekit.exporters.compression.shapes import formats_of, least_bytes, rough_shape
+        from edgekit.exporters.compression.shapes import formats_of, least_bytes, rough_shape, stored_values
 
         model = rough_shape(self.model, variant)
         if variant.max_size is not None:
-            least = least_bytes(model, formats_of(model, variant)) + self._bytes_beside_weights(model)
-            if least > variant.max_size:
+            least = least_bytes(stored_values(model, self._head_rows), formats_of(model, variant))
+            if (least := least + self._bytes_beside_weights(model)) > variant.max_size:
                 raise too_small(variant.max_size, least)
 
     def _rounded(self, variant: Variant, dropped_layers: list[int], facts: dict[str, Any]) -> Made:
@@ -105,7 +115,7 @@ class Maker:
 
     def _compressed(self, compressor: "Compressor", variant: Variant, facts: dict[str, Any]) -> Made:
         from edgekit.exporters.compression.finishing import Treatment
-        from edgekit.exporters.compression.shapes import formats_of
+        from edgekit.exporters.compression.shapes import formats_of, stored_values
 
         model, kept = compressor.pruned(variant)
         if not variant.is_refitted:
@@ -116,7 +126,7 @@ class Maker:
         if variant.max_size is None:
             return Made(lambda reserved: candidates.model, variant.as_options() | facts)
         size = variant.max_size - self._bytes_beside_weights(model)
-        fit = compressor.fitter(candidates, size)
+        fit = compressor.fitter(candidates, stored_values(model, self._head_rows), size)
         return Made(lambda reserved: fit(size - reserved), variant.as_options() | facts, variant.max_size)
 
     @cached_property

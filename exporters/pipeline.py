@@ -46,7 +46,7 @@ def export_checkpoint(
     """Each variant goes into the folder of its name, within `folder`."""
     check_destination(folder)
     original = Original(Source(name))
-    maker = Maker(original, variants, calibration, progress)
+    maker = Maker(original, variants, calibration, extras.additions, progress)
     if extras.tensorrt:
         extras.tensorrt.check_context(maker.model.max_context)
     wanted = WantedDrafts(extras.additions.drafts, [])

@@ -35,6 +35,11 @@ def quantization_settings(source: Source, config: Config) -> dict[str, Any]:
 def import_model(architecture: Decoder, checkpoint: Checkpoint, layout: Layout, as_floats: bool) -> Model:
     tensors = _Unpacked(checkpoint, layout, as_floats)
     model = architecture.build(tensors)
+    if not tensors.has_packed:
+        raise CheckpointError(
+            "The checkpoint holds only floats, yet says that it is quantized. Remove quantization_config from its "
+            f"config.json, and any {' or '.join(_OLDER_FILES)}."
+        )
     if tensors.worst_scale_error:
         log.warning(
             "Bundles hold scales in fp16, and some of this checkpoint's are finer. They move by up to %.1g of "
@@ -49,7 +54,7 @@ class _Unpacked:
         self._checkpoint, self._layout, self._as_floats = checkpoint, layout, as_floats
         self.orders: dict[str, Array] = {}
         """Of the inputs, for the matrices whose groups are scattered."""
-        self.worst_scale_error = 0.0
+        self.has_packed, self.worst_scale_error = False, 0.0
 
     def __contains__(self, name: str) -> bool:
         module = name.removesuffix(".weight")
@@ -62,6 +67,7 @@ class _Unpacked:
         module, checkpoint = name.removesuffix(".weight"), self._checkpoint
         if len(shape) != 2 or not (packed := self._layout.read(checkpoint, module, *shape)):
             return checkpoint.take(name, *shape)
+        self.has_packed = True
         if (bias := f"{module}.bias") in checkpoint and not checkpoint.as_stored(bias).any():
             checkpoint.ignore(bias)  # some tools give every module one
         return _in_floats(packed, shape) if self._as_floats else self._in_integers(name, packed, shape)

@@ -126,4 +126,11 @@ def settings_by_name(common: dict[str, Any], variants: object) -> dict[str, dict
             raise InputError(f"The variant {name} must have settings by name, not {settings!r}.")
         for key in settings:
             check_choice(f"A setting of the variant {name}", key, [*common])
-    return {name: common | dict(settings) for name, settings in variants.items()}
+    return {name: common | _displaced(settings) | dict(settings) for name, settings in variants.items()}
+
+
+def _displaced(own: Mapping[str, Any]) -> dict[str, None]:
+    """A size and a precision exclude each other."""
+    if "max_size" in own:
+        return {"quant": None, "group_size": None}
+    return {"max_size": None} if own.keys() & {"quant", "group_size"} else {}

@@ -115,6 +115,11 @@ def test_a_trimmed_head_has_a_finite_divergence_in_the_table(checkpoints, bundle
         ("#### New York", " new york.", True),
         ("#### New York", "Not New York", False),
         ("#### +", "-", False),
+        ("#### 0.5", "It is 1/2, or .5", True),
+        ("#### 2", "1/2", False),
+        ("#### 3/4", "3.4", False),
+        ("#### -5", "\N{MINUS SIGN}$5", True),
+        ("#### C++", "C#", False),
     ],
 )
 def test_exact_match(reference, reply, expected):

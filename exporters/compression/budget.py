@@ -10,7 +10,6 @@ from edgekit.exporters.compression.probing import Probe
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.precision import Format
 from edgekit.exporters.progress import Progress
-from edgekit.exporters.weight_writer import stored_bytes
 from edgekit.runtimes.bundle.weights import GROUP_SIZES, Array
 
 _CELLS = 1 << 16
@@ -23,13 +22,9 @@ _DEPTHS = 3
 @dataclass(frozen=True)
 class Option:
     weight: LazyWeight
-    format: Format
-    harm: float = 0.0
+    size: int
+    harm: float
     """The KL divergence that it is expected to add."""
-
-    @property
-    def size(self) -> int:
-        return stored_bytes(math.prod(self.weight.shape), self.format)
 
 
 def candidate_formats(inputs: int) -> list[Format]:

@@ -21,6 +21,7 @@ from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.precision import Format, narrowed
 from edgekit.exporters.progress import Progress
 from edgekit.exporters.variant import Variant
+from edgekit.exporters.weight_writer import stored_bytes
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.bundle.weights import Array
 
@@ -104,8 +105,8 @@ class Compressor:
             replace(model, weights=weights | finest), candidates, errors, fingerprint(formats, treatment, kept)
         )
 
-    def fitter(self, candidates: Candidates, size: int) -> Callable[[int], Model]:
-        """Gives the best model whose weights take at most so many bytes, which should be near `size`."""
+    def fitter(self, candidates: Candidates, counts: dict[str, int], size: int) -> Callable[[int], Model]:
+        """Gives the best model whose weights take at most so many bytes, near `size`. `counts` are their values."""
         model, key = candidates.model, candidates.key
         network = Network(model, self._network.device)
         sensitivity = self._sensitivity(f"sensitivity.{key}", network)
@@ -115,8 +116,9 @@ class Compressor:
                 harms = [float(sensitivity[name] @ errors) for errors in candidates.errors[name]]
             else:
                 harms = self._table_harms(network, name, list(weights.values()), key)
-            options[name] = [Option(*each) for each in zip(weights.values(), weights, harms, strict=True)]
-        vectors = least_bytes(replace(model, weights={n: w for n, w in model.weights.items() if n not in options}), {})
+            sizes = [stored_bytes(counts[name], format) for format in weights]
+            options[name] = [Option(*each) for each in zip(weights.values(), sizes, harms, strict=True)]
+        vectors = least_bytes({name: count for name, count in counts.items() if name not in options}, {})
         found = self._store.remembered(
             f"search.{key}.{size}",
             lambda: budget.search_factors(network, options, size - vectors, self._batches, self._progress),

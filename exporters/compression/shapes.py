@@ -9,6 +9,7 @@ import numpy as np
 from edgekit.errors import InputError
 from edgekit.exporters.compression import budget, layers, width
 from edgekit.exporters.compression.network import Network
+from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import Model
 from edgekit.exporters.precision import Format, choose_formats
 from edgekit.exporters.variant import Variant
@@ -56,8 +57,16 @@ def formats_of(model: Model, variant: Variant) -> Formats:
     return formats
 
 
-def least_bytes(model: Model, formats: Formats) -> int:
-    return sum(
-        stored_bytes(math.prod(weight.shape), formats.get(name, [Format(32)])[0])
-        for name, weight in model.weights.items()
-    )
+def stored_values(model: Model, head_rows: int | None) -> dict[str, int]:
+    """By weight, once the head is trimmed to so many rows. A tied embedding stays whole beside them."""
+    counts = {name: math.prod(weight.shape) for name, weight in model.weights.items()}
+    if head_rows:
+        target = Target(model)
+        counts[target.head] = target.hidden * (head_rows + target.vocabulary * (target.head == target.embedding))
+        counts["places"] = target.vocabulary
+    return counts
+
+
+def least_bytes(counts: dict[str, int], formats: Formats) -> int:
+    """Those without formats are fp32."""
+    return sum(stored_bytes(count, formats.get(name, [Format(32)])[0]) for name, count in counts.items())

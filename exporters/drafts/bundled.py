@@ -26,7 +26,7 @@ class BundledDraft:
         self._bundle = Bundle(folder)
 
     def read(self, name: str, target: Target, tokenizer: Tokenizer) -> Draft:
-        """Its weights keep their precision, and those that the target has too are stored once."""
+        """Its weights keep any precision below fp32, and those that the target has too are stored once."""
         bundle, graph = self._bundle, self._bundle.target
         with naming_draft(str(bundle.folder)):
             check_same_tokens(Tokenizer.from_str(bundle.read_text(TOKENIZER) or ""), tokenizer)

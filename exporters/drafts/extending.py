@@ -93,16 +93,14 @@ class Extension:
         return counts
 
     def _domain_tokens(self) -> Array | None:
-        """Single characters and bytes stay, so that any word can still be spelt."""
         if not self._additions.domain:
             return None
         if "target_vocab" in self._base.manifest.options:
             raise InputError(f"The head of {self._base.folder} is already trimmed. Start from an untrimmed bundle.")
-        pieces, whole = self._tokenizer.get_vocab(), self._target.vocabulary
-        kept = {token for text, token in pieces.items() if len(text) == 1 or text.startswith("<0x")}
-        for tokens in self._encoded(self._additions.domain()):
-            kept.update(tokens)
-        ids = np.array(sorted(token for token in kept.union(self._special) if token < whole))
+        whole = self._target.vocabulary
+        ids = vocabulary.domain_tokens(
+            self._tokenizer, self._base.manifest.stop_tokens, whole, self._additions.domain()
+        )
         log.warning("The model can now write only %d of its %d tokens. This changes its text.", len(ids), whole)
         return ids
 

@@ -12,6 +12,7 @@ from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.drafts.own_text import Sample
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import LazyWeight
+from edgekit.exporters.tokenizer_files import plain_tokens
 from edgekit.runtimes.bundle.graph import LOGITS, Call, Graph
 from edgekit.runtimes.bundle.weights import Array, Weight
 
@@ -56,6 +57,14 @@ class TokenCounts:
 
 def special_tokens(tokenizer: Tokenizer, stop_tokens: list[int]) -> list[int]:
     return [*stop_tokens, *tokenizer.get_added_tokens_decoder()]
+
+
+def domain_tokens(tokenizer: Tokenizer, stop_tokens: list[int], whole: int, pieces: Iterable[str]) -> Array:
+    """What a target's head keeps for this text. Single characters and bytes stay, so that any word can be spelt."""
+    kept = {token for text, token in tokenizer.get_vocab().items() if len(text) == 1 or text.startswith("<0x")}
+    for piece in pieces:
+        kept.update(plain_tokens(tokenizer, piece, whole))
+    return np.array(sorted(token for token in kept.union(special_tokens(tokenizer, stop_tokens)) if token < whole))
 
 
 def trim_to(size: int | str, draft: Draft, counts: TokenCounts, target: Target) -> Draft:

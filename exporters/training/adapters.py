@@ -61,7 +61,8 @@ class Rescaling(torch.nn.Module):  # type: ignore[misc]
         return LazyWeight.of(replace(self._weight, scales=scales.astype(np.float16)))
 
     def _factors(self) -> Tensor:
-        return (1 + self.up @ self.down).clamp(0.25, 4)
+        change = (self.up @ self.down).float()  # next to 1, bf16 would lose it
+        return (1 + change).clamp(0.25, 4)
 
 
 class Healing(torch.nn.Module):  # type: ignore[misc]

@@ -1,6 +1,7 @@
 """pruned or quantized bundle + its original -> a bundle of the same size that predicts more like the original."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from edgekit.exporters.compression.finishing import Treatment
 from edgekit.exporters.compression.network import Network
 from edgekit.exporters.compression.store import Store, store_beside
 from edgekit.exporters.compression.text import first_tokens
+from edgekit.exporters.drafts.own_text import Sample
 from edgekit.exporters.drafts.running import with_graphs
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import LazyWeight, Model
@@ -65,6 +67,8 @@ class _Recovery:
         if not self._adds and not any(isinstance(matrix, QuantizedMatrix) for matrix in self._matrices.values()):
             raise InputError(f"{bundle.folder} is neither pruned nor quantized, so there is nothing to recover.")
         self._original = Original.of([bundle], recipe.source)
+        if self._original.quant_method and "prune" not in options:
+            raise InputError(f"{self._original.source.name} is itself quantized. Name the float model with --source.")
 
     def run(self, store: Store, folder: Path) -> None:
         accelerator, recipe = self._accelerator, self._recipe
@@ -80,25 +84,39 @@ class _Recovery:
             accelerator, recipe, teacher, recorded.graph, samples, state.exists(), self._progress, is_varied=True
         )
 
+        judge, paths = Network(Model.of(teacher), accelerator.device), samples.paths()
+        held_out = [samples.read(path) for path in held_out_of(paths)]
+        before = self._divergence({}, judge, held_out)
         torch.manual_seed(0)
-        student = Healing(self._network, self._adapters(), Network(Model.of(teacher), accelerator.device))
-        before = score(student, [samples.read(path) for path in held_out_of(samples.paths())])
+        student = Healing(self._network, self._adapters(), judge)
         fitting = Fitting(accelerator, student, _PACE, state, _describe)
         with self._progress("Training", recipe.minutes * 60) as advance:
-            after = fitting.run(samples.paths(), samples.read, recipe.minutes * 60, advance)
+            fitting.run(paths, samples.read, recipe.minutes * 60, advance)
         accelerator.wait_for_everyone()
         if not accelerator.is_main_process:
             return
-        facts = {"steps": fitting.steps, "seconds": round(fitting.seconds), "held_out_kl": [before[0], after[0]]}
-        if after[0] < before[0]:
-            weights = self._rounded(student.merged(), samples, store) if self._adds else student.merged()
-            log.info("Recovery took the held-out KL divergence from %.3f to %.3f.", before[0], after[0])
-        else:
-            weights = {}
-            log.warning(
-                "Recovery gained nothing on held-out text, so the weights stay as they were. Try more --minutes."
+        weights = student.merged()
+        if self._adds:
+            weights = self._rounded(
+                weights, (samples.read(path).tokens.tolist() for path in paths[len(held_out) :]), store
             )
-        replace_weights(self._bundle, weights, {"recovery": facts}, folder, self._progress)
+        if (after := self._divergence(weights, judge, held_out)) < before:
+            facts = {"steps": fitting.steps, "seconds": round(fitting.seconds), "held_out_kl": [before, after]}
+            replace_weights(self._bundle, weights, {"recovery": facts}, folder, self._progress)
+            log.info("Recovery took the held-out KL divergence from %.3f to %.3f.", before, after)
+        else:
+            replace_weights(self._bundle, {}, {}, folder, self._progress)
+            log.warning(
+                "Recovery gained nothing: the held-out KL divergence went from %.3f to %.3f. The weights stay as they "
+                "were. Try more --minutes.",
+                before,
+                after,
+            )
+
+    def _divergence(self, weights: dict[str, LazyWeight], judge: Network, samples: list[Sample]) -> float:
+        """With these weights, as the bundle would store them."""
+        model = replace(self._network.model, weights=self._network.model.weights | weights)
+        return score(Healing(Network(model, self._network.device), {}, judge), samples)[0]
 
     def _adapters(self) -> dict[str, Addition | Rescaling]:
         device, by_row = self._accelerator.device, bool(self._options.get("for_tensorrt"))
@@ -110,7 +128,9 @@ class _Recovery:
             if isinstance(matrix, QuantizedMatrix)
         }
 
-    def _rounded(self, merged: dict[str, LazyWeight], samples: SampleFolder, store: Store) -> dict[str, LazyWeight]:
+    def _rounded(
+        self, merged: dict[str, LazyWeight], texts: Iterable[list[int]], store: Store
+    ) -> dict[str, LazyWeight]:
         """To the formats that they had. INT4 is calibrated again, on the text that was trained on."""
         formats = {name: Format.of(matrix) for name, matrix in self._matrices.items()}
         positive = bool(self._options.get("for_tensorrt"))
@@ -118,7 +138,7 @@ class _Recovery:
             return {name: narrowed(name, merged[name], format, None, positive) for name, format in formats.items()}
         model = replace(self._network.model, weights=self._network.model.weights | merged)
         wanted = self._options.get("calibration", {}).get("tokens", CALIBRATION_TOKENS)
-        passages = first_tokens((samples.read(path).tokens.tolist() for path in samples.paths()), wanted)
+        passages = first_tokens(texts, wanted)
         compressor = Compressor(model, passages, store.within(identify(model)), self._progress)
         treatment = Treatment({}, positive, keeps_zeros=self._is_sparse)
         return compressor.finish(

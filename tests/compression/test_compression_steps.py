@@ -121,15 +121,12 @@ def test_a_probe_gives_each_change_its_own_divergence(checkpoints, networks):
     assert found == pytest.approx([kl_divergence(logits({}), logits(change)).mean() for change in changes], abs=1e-4)
 
 
-@pytest.mark.parametrize("size", [200_000, 260_000, 330_000, 10**6])
+@pytest.mark.parametrize("size", [230_000, 260_000, 300_000, 10**6])
 def test_allocation_is_the_best_that_fits(size):
     random, options = np.random.default_rng(size), {}
     for name in "abcde":
-        weight = LazyWeight((int(random.integers(100, 200)), 384), None)
-        harms = np.sort(random.exponential(size=4))[::-1]
-        options[name] = [
-            budget.Option(weight, *pair) for pair in zip(budget.candidate_formats(384), harms, strict=True)
-        ]
+        sizes, harms = np.sort(random.integers(6, 20, 4)) * 4096, np.sort(random.exponential(size=4))[::-1]
+        options[name] = [budget.Option(None, int(size), harm) for size, harm in zip(sizes, harms, strict=True)]
     fitting = [choice for choice in itertools.product(*options.values()) if sum(each.size for each in choice) <= size]
     best = min(fitting, key=lambda choice: sum(each.harm for each in choice))
     assert budget.allocate(options, {}, size) == dict(zip(options, best, strict=True))

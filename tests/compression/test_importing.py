@@ -137,6 +137,12 @@ def test_it_is_never_rounded_again(checkpoints, tmp_path, options):
         export(save_packed(checkpoints("llama"), tmp_path / "in")[0], **options)
 
 
+def test_floats_are_not_taken_for_an_import(checkpoint):
+    (checkpoint / "quantize_config.json").write_text("{}")
+    with pytest.raises(edgekit.CheckpointError, match="holds only floats"):
+        export(checkpoint)
+
+
 def test_layers_can_be_dropped_and_the_head_narrowed(checkpoints, tmp_path):
     folder, weights = save_packed(checkpoints("llama"), tmp_path / "in")
     bundle = export(folder, prune="depth:0.5", calibration_tokens=512, head_quant="int8")

@@ -13,6 +13,7 @@ from edgekit.exporters.training import fitting, recovery, samples
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.weights import precision_name
 from support.checkpoints import as_floats
+from support.packing import save_packed
 from support.variants import NOISE, divergence, is_sparse
 
 
@@ -61,6 +62,12 @@ def test_a_run_that_does_harm_changes_nothing(variants, recover, monkeypatch, ca
     assert "gained nothing" in caplog.text
 
 
+def test_the_gain_that_is_reported_is_that_of_the_rounded_weights(original, variants, recover):
+    before, after = variants["depth"], recover(variants["depth"], minutes=0.1)
+    has_gained = divergence(original, after, NOISE) < divergence(original, before, NOISE)
+    assert has_gained == ("recovery" in Bundle(after).manifest.options)
+
+
 def test_a_run_that_is_cut_short_resumes(variants, recover, monkeypatch):
     step, steps = fitting.Fitting._step, itertools.count(1)
 
@@ -76,8 +83,11 @@ def test_a_run_that_is_cut_short_resumes(variants, recover, monkeypatch):
     assert next(steps) == 14
 
 
-def test_what_cannot_be_recovered_is_refused(variants, bundles, recover, tmp_path):
+def test_what_cannot_be_recovered_is_refused(original, variants, bundles, recover, tmp_path):
+    packed, _ = save_packed(original, tmp_path / "packed")
+    imported = edgekit.export(packed, tmp_path / "imported", warm_seconds=0)
     for model, options, message in [
+        (imported, {"source": packed}, "itself quantized"),
         (bundles("llama", "fp16"), {}, "nothing to recover"),
         (variants["depth"], {"source": None}, "Give its path with --source"),
         (variants["depth"], {"init": "head"}, "--init only to the others"),

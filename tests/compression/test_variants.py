@@ -12,7 +12,7 @@ from edgekit.exporters.model import Model
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import graph_inputs
 from edgekit.runtimes.reference import kl_divergence
-from support.checkpoints import as_floats, edit_tensors
+from support.checkpoints import as_floats, edit_tensors, save_checkpoint
 from support.setups import stand_in
 from support.variants import IDLE_CHANNELS, IDLE_LAYER, NOISE, UNSEEN, divergence, is_sparse, size_of
 
@@ -54,6 +54,19 @@ def test_a_size_makes_room_for_drafters_or_says_that_it_cannot(variants, export)
         export(max_size="700KB", draft=variants["all"])
     folder = export(max_size="1.15MB", draft=variants["all"])
     assert 1_080_000 < size_of(folder) <= 1_150_000 and Bundle(folder).drafts
+
+
+def test_a_size_counts_a_trimmed_head_as_trimmed(export, tmp_path):
+    wide = save_checkpoint(tmp_path / "in", "llama2", vocab_size=4000)
+    (domain := tmp_path / "domain").write_text("Some words")
+    with pytest.raises(edgekit.InputError, match="does not fit"):
+        export(model=wide, max_size="1MB")
+    assert size_of(export(model=wide, max_size="1MB", vocab_from=domain)) <= 10**6
+
+
+def test_a_variant_s_precision_replaces_the_common_size(export):
+    folder = export(max_size="100KB", variants={"fine": {"quant": "int8"}})
+    assert {matrix.bits for matrix in layer_matrices(folder / "fine").values()} == {8}
 
 
 def test_depth_drops_the_layer_that_does_least(original, variants):

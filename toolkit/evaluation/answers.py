@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 
 from edgekit.errors import InputError
@@ -12,7 +13,8 @@ from edgekit.prompt_files import Question, read_questions
 
 _FINAL_MARK = "####"
 """In GSM8K, and so in Spec-Bench, the answer follows this at the end of a worked solution."""
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+_NUMBER = re.compile(rf"((?<![\w)])[-\N{{MINUS SIGN}}])?\$?({_DECIMAL})(?:/([1-9]\d*))?")
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,7 @@ def is_right(question: Question, reply: str) -> bool:
     """A number must be the last one in the reply. Other text must be all of it, apart from case and punctuation."""
     expected = _expected(question)
     if _NUMBER.fullmatch(expected):
-        numbers = _NUMBER.findall(reply)
-        return bool(numbers) and Decimal(numbers[-1].replace(",", "")) == Decimal(expected.replace(",", ""))
+        return _last_number(reply) == _last_number(expected)
     return _words(reply) == _words(expected)
 
 
@@ -61,5 +62,12 @@ def _expected(question: Question) -> str:
     return (question.answer or (final if mark else "")).strip()
 
 
+def _last_number(text: str) -> Fraction | None:
+    if not (numbers := _NUMBER.findall(text)):
+        return None
+    sign, digits, divisor = numbers[-1]
+    return Fraction(Decimal(digits.replace(",", ""))) / Fraction(Decimal(divisor or 1)) * (-1 if sign else 1)
+
+
 def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold()) or [text.strip()]
+    return re.findall(r"\w+[+#]*", text.casefold()) or [text.strip()]

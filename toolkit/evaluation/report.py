@@ -10,11 +10,11 @@ from edgekit.bench import run_pairs, summarise
 from edgekit.evaluation.answers import measure_accuracy
 from edgekit.evaluation.fidelity import PASSAGE_TOKENS, Reference, cut_passages
 from edgekit.evaluation.source_model import SourceModel
+from edgekit.exporters.bundle_writer import folder_bytes
 from edgekit.exporters.progress import Progress
 from edgekit.model import Model
 from edgekit.prompt_files import Question
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.manifest import MANIFEST
 from edgekit.runtimes.session import Session
 
 FORMAT_VERSION = 1
@@ -72,8 +72,7 @@ def evaluate(
 
 
 def _describe(session: Session) -> dict[str, Any]:
-    size = sum(record.size for record in session.bundle.manifest.files.values())
-    size += (session.bundle.folder / MANIFEST).stat().st_size
+    size = folder_bytes(session.bundle.folder)
     return {"bytes": size, **{name: getattr(session.profile, name) for name in ("device", "backend", "threads")}}
 
 

@@ -1,5 +1,6 @@
 """The float model that bundles are compared with. It runs in NumPy, so it shares no kernel with them."""
 
+import logging
 from collections import deque
 
 import numpy as np
@@ -11,12 +12,17 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET, graph_inputs
 from edgekit.runtimes.bundle.weights import Array
 
+log = logging.getLogger("edgekit")
+
 
 class SourceModel:
     def __init__(self, bundles: list[Bundle], name: str | None) -> None:
         """Without a name, it is the hub revision that the bundles were exported from."""
         original = Original.of(bundles, name)
         self.name, self.tokenizer, self.vocabulary = original.source.name, original.tokenizer, original.vocabulary
+        if original.quant_method:
+            self.name += f" (itself {original.quant_method})"
+            log.warning("The source is itself quantized. To see what that cost, name the float model with --source.")
         self._model = original.build()
         self.max_context = self._model.max_context
 

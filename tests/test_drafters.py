@@ -8,7 +8,7 @@ from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.decoding.sampling import Sampling
 from edgekit.runtimes.decoding.tree import build_tree, calibrate
 from edgekit.runtimes.drafters import DRAFTERS, recycling, suffix
-from edgekit.runtimes.drafters.contract import Evidence, Node, Round, recent_tokens
+from edgekit.runtimes.drafters.contract import Evidence, Node, Reputation, Round, recent_tokens
 
 
 @pytest.fixture
@@ -42,7 +42,8 @@ class Table:
     round_seconds = 0.0
 
     def __init__(self, odds):
-        self.table = {key: [(token, Evidence(o)) for token, o in row.items()] for key, row in odds.items()}
+        own = Reputation()
+        self.table = {key: [(token, Evidence(o, source=own)) for token, o in row.items()] for key, row in odds.items()}
 
     def expand(self, sequence, frontier):
         return [self.table.get(node.token, []) for node in frontier]

@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 from edgekit.profiles.profile import Profile
+from edgekit.runtimes.decoding.corrections import Corrections
 
 if TYPE_CHECKING:
     from edgekit.runtimes.drafters.account import Costs
 
 _CONTEXT_STEP = 64
-_REFRESH_ROUNDS = 16
 _SMALL_TREE = 4
 _CALL_SECONDS = 1e-4  # of Python, around a draft graph
 
@@ -17,16 +17,12 @@ class Planner:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._profiled: dict[int, list[float]] = {}
-        self._slowdown = 1.0
-        """Of every step, as when a board throttles."""
-        self._errors = [1.0] * profile.tree_sizes[-1]
-        """Of each size, beyond the slowdown."""
+        self._corrections = Corrections(profile.tree_sizes[-1])
         self._host_seconds = 0.0
         """The rest of a plain round."""
         self._node_seconds = 0.0
         """What drafting and committing add for each drafted node."""
         self._costs: dict[int, list[float]] = {}
-        self._rounds = 0
         self._tokens, self._seconds = 1.2, profile.seconds[0]
         self.rate = self._tokens / self._seconds
         """Tokens a second of late. A drafter's time must bring in more than it would at this rate."""
@@ -51,17 +47,17 @@ class Planner:
         """Seconds for a whole round with 1, 2, 3... nodes."""
         bucket = context // _CONTEXT_STEP
         if bucket not in self._costs:
+            factors = self._corrections.factors
             self._costs[bucket] = [
-                seconds * self._slowdown * error + self._host_seconds + drafted * self._node_seconds
-                for drafted, (seconds, error) in enumerate(zip(self._times(bucket), self._errors, strict=True))
+                seconds * factor + self._host_seconds + drafted * self._node_seconds
+                for drafted, (seconds, factor) in enumerate(zip(self._times(bucket), factors, strict=True))
             ]
-        return self._costs[bucket]
+        return self._costs[bucket][:1] if self._corrections.tries_plain else self._costs[bucket]
 
     def observe(self, size: int, context: int, verify_seconds: float, other_seconds: float) -> None:
-        predicted = self._times(context // _CONTEXT_STEP)[size - 1] * self._slowdown * self._errors[size - 1]
-        surprise = (verify_seconds - predicted) / (verify_seconds + predicted)  # under 1, however long a stall
-        self._slowdown *= 1 + 0.3 * surprise
-        self._errors[size - 1] *= 1 + 0.08 * surprise
+        profiled, factors = self._times(context // _CONTEXT_STEP)[size - 1], self._corrections.factors
+        predicted = profiled * factors[size - 1]
+        self._corrections.observe(size, verify_seconds / profiled)
 
         if other_seconds > size * predicted:  # a stall again, or a cost that already rules this size out
             other_seconds = size * predicted
@@ -70,11 +66,8 @@ class Planner:
         elif other_seconds > self._host_seconds:
             self._node_seconds += 0.2 * ((other_seconds - self._host_seconds) / (size - 1) - self._node_seconds)
 
-        self._rounds += 1
-        if self._rounds % _REFRESH_ROUNDS == 0:
-            # Corrections fade, so that a size that once looked slow is tried again.
-            self._errors = [error**0.97 for error in self._errors]
-            self._node_seconds *= 0.97
+        if self._corrections.factors is not factors:
+            self._node_seconds *= 0.985  # it fades, so that drafts are tried again
             self._costs.clear()
 
     def _times(self, bucket: int) -> list[float]:

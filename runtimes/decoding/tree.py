@@ -1,7 +1,7 @@
 """Merges all drafters' proposals into one tree, and corrects their odds from what was accepted."""
 
 from edgekit.runtimes.backends.contract import Sequence
-from edgekit.runtimes.drafters.contract import Drafter, Node, Proposal, Round
+from edgekit.runtimes.drafters.contract import Drafter, Node, Proposal, Reputation, Round
 
 _LEAST_CHANCE = 0.025
 _PROMISING = 0.5  # a node that does not pay alone may pay with its descendants
@@ -46,9 +46,10 @@ def _add_children(
     odds: dict[int, float] = {}
     total = 1.0
     for token, evidence in proposals:
-        odds[token] = odds.get(token, 0.0) + evidence.odds
-        total += evidence.odds
-    for token in odds if branches else [max(odds, key=odds.__getitem__)]:
+        if not evidence.source.is_lost:
+            odds[token] = odds.get(token, 0.0) + evidence.odds
+            total += evidence.odds
+    for token in odds if branches or not odds else [max(odds, key=odds.__getitem__)]:
         chance = parent.chance * odds[token] / total
         if chance > least and 0 <= token < vocabulary:
             place = len(nodes)
@@ -71,9 +72,18 @@ def calibrate(outcome: Round) -> None:
     """Proposals are scored even if the tree left them out, so drafters that sit out can earn their way back."""
     for node in outcome.path:
         chosen, total, winning = outcome.committed[node.depth], 1.0, 0.0
+        claims: dict[Reputation, float] = {}
+        hits = []
         for token, evidence in node.proposals or ():
-            total += evidence.odds
+            source = evidence.source
+            claims[source] = claims.get(source, 0.0) + evidence.odds
             if token == chosen:
-                winning += evidence.odds
+                hits.append(source)
+            if not source.is_lost:
+                total += evidence.odds
+                winning += evidence.odds if token == chosen else 0.0
         for token, evidence in node.proposals or ():
-            evidence.record(evidence.odds / winning if token == chosen else 0.0, 1.0 / total)
+            if not evidence.source.is_lost:
+                evidence.record(evidence.odds / winning if token == chosen else 0.0, 1.0 / total)
+        for source, odds in claims.items():
+            source.record(odds / (total + odds * source.is_lost), source in hits)

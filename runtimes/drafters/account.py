@@ -19,7 +19,8 @@ def doubt(node: Node) -> float:
     """The chance that the token after this node has not been proposed yet."""
     odds = 1.0
     for _, evidence in node.proposals or ():
-        odds += evidence.odds
+        if not evidence.source.is_lost:
+            odds += evidence.odds
     return 1 / odds
 
 
@@ -28,8 +29,9 @@ def surpluses(proposals: list[Proposal], chosen: int) -> list[float]:
     odds: dict[int, float] = {}
     total, results = 1.0, [0.0] * len(NODE_PRICES)
     for token, evidence in proposals:
-        odds[token] = odds.get(token, 0.0) + evidence.odds
-        total += evidence.odds
+        if not evidence.source.is_lost:
+            odds[token] = odds.get(token, 0.0) + evidence.odds
+            total += evidence.odds
     for token in odds:
         for index in range(bisect(NODE_PRICES, odds[token] / total)):
             results[index] += (token == chosen) - NODE_PRICES[index]

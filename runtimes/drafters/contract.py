@@ -1,6 +1,7 @@
 """What a drafter offers the tree builder, and what it is told in return."""
 
 from abc import ABC, abstractmethod
+from math import log
 from typing import NamedTuple, TypeAlias
 
 from edgekit.runtimes.backends.contract import Scores, Sequence
@@ -10,6 +11,30 @@ from edgekit.runtimes.drafters.features import Features
 RECENT = 8
 """Tokens of history that each node carries."""
 _LARGEST_ODDS = 100.0
+_USELESS_SHARE = 0.1
+"""Of the hits that it claims, what a useless drafter still gets."""
+_LOST, _MOST_DOUBT = 5.0, 6.0
+"""Logarithms of how much better uselessness explains its latest guesses. One hit wins trust back."""
+_LARGEST_CLAIM = 0.7  # even a sure guess is wrong at the end of a quotation
+
+
+class Reputation:
+    """Tells within a few rounds that a drafter has turned useless, which its many odds would take hundreds to learn."""
+
+    __slots__ = ("_doubt", "is_lost", "name")
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+        self.is_lost = False
+        """Its proposals are then scored, but not verified. Its odds rest, and so still hold when the text suits it."""
+        self._doubt = 0.0
+
+    def record(self, claimed: float, is_hit: bool) -> None:
+        """`claimed` was the chance that one of its proposals at a node would be right."""
+        claimed = min(claimed, _LARGEST_CLAIM)
+        ratio = _USELESS_SHARE if is_hit else (1 - _USELESS_SHARE * claimed) / (1 - claimed)
+        self._doubt = min(max(self._doubt + log(ratio), 0.0), _MOST_DOUBT)
+        self.is_lost = self._doubt > _LOST
 
 
 class Evidence:
@@ -19,11 +44,12 @@ class Evidence:
     The 1 stands for every token that nobody proposed.
     """
 
-    __slots__ = ("exposure", "odds", "wins")
+    __slots__ = ("exposure", "odds", "source", "wins")
 
-    def __init__(self, odds: float, weight: float = 4.0) -> None:
+    def __init__(self, odds: float, weight: float = 4.0, source: Reputation | None = None) -> None:
         """The starting odds count for as much as `weight` accepted tokens."""
         self.odds = odds
+        self.source = source or Reputation()
         self.wins = weight
         self.exposure = weight / odds
 

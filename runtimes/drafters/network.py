@@ -14,7 +14,16 @@ from edgekit.runtimes.decoding.noise import sharpen
 from edgekit.runtimes.decoding.planner import Planner
 from edgekit.runtimes.decoding.sampling import Sampling
 from edgekit.runtimes.drafters.account import Account, Costs, doubt, surpluses
-from edgekit.runtimes.drafters.contract import Drafter, Evidence, Node, Proposal, Ranking, Round, common_length
+from edgekit.runtimes.drafters.contract import (
+    Drafter,
+    Evidence,
+    Node,
+    Proposal,
+    Ranking,
+    Reputation,
+    Round,
+    common_length,
+)
 from edgekit.runtimes.drafters.features import Features
 
 _ROUND_ROWS = 256
@@ -59,7 +68,8 @@ class NetworkDrafter(Drafter):
         self._check_graphs()
         self._vocabulary = bundle.draft_vocabulary(spec)
         self._tracks: WeakKeyDictionary[Sequence, Track] = WeakKeyDictionary()
-        self._evidence = [[[Evidence(2.0**octave, 2) for octave in _OCTAVES] for _ in range(2)] for _ in range(2)]
+        own = self._reputation = Reputation(spec.name)
+        self._evidence = [[[Evidence(2.0**octave, 2, own) for octave in _OCTAVES] for _ in range(2)] for _ in range(2)]
         """By whether the node is the root, whether the token is the first choice, and the odds that it claims."""
         self.account = Account(spec.gains)
         seconds = self._predicted_seconds(*planner.predict(bundle.step_bytes(spec.levels[0]) / bundle.step_bytes()))
@@ -99,7 +109,9 @@ class NetworkDrafter(Drafter):
         backlog = len(track.text) - 1 - len(track.cache.tokens) if is_first and track.cache else 0
         if not nodes or len(track.places) + len(nodes) > _ROUND_ROWS:
             return [[]] * len(frontier)
-        if not self._costs.are_covered(worth, is_first, backlog, self._planner.rate):
+        if not self._costs.are_covered(
+            0.0 if self._reputation.is_lost else worth, is_first, backlog, self._planner.rate
+        ):
             return [[]] * len(frontier)
 
         start = perf_counter()
@@ -120,7 +132,8 @@ class NetworkDrafter(Drafter):
                 break
             start, end, own_doubt = track.offers[node]
             before, after = surpluses(node.proposals[:start], chosen), surpluses(node.proposals[:end], chosen)
-            self.account.earn(before, after, own_doubt)
+            if not self._reputation.is_lost:  # its gains rest with its odds
+                self.account.earn(before, after, own_doubt)
             self.account.count(node.depth, end > start and node.proposals[start][0] == chosen)
 
     @abstractmethod

@@ -8,7 +8,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import RECYCLING_TABLE, damaged
 from edgekit.runtimes.decoding.noise import sharpen
 from edgekit.runtimes.decoding.sampling import Sampling
-from edgekit.runtimes.drafters.contract import Drafter, Evidence, Node, Proposal, Ranking, Round
+from edgekit.runtimes.drafters.contract import Drafter, Evidence, Node, Proposal, Ranking, Reputation, Round
 from edgekit.runtimes.drafters.features import Features
 
 _LEVELS = 8  # of the target's probability, which is cut by its square root
@@ -17,14 +17,15 @@ MAX_PAIRS = 16_384
 """Tokens and pairs together. About 12 MB."""
 
 
-def _evidence_by_level(scale: float) -> list[Evidence]:
-    return [Evidence(scale * ((level + 0.5) / _LEVELS) ** 1.35) for level in range(_LEVELS + 1)]
+def _evidence_by_level(scale: float, source: Reputation) -> list[Evidence]:
+    return [Evidence(scale * ((level + 0.5) / _LEVELS) ** 1.35, source=source) for level in range(_LEVELS + 1)]
 
 
 class RecyclingDrafter(Drafter):
     def __init__(self, bundle: Bundle) -> None:
         self._seen: dict[int | tuple[int, ...], Ranking] = {}
-        self._after_pair, self._after_token, self._from_table = map(_evidence_by_level, (1.1, 0.5, 0.42))
+        own = Reputation("recycling")
+        self._after_pair, self._after_token, self._from_table = (_evidence_by_level(s, own) for s in (1.1, 0.5, 0.42))
         self._table: dict[int, Ranking] = {}
         self._sampled: WeakKeyDictionary[Sequence, tuple[list[int], Sampling]] = WeakKeyDictionary()
         if table := bundle.read_arrays(RECYCLING_TABLE):

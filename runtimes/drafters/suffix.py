@@ -8,7 +8,16 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import CORPUS, damaged
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.decoding.sampling import Sampling
-from edgekit.runtimes.drafters.contract import RECENT, Drafter, Evidence, Node, Proposal, Round, common_length
+from edgekit.runtimes.drafters.contract import (
+    RECENT,
+    Drafter,
+    Evidence,
+    Node,
+    Proposal,
+    Reputation,
+    Round,
+    common_length,
+)
 from edgekit.runtimes.drafters.features import Features
 
 _ODDS_BY_LENGTH = {RECENT: 12.0, 5: 3.2, 3: 2.2, 2: 1.0, 1: 0.33}
@@ -44,6 +53,7 @@ class SuffixDrafter(Drafter):
         self._followers: dict[int, tuple[int, ...]] = {}
         self._corpus = _read_corpus(bundle)
         self._evidence: dict[tuple[int, int, int, bool], Evidence] = {}
+        self._reputation = Reputation("suffix")
         self._texts: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()
 
     def begin(self, sequence: Sequence, text: list[int], sampling: Sampling, features: Features | None) -> None:
@@ -80,5 +90,6 @@ class SuffixDrafter(Drafter):
         return []
 
     def _new_evidence(self, length: int, count: int, total: int, is_own: bool) -> Evidence:
-        evidence = self._evidence[length, count, total, is_own] = Evidence(_ODDS_BY_LENGTH[length] * count**1.3 / total)
+        odds = _ODDS_BY_LENGTH[length] * count**1.3 / total
+        evidence = self._evidence[length, count, total, is_own] = Evidence(odds, source=self._reputation)
         return evidence

@@ -8,10 +8,11 @@ from contextlib import closing
 from typing import NamedTuple
 
 from gpu_few_sms import PROCESSORS, bytes_per_second_and_sm
-from random_bundle import SHAPES, RandomBundle
+from shapes import SHAPES
 
 from edgekit.cli.tables import print_table
 from edgekit.errors import BackendError
+from edgekit.exporters.planning.random_bundle import RandomBundle
 from edgekit.runtimes.backends.contract import BackendOptions, Segment
 from edgekit.runtimes.backends.cuda import CudaBackend
 from edgekit.runtimes.bundle import Bundle

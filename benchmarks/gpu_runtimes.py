@@ -5,9 +5,10 @@ import statistics
 from contextlib import closing
 
 from gpu import CACHED, CONTEXT, Figure
-from random_bundle import SHAPES, RandomBundle
+from shapes import SHAPES
 
 from edgekit.cli.tables import print_table
+from edgekit.exporters.planning.random_bundle import RandomBundle
 from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import BackendOptions, NotInstalledError
 from edgekit.runtimes.bundle.graph import TARGET

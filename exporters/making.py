@@ -45,6 +45,11 @@ def too_small(wanted: int, least: int) -> InputError:
     )
 
 
+def require_torch() -> None:
+    if not importlib.util.find_spec("torch"):
+        raise BackendError("Calibration and pruning need torch: install edgekit with its `train` extra.")
+
+
 class Maker:
     def __init__(
         self,
@@ -62,8 +67,8 @@ class Maker:
         self._needs_text = any(variant.needs_text for variant in variants.values())
         if not self._needs_text and (calibration.is_asked_for or calibration.wanted_tokens):
             raise InputError("Calibration applies to int4 or int8 with --calibrate, to --max-size and to --prune.")
-        if self._needs_text and not importlib.util.find_spec("torch"):
-            raise BackendError("Calibration and pruning need torch: install edgekit with its `train` extra.")
+        if self._needs_text:
+            require_torch()
         self._head_rows = None
         if additions.domain and any(variant.max_size for variant in variants.values()):
             text = self._text

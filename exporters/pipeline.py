@@ -38,6 +38,8 @@ class Extras(NamedTuple):
     additions: Additions
     tensorrt: TensorRtOptions | None
     warm_seconds: float
+    options: dict[str, Any]
+    """For the manifest."""
 
 
 def export_checkpoint(
@@ -71,7 +73,7 @@ def _write_within_size(
     """What drafters and a corpus take is known only once they are written. The model then makes room for them."""
     reserved, model = 0, made.model(0)
     while True:
-        _write_bundle(original, model, made.options, extras, wanted, folder, progress)
+        _write_bundle(original, model, made.options | extras.options, extras, wanted, folder, progress)
         if made.max_size is None or (size := folder_bytes(folder) + _MANIFEST_GROWTH) <= made.max_size:
             return
         written = count_bytes(model)
@@ -105,7 +107,8 @@ def _write_bundle(
 
 def extend_bundle(base: Bundle, folder: Path, extras: Extras, progress: Progress) -> None:
     check_destination(folder)
-    additions, tensorrt, warm_seconds = extras
+    additions, tensorrt, warm_seconds, options = extras
+    base.manifest = replace(base.manifest, options=base.manifest.options | options)
     extension = Extension(base, additions, WantedDrafts(additions.drafts, list(base.drafts))) if additions else None
     if tensorrt:
         tensorrt.check_context(base.manifest.max_context)

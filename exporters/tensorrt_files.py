@@ -12,7 +12,7 @@ from edgekit.profiles.libraries import Commands
 from edgekit.runtimes.backends.tensorrt.engines import ANY_RTX, Purpose, build_engines, interfaces_of
 from edgekit.runtimes.backends.tensorrt.library import RTX, Library, profile_shapes
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.manifest import DEFAULT_CONTEXT, TENSORRT
+from edgekit.runtimes.bundle.manifest import TENSORRT
 from edgekit.runtimes.bundle.weights import Weight, as_floats
 from edgekit.runtimes.checks import check_choice, check_integer
 from edgekit.runtimes.dialects.interface import Interface, capacity_for
@@ -53,13 +53,13 @@ def tensorrt_options(
     if format == TENSORRT:
         return TensorRtOptions(context, engines)
     if context is not None or engines:
-        raise InputError("context and engines apply only to `--format tensorrt`.")
+        raise InputError("context and engines apply only to `--format tensorrt`, and context to `--device`.")
     return None
 
 
 def write_tensorrt(bundle: Bundle, options: TensorRtOptions, progress: Progress) -> None:
     folder = bundle.folder / TENSORRT
-    capacity = capacity_for(options.context or min(DEFAULT_CONTEXT, bundle.manifest.max_context))
+    capacity = capacity_for(options.context or bundle.manifest.default_context)
     report_conversions(bundle)
     if options.engines:
         library = Library(Commands(), only=RTX)

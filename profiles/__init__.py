@@ -1,1 +1,1 @@
-"""What is known about the device: detected facts and saved measurements."""
+"""What is known about the device: detected facts, the catalogue, saved measurements and the cost model."""

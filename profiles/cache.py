@@ -23,14 +23,20 @@ def fingerprint(*facts: object) -> str:
 
 
 def save_record(path: Path, content: str | bytes, *, quietly: bool = False) -> None:
-    """Replaces the file in one step, since other processes may be reading or writing it."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        replace_file(path, content)
+    except OSError as error:
+        if not quietly:
+            log.warning("Cannot write to %s (%s). Set EDGEKIT_CACHE to a writable folder.", path.parent, error.strerror)
+
+
+def replace_file(path: Path, content: str | bytes) -> None:
+    """In one step, since other processes may be reading or writing it."""
+    partial = path.parent / f".{uuid.uuid4().hex}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
         partial.replace(path)
-    except OSError as error:
-        if not quietly:
-            log.warning("Cannot write to %s (%s). Set EDGEKIT_CACHE to a writable folder.", path.parent, error.strerror)
+    finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -26,9 +26,9 @@ def nvml_gpus() -> list[NvmlGpu]:
     except pynvml.NVMLError:
         return []
     try:
-        return [_describe(index) for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0)]
+        return [_describe(index) for index in range(ask(pynvml.nvmlDeviceGetCount) or 0)]
     finally:
-        _ask(pynvml.nvmlShutdown)
+        ask(pynvml.nvmlShutdown)
 
 
 def _describe(index: int) -> NvmlGpu:
@@ -36,16 +36,16 @@ def _describe(index: int) -> NvmlGpu:
         return pynvml.nvmlDeviceGetHandleByIndex(index)
 
     return NvmlGpu(
-        name=_ask(lambda: pynvml.nvmlDeviceGetName(handle())),
-        capability=_ask(lambda: "{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handle()))),
-        driver=_ask(pynvml.nvmlSystemGetDriverVersion),
-        memory_bytes=_ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle()).total),
-        free_bytes=_ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle()).free),
-        power_limit_watts=_ask(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(handle()) / 1000),
+        name=ask(lambda: pynvml.nvmlDeviceGetName(handle())),
+        capability=ask(lambda: "{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handle()))),
+        driver=ask(pynvml.nvmlSystemGetDriverVersion),
+        memory_bytes=ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle()).total),
+        free_bytes=ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle()).free),
+        power_limit_watts=ask(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(handle()) / 1000),
     )
 
 
-def _ask(question: Callable[[], _Answer]) -> _Answer | None:
+def ask(question: Callable[[], _Answer]) -> _Answer | None:
     try:
         return question()
     except pynvml.NVMLError:

@@ -32,6 +32,8 @@ class Profile:
     """The same with `context` tokens cached."""
     tuning: dict[str, str] = field(default_factory=dict)
     """The backend's fastest choices, such as a tiling for each shape of matrix."""
+    conditions: dict[str, str] = field(default_factory=dict)
+    """Such as the power mode."""
 
     def __post_init__(self) -> None:
         figures = [self.bytes_per_second, self.context, self.threads, *self.seconds, *self.seconds_at_context]
@@ -41,8 +43,8 @@ class Profile:
             raise ValueError("its tree sizes must rise from 1")
         if not len(self.tree_sizes) == len(self.seconds) == len(self.seconds_at_context):
             raise ValueError("it needs two times for each tree size")
-        if not all(isinstance(choice, str) for choice in self.tuning.values()):
-            raise ValueError("its tuning must hold names")
+        if not all(isinstance(choice, str) for choice in (*self.tuning.values(), *self.conditions.values())):
+            raise ValueError("its tuning and conditions must hold names")
 
     @property
     def typical_rate(self) -> float:
@@ -62,12 +64,15 @@ def save_profile(key: str, profile: Profile) -> None:
     save_record(_path(key), json.dumps({"format_version": FORMAT_VERSION, **asdict(profile)}, indent=1))
 
 
-def load_profile(key: str) -> Profile | None:
+def load_profile(key: str, device: str | None = None) -> Profile | None:
+    """Given a device, it refuses the profile of another."""
     path = _path(key)
     try:
         fields = json.loads(path.read_text(encoding="utf-8"))
         if fields.pop("format_version") != FORMAT_VERSION:
             raise ValueError("it is of another format version")
+        if device not in (None, fields["device"]):
+            raise ValueError(f"it is of another device, {fields['device']}")
         return Profile(**fields)
     except (FileNotFoundError, NotADirectoryError):
         return None

@@ -3,10 +3,12 @@
 import logging
 import math
 import time
+from dataclasses import replace
 
 import numpy as np
 
 from edgekit.profiles.cache import fingerprint
+from edgekit.profiles.conditions import find_conditions
 from edgekit.profiles.profile import Profile, load_profile, save_profile
 from edgekit.runtimes.backends.contract import Backend, Segment, Sequence
 from edgekit.runtimes.bundle import Bundle
@@ -28,15 +30,16 @@ def find_profile(bundle: Bundle, backend: Backend, *, redo: bool = False) -> Pro
     """A saved profile also vouches that the backend has passed its check with this bundle on this device."""
     context = min(_CONTEXT, 2 ** int(math.log2(backend.options.context - _TREE_SIZES[-1])))
     facts = (backend.device_name, backend.name, backend.kernels, backend.build, backend.options.threads, context)
-    key = fingerprint(bundle.identity, *facts)
-    if not redo and (profile := load_profile(key)):
+    conditions = find_conditions(backend.uses_gpu)
+    key = fingerprint(bundle.identity, *facts, conditions)  # so each power mode keeps its own
+    if not redo and (profile := load_profile(key, backend.device_name)):
         backend.use_tuning(profile.tuning)
         return profile
     log.info("Measuring this model's speed on this device. The result is saved.")
     tuning = backend.tune()
     backend.use_tuning(tuning)
     check_against_reference(backend, bundle)
-    profile = _measure(bundle, backend, context, tuning)
+    profile = replace(_measure(bundle, backend, context, tuning), conditions=conditions)
     save_profile(key, profile)
     return profile
 

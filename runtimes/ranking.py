@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from edgekit.errors import BackendError, ResourceError
 from edgekit.profiles.cache import cache_folder, fingerprint, save_record
+from edgekit.profiles.conditions import find_conditions
 from edgekit.profiles.host import processor_name, read_text
 from edgekit.profiles.libraries import installed_libraries
 from edgekit.profiles.profile import Profile
@@ -33,7 +34,7 @@ class Opened(NamedTuple):
 class Ranking:
     def __init__(self, bundle: Bundle, options: BackendOptions, measure: Callable[[Backend], Profile]) -> None:
         self._bundle, self._options, self._measure = bundle, options, measure
-        key = fingerprint(bundle.identity, processor_name(), options.threads, options.gpu or 0)
+        key = fingerprint(bundle.identity, processor_name(), options.threads, options.gpu or 0, find_conditions(False))
         self._path = cache_folder() / "rankings" / f"{key}.json"
         self._speeds = self._saved = self._read()
         """Each backend's device, and its tokens a second."""

@@ -9,7 +9,6 @@ from edgekit.runtimes.backends import check_backend_choice, closed_on_failure
 from edgekit.runtimes.backends.contract import Backend, BackendOptions
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
-from edgekit.runtimes.bundle.manifest import DEFAULT_CONTEXT
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.checks import check_choice, check_integer, parse_size
 from edgekit.runtimes.decoding.engine import Engine
@@ -41,7 +40,7 @@ class Session:
         check_backend_choice(backend, gpu)
         self.bundle = Bundle(folder)
         longest = self.bundle.manifest.max_context
-        self.context = min(DEFAULT_CONTEXT, longest) if context is None else context
+        self.context = self.bundle.manifest.default_context if context is None else context
         check_integer("context", self.context, 2, longest)
         threads = default_threads() if threads is None else threads
         check_integer("threads", threads, 1, 1024)

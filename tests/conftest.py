@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import edgekit
+from edgekit.exporters.planning import probing
 from edgekit.runtimes import profiling
 from edgekit.runtimes.backends import BACKENDS, CudaBackend, bound
 from support.checkpoints import HAS_TORCH, save_checkpoint
@@ -58,6 +59,15 @@ def no_timing_on_the_twin(request, monkeypatch):
         monkeypatch.setattr(bound, "BANDWIDTH_TEST_BYTES", 1 << 20)
         monkeypatch.setattr(profiling, "_TREE_SIZES", (1, 8, 32))
         monkeypatch.setattr(profiling, "_MOST_REPEATS", 0)
+
+
+@pytest.fixture
+def quick_probes(monkeypatch):
+    monkeypatch.setattr(
+        probing, "PROBES", [probe._replace(layers=1, hidden=128, kv_heads=1) for probe in probing.PROBES]
+    )
+    for name, value in {"_VOCABULARY": 256, "_SWEEPS": 1, "_REPEATS": 1}.items():
+        monkeypatch.setattr(probing, name, value)
 
 
 @pytest.fixture(scope="session", autouse=True)

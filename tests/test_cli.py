@@ -8,11 +8,15 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import edgekit
 from edgekit.bench import BUILT_IN, run_pairs, summarise
+from edgekit.cli import app
 from edgekit.errors import InputError
 from edgekit.prompt_files import Question, read_questions
+from edgekit.runtimes import session
+from edgekit.runtimes.decoding.planner import FixedPlanner
 from support.checkpoints import save_checkpoint
 
 COMMAND = [sys.executable, "-m", "edgekit"]
@@ -98,10 +102,23 @@ def test_bench_notices_texts_that_differ(model, monkeypatch):
 
 
 def test_profile_shows_and_redoes(bundles, empty_cache):
-    assert "Nothing has been measured" in run("profile")[0]
+    assert "No model has been measured" in run("profile", "--saved")[0]
     first, again, redone = (run("profile", bundles("llama"), "--json", *more)[0] for more in ([], [], ["--redo"]))
     assert first == again != redone
-    assert "GB/s" in run("profile")[0]
+    bars = [line.split()[-1] for line in run("profile", "--saved")[0].splitlines() if "█" in line]
+    seconds = json.loads(redone)["profiles"][0]["seconds"]
+    assert [len(bar) for bar in bars] == [round(40 * each / max(seconds)) for each in seconds]
+
+
+def test_drafts_are_coloured_by_their_supplier_and_the_text_stays(bundles, monkeypatch):
+    monkeypatch.setattr(session, "Planner", lambda profile: FixedPlanner(8))
+    command = ["run", str(bundles("llama3")), "abcabcabc", "--raw", "--max-tokens=300"]
+    plain = CliRunner().invoke(app, command).stdout
+    for name, colour, other in (("suffix", "\x1b[32m", "\x1b[36m"), ("recycling", "\x1b[36m", "\x1b[32m")):
+        shown = CliRunner().invoke(app, [*command, "--show-drafts", "--draft", name])
+        assert colour in shown.stdout and other not in shown.stdout and colour + name in shown.stderr
+        assert shown.stdout.replace(colour, "").replace("\x1b[0m", "") == plain
+    assert "Give one of them" in run(*command, "--show-drafts", "--json", status=1)[1]
 
 
 def test_a_chat_on_a_terminal_keeps_its_turns(bundles, model):

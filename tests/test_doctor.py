@@ -14,6 +14,7 @@ from edgekit.cli.doctor import machine_lines
 from edgekit.doctor.machine import describe_machine
 from edgekit.profiles.board import Board, PowerMode, find_board
 from edgekit.profiles.libraries import Commands
+from support.machines import fake_root
 
 AGX_MODES = """# comment
 < PARAM TYPE=FILE NAME=TPC_POWER_GATING >
@@ -67,13 +68,6 @@ BOARDS = [
 ]
 
 
-def write(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(content)
-    return root
-
-
 def fake_nvml(monkeypatch, name, memory):
     def unsupported(*_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -91,14 +85,14 @@ def fake_nvml(monkeypatch, name, memory):
 def test_boards(tmp_path, compatible, release, modes, expected):
     files = {"proc/device-tree/model": "NVIDIA Jetson\0", "proc/device-tree/compatible": compatible}
     files |= {"etc/nv_tegra_release": f"# R{release}, GCID: 38968081, BOARD: generic\n# KERNEL_VARIANT: oot\n"}
-    write(tmp_path, files | {"var/lib/nvpmodel/status": modes[0], "etc/nvpmodel.conf": modes[1]})
+    fake_root(tmp_path, files | {"var/lib/nvpmodel/status": modes[0], "etc/nvpmodel.conf": modes[1]})
     assert find_board(tmp_path) == Board("NVIDIA Jetson", *expected)
     assert machine_lines(describe_machine(tmp_path))[0].endswith(expected[0])
 
 
 def test_a_container_that_hides_the_board_and_an_nvml_that_knows_little(tmp_path, monkeypatch):
     fake_nvml(monkeypatch, "Orin (nvgpu)", None)
-    facts = describe_machine(write(tmp_path, {"proc/sys/kernel/osrelease": "5.15.148-tegra\n"}))
+    facts = describe_machine(fake_root(tmp_path, {"proc/sys/kernel/osrelease": "5.15.148-tegra\n"}))
     assert set(facts["board"].values()) == {facts["gpus"][0]["memory_bytes"], facts["memory_bytes"]} == {None}
     text = "\n".join(machine_lines(facts))
     assert "device tree is hidden" in text and "JetPack    unknown" in text and "power mode unknown" in text
@@ -108,7 +102,7 @@ def test_a_container_that_hides_the_board_and_an_nvml_that_knows_little(tmp_path
 def test_an_rtx_card(tmp_path, monkeypatch):
     fake_nvml(monkeypatch, "NVIDIA GeForce RTX 4060", 8 << 30)
     files = {"proc/sys/kernel/osrelease": "6.6.87.2-microsoft-standard-WSL2", "proc/meminfo": "MemTotal: 16000000 kB\n"}
-    facts = describe_machine(write(tmp_path, files))
+    facts = describe_machine(fake_root(tmp_path, files))
     assert (facts["board"], facts["memory_bytes"]) == (None, 16_384_000_000)
     assert "GPU 0      NVIDIA GeForce RTX 4060, compute capability 8.9, memory 8.59 GB, driver 580.65" in machine_lines(
         facts
@@ -118,7 +112,7 @@ def test_an_rtx_card(tmp_path, monkeypatch):
 def test_a_jetson_is_never_sent_to_wheels_for_servers(tmp_path):
     desktop, jetson = (
         Commands(12, tmp_path / "pc"),
-        Commands(12, write(tmp_path, {"proc/sys/kernel/osrelease": "-tegra"})),
+        Commands(12, fake_root(tmp_path, {"proc/sys/kernel/osrelease": "-tegra"})),
     )
     assert desktop.nvrtc.endswith("nvidia-cuda-nvrtc-cu12") and desktop.tensorrt.endswith("tensorrt-cu12")
     assert desktop.onnxruntime_gpu.endswith("<1.27'") and jetson.bindings.endswith("'cuda-bindings==12.*'")
@@ -154,7 +148,7 @@ def test_the_report_of_a_machine_without_a_gpu():
     ],
 )
 def test_a_broken_library_gets_its_cause_and_a_command(tmp_path, files, cause):
-    done = doctor("--backend", "ort-cpu", path=write(tmp_path, files))
+    done = doctor("--backend", "ort-cpu", path=fake_root(tmp_path, files))
     finding, command = done.stdout.splitlines()[-2:]
     assert done.returncode == 1 and finding.startswith("ort-cpu    fails") and cause in finding
     assert "pip uninstall -y onnxruntime" in command and command.endswith("pip install onnxruntime")

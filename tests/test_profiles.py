@@ -14,18 +14,12 @@ from edgekit.runtimes.decoding import engine
 from edgekit.runtimes.decoding.planner import Planner
 from edgekit.runtimes.decoding.tree import best_size
 from support.drafting import ScriptedDrafter, use_drafter
+from support.machines import fake_root
 
 
 def profile_of(seconds, at_context=None):
     sizes = list(range(1, len(seconds) + 1))
     return Profile("device", "cpu", "plain", 1, "bundle", 1e9, sizes, seconds, 1000, at_context or seconds)
-
-
-def fake_root(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
 
 
 @pytest.mark.parametrize(

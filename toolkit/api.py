@@ -42,6 +42,7 @@ def export(
     draft_vocab: int | str | None = None,
     draft_corpus: str | os.PathLike[str] | None = None,
     vocab_from: str | os.PathLike[str] | None = None,
+    device: str | os.PathLike[str] | None = None,
     format: str | None = None,
     context: int | None = None,
     engines: bool = False,
@@ -53,12 +54,15 @@ def export(
     The model may also be a bundle, which is then copied with the drafters and trimming that are asked for.
     `calibrate` is a text file, or "auto" for the model's own text, which `max_size` and `prune` also default to.
     `variants` maps names to settings that replace the common ones, and each is written to `output / name`.
+    `device` makes the choices that are left open, as `edgekit plan` would, and warns of what should not work there.
     `format="tensorrt"` adds graphs with a cache for `context` tokens, and with `engines`, TensorRT-RTX's engines.
     `warm_seconds` bounds each measurement for the drafters, which affect speed and never the text.
     """
     # Imported here because the ONNX libraries take over a second, and running a bundle needs none of them.
     from edgekit.exporters.drafts.additions import Additions
     from edgekit.exporters.pipeline import Extras, export_checkpoint, extend_bundle
+    from edgekit.exporters.planning.applying import choose_for
+    from edgekit.exporters.staging import check_destination
     from edgekit.exporters.tensorrt_files import tensorrt_options
     from edgekit.exporters.variant import Calibration, Variant, settings_by_name
 
@@ -76,18 +80,22 @@ def export(
     additions, bars = Additions(sources, draft_vocab, *texts), progress_bar if progress else no_progress
     with _path_errors():
         folder = Path(os.path.realpath(user_path(output)))
-        if not is_bundle(user_path(model)):
-            extras = Extras(additions, tensorrt_options(format, context, engines, None), warm_seconds)
-            export_checkpoint(os.fspath(model), folder, wanted, calibration, extras, bars)
-        elif (additions or format or context or engines) and not changes_weights:
-            base = Bundle(user_path(model))
-            tensorrt = tensorrt_options(format, context, engines, base.manifest.options.get(TENSORRT))
-            extend_bundle(base, folder, Extras(additions, tensorrt, warm_seconds), bars)
-        else:
+        base = Bundle(user_path(model)) if is_bundle(user_path(model)) else None
+        if base and (changes_weights or not (additions or format or context or engines or device)):
             raise InputError(
                 f"{model} is already a bundle. Drafters or a format can be added to it, but for another precision "
                 "or for pruning, export from the original checkpoint."
             )
+        inherited = base.manifest.options.get(TENSORRT) if base else None
+        tensorrt = tensorrt_options(format, context if device is None else None, engines, inherited)
+        extras = Extras(additions, tensorrt, warm_seconds, {})
+        if device is not None:
+            check_destination(folder)
+            wanted, extras = choose_for(os.fspath(device), os.fspath(model), wanted, extras, context, bars)
+        if base:
+            extend_bundle(base, folder, extras, bars)
+        else:
+            export_checkpoint(os.fspath(model), folder, wanted, calibration, extras, bars)
     return folder
 
 

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import Any
 
+from edgekit.metering import generate_metered
 from edgekit.model import Model
+from edgekit.profiles.energy import Sensor
 from edgekit.profiles.host import peak_memory, reset_peak_memory
 from edgekit.prompt_files import Question
 from edgekit.runtimes.decoding.result import Result, Stats
@@ -41,6 +43,8 @@ class Pair:
     plain: Result
     speculative: Result
     peak_memory: int
+    plain_watts: float | None = None
+    speculative_watts: float | None = None
 
 
 def first_of_each_category(questions: list[Question], count: int) -> list[Question]:
@@ -51,18 +55,24 @@ def first_of_each_category(questions: list[Question], count: int) -> list[Questi
 
 
 def run_pairs(
-    model: Model, questions: list[Question], runs: int, draft: str, advance: Callable[[float], None], **options: Any
+    model: Model,
+    questions: list[Question],
+    runs: int,
+    draft: str,
+    advance: Callable[[float], None],
+    sensor: Sensor | None = None,
+    **options: Any,
 ) -> list[Pair]:
     """No run learns from another, and the two kinds take turns at going first, so that drift favours neither."""
-    pairs = []
+    pairs, options = [], options | {"remember": False}
     for run in range(runs):
         for index, question in enumerate(questions):
             order = 1 if (run + index) % 2 else -1
             reset_peak_memory()
             modes = ["none", draft][::order]
-            results = [model.generate(question.text, draft=mode, remember=False, **options) for mode in modes]
-            plain, speculative = results[::order]
-            pairs.append(Pair(run, question.category, plain, speculative, peak_memory()))
+            results = [generate_metered(model, sensor, question.text, draft=mode, **options) for mode in modes]
+            (plain, plain_watts), (speculative, watts) = results[::order]
+            pairs.append(Pair(run, question.category, plain, speculative, peak_memory(), plain_watts, watts))
             advance(1)
     return pairs
 
@@ -78,13 +88,21 @@ def summarise(pairs: list[Pair]) -> dict[str, Any]:
     ]
     return {
         "prompts": len(runs[0]),
-        "plain": _medians(plain, len(runs[0])),
-        "speculative": _medians(speculative, len(runs[0])),
+        "plain": _medians(plain, len(runs[0])) | _energy([(pair.plain.stats, pair.plain_watts) for pair in pairs]),
+        "speculative": _medians(speculative, len(runs[0]))
+        | _energy([(pair.speculative.stats, pair.speculative_watts) for pair in pairs]),
         "speed_up": statistics.median(speed_ups),
         "speed_up_range": [min(speed_ups), max(speed_ups)],
         "peak_memory_bytes": max(pair.peak_memory for pair in pairs),
         "identical": all(pair.plain.token_ids == pair.speculative.token_ids for pair in pairs),
     }
+
+
+def _energy(answers: list[tuple[Stats, float | None]]) -> dict[str, float]:
+    """Over all runs, since a sensor is coarse."""
+    joules = sum(stats.decode_seconds * watts for stats, watts in answers if watts)
+    tokens = sum(stats.rounds + stats.accepted_tokens for stats, watts in answers if watts)
+    return {"joules_per_token": joules / tokens} if tokens else {}
 
 
 def _total(stats: list[Stats]) -> Stats:

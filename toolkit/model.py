@@ -127,6 +127,11 @@ class Stream:
             self._advance()
         return self._request.result() if self._request.finish_reason else None
 
+    @property
+    def drafter(self) -> str | None:
+        """The name of the drafter that supplied the latest piece. None if the model wrote it unaided."""
+        return self._request.suppliers[self._delivered - 1] if self._delivered else None
+
     def cancel(self) -> None:
         """Ends the stream after the current round. Any thread or signal handler may call it."""
         self._request.cancelled = True

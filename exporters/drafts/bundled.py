@@ -13,7 +13,7 @@ from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import LazyWeight
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
-from edgekit.runtimes.bundle.graph import TARGET, only_used
+from edgekit.runtimes.bundle.graph import TARGET, Graph, only_used
 from edgekit.runtimes.bundle.manifest import TOKENIZER
 
 _ROWS_AT_ONCE = 256
@@ -34,12 +34,17 @@ class BundledDraft:
                 raise CheckpointError("Its head is trimmed. Use an untrimmed bundle, with --draft-vocab.")
         weights = {key: LazyWeight.of(weight) for key, weight in only_used(bundle.weights, {TARGET: graph}).items()}
         own = [key for key, weight in weights.items() if not _is_same(weight, target.model.weights.get(key))]
-        renamed = {key: f"{name}/{key}" for key in (*own, *(cache.name for cache in graph.caches))}
-        calls = (replace(call, inputs=tuple(renamed.get(key, key) for key in call.inputs)) for call in graph.calls)
-        caches = tuple(replace(cache, name=renamed[cache.name]) for cache in graph.caches)
-        graphs = {f"{name}.model": replace(graph, calls=tuple(calls), caches=caches, outputs=())}
-        spec = DraftSpec(name, self.method, f"{name}.model", [*graphs], facts={"source": bundle.folder.resolve().name})
-        return Draft(spec, graphs, {renamed[key]: weights[key] for key in own})
+        return as_draft_model(name, graph, weights, own).noting(source=bundle.folder.resolve().name)
+
+
+def as_draft_model(name: str, graph: Graph, weights: dict[str, LazyWeight], own: list[str]) -> Draft:
+    """The weights that are not its `own` keep their names, and so are the target's."""
+    renamed = {key: f"{name}/{key}" for key in (*own, *(cache.name for cache in graph.caches))}
+    calls = (replace(call, inputs=tuple(renamed.get(key, key) for key in call.inputs)) for call in graph.calls)
+    caches = tuple(replace(cache, name=renamed[cache.name]) for cache in graph.caches)
+    graphs = {f"{name}.model": replace(graph, calls=tuple(calls), caches=caches, outputs=())}
+    spec = DraftSpec(name, BundledDraft.method, f"{name}.model", [*graphs])
+    return Draft(spec, graphs, {renamed[key]: weights[key] for key in own})
 
 
 def _is_same(first: LazyWeight, second: LazyWeight | None) -> bool:

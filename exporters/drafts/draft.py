@@ -12,6 +12,7 @@ from edgekit.exporters.checkpoint import Checkpoint
 from edgekit.exporters.config import Config
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import LazyWeight
+from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.bundle.graph import Graph
 from edgekit.runtimes.bundle.weights import Array
@@ -28,6 +29,12 @@ class Draft:
     """Those that the bundle does not have yet. Any in fp32 will take the target's precision."""
     vocabulary: Array | None = None
     """The target's id for each logit, if its head is trimmed."""
+
+    @classmethod
+    def of(cls, bundle: Bundle, name: str) -> "Draft":
+        spec = bundle.drafts[name]
+        ids = np.array(bundle.draft_vocabulary(spec))
+        return cls(spec, {graph: bundle.graphs[graph] for graph in spec.graphs}, {}, ids if ids.size else None)
 
     def noting(self, **facts: Any) -> "Draft":
         return replace(self, spec=replace(self.spec, facts=self.spec.facts | facts))

@@ -40,7 +40,7 @@ class Extension:
         self._tokenizer = Tokenizer.from_str(base.read_text(files.TOKENIZER) or "")
         self._special = vocabulary.special_tokens(self._tokenizer, base.manifest.stop_tokens)
         self._target = Target(Model.of(base))
-        self._drafts = [self._existing(name) for name in base.drafts] + wanted.read(self._target, self._tokenizer)
+        self._drafts = [Draft.of(base, name) for name in base.drafts] + wanted.read(self._target, self._tokenizer)
         if additions.draft_vocab and not self._drafts and not wanted.skipping:
             raise InputError("draft_vocab trims a drafter's head, and there is none. Add one with --draft.")
 
@@ -70,11 +70,6 @@ class Extension:
             specs = try_drafters(bundle, changed, samples, seconds / 2, progress)
             manifest = replace(manifest, drafts=[asdict(spec) for spec in specs.values()])
         record_new_files(manifest, folder)
-
-    def _existing(self, name: str) -> Draft:
-        spec = self._base.drafts[name]
-        ids = np.array(self._base.draft_vocabulary(spec))
-        return Draft(spec, {graph: self._base.graphs[graph] for graph in spec.graphs}, {}, ids if ids.size else None)
 
     def _encoded(self, pieces: Iterator[str]) -> Iterator[list[int]]:
         return (plain_tokens(self._tokenizer, piece, self._target.vocabulary) for piece in pieces)

@@ -51,9 +51,9 @@ class DraftSource:
             self.checkpoint = Checkpoint(self.source, _FILE_NAMES)
             self.method = _recognise(self.config, self.checkpoint)
 
-    def read(self, name: str, target: Target, tokenizer: Tokenizer) -> Draft:
+    def read(self, name: str, target: Target, tokenizer: Tokenizer | None) -> Draft:
         with naming_draft(self._name):
-            if self.method == "draft-model" or self.source.find("tokenizer.json"):
+            if tokenizer and (self.method == "draft-model" or self.source.find("tokenizer.json")):
                 check_same_tokens(read_tokenizer(self.source), tokenizer)
             draft = READERS[self.method](Reading(name, self.config, self.checkpoint, target))
             if (learnt := self.config.section("edgekit").get("vocabulary")) is not None:

@@ -8,40 +8,26 @@ import numpy as np
 
 from edgekit.exporters.architectures.decoder import Decoder
 from edgekit.exporters.model import LazyWeight
+from edgekit.exporters.planning.shapes import ShapesOnly, workload_of
 from edgekit.profiles.cache import fingerprint
+from edgekit.profiles.cost import Workload
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import LOGITS, TARGET
 from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, Weight, WeightFile
 
-_ROPE = {"rope_type": "default", "rope_theta": 5e5}
-_LLAMA_8B = Decoder(128256, 4096, 14336, 32, 8, 128, 1e-5, 4096, False, _ROPE, (0,) * 32)
-SHAPES = {
-    "8B": _LLAMA_8B,
-    "3B": replace(_LLAMA_8B, hidden=3072, intermediate=8192, heads=24, tied=True, windows=(0,) * 28),
-    "tiny": Decoder(500, 128, 256, 4, 2, 32, 1e-5, 4096, True, _ROPE, (0,)),
-}
-"""Llama-3.1-8B, Llama-3.2-3B, and one for trying the benchmark on the host twin."""
-
 _HEAD_GAIN = 8  # so that the logits are as peaked as a trained model's, and drafters find something to propose
 
 
-class _Ones:
-    """Takes a checkpoint's place while the graph is built."""
-
-    def __contains__(self, name: str) -> bool:
-        return False
-
-    def take(self, name: str, *shape: int) -> LazyWeight:
-        return LazyWeight.of(np.broadcast_to(np.float32(1), shape))
-
-    def check_all_used(self) -> None:
-        pass
+def llama_shape(layers: int, hidden: int, intermediate: int, heads: int, kv_heads: int, vocabulary: int) -> Decoder:
+    rope = {"rope_type": "default", "rope_theta": 5e5}
+    sizes = vocabulary, hidden, intermediate, heads, kv_heads, hidden // heads
+    return Decoder(*sizes, epsilon=1e-5, max_context=4096, tied=False, rope=rope, windows=(0,) * layers)
 
 
 class RandomBundle(Bundle):
-    def __init__(self, decoder: Decoder, group_size: int, head_bits: int, signed: bool = True) -> None:
-        self._identity = fingerprint(decoder, group_size, head_bits, signed)
-        model = decoder.build(_Ones())
+    def __init__(self, decoder: Decoder, group_size: int, head_bits: int, signed: bool = True, bits: int = 4) -> None:
+        self._identity = fingerprint(decoder, group_size, head_bits, signed, bits)
+        model = decoder.build(ShapesOnly())
         graph = model.graphs[TARGET]
         head = next(call.inputs[1] for call in graph.calls if call.output == LOGITS)
         self.folder = Path()
@@ -52,20 +38,25 @@ class RandomBundle(Bundle):
             if len(weight.shape) == 1:
                 self.weights[name] = weight.floats(0, weight.shape[0])
             else:
-                bits, gain = (head_bits, _HEAD_GAIN) if name == head else (4, 1)
-                self.weights[name] = _random_matrix(*weight.shape, bits, group_size, gain, signed)
+                own_bits, gain = (head_bits, _HEAD_GAIN) if name == head else (bits, 1)
+                self.weights[name] = _random_matrix(*weight.shape, own_bits, group_size, gain, signed)
 
     @property
     def identity(self) -> str:
         return self._identity
+
+    def workload(self) -> Workload:
+        return workload_of(self.target, {name: LazyWeight.of(weight) for name, weight in self.weights.items()})
 
     def read_arrays(self, name: str) -> dict[str, Array]:
         return {}
 
 
 @functools.lru_cache(maxsize=8)  # layers share their values on the host, and have copies of their own on the GPU
-def _random_matrix(outputs: int, inputs: int, bits: int, group_size: int, gain: float, signed: bool) -> QuantizedMatrix:
+def _random_matrix(outputs: int, inputs: int, bits: int, group_size: int, gain: float, signed: bool) -> Weight:
     random, groups = np.random.default_rng(0), (outputs, inputs // group_size)
+    if bits == 16:
+        return np.asarray(random.standard_normal((outputs, inputs), np.float32) * gain / inputs**0.5, np.float16)
     codes = random.integers(256, size=(*groups, group_size * bits // 8), dtype=np.uint8)
     scale = gain * (12 / inputs) ** 0.5 / 2**bits
     return QuantizedMatrix(

@@ -39,6 +39,11 @@ class Manifest:
     files: dict[str, FileRecord]
     drafts: list[dict[str, Any]] = field(default_factory=list)
 
+    @property
+    def default_context(self) -> int:
+        """An export for a device sets it."""
+        return int(min(self.options.get("context", DEFAULT_CONTEXT), self.max_context))
+
     def write(self, folder: Path) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1)
         (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
@@ -68,6 +73,8 @@ class Manifest:
                 raise TypeError(f"{entry.name} has the wrong type")
         if content["max_context"] < 1 or not all(type(token) is int for token in content["stop_tokens"]):
             raise ValueError("max_context must be positive and stop_tokens must be token ids")
+        if type(context := content["options"].get("context", DEFAULT_CONTEXT)) is not int or context < 2:
+            raise ValueError("the context in its options must be at least 2")
         if strays := [name for name in content["files"] if Path(name).name != name.removeprefix(f"{TENSORRT}/")]:
             raise ValueError(f"{strays[0]!r} is not directly in the folder")
         values = {entry.name: content[entry.name] for entry in fields(cls)}

@@ -46,6 +46,8 @@ class Request:
         self.cancelled = False
         """Once set, the request takes no further step."""
         self.pieces: list[str] = []
+        self.suppliers: list[str | None] = []
+        """For each piece, the drafter that supplied its last token."""
         self.features: Features | None = None
         """Set if one of its drafters reads them."""
         self.sampling = sampling
@@ -61,17 +63,20 @@ class Request:
             token = self.sampler.choose(scores, node.row)
             outcome.path.append(node)
             outcome.committed.append(token)
-            self._commit(token)
             for child in nodes:
-                if child.token == token and child.parent is node and not self.finish_reason:
-                    node = child
+                if child.token == token and child.parent is node:
                     break
             else:
+                self._commit(token, None)
                 return outcome
+            self._commit(token, _supplier(node, token))
+            if self.finish_reason:
+                return outcome
+            node = child
 
     def finish(self, reason: str) -> None:
         if self.finish_reason is None:
-            self._add_text(self._detokenizer.flush())
+            self._add_text(self._detokenizer.flush(), None)
             self.finish_reason = "stop" if self._detokenizer.stopped else reason
             # A finished stream that is kept holds no tables.
             self.sequence, self.features, self.drafters = None, None, []
@@ -81,16 +86,26 @@ class Request:
         generated = self.tokens[self.stats.prompt_tokens :]
         return Result("".join(self.pieces), generated, self.finish_reason, int(self.sampling.seed), self.stats)
 
-    def _commit(self, token: int) -> None:
+    def _commit(self, token: int, supplier: str | None) -> None:
         self.tokens.append(token)
         self.stats.generated_tokens += 1
         if token in self._stop_tokens:
             self.finish("stop")
             return
-        self._add_text(self._detokenizer.push(token))
+        self._add_text(self._detokenizer.push(token), supplier)
         if self._detokenizer.stopped or len(self.tokens) == self.limit:
             self.finish("length")
 
-    def _add_text(self, piece: str) -> None:
+    def _add_text(self, piece: str, supplier: str | None) -> None:
         if piece:
+            self.suppliers.append(supplier)
             self.pieces.append(piece)
+
+
+def _supplier(parent: Node, token: int) -> str | None:
+    """Of the drafters that proposed it, the surest."""
+    name, best = None, 0.0
+    for proposed, evidence in parent.proposals or ():
+        if proposed == token and evidence.odds > best and not evidence.source.is_lost:
+            name, best = evidence.source.name, evidence.odds
+    return name

@@ -12,6 +12,7 @@ from edgekit.cli.doctor import doctor
 from edgekit.cli.eval import eval_
 from edgekit.cli.export import export
 from edgekit.cli.inspect import inspect
+from edgekit.cli.plan import plan
 from edgekit.cli.prepare import prepare
 from edgekit.cli.profile import profile
 from edgekit.cli.run import run
@@ -24,7 +25,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (run, export, train, bench, eval_, profile, prepare, inspect, doctor):
+for command in (run, plan, export, train, bench, eval_, profile, prepare, inspect, doctor):
     app.command(command.__name__.rstrip("_"))(command)
 
 

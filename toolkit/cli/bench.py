@@ -10,6 +10,7 @@ from edgekit import api
 from edgekit.bench import BUILT_IN, first_of_each_category, run_pairs, summarise
 from edgekit.cli import options
 from edgekit.cli.tables import print_table
+from edgekit.metering import open_sensor
 from edgekit.model import Model
 from edgekit.progress import progress_bar
 from edgekit.prompt_files import read_questions
@@ -40,11 +41,11 @@ def bench(
     session = Session(api.find_bundle(model), backend, context, threads, gpu=gpu)
     settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": 0, "raw": raw}
     settings["template_args"] = options.parse_template_args(template_arg)
-    with Model(session) as loaded:
+    with Model(session) as loaded, open_sensor(loaded.backend, gpu) as sensor:
         for question in questions:  # a prompt that cannot be used is reported before the wait
             loaded.stream(question.text, draft=draft, **settings)
         with progress_bar("Timing", runs * len(questions)) as advance:
-            pairs = run_pairs(loaded, questions, runs, draft, advance, **settings)
+            pairs = run_pairs(loaded, questions, runs, draft, advance, sensor, **settings)
     categories = dict.fromkeys(question.category for question in questions)
     profile = session.profile
     report = {
@@ -54,6 +55,8 @@ def bench(
         "overall": summarise(pairs),
         "bandwidth_gigabytes_per_second": profile.bytes_per_second / 1e9,
     }
+    if sensor:
+        report["energy_sensor"] = sensor.name
     if as_json:
         print(json.dumps(report))
     else:
@@ -77,6 +80,9 @@ def _print_report(report: dict[str, Any]) -> None:
         f"\nMemory reads at up to {report['bandwidth_gigabytes_per_second']:.1f} GB/s. "
         f"Python's share of a round: {report['overall']['speculative']['host_seconds_per_round'] * 1e3:.2f} ms."
     )
+    joules = [report["overall"][kind].get("joules_per_token") for kind in ("plain", "speculative")]
+    if all(joules):
+        print("Joules a token, by {}: {:.3g} plain, {:.3g} speculative.".format(report["energy_sensor"], *joules))
 
 
 def _cells(name: str, summary: dict[str, Any]) -> list[str]:

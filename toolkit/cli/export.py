@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from edgekit import api
+from edgekit.cli import options
 from edgekit.errors import InputError
 from edgekit.runtimes.checks import format_size
 
@@ -44,8 +45,13 @@ def export(
     vocab_from: Annotated[
         Path | None, Option(help="Keep only this text's tokens in the model. Changes its text.")
     ] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help=f"Make the open choices for it. {options.DEVICE_HELP}")
+    ] = None,
     format: Annotated[str | None, Option(help="onnx (the default), or tensorrt to add its graphs.")] = None,
-    context: Annotated[int | None, Option(help="Tokens in the cache of TensorRT's graphs. Default: 4096.")] = None,
+    context: Annotated[
+        int | None, Option(help="With --device or for TensorRT: tokens in the cache. Default: 4096.")
+    ] = None,
     engines: Annotated[bool, Option("--engines", help="Also build them with TensorRT-RTX. Needs no GPU.")] = False,
     warm_seconds: Annotated[float, Option(help="Time for each measurement for the drafters.")] = api.WARM_SECONDS,
 ) -> None:
@@ -66,6 +72,7 @@ def export(
         draft_vocab=int(draft_vocab) if draft_vocab and draft_vocab.isdecimal() else draft_vocab,
         draft_corpus=draft_corpus,
         vocab_from=vocab_from,
+        device=device,
         format=format,
         context=context,
         engines=engines,

@@ -9,6 +9,8 @@ from edgekit.errors import InputError
 from edgekit.runtimes.backends import BACKENDS
 from edgekit.runtimes.drafters import DRAFTERS
 
+DEVICE_HELP = "Such as orin-nano-8gb or agx-orin-64gb:30w; a file from `edgekit profile -o`; or `here`."
+
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A bundle, or a hub id or checkpoint folder to export once and cache.")
 ]
@@ -17,7 +19,7 @@ Draft = Annotated[
     str,
     Option(help=f"auto, none, {', '.join(DRAFTERS)}, or the bundle's, with commas. Never changes the text."),
 ]
-Context = Annotated[int | None, Option(help="Tokens of prompt and output. Default: 4096, or the model's if less.")]
+Context = Annotated[int | None, Option(help="Tokens of prompt and output. Default: 4096, or the bundle's own.")]
 Threads = Annotated[int | None, Option(help="Default: the physical cores that this process may use.")]
 Gpu = Annotated[int | None, Option(help="Run on this GPU, counted from 0, and never on the CPU. Default: the first.")]
 MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="Refuse to load a model that needs more, such as 4GB.")]

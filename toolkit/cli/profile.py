@@ -2,21 +2,30 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from edgekit import api
 from edgekit.cli import options
-from edgekit.cli.tables import print_table
+from edgekit.cli.devices_display import print_device, print_step_chart
 from edgekit.errors import InputError
+from edgekit.profiles.cache import replace_file
+from edgekit.profiles.conditions import changes, find_conditions
 from edgekit.profiles.profile import Profile, saved_profiles
+from edgekit.progress import progress_bar
+from edgekit.runtimes.backends import BACKENDS
 from edgekit.runtimes.session import Session
 
 
 def profile(
-    model: Annotated[str | None, Argument(metavar="[MODEL]", help="Without it, show every saved profile.")] = None,
-    redo: Annotated[bool, Option("--redo", help="Measure MODEL again.")] = False,
+    model: Annotated[str | None, Argument(metavar="[MODEL]", help="Without it, the device's own profile.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write the device's profile here, for --device on any machine.")
+    ] = None,
+    redo: Annotated[bool, Option("--redo", help="Measure again.")] = False,
+    saved: Annotated[bool, Option("--saved", help="Show every model's saved profile, and measure nothing.")] = False,
     backend: options.Backend = "auto",
     context: options.Context = None,
     threads: options.Threads = None,
@@ -24,33 +33,52 @@ def profile(
     as_json: options.Json = False,
 ) -> None:
     """Show or measure what a step costs on this device."""
-    if model is not None:
+    if saved and (model is not None or output or redo):
+        raise InputError("--saved only shows what there is. It takes no model, -o or --redo.")
+    if model is not None and output:
+        raise InputError("-o writes the device's profile, which serves every model. Leave the model out.")
+    if saved:
+        _show_profiles(saved_profiles(), as_json)
+    elif model is not None:
         session = Session(api.find_bundle(model), backend, context, threads, gpu=gpu, redo_profile=redo)
         session.backend.close()
-        profiles = [session.profile]
-    elif redo:
-        raise InputError("A profile belongs to a model. Name it: edgekit profile MODEL --redo")
+        _show_profiles([session.profile], as_json)
     else:
-        profiles = saved_profiles()
+        _show_device(backend, threads, gpu, redo, output, as_json)
+
+
+def _show_device(
+    backend: str, threads: int | None, gpu: int | None, redo: bool, output: Path | None, as_json: bool
+) -> None:
+    from edgekit.exporters.planning.devices import ThisMachine
+
+    if output and output.exists() and not output.is_file():
+        raise InputError(f"{output} is not a file. Name one, such as board.json.")
+    device = ThisMachine(backend, threads, gpu).profile(progress_bar, redo)
+    if output:
+        try:
+            replace_file(output.resolve(), json.dumps(device.to_dict(), indent=1) + "\n")
+        except OSError as error:
+            raise InputError(f"Cannot write {output}: {error.strerror}. The measurement is saved.") from error
+    if as_json:
+        print(json.dumps(device.to_dict()))
+        return
+    print_device(device)
+    print("\nMeasured steps of a test network in INT4:\n")
+    print_step_chart([int(size) for size in device.steps], list(device.steps.values()))
+
+
+def _show_profiles(profiles: list[Profile], as_json: bool) -> None:
     if as_json:
         print(json.dumps({"profiles": [asdict(found) for found in profiles]}))
         return
     for found in profiles:
-        _print_profile(found)
+        print(f"{found.bundle}\n{found.device}: {found.backend} backend ({found.kernels}), {found.threads} threads")
+        now = find_conditions(found.backend in BACKENDS and BACKENDS[found.backend].uses_gpu)
+        if changed := changes(found.conditions, now):
+            print(f"Stale, and not used: {'; '.join(changed)}.")
+        print(f"Memory reads at {found.bytes_per_second / 1e9:.1f} GB/s.\n")
+        print_step_chart(found.tree_sizes, found.seconds, (f"{found.context}\ncached", found.seconds_at_context))
+        print()
     if not profiles:
-        print("Nothing has been measured yet. `edgekit profile MODEL` does it, and so does a model's first run.")
-
-
-def _print_profile(found: Profile) -> None:
-    print(f"{found.bundle}\n{found.device}: {found.backend} backend ({found.kernels}), {found.threads} threads")
-    print(f"Memory reads at {found.bytes_per_second / 1e9:.1f} GB/s.\n")
-    rows = [
-        [str(size), *(text for times in (found.seconds, found.seconds_at_context) for text in _cells(times, index))]
-        for index, size in enumerate(found.tree_sizes)
-    ]
-    print_table(["tree\nsize", "empty\ncache", "plain\nsteps", f"{found.context}\ncached", "plain\nsteps"], rows)
-    print()
-
-
-def _cells(times: list[float], index: int) -> tuple[str, str]:
-    return f"{times[index] * 1e3:.2f} ms", f"{times[index] / times[0]:.2f}"
+        print("No model has been measured yet. `edgekit profile MODEL` does it, and so does a model's first run.")

@@ -10,7 +10,9 @@ from typer import Argument, Option
 
 from edgekit import api
 from edgekit.cli import options
+from edgekit.cli.drafts_display import DraftColours
 from edgekit.errors import InputError
+from edgekit.metering import generate_metered, open_sensor
 from edgekit.model import Model, Stream
 from edgekit.prompt_files import decode_text, read_text
 from edgekit.runtimes.decoding.result import Result
@@ -36,6 +38,7 @@ def run(
     presence_penalty: Annotated[float, Option(help="Taken off the logit of each token already generated.")] = 0.0,
     frequency_penalty: Annotated[float, Option(help="The same, for each time that it was generated.")] = 0.0,
     draft: options.Draft = "auto",
+    show_drafts: Annotated[bool, Option("--show-drafts", help="Colour the text by who drafted it.")] = False,
     backend: options.Backend = "auto",
     context: options.Context = None,
     threads: options.Threads = None,
@@ -47,6 +50,9 @@ def run(
     prompt = _read_prompt(prompt, prompt_file)
     if prompt is None and (raw or as_json):
         raise InputError("--raw and --json need a prompt: a chat cannot use them.")
+    if show_drafts and as_json:
+        raise InputError("--show-drafts colours the text, and --json prints none. Give one of them.")
+    colours = DraftColours() if show_drafts else None
     settings: dict[str, Any] = {
         "system": system,
         "raw": raw,
@@ -66,11 +72,21 @@ def run(
     loaded = api.load(model, backend=backend, context=context, threads=threads, memory_limit=memory_limit, gpu=gpu)
     with loaded:
         if prompt is None:
-            _chat(loaded, settings)
+            _chat(loaded, settings, colours)
         elif as_json:
-            print(json.dumps(loaded.generate(prompt, **settings).to_dict() | {"backend": loaded.backend}))
+            print(json.dumps(_report(loaded, gpu, prompt, settings)))
         else:
-            _show(loaded, loaded.stream(prompt, **settings))
+            _show(loaded, loaded.stream(prompt, **settings), colours)
+
+
+def _report(model: Model, gpu: int | None, prompt: str, settings: dict[str, Any]) -> dict[str, Any]:
+    with open_sensor(model.backend, gpu) as sensor:
+        result, watts = generate_metered(model, sensor, prompt, **settings)
+    report = result.to_dict() | {"backend": model.backend}
+    if sensor and watts:
+        joules = watts / result.stats.tokens_per_second
+        report["energy"] = {"joules_per_token": joules, "watts": watts, "sensor": sensor.name}
+    return report
 
 
 def _read_prompt(prompt: str | None, prompt_file: Path | None) -> str | None:
@@ -86,7 +102,7 @@ def _read_prompt(prompt: str | None, prompt_file: Path | None) -> str | None:
     return prompt
 
 
-def _chat(model: Model, settings: dict[str, Any]) -> None:
+def _chat(model: Model, settings: dict[str, Any], colours: DraftColours | None) -> None:
     with contextlib.suppress(ImportError):
         import readline  # gives input() line editing and history
 
@@ -107,7 +123,7 @@ def _chat(model: Model, settings: dict[str, Any]) -> None:
                 print(f"{error} /clear starts a new conversation.", file=sys.stderr)
                 continue
             with contextlib.suppress(KeyboardInterrupt):
-                _show(model, stream)
+                _show(model, stream, colours)
             stream.cancel()
             assert stream.result
             messages += [question, {"role": "assistant", "content": stream.result.text}]
@@ -124,15 +140,18 @@ def _ask() -> str | None:
         return None
 
 
-def _show(model: Model, stream: Stream) -> None:
+def _show(model: Model, stream: Stream, colours: DraftColours | None) -> None:
     try:
         for piece in stream:
-            sys.stdout.buffer.write(piece.encode(sys.stdout.encoding, "replace"))
+            text = colours.paint(piece, stream.drafter) if colours else piece
+            sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
             sys.stdout.flush()
     finally:
         print(flush=True)
     assert stream.result
     print(_summary(model, stream.result), file=sys.stderr)
+    if colours and stream.result.text:
+        print(colours.legend(), file=sys.stderr)
 
 
 def _summary(model: Model, result: Result) -> str:

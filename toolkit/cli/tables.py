@@ -8,8 +8,5 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     lines = [*zip(*(f"\n{heading}".split("\n")[-2:] for heading in headings), strict=True), *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for first, *others in filter(any, lines):
-        print(
-            first.ljust(widths[0]),
-            *(cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True)),
-            sep="  ",
-        )
+        cells = (cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True))
+        print("  ".join([first.ljust(widths[0]), *cells]).rstrip())

@@ -51,3 +51,8 @@ def find_gpu(driver: Driver, index: int) -> Gpu:
         shares_memory=shares_memory,
         overlaps_kernels=capability >= (9, 0) and driver.version >= (12, 3),
     )
+
+
+def bus_id(driver: Driver, index: int) -> str:
+    name: bytes = driver.call("cuDeviceGetPCIBusId", 32, driver.call("cuDeviceGet", int(index)))
+    return name.split(b"\0")[0].decode()

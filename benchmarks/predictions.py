@@ -1,0 +1,98 @@
+"""The cost model's step times, prefill and peak memory beside the real ones. It sees only the device's profile."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+from edgekit.cli.tables import print_table
+from edgekit.exporters.planning.choosing import Chooser
+from edgekit.exporters.planning.devices import ThisMachine
+from edgekit.exporters.planning.shapes import workload_of
+from edgekit.exporters.planning.subject import Subject
+from edgekit.profiles.cost import prefill_seconds
+from edgekit.profiles.device import Device
+from edgekit.profiles.host import default_threads
+from edgekit.progress import progress_bar
+from edgekit.runtimes.backends import BACKENDS
+from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.profiling import time_tree
+
+SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+CACHED = PROMPT = 512
+MEMORY_CONTEXT = 1024
+RUNS = 3
+FILL_THE_CONTEXT = """
+import sys, edgekit
+from edgekit.profiles.host import peak_memory
+with edgekit.load(sys.argv[1], context=int(sys.argv[2])) as model:
+    model.generate(" one two three four" * (model.context // 4 - 8), raw=True)
+print(peak_memory())
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundles", type=Path, nargs="+")
+    parser.add_argument("--no-memory", action="store_true")
+    arguments = parser.parse_args()
+
+    # A shared machine drifts, so each run measures the device anew, and the errors are medians over the runs.
+    errors: dict[Path, list[list[float]]] = {folder: [] for folder in arguments.bundles}
+    for _ in range(RUNS):
+        device = ThisMachine().profile(progress_bar, redo=True)
+        for folder, runs in errors.items():
+            pairs = zip(predicted_seconds(device, folder), measured_seconds(device, folder), strict=True)
+            runs.append([predicted / measured - 1 for predicted, measured in pairs])
+    rows = []
+    for folder, runs in errors.items():
+        rows.append([folder.name, *(f"{statistics.median(case):+.0%}" for case in zip(*runs, strict=True))])
+        rows[-1] += [""] if arguments.no_memory or device.backend != "cpu" else [memory_error(device, folder)]
+    print_table(["", *map(str, SIZES), "prefill", "memory"], rows)
+    steps = [abs(error) for runs in errors.values() for run in runs for error in run[:-1]]
+    print(f"Of the steps in single runs, {statistics.fmean(error <= 0.15 for error in steps):.0%} are within 15%.")
+
+
+def predicted_seconds(device: Device, folder: Path) -> list[float]:
+    model = Subject(str(folder)).model
+    work = workload_of(model.graphs[TARGET], model.weights)
+    steps = [device.step(work, size, CACHED).seconds for size in SIZES]
+    return [*steps, prefill_seconds(device.rates, device.engine, work, PROMPT)]
+
+
+def measured_seconds(device: Device, folder: Path) -> list[float]:
+    with closing(BACKENDS[device.backend](Bundle(folder), BackendOptions(CACHED + 64, default_threads()))) as backend:
+        backend.use_tuning(backend.tune())
+        sequence = backend.new_sequence(TARGET)
+        sequence.fill(CACHED)
+        sweeps = [[time_tree(backend, sequence, size) for size in SIZES] for _ in range(4)][1:]
+        return [*map(statistics.median, zip(*sweeps, strict=True)), time_prefill(backend)]
+
+
+def time_prefill(backend: Backend) -> float:
+    sequence, start = backend.new_sequence(TARGET), time.perf_counter()
+    for done in range(0, PROMPT, backend.max_rows):
+        rows = list(range(backend.max_rows))
+        backend.run(TARGET, [Segment.chain(sequence, rows, rows[-1:] if done + len(rows) == PROMPT else [])])
+        sequence.keep(rows)
+    return time.perf_counter() - start
+
+
+def memory_error(device: Device, folder: Path) -> str:
+    """Of a whole process that fills its context. A first one measures the bundle's profile."""
+    command = [sys.executable, "-m", "edgekit", "profile", str(folder), "--context", str(MEMORY_CONTEXT)]
+    subprocess.run(command, check=True, capture_output=True)
+    peak = int(subprocess.check_output([sys.executable, "-c", FILL_THE_CONTEXT, folder, str(MEMORY_CONTEXT)]))
+    subject = Subject(str(folder))
+    assert subject.fixed
+    predicted = Chooser(subject, device).configure(subject.fixed, (), None).memory(MEMORY_CONTEXT)
+    return f"{predicted / peak - 1:+.0%} of {peak / 1e6:.0f} MB"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Makes an export's open choices for a device, and warns of what should not work there."""
+
+import copy
+import logging
+from dataclasses import replace
+
+from edgekit.exporters.drafts.draft import Draft
+from edgekit.exporters.making import require_torch
+from edgekit.exporters.pipeline import Extras
+from edgekit.exporters.planning.choosing import Chooser, describe_precision, recommend
+from edgekit.exporters.planning.devices import find_device
+from edgekit.exporters.planning.subject import Subject
+from edgekit.exporters.precision import Precision
+from edgekit.exporters.progress import Progress
+from edgekit.exporters.variant import Variant
+from edgekit.runtimes.checks import format_size
+
+log = logging.getLogger("edgekit")
+
+
+def choose_for(
+    device_name: str, model: str, variants: dict[str, Variant], extras: Extras, context: int | None, progress: Progress
+) -> tuple[dict[str, Variant], Extras]:
+    """Variants share the shortest of their contexts, and the first one's draft vocabulary."""
+    subject, device = Subject(model), find_device(device_name, progress)
+    drafts, vocab = [subject.draft(source) for source in extras.additions.drafts], extras.additions.draft_vocab
+    chosen: dict[str, Variant] = {}
+    contexts = []
+    for name, variant in variants.items():
+        size = vocab if isinstance(vocab, int) else None
+        chooser = Chooser(_pruned(subject, variant), device, context, size, max_size=variant.max_size)
+        precision, fitting, size = _choose(chooser, variant, drafts, f"{name}: " * bool(name))
+        vocab = vocab or (None if chosen else size)
+        chosen[name] = variant if subject.fixed else replace(variant, precision=precision)
+        contexts.append(fitting)
+    return chosen, extras._replace(
+        additions=replace(extras.additions, draft_vocab=vocab),
+        tensorrt=extras.tensorrt and replace(extras.tensorrt, context=min(contexts)),
+        options={"device": device.name, "context": min(contexts)},
+    )
+
+
+def _choose(chooser: Chooser, variant: Variant, drafts: list[Draft], label: str) -> tuple[Precision, int, int | None]:
+    asked, fixed = variant.precision, chooser.subject.fixed
+    is_open = not (variant.names_quant or variant.max_size or fixed)
+    if fixed and not variant.widens:
+        asked = replace(fixed, head_quant=asked.head_quant or fixed.head_quant)
+    best = recommend([chooser.fit(each, drafts) for each in (asked, *[replace(asked, quant="int8")] * is_open)])
+    if not best and is_open and not asked.head_quant:
+        best = chooser.fit(replace(asked, head_quant="int4"), drafts)
+    if not best:
+        log.warning("%sThe bundle should not fit. %s", label, chooser.explain_misfit(asked, drafts))
+        return asked, chooser.wanted_context, None
+    parts = ["its size" if variant.max_size else describe_precision(best.precision), f"a context of {best.context}"]
+    parts += [f"a draft vocabulary of {best.draft_vocab}"] * bool(best.draft_vocab)
+    message = "%sFor %s, with %s: a predicted %s of memory and %.0f to %.0f tokens/s."
+    log.info(
+        message, label, chooser.device.name, " and ".join(parts), format_size(best.memory_bytes), *best.speed_range
+    )
+    everyone = [*chooser.subject.own_drafts, *drafts]
+    for sentence in chooser.losers(best.precision, everyone, best.draft_vocab, best.context):
+        log.warning("%s%s It will rest there, and still take up memory.", label, sentence)
+    return best.precision, best.context, best.draft_vocab
+
+
+def _pruned(subject: Subject, variant: Variant) -> Subject:
+    if not variant.pruning:
+        return subject
+    require_torch()
+    from edgekit.exporters.compression.shapes import rough_shape
+
+    smaller = copy.copy(subject)
+    smaller.model = rough_shape(subject.model, variant)
+    return smaller

@@ -1,0 +1,81 @@
+"""Devices by name, from the files in `devices`, and the rates that edgekit should reach on them."""
+
+import difflib
+import functools
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from edgekit.errors import InputError
+from edgekit.profiles.conditions import POWER_MODE
+from edgekit.profiles.cost import Rates
+from edgekit.profiles.device import Device, Fact
+
+MEMORY, BANDWIDTH, COMPUTE, PROCESSORS = "memory in MiB", "bandwidth in GB/s", "dense FP16 in TFLOPS", "SMs"
+_RESERVED_MIB = {True: 1536, False: 512}
+"""For the system where the GPU shares its memory, and otherwise for a display."""
+_MOST_FLOPS_FOR_AN_SM = 1.9e12
+"""What INT4 kernels built on `mma.sync` get from one, however fast its tensor cores are."""
+_VALUES_FOR_AN_SM = 4e9
+_OVERLAP = 4.0
+
+
+class Shares(NamedTuple):
+    """How near a runtime comes to a data sheet."""
+
+    bandwidth: float
+    compute: float
+    launch_seconds: float
+
+
+SHARES = Shares(0.73, 0.56, 2.9e-6)
+"""The mean of other runtimes on Jetson, as benchmarks/published.py fits them."""
+
+
+@functools.cache
+def entries() -> dict[str, dict[str, Any]]:
+    files = sorted((Path(__file__).parent / "devices").glob("*.json"))
+    return {name: entry for path in files for name, entry in json.loads(path.read_bytes())["devices"].items()}
+
+
+def split_name(name: str) -> tuple[str, str | None]:
+    """`agx-orin-64gb:30w` names a device and a power mode. Capitals, spaces and the makers' words do not matter."""
+    device, _, mode = name.partition(":")
+    known = {_plain(each): each for each in entries()}
+    if (key := _plain(device)) not in known:
+        close = [each for each in known if key and key in each] or difflib.get_close_matches(key, known, 4, 0.4)
+        nearest = f"The nearest are {', '.join(known[each] for each in close)}. " if close else ""
+        raise InputError(
+            f"{device!r} is neither a file nor a known device. {nearest}`edgekit plan --devices` lists them all."
+        )
+    modes = {_plain(each): each for each in entries()[known[key]].get("modes", {})}
+    if mode and _plain(mode) not in modes:
+        has = f"these power modes: {', '.join(modes.values())}" if modes else "no power modes"
+        raise InputError(f"{known[key]} has {has}. {mode!r} is not one.")
+    return known[key], modes.get(_plain(mode))
+
+
+def look_up(name: str, shares: Shares = SHARES) -> Device:
+    """Without a mode, in its fastest."""
+    key, mode = split_name(name)
+    entry = entries()[key]
+    mode = mode or next(iter(entry.get("modes", {})), None)
+    facts = {what: Fact(*fact) for what, fact in (entry["facts"] | (entry["modes"][mode] if mode else {})).items()}
+    processors, shares_memory = facts[PROCESSORS].value, entry["shares_memory"]
+    products = min(shares.compute * facts[COMPUTE].value * 1e12, processors * _MOST_FLOPS_FOR_AN_SM) / 2
+    bandwidth, values = shares.bandwidth * facts[BANDWIDTH].value * 1e9, processors * _VALUES_FOR_AN_SM
+    rates = Rates(bandwidth, products, products, products, products, values, shares.launch_seconds, _OVERLAP)
+    memory = int(facts[MEMORY].value - _RESERVED_MIB[shares_memory]) << 20
+    return Device(key, "cuda", memory, shares_memory, rates, facts, {POWER_MODE: mode} if mode else {})
+
+
+def describes(name: str, hardware: str, power_mode: str | None) -> bool:
+    """Whether a name in the catalogue stands for this module or card. One without a mode stands for all its modes."""
+    key, mode = split_name(name)
+    is_same = _plain(hardware) in map(_plain, [key, *entries()[key].get("detected_as", [])])
+    return is_same and (mode is None or _plain(mode) == _plain(power_mode or ""))
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"nvidia|geforce|jetson|gpu|mode|[^a-z0-9]", "", name.lower())

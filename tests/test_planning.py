@@ -1,0 +1,226 @@
+"""The cost model, `edgekit plan`, and `export --device`."""
+
+import importlib
+import json
+import logging
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import edgekit
+from edgekit.cli import app
+from edgekit.exporters.model import Model
+from edgekit.exporters.planning import probing
+from edgekit.exporters.planning.acceptance import best_trees
+from edgekit.exporters.planning.choosing import Chooser
+from edgekit.exporters.planning.shapes import workload_of
+from edgekit.exporters.planning.subject import Subject
+from edgekit.exporters.precision import Precision
+from edgekit.exporters.progress import no_progress
+from edgekit.profiles.catalogue import SHARES, look_up
+from edgekit.profiles.cost import ENGINES, Attention, Matrices, Rates, Workload, prefill_seconds, step_cost
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import TARGET
+
+LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
+LLAMA_8B |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+LLAMA_8B |= {"max_position_embeddings": 131072}
+LLAMA_1B = LLAMA_8B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+LLAMA_1B |= {"tie_word_embeddings": True}
+
+
+@pytest.fixture
+def config(tmp_path):
+    """A folder with nothing but a config."""
+
+    def write(values, name="a model"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(values))
+        return str(tmp_path / name)
+
+    return write
+
+
+@pytest.fixture
+def board(tmp_path):
+    """The file of an Orin Nano that has this much memory for a model."""
+
+    def write(memory_bytes, **rates):
+        device, path = look_up("orin-nano-8gb"), tmp_path / f"{memory_bytes}.json"
+        device = replace(device, name="board", memory_bytes=int(memory_bytes), rates=device.rates._replace(**rates))
+        path.write_text(json.dumps(device.to_dict()))
+        return str(path)
+
+    return write
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False).stdout
+
+
+def plan(model, device, *more):
+    report = json.loads(command("plan", model, "--device", device, "--json", *more))
+    return report, report["configurations"][report["recommended"]]
+
+
+def test_a_step_costs_its_bytes_its_arithmetic_and_its_launches():
+    rates = Rates(100, 1000, 500, 1, 2000, 50, 0.25, overlap=1)
+    matrices = Matrices(4, False, 400, 200), Matrices(8, True, 100, 100)
+    work = Workload(matrices, (Attention(0, 10, 4), Attention(8, 10, 4)), 5, 25, launches=2, widest=1)
+    reading = (200 + 100 + 4 * (21 + 8)) / 100
+    computing = 2 * 400 / 1000 + 100 / 500 + 2 * 2 * 10 * (21 + 8) / 2000 + (2 * 5 + 25) / 50 + 0.5
+    cost = step_cost(rates, ENGINES["cpu"], work, rows=2, selected=1, context=20)
+    assert cost == pytest.approx((reading + computing, reading, computing))
+    assert step_cost(rates._replace(overlap=50), ENGINES["cpu"], work, 2, 1, 20).seconds == pytest.approx(reading + 1.2)
+    chunks = [(64, 0, 0), (6, 1, 64)]
+    assert prefill_seconds(rates, ENGINES["cpu"], work, 70) == sum(
+        step_cost(rates, ENGINES["cpu"], work, *chunk).seconds for chunk in chunks
+    )
+
+
+@pytest.mark.parametrize(("family", "quant"), [("llama", "int4"), ("llama3", "int8"), ("qwen3", "fp32")])
+def test_the_config_alone_gives_the_bundle_s_bytes(checkpoints, bundles, family, quant):
+    bundle, subject = Bundle(bundles(family, quant)), Subject(str(checkpoints(family)))
+    shapes = subject.in_precision(Precision(quant))
+    work = workload_of(shapes.graphs[TARGET], shapes.weights)
+    assert work == workload_of(bundle.target, Model.of(bundle).weights)
+    assert sum(matrices.size for matrices in work.matrices) == bundle.step_bytes()
+    assert sum(layers.cache_bytes for layers in work.attention) == bundle.target.cache_bytes_per_token
+    assert (
+        Chooser(subject, look_up("rtx-4090")).configure(Precision(quant), (), None).weight_bytes == bundle.weight_bytes
+    )
+
+
+def test_probing_finds_the_rates_of_a_simulated_device(monkeypatch):
+    true = Rates(30e9, 150e9, 120e9, 50e9, 40e9, 2e9, 1e-6, 2.5)
+
+    class Simulated:
+        def __init__(self, bundle, options):
+            self.work = bundle.workload()
+
+        tune = use_tuning = close = lambda self, *tuning: {}
+
+        def measure_bandwidth(self):
+            return 45e9
+
+    def time_steps(backend):
+        return [((n, at), step_cost(true, ENGINES["cpu"], backend.work, n, n, at).seconds) for n, at in probing._STEPS]
+
+    monkeypatch.setitem(probing.BACKENDS, "cpu", Simulated)
+    monkeypatch.setattr(probing, "_time_steps", time_steps)
+    monkeypatch.setattr(probing, "_SWEEPS", 1)
+    found = probing.probe_device("cpu", 1, None, no_progress).rates
+    assert found[:5] == pytest.approx(true[:5], rel=0.05) and found.overlap == pytest.approx(2.5, rel=0.1)
+
+
+def test_published_jetson_speeds_are_reproduced_by_the_catalogue_s_constants(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    published = importlib.import_module("published")
+    shares = published.fit_shares(lambda figure: figure.kernels)
+    errors = published.errors_of(shares)
+    held_out = [abs(errors[figure]) for figure in published.DECODING if figure not in published.FITTED]
+    assert len(held_out) == 16 and max(held_out) < 0.25
+    assert published.mean_shares(shares) == pytest.approx(SHARES, rel=0.02)
+
+
+def test_a_tree_takes_the_likeliest_paths():
+    chain, flat = best_trees(0.9, 8), best_trees(0.9, 1)
+    assert chain[2].tokens == pytest.approx(1 + 0.9 + 0.81) and chain[2].levels == (1, 1)
+    assert flat[-1].tokens < 2 and flat[-1].levels == (1,)
+
+
+def test_a_plan_lists_what_fits_from_a_config_alone(config):
+    model = config(LLAMA_8B)
+    report, best = plan(model, "orin-nx-16gb")
+    rows = report["configurations"]
+    assert {each["quant"] for each in rows} == {"int4", "int8"}
+    assert {each["drafter"] for each in rows} == {"training-free", "new head"}
+    assert all(each["predicted_memory_bytes"] < report["device"]["memory_bytes"] for each in rows)
+    assert (best["quant"], best["context"], best["drafter"], report["limit"]) == (
+        "int4",
+        4096,
+        "training-free",
+        "bandwidth",
+    )
+    assert 14 < best["predicted_plain_tokens_per_second"] < 20  # its 4.5 GB at 102 GB/s would give 22
+    text = " ".join(command("plan", model, "--device", "orin-nx-16gb").split())
+    assert "PREDICTIONS" in text and "right 35% of the time" in text and text.endswith(report["command"])
+
+
+def test_the_limit_is_memory_bandwidth_or_compute(config, board):
+    model = config(LLAMA_8B)
+    devices = [board(5.65e9), "agx-orin-64gb", board(7e9, int4_per_second=5e11)]
+    reports = [plan(model, device) for device in devices]
+    assert [report["limit"] for report, _ in reports] == ["memory", "bandwidth", "compute"]
+    assert reports[0][1]["context"] < 4096 and reports[1][1]["tree_size"] > reports[2][1]["tree_size"]
+
+
+def test_a_model_that_cannot_fit_gets_the_shortfall_and_remedies_that_work(config, board):
+    model = config(LLAMA_8B)
+    with pytest.raises(edgekit.ResourceError, match=r"int4 head .* GB too little.*a device such as orin-nano-8gb"):
+        plan(model, "orin-nano-4gb")
+    with pytest.raises(edgekit.ResourceError, match=r"MB too little.*--prune depth:0\.05"):
+        plan(model, board(4.9e9))
+    with pytest.raises(edgekit.ResourceError, match=r"--context \d+") as refusal:
+        plan(model, "orin-nano-8gb", "--context", 65536)
+    shorter = int(str(refusal.value).split("--context ")[1].split(";")[0])
+    assert plan(model, "orin-nano-8gb", "--context", shorter)[1]["context"] == shorter
+
+
+def test_a_drafter_is_recommended_only_where_it_pays(config):
+    model, small = config(LLAMA_8B), config(LLAMA_1B | {"num_hidden_layers": 4}, "small")
+    report, best = plan(model, "orin-nx-16gb", "--draft", small, "--draft", "swift")
+    assert best["drafter"] == small and f"--draft {shlex.quote(small)} --draft-vocab" in report["command"]
+    assert len(report["warnings"]) == 1 and "swift is predicted to lose" in report["warnings"][0]
+    report, best = plan(model, "orin-nx-16gb", "--draft", small, "--acceptance", 0.2)
+    assert best["drafter"] == "training-free" and "at an acceptance of 20%. It would need" in report["warnings"][0]
+
+
+def test_a_quantized_checkpoint_is_planned_as_it_is_stored(config):
+    model = config(LLAMA_8B | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}})
+    report, best = plan(model, "rtx-4090")
+    assert (best["quant"], best["head_quant"]) == ("int4", "fp16") and "quant" not in report["command"].split(" -o ")[1]
+
+
+def test_the_printed_command_exports_what_was_recommended(checkpoints, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report, best = plan(checkpoints("llama"), "rtx-4090", "--context", 100)
+    assert best["quant"] == "int8"  # so small a model is no faster in INT4
+    words = shlex.split(report["command"])
+    command(*words[1:], "--warm-seconds=0")
+    with edgekit.load(words[4]) as model:
+        assert (model.context, model._session.bundle.manifest.options["quant"]) == (100, "int8")
+    assert plan(words[4], "rtx-4090", "--context", 100)[1] == best
+
+
+@pytest.mark.parametrize(("flags", "quant"), [({}, "int8"), ({"quant": "int4"}, "int4"), ({"quant": "fp16"}, "fp16")])
+def test_an_export_for_a_device_fills_only_what_was_left_open(checkpoints, tmp_path, caplog, flags, quant):
+    caplog.set_level(logging.INFO, "edgekit")
+    folder = edgekit.export(checkpoints("llama"), tmp_path / "out", device="rtx-4090", warm_seconds=0, **flags)
+    options = Bundle(folder).manifest.options
+    assert (options["quant"], options["device"]) == (quant, "rtx-4090") and "a predicted" in caplog.text
+
+
+def test_a_bundle_takes_a_device_s_context(bundles, tmp_path):
+    folder = edgekit.export(bundles("llama"), tmp_path / "out", device="orin-nano-4gb", context=77)
+    assert (
+        Bundle(folder).manifest.default_context == 77 and Bundle(folder).identity == Bundle(bundles("llama")).identity
+    )
+
+
+def test_an_export_warns_before_it_needs_the_weights(config, tmp_path, caplog):
+    model = config(LLAMA_8B)
+    for device, warning in (("orin-nano-4gb", "should not fit"), ("rtx-4090", "swift is predicted to lose")):
+        assert warning not in caplog.text
+        with pytest.raises(edgekit.CheckpointError):
+            edgekit.export(model, tmp_path / "out", device=device, draft="swift")
+        assert warning in caplog.text
+
+
+@pytest.mark.parametrize("flags", [["--acceptance=1.5"], ["--context=0"], ["--context=999999"], ["--draft=swift:2"]])
+def test_bad_options_are_refused(config, flags):
+    with pytest.raises(edgekit.InputError):
+        plan(config(LLAMA_8B), "rtx-4090", *flags)

@@ -1,0 +1,56 @@
+"""Devices, and the cost of their steps, for people."""
+
+import json
+import sys
+from collections.abc import Sequence
+
+from edgekit.cli.tables import print_table
+from edgekit.profiles import catalogue
+from edgekit.profiles.conditions import KERNELS
+from edgekit.profiles.device import Device
+from edgekit.runtimes.checks import format_size
+
+_BAR_WIDTH = 40
+
+
+def print_device(device: Device) -> None:
+    settings = [value if name == KERNELS else f"{name} {value}" for name, value in device.conditions.items()]
+    print(f"{device.name}: {', '.join([f'{device.backend} backend', *settings])}")
+    for name, (value, source) in device.facts.items():
+        print(f"  {name}: {value:g} ({source})")
+    if not device.is_measured:
+        print(
+            f"  A model is taken to have {format_size(device.memory_bytes)}. `edgekit profile` on it measures all this."
+        )
+
+
+def print_catalogue(as_json: bool) -> None:
+    entries = catalogue.entries()
+    if as_json:
+        print(json.dumps({"devices": entries}))
+        return
+    rows = []
+    for name, entry in entries.items():
+        facts = catalogue.look_up(name).facts
+        figures = (
+            facts[catalogue.MEMORY].value / 1024,
+            facts[catalogue.BANDWIDTH].value,
+            facts[catalogue.COMPUTE].value,
+        )
+        rows.append([name, *(f"{figure:.0f}" for figure in figures), " ".join(entry.get("modes", ()))])
+    print_table(["device", "GiB", "GB/s", "TFLOPS", "power modes"], rows)
+    print(
+        "\nThe figures are for the first mode, and from data sheets. NAME:MODE picks another, as in agx-orin-64gb:30w."
+    )
+
+
+def print_step_chart(sizes: Sequence[int], seconds: Sequence[float], *columns: tuple[str, Sequence[float]]) -> None:
+    """A bar for each tree size, whose first part is a plain step. `columns` are further times, under their headings."""
+    plain, extra = "█░" if sys.stdout.encoding.lower().startswith("utf") else "#+"
+    unit, rows = _BAR_WIDTH / max(seconds), []
+    for index, size in enumerate(sizes):
+        length = max(1, round(seconds[index] * unit))
+        bar = (plain * max(1, round(seconds[0] * unit))).ljust(length, extra)[:length]
+        times = [f"{each[index] * 1e3:.2f} ms" for each in (seconds, *(column for _, column in columns))]
+        rows.append([str(size), *times, f"{seconds[index] / seconds[0]:.2f}", bar.ljust(_BAR_WIDTH)])
+    print_table(["tree\nsize", "empty\ncache", *(heading for heading, _ in columns), "plain\nsteps", ""], rows)

@@ -1,0 +1,136 @@
+"""edgekit plan"""
+
+import json
+import re
+import shlex
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from edgekit.cli import options
+from edgekit.cli.devices_display import print_catalogue, print_device
+from edgekit.cli.tables import print_table
+from edgekit.errors import InputError
+from edgekit.progress import progress_bar
+from edgekit.runtimes.checks import format_size
+
+if TYPE_CHECKING:
+    from edgekit.exporters.planning.predicting import Prediction
+
+_LIMITS = {
+    "memory": "Memory is the limit: it has shortened the context or coarsened the head.",
+    "bandwidth": "Bandwidth is the limit: fewer bits are faster, and checking a few drafts costs little.",
+    "compute": "Compute is the limit, with the launching of kernels: fewer bits gain little.",
+}
+
+
+def plan(
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help="A hub id, a checkpoint folder or a bundle. No weights are read.")
+    ] = None,
+    device: Annotated[str, Option(metavar="NAME", help=options.DEVICE_HELP)] = "here",
+    context: Annotated[int | None, Option(help="Default: 4096 or what fits, and the longest that fits.")] = None,
+    draft: Annotated[
+        list[str] | None, Option(metavar="SOURCE", help="A drafter to weigh, as for export. Repeatable.")
+    ] = None,
+    acceptance: Annotated[
+        float | None, Option(help="How often a first guess is right, such as 0.5. Default: by the drafter.")
+    ] = None,
+    devices: Annotated[bool, Option("--devices", help="List the catalogue.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Predict what fits a device and how fast it will run."""
+    if devices:
+        print_catalogue(as_json)
+        return
+    if model is None:
+        raise InputError("Name a model, as in: edgekit plan HuggingFaceTB/SmolLM2-1.7B-Instruct --device orin-nano-8gb")
+    from edgekit.exporters.planning.choosing import Chooser
+    from edgekit.exporters.planning.devices import find_device
+    from edgekit.exporters.planning.listing import make_plan
+    from edgekit.exporters.planning.subject import Subject
+
+    subject = Subject(model)
+    drafts = [subject.draft(source) for source in draft or ()]
+    chooser = Chooser(subject, find_device(device, progress_bar), context, acceptance=acceptance)
+    made = make_plan(chooser, drafts)
+    best = made.recommended
+    command = ["edgekit", "export", model, "-o", _folder_name(model, device), "--device", device]
+    if not subject.fixed:
+        command += ["--quant", best.precision.quant, *["--head-quant", "int4"] * bool(best.precision.head_quant)]
+    command += ["--context", str(best.context)]
+    if best.drafter in (draft or ()):
+        command += ["--draft", str(best.drafter), *["--draft-vocab", str(best.draft_vocab)] * bool(best.draft_vocab)]
+    report = {
+        "is_prediction": True,
+        "configurations": [_fields(each) for each in made.configurations],
+        "recommended": made.configurations.index(best),
+        "limit": made.limit,
+        "warnings": made.warnings,
+        "command": shlex.join(command),
+    }
+    if as_json:
+        print(json.dumps(report | {"device": chooser.device.to_dict()}))
+    else:
+        print_device(chooser.device)
+        _print_report(report)
+
+
+def _folder_name(model: str, device: str) -> str:
+    return re.sub(r"[^\w.]+", "-", f"{Path(model).resolve().name}-{Path(device).stem}").lower()
+
+
+def _fields(found: "Prediction") -> dict[str, Any]:
+    return {
+        "quant": found.precision.quant,
+        "head_quant": found.precision.head_quant,
+        "context": found.context,
+        "drafter": found.drafter or "training-free",
+        "draft_vocab": found.draft_vocab,
+        "assumed_acceptance": found.acceptance,
+        "tree_size": found.speed.tree_size,
+        "limit": found.limit,
+        "predicted_memory_bytes": found.memory_bytes,
+        "predicted_plain_tokens_per_second": found.plain,
+        "predicted_tokens_per_second": found.speed_range,
+        "predicted_prefill_tokens_per_second": found.prefill_rate,
+    }
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    print("\nPREDICTIONS, not measurements. Speeds are with the context half full, and memory with it full.\n")
+    headings = ["  precision", "context", "drafter", "draft\nvocab.", "accept-\nance", "tree", "memory"]
+    rows = [_cells(each, index == report["recommended"]) for index, each in enumerate(report["configurations"])]
+    print_table([*headings, "prefill\ntokens/s", "plain\ntokens/s", "drafting\ntokens/s"], rows)
+    best = report["configurations"][report["recommended"]]
+    notes = [
+        f"* Recommended. {_LIMITS[report['limit']]} It assumes that the first guess is right "
+        f"{best['assumed_acceptance']:.0%} of the time, which depends on the text; --acceptance tries another rate.",
+        *report["warnings"],
+    ]
+    if any(each["drafter"] == "new head" for each in report["configurations"]):
+        notes.append("A new head is an EAGLE-3 head that you would first download, or make with `edgekit train`.")
+    print("", *(textwrap.fill(note, 100) for note in notes), "", report["command"], sep="\n")
+
+
+def _cells(fields: dict[str, Any], is_recommended: bool) -> list[str]:
+    return [
+        f"{'*' if is_recommended else ' '} {fields['quant']}"
+        + f", {fields['head_quant']} head" * bool(fields["head_quant"]),
+        str(fields["context"]),
+        Path(fields["drafter"]).name,
+        str(fields["draft_vocab"] or ""),
+        f"{fields['assumed_acceptance']:.0%}",
+        str(fields["tree_size"]),
+        format_size(fields["predicted_memory_bytes"]),
+        _rounded(fields["predicted_prefill_tokens_per_second"]),
+        _rounded(fields["predicted_plain_tokens_per_second"]),
+        "-".join(map(_rounded, fields["predicted_tokens_per_second"])),
+    ]
+
+
+def _rounded(speed: float) -> str:
+    """Two digits are all that a prediction has."""
+    return f"{float(f'{speed:.2g}'):.10g}"

@@ -45,7 +45,7 @@ def split_name(name: str) -> tuple[str, str | None]:
     known = {_plain(each): each for each in entries()}
     if (key := _plain(device)) not in known:
         close = [each for each in known if key and key in each] or difflib.get_close_matches(key, known, 4, 0.4)
-        nearest = f"The nearest are {', '.join(known[each] for each in close)}. " if close else ""
+        nearest = f"Nearest: {', '.join(known[each] for each in close)}. " if close else ""
         raise InputError(
             f"{device!r} is neither a file nor a known device. {nearest}`edgekit plan --devices` lists them all."
         )

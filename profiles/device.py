@@ -37,8 +37,8 @@ class Device:
         figures = [self.memory_bytes, *self.rates, *self.steps.values(), *(fact.value for fact in self.facts.values())]
         if not all(type(figure) in (int, float) and 1e-30 < figure < 1e30 for figure in figures):
             raise ValueError("its figures must be positive numbers")
-        if self.backend not in ENGINES:
-            raise ValueError(f"its backend must be one of {', '.join(ENGINES)}")
+        if self.backend not in ENGINES or not isinstance(self.shares_memory, bool):
+            raise ValueError(f"its backend must be one of {', '.join(ENGINES)}, and shares_memory true or false")
         if not all(isinstance(text, str) for text in (self.name, *self.conditions.values())):
             raise ValueError("its name and conditions must be text")
         if not all(size.isdecimal() for size in self.steps) or not 1 <= self.rates.overlap < math.inf:

@@ -46,5 +46,10 @@ def format_size(size: float) -> str:
     return f"{size:.0f} bytes"
 
 
+def format_speed(predicted: float) -> str:
+    """Two digits are all that a prediction has."""
+    return f"{float(f'{predicted:.2g}'):.10g}"
+
+
 def _describe_range(least: float, most: float) -> str:
     return f"of at least {least}" if most == math.inf else f"from {least} to {most}"

@@ -74,8 +74,8 @@ def test_names_as_people_write_them(written, meant):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("orin-nano", "nearest are orin-nano-4gb, orin-nano-8gb"),
-        ("rtx-4009", "nearest are .*rtx-4090"),
+        ("orin-nano", "Nearest: orin-nano-4gb, orin-nano-8gb"),
+        ("rtx-4009", "Nearest: .*rtx-4090"),
         ("", "plan --devices"),
         ("agx-orin-64gb:25w", "maxn, 50w, 30w, 15w"),
         ("rtx-4090:15w", "no power modes"),
@@ -125,6 +125,7 @@ DAMAGE = {
     "not a device's profile": lambda fields: "[]",
     "format version 9": lambda fields: json.dumps(fields | {"format_version": 9}),
     "positive numbers": lambda fields: json.dumps(fields | {"rates": fields["rates"] | {"overlap": float("nan")}}),
+    "true or false": lambda fields: json.dumps(fields | {"shares_memory": None}),
     "wrong kind": lambda fields: json.dumps(fields | {"facts": 3}),
 }
 
@@ -154,6 +155,8 @@ def test_a_profile_is_carried_whole_and_remarked_on_once_stale(probes, settings,
     assert "(measured)" in shown and shown.count("ms") == 6
     assert find_device(str(tmp_path / "board.json"), no_progress) == find_device("here", no_progress)
     assert len(probes) == 1 and "stale" not in caplog.text
+    (other := tmp_path / "other.json").write_text("{}")
+    assert "not a device's profile" in str(CliRunner().invoke(app, ["profile", "-o", str(other)]).exception)
     settings["power mode"] = "MAXN"
     find_device(str(tmp_path / "board.json"), no_progress)
     assert "the power mode was MODE_30W, and is MAXN" in caplog.text

@@ -160,7 +160,7 @@ def test_the_limit_is_memory_bandwidth_or_compute(config, board):
 
 def test_a_model_that_cannot_fit_gets_the_shortfall_and_remedies_that_work(config, board):
     model = config(LLAMA_8B)
-    with pytest.raises(edgekit.ResourceError, match=r"int4 head .* GB too little.*a device such as orin-nano-8gb"):
+    with pytest.raises(edgekit.ResourceError, match=r"int4 head.* GB too little.*a device such as orin-nano-8gb"):
         plan(model, "orin-nano-4gb")
     with pytest.raises(edgekit.ResourceError, match=r"MB too little.*--prune depth:0\.05"):
         plan(model, board(4.9e9))
@@ -176,13 +176,21 @@ def test_a_drafter_is_recommended_only_where_it_pays(config):
     assert best["drafter"] == small and f"--draft {shlex.quote(small)} --draft-vocab" in report["command"]
     assert len(report["warnings"]) == 1 and "swift is predicted to lose" in report["warnings"][0]
     report, best = plan(model, "orin-nx-16gb", "--draft", small, "--acceptance", 0.2)
-    assert best["drafter"] == "training-free" and "at an acceptance of 20%. It would need" in report["warnings"][0]
+    assert best["drafter"] == "training-free" and "%. It would need" in report["warnings"][0]
+    assert best["assumed_acceptance"] == 0.35
 
 
 def test_a_quantized_checkpoint_is_planned_as_it_is_stored(config):
     model = config(LLAMA_8B | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}})
     report, best = plan(model, "rtx-4090")
     assert (best["quant"], best["head_quant"]) == ("int4", "fp16") and "quant" not in report["command"].split(" -o ")[1]
+
+
+def test_what_export_would_refuse_gets_no_plan(config, checkpoints):
+    with pytest.raises(edgekit.CheckpointError, match="fp8"):
+        plan(config(LLAMA_8B | {"quantization_config": {"quant_method": "fp8"}}), "rtx-4090")
+    with pytest.raises(edgekit.CheckpointError, match="tokenizer"):
+        plan(config(LLAMA_8B, "other"), "rtx-4090", "--draft", checkpoints("llama"))
 
 
 def test_the_printed_command_exports_what_was_recommended(checkpoints, tmp_path, monkeypatch):
@@ -201,7 +209,10 @@ def test_an_export_for_a_device_fills_only_what_was_left_open(checkpoints, tmp_p
     caplog.set_level(logging.INFO, "edgekit")
     folder = edgekit.export(checkpoints("llama"), tmp_path / "out", device="rtx-4090", warm_seconds=0, **flags)
     options = Bundle(folder).manifest.options
-    assert (options["quant"], options["device"]) == (quant, "rtx-4090") and "a predicted" in caplog.text
+    assert (options["quant"], options["device"]) == (
+        quant,
+        "rtx-4090",
+    ) and "Predicted on the cuda backend" in caplog.text
 
 
 def test_a_bundle_takes_a_device_s_context(bundles, tmp_path):
@@ -211,9 +222,14 @@ def test_a_bundle_takes_a_device_s_context(bundles, tmp_path):
     )
 
 
-def test_an_export_warns_before_it_needs_the_weights(config, tmp_path, caplog):
+def test_an_export_warns_before_it_needs_the_weights(config, board, tmp_path, caplog):
     model = config(LLAMA_8B)
-    for device, warning in (("orin-nano-4gb", "should not fit"), ("rtx-4090", "swift is predicted to lose")):
+    cases = {
+        "orin-nano-4gb": "should not fit",
+        "rtx-4090": "swift is predicted to lose",
+        board(5.7e9): "Only a context",
+    }
+    for device, warning in cases.items():
         assert warning not in caplog.text
         with pytest.raises(edgekit.CheckpointError):
             edgekit.export(model, tmp_path / "out", device=device, draft="swift")

@@ -13,7 +13,7 @@ from edgekit.exporters.planning.subject import Subject
 from edgekit.exporters.precision import Precision
 from edgekit.exporters.progress import Progress
 from edgekit.exporters.variant import Variant
-from edgekit.runtimes.checks import format_size
+from edgekit.runtimes.checks import format_size, format_speed
 
 log = logging.getLogger("edgekit")
 
@@ -23,12 +23,13 @@ def choose_for(
 ) -> tuple[dict[str, Variant], Extras]:
     """Variants share the shortest of their contexts, and the first one's draft vocabulary."""
     subject, device = Subject(model), find_device(device_name, progress)
-    drafts, vocab = [subject.draft(source) for source in extras.additions.drafts], extras.additions.draft_vocab
+    vocab = extras.additions.draft_vocab
     chosen: dict[str, Variant] = {}
     contexts = []
     for name, variant in variants.items():
         size = vocab if isinstance(vocab, int) else None
         chooser = Chooser(_pruned(subject, variant), device, context, size, max_size=variant.max_size)
+        drafts = [chooser.subject.draft(source) for source in extras.additions.drafts]
         precision, fitting, size = _choose(chooser, variant, drafts, f"{name}: " * bool(name))
         vocab = vocab or (None if chosen else size)
         chosen[name] = variant if subject.fixed else replace(variant, precision=precision)
@@ -51,12 +52,15 @@ def _choose(chooser: Chooser, variant: Variant, drafts: list[Draft], label: str)
     if not best:
         log.warning("%sThe bundle should not fit. %s", label, chooser.explain_misfit(asked, drafts))
         return asked, chooser.wanted_context, None
-    parts = ["its size" if variant.max_size else describe_precision(best.precision), f"a context of {best.context}"]
-    parts += [f"a draft vocabulary of {best.draft_vocab}"] * bool(best.draft_vocab)
-    message = "%sFor %s, with %s: a predicted %s of memory and %.0f to %.0f tokens/s."
-    log.info(
-        message, label, chooser.device.name, " and ".join(parts), format_size(best.memory_bytes), *best.speed_range
-    )
+    parts = ["its size" if variant.max_size else describe_precision(best.precision), f"context {best.context}"]
+    parts += [f"draft vocabulary {best.draft_vocab}"] * bool(best.draft_vocab)
+    memory, speeds = format_size(best.memory_bytes), " to ".join(map(format_speed, best.speed_range))
+    message = "%sFor %s: %s. Predicted on the %s backend: %s of memory, and %s tokens/s."
+    log.info(message, label, chooser.device.name, ", ".join(parts), chooser.device.backend, memory, speeds)
+    if best.context < chooser.wanted_context:
+        bare = chooser.fit(best.precision, ())
+        remedy = f" Without --draft, {bare.context} would." if bare and bare.context > best.context else ""
+        log.warning("%sOnly a context of %d is predicted to fit.%s", label, best.context, remedy)
     everyone = [*chooser.subject.own_drafts, *drafts]
     for sentence in chooser.losers(best.precision, everyone, best.draft_vocab, best.context):
         log.warning("%s%s It will rest there, and still take up memory.", label, sentence)

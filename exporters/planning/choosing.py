@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from edgekit.exporters.drafts.draft import Draft
-from edgekit.exporters.planning import acceptance as rates
-from edgekit.exporters.planning.predicting import Configuration, Prediction
+from edgekit.exporters.planning.predicting import Assumed, Configuration, Prediction
 from edgekit.exporters.planning.subject import Subject
 from edgekit.exporters.precision import Precision
 from edgekit.profiles import catalogue
 from edgekit.profiles.device import Device
-from edgekit.runtimes.bundle.manifest import DEFAULT_CONTEXT
-from edgekit.runtimes.checks import check_integer, check_number, format_size
+from edgekit.runtimes.checks import check_integer, format_size
 
 _SHORTEST_CONTEXT = 512
 _DRAFT_VOCABULARIES = (4096, 8192, 16_384, 32_768)
@@ -20,6 +19,7 @@ _WHOLE_HEAD_BONUS = 1.03
 _INT8_BONUS = 1.1
 """INT8 is nearly lossless, and so is worth this much speed."""
 _LOSING = 0.98
+_USUAL = Assumed()
 
 
 @dataclass(frozen=True)
@@ -30,48 +30,47 @@ class Chooser:
     device: Device
     context: int | None = None
     draft_vocab: int | None = None
-    acceptance: float | None = None
+    assumed: Assumed = _USUAL
     max_size: int | None = None
 
     def __post_init__(self) -> None:
         if self.context is not None:
             check_integer("context", self.context, 2, self.subject.model.max_context)
-        if self.acceptance is not None:
-            check_number("acceptance", self.acceptance, 0.01, 0.99)
 
     @property
     def wanted_context(self) -> int:
-        return self.context or min(DEFAULT_CONTEXT, self.subject.model.max_context)
+        return self.context or self.subject.default_context
 
     def configure(self, precision: Precision, drafts: Sequence[Draft], vocab: int | None) -> Configuration:
         model = self.subject.in_precision(precision, self.max_size)
         return Configuration(self.device, model, precision, [*self.subject.own_drafts, *drafts], vocab)
 
-    def fit(self, precision: Precision, drafts: Sequence[Draft]) -> Prediction | None:
+    def fit(self, precision: Precision, drafts: Sequence[Draft], last_only: bool = False) -> Prediction | None:
         """With the best draft vocabulary, and with the wanted context or the longest below it that fits."""
-        largest = max((draft.graphs[draft.spec.levels[0]].vocabulary for draft in drafts), default=0)
+        everyone = (*self.subject.own_drafts, *drafts)
+        largest = max((draft.graphs[draft.spec.levels[0]].vocabulary for draft in everyone), default=0)
         sizes = [self.draft_vocab] if self.draft_vocab else [None, *(n for n in _DRAFT_VOCABULARIES if n < largest)]
         found = []
         for configuration in (self.configure(precision, drafts, size) for size in sizes):
             context = self.context or min(self.wanted_context, configuration.longest_context())
             if context and configuration.shortfall(context) <= 0:
-                found.append(configuration.predict(context, self.acceptance))
+                found.append(configuration.predict(context, self.assumed, last_only))
         return max(found, key=lambda each: _merit(each, 1 if each.draft_vocab else _WHOLE_HEAD_BONUS), default=None)
 
-    def with_longest_context(self, found: Prediction, drafts: Sequence[Draft]) -> Prediction:
-        configuration = self.configure(found.precision, drafts, found.draft_vocab)
-        return configuration.predict(max(found.context, configuration.longest_context()), self.acceptance)
+    def with_longest_context(self, found: Prediction) -> Prediction:
+        configuration = self.configure(found.precision, (), found.draft_vocab)
+        return configuration.predict(max(found.context, configuration.longest_context()), self.assumed)
 
     def losers(self, precision: Precision, drafts: Sequence[Draft], vocab: int | None, context: int) -> list[str]:
         """A sentence on each drafter that should be slower than the training-free ones alone."""
-        model, cached, sentences = self.subject.in_precision(precision, self.max_size), context // 2, []
-        free = Configuration(self.device, model, precision).speed(None, rates.TRAINING_FREE, cached).tokens_per_second
+        model, sentences = self.subject.in_precision(precision, self.max_size), []
+        free = Configuration(self.device, model, precision).predict(context, self.assumed).speed.tokens_per_second
         for draft in drafts:
-            configuration = Configuration(self.device, model, precision, [draft], vocab)
-            found = configuration.predict(context, self.acceptance)
+            predict = partial(Configuration(self.device, model, precision, [draft], vocab).predict, context)
+            found = predict(self.assumed, last_only=True)
             if (ratio := found.speed.tokens_per_second / free) < _LOSING:
-                shares = (share / 100 for share in range(5, 100, 5))
-                needed = next((x for x in shares if configuration.predict(context, x).speed[0] >= free), None)
+                tried = (predict(Assumed(networks=percent / 100), last_only=True) for percent in range(5, 100, 5))
+                needed = next((each.acceptance for each in tried if each.speed.tokens_per_second >= free), None)
                 sentences.append(
                     f"The drafter {draft.spec.name} is predicted to lose on {self.device.name}: {ratio:.2f} times the "
                     f"speed of the training-free drafters, at an acceptance of {found.acceptance:.0%}. "
@@ -102,9 +101,11 @@ class Chooser:
         if alike := [each for each in larger if each.shares_memory == self.device.shares_memory] or larger:
             remedies.append(f"a device such as {min(alike, key=lambda each: each.memory_bytes).name}")
         return (
-            f"In {describe_precision(precision)} with a context of {context}, the model is predicted to need "
-            f"{format_size(needed)}, and {self.device.name} has {format_size(self.device.memory_bytes)} for it: "
-            f"{format_size(shortfall)} too little." + f" It should fit with {'; or '.join(remedies)}." * bool(remedies)
+            f"In {describe_precision(precision)} with a context of {'only ' * (not self.context)}{context}, the model "
+            f"is predicted to need {format_size(needed)}, and {self.device.name} has "
+            f"{format_size(self.device.memory_bytes)} for it: {format_size(shortfall)} too little."
+            + f" It should fit with {'; or '.join(remedies)}."
+            * bool(remedies)
         )
 
 
@@ -115,7 +116,7 @@ def recommend(found: Sequence[Prediction | None]) -> Prediction | None:
 
 
 def describe_precision(precision: Precision) -> str:
-    return precision.quant + (f", {precision.head_quant} head" if precision.head_quant else "")
+    return precision.quant + (f" ({precision.head_quant} head)" if precision.head_quant else "")
 
 
 def _merit(found: Prediction, bonus: float) -> tuple[int, float]:

@@ -100,7 +100,7 @@ def _carried(path: Path) -> Device:
         raise InputError(f"Cannot read the profile {path}: {error.strerror}.") from error
     except ValueError as error:
         raise InputError(
-            f"Cannot use the profile {path}: {error}. Measure afresh on its device: edgekit profile -o {path.name}"
+            f"Cannot use the profile {path}: {error}. Measure afresh on its device: edgekit profile -o board.json"
         ) from error
     with contextlib.suppress(EdgekitError):  # where nothing runs, it is of another machine
         here = ThisMachine()

@@ -26,19 +26,23 @@ def make_plan(chooser: Chooser, drafts: list[Draft]) -> Plan:
     precisions = [subject.fixed] if subject.fixed else [Precision(quant) for quant in ("int4", "int8", "fp16")]
     if is_squeezed := not subject.fixed and not chooser.fit(precisions[0], ()):
         precisions = [Precision(head_quant="int4")]
-    fits = [(chooser.fit(precision, choice), choice) for precision in precisions for choice in choices]
+    fits = [
+        (chooser.fit(precision, choice, last_only=bool(choice)), choice)
+        for precision in precisions
+        for choice in choices
+    ]
     at_hand = [found for found, _ in fits if found and found.drafter != TRAINABLE]
     if not (best := recommend(at_hand)):
         raise ResourceError(chooser.explain_misfit(precisions[0], ()))
 
     listed = [found for found, _ in fits if found]
     if not chooser.context:
-        longer = [(found, chooser.with_longest_context(found, ())) for found, choice in fits if found and not choice]
+        longer = [(found, chooser.with_longest_context(found)) for found, choice in fits if found and not choice]
         listed += [longest for found, longest in longer if longest.context > found.context]
     warnings = []
     for draft in (*subject.own_drafts, *drafts):
-        own = draft in subject.own_drafts
-        if found := best if own else chooser.fit(best.precision, [draft]):
+        is_own = any(draft is own for own in subject.own_drafts)
+        if found := best if is_own else chooser.fit(best.precision, [draft], last_only=True):
             warnings += chooser.losers(best.precision, [draft], found.draft_vocab, found.context)
         else:
             warnings.append(f"With {draft.spec.name}: {chooser.explain_misfit(best.precision, [draft])}")

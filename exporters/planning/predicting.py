@@ -27,6 +27,14 @@ _ROUND_SECONDS, _NODE_SECONDS, _CALL_SECONDS = 1.5e-4, 1e-5, 1e-4
 """Of Python."""
 
 
+class Assumed(NamedTuple):
+    """How often a first guess is right."""
+
+    training_free: float = rates.TRAINING_FREE
+    networks: float | None = None
+    """In place of what is known or usual for each."""
+
+
 class Speed(NamedTuple):
     tokens_per_second: float
     tree_size: int
@@ -95,19 +103,19 @@ class Configuration:
         room = max(0, -self.shortfall(0) // self._token_bytes)
         return self.max_context if room >= self.max_context else room // 512 * 512
 
-    def predict(self, context: int, acceptance: float | None = None) -> Prediction:
-        """`acceptance` replaces what is known or assumed of each drafter."""
+    def predict(self, context: int, assumed: Assumed, last_only: bool = False) -> Prediction:
+        """With the drafter that does best, as in decoding, or else with the last network whatever it costs."""
         device, cached, target = self.device, context // 2, self._works[TARGET]
-        options: list[tuple[Draft | None, float]] = [(x, acceptance or self._acceptance(x)) for x in self._drafts]
-        options = options or [(None, acceptance or rates.TRAINING_FREE)]
-        draft, share = max(options, key=lambda option: self.speed(option[0], option[1], cached))
+        options: list[tuple[Draft | None, float]] = [(None, assumed.training_free)]
+        options += [(draft, self._acceptance(draft, assumed.networks)) for draft in self._drafts]
+        draft, share = max(options[-1:] if last_only else options, key=lambda x: self.speed(x[0], x[1], cached))
         low, high = (self.speed(draft, rates.with_odds(share, odds), cached) for odds in (1 / _ODDS_RANGE, _ODDS_RANGE))
         error, plain = _TIME_RANGE[device.is_measured], device.step(target, 1, cached)
         return Prediction(
             precision=self.precision,
             context=context,
             drafter=draft.spec.name if draft else None,
-            draft_vocab=self._vocab if draft else None,
+            draft_vocab=self._vocab,
             acceptance=share,
             memory_bytes=self.memory(context),
             plain=1 / (plain.seconds + _ROUND_SECONDS),
@@ -133,15 +141,13 @@ class Configuration:
                     speeds.append(Speed(tree.tokens / (verifying[size - 1] + drafting[tree.levels]), size, tree.tokens))
         return max(speeds)
 
-    def _acceptance(self, draft: Draft) -> float:
-        """What was measured already counts the trimming that the head had then."""
-        measured = draft.spec.facts.get("acceptance")
-        before = draft.spec.facts.get("measured_with", self._whole)
-        kept = draft.graphs[draft.spec.levels[0]].vocabulary
-        if isinstance(measured, list) and measured and type(measured[0]) is float and 0 <= measured[0] <= 1:
-            share = measured[0] * rates.coverage(kept, before)
-        else:
-            share = rates.ASSUMED[draft.spec.method] * rates.coverage(kept, self._whole)
+    def _acceptance(self, draft: Draft, given: float | None) -> float:
+        """A rate that is given or measured already counts the trimming that the head came with."""
+        spec, measured = draft.spec, draft.spec.facts.get("acceptance")
+        if not given and isinstance(measured, list) and measured and type(measured[0]) is float:
+            given = max(measured[0], 0.01)
+        whole = spec.facts["came_with"] if given or spec.method == "draft-model" else self._whole
+        share = (given or rates.ASSUMED[spec.method]) * rates.coverage(draft.graphs[spec.levels[0]].vocabulary, whole)
         return min(max(share, 0.01), 0.99)
 
     def _depth(self, draft: Draft) -> int:
@@ -167,7 +173,7 @@ class Configuration:
 
 def _trimmed(draft: Draft, size: int | None, model: Model) -> Draft:
     kept = draft.graphs[draft.spec.levels[0]].vocabulary
-    draft = draft.noting(measured_with=kept)
+    draft = draft.noting(came_with=kept)
     if not size or size >= kept or any(graph.calls[-1].function == "Spread" for graph in draft.graphs.values()):
         return draft
     ids = np.arange(size) if draft.vocabulary is None else draft.vocabulary[:size]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters import architectures
@@ -12,26 +13,32 @@ from edgekit.exporters.config import Config, read_json
 from edgekit.exporters.drafts.bundled import as_draft_model
 from edgekit.exporters.drafts.draft import Draft, Reading
 from edgekit.exporters.drafts.eagle import read_eagle3
-from edgekit.exporters.drafts.sources import READERS, DraftSource, naming_draft
+from edgekit.exporters.drafts.sources import READERS, DraftSource, check_same_tokens, naming_draft
 from edgekit.exporters.drafts.swift import skipped_share
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import Model
+from edgekit.exporters.packed_layouts import layout_of
 from edgekit.exporters.planning.shapes import ShapesOnly
 from edgekit.exporters.precision import Format, Precision, apply_precision
 from edgekit.exporters.prequantized import quantization_settings
 from edgekit.exporters.source import CONFIG, Source
+from edgekit.exporters.tokenizer_files import read_tokenizer
 from edgekit.runtimes.bundle import Bundle, is_bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.bundle.graph import TARGET, only_used
+from edgekit.runtimes.bundle.manifest import DEFAULT_CONTEXT, TOKENIZER
 from edgekit.runtimes.checks import user_path
 
 TRAINABLE = "new head"
+_MOST_PADDING = 0.01
+"""Vocabularies that differ by more probably come from different tokenizers."""
 _HEAD_KEYS = {"speculators_model_type", "dflash_config", "draft_vocab_size", "medusa_num_heads", "hydra_num_heads"}
 
 
 class Subject:
     def __init__(self, name: str) -> None:
         """Of a checkpoint, it reads only the config."""
+        self._name = name
         self.own_drafts: list[Draft] = []
         self.fixed: Precision | None = None
         """The precision of a bundle or a quantized checkpoint."""
@@ -42,7 +49,9 @@ class Subject:
         source = Source(name)
         config = Config(read_json(source.require(CONFIG)))
         self.model = architectures.describe(config).build(ShapesOnly())
+        self.default_context = min(DEFAULT_CONTEXT, self.model.max_context)
         if settings := quantization_settings(source, config):
+            layout_of(settings)  # refuses what cannot be imported
             self.fixed = _stored_precision(settings)
 
     def in_precision(self, precision: Precision, max_size: int | None = None) -> Model:
@@ -58,20 +67,12 @@ class Subject:
 
     def draft(self, source: str) -> Draft:
         """A whole model needs only its config. A head's layout shows only in its tensors, so those are fetched."""
-        target = Target(self.model)
-        if (share := skipped_share(source)) is not None:
-            count = len(target.sublayers)
-            skipped = set(np.linspace(1, count - 1, max(1, int(share * count))).astype(int).tolist())
-            return Draft(DraftSpec(source, "swift", None, [source]), {source: target.without(skipped)}, {})
-        if is_bundle(user_path(source)):
-            return _bundled(source, Bundle(user_path(source)))
-        with naming_draft(source):
-            config = Config(read_json(Source(source).require(CONFIG)))
-            if not _HEAD_KEYS & config.values.keys() and config.integer("num_hidden_layers", 1) > 1:
-                return READERS["draft-model"](Reading(source, config, ShapesOnly(), target))
-        head = DraftSource(source)
-        draft = head.read(source, target, None)
-        return draft.noting(acceptance=head.config.section("edgekit").get("held_out_acceptance"))
+        draft = self._read_draft(f"+{source}", source)  # a name that none of a bundle's graphs has
+        own, its = self.model.graphs[TARGET].vocabulary, draft.graphs[draft.spec.levels[0]].vocabulary
+        if draft.spec.method == "draft-model" and abs(its - own) > _MOST_PADDING * own:
+            with naming_draft(source):
+                check_same_tokens(_tokenizer(source), _tokenizer(self._name))
+        return replace(draft, spec=replace(draft.spec, name=source))
 
     def trainable_head(self) -> Draft | None:
         """What `edgekit train` would make."""
@@ -86,17 +87,42 @@ class Subject:
         except CheckpointError:  # too few layers to read from
             return None
 
+    def _read_draft(self, name: str, source: str) -> Draft:
+        target = Target(self.model)
+        if (share := skipped_share(source)) is not None:
+            count = len(target.sublayers)
+            skipped = set(np.linspace(1, count - 1, max(1, int(share * count))).astype(int).tolist())
+            return Draft(DraftSpec(name, "swift", None, [name]), {name: target.without(skipped)}, {})
+        if is_bundle(user_path(source)):
+            return _bundled(name, Bundle(user_path(source)))
+        with naming_draft(source):
+            config = Config(read_json(Source(source).require(CONFIG)))
+            if not _HEAD_KEYS & config.values.keys() and config.integer("num_hidden_layers", 1) > 1:
+                return READERS["draft-model"](Reading(name, config, ShapesOnly(), target))
+        head = DraftSource(source)
+        return head.read(name, target, None).noting(
+            acceptance=head.config.section("edgekit").get("held_out_acceptance")
+        )
+
     def _read_bundle(self, bundle: Bundle) -> None:
         self.model, options = Model.of(bundle), bundle.manifest.options
-        is_quantized = options["quant"] in ("int4", "int8")
-        self.fixed = Precision(options["quant"], options["group_size"] if is_quantized else None)
-        self.own_drafts = [Draft.of(bundle, name) for name in bundle.drafts]
+        self.default_context = bundle.manifest.default_context
+        group_size = options["group_size"] if options["quant"] in ("int4", "int8") else None
+        self.fixed = Precision(options["quant"], group_size, options["head_quant"])
+        for draft in (Draft.of(bundle, name) for name in bundle.drafts):
+            self.own_drafts.append(replace(draft, spec=replace(draft.spec, name=f"{draft.spec.name} (bundled)")))
+
+
+def _tokenizer(name: str) -> Tokenizer:
+    if is_bundle(user_path(name)):
+        return Tokenizer.from_str(Bundle(user_path(name)).read_text(TOKENIZER) or "")
+    return read_tokenizer(Source(name))
 
 
 def _stored_precision(settings: dict[str, Any]) -> Precision:
     """Matrices that the checkpoint holds in floats become fp16."""
-    groups = settings.get("config_groups")
-    stated = next(iter(groups.values()))["weights"] if isinstance(groups, dict) and groups else settings
+    schemes = Config(Config(settings).section("config_groups"))
+    stated = next((Config(schemes.section(name)).section("weights") for name in schemes.values), settings)
     bits, group = stated.get("bits", stated.get("num_bits", 4)), stated.get("group_size")
     return Precision("int4" if bits in (2, 3, 4) else "int8", group if group in (32, 64) else 128, "fp16")
 

@@ -33,6 +33,7 @@ _LOGIT_ERROR = 0.7
 _LEAST_CHANCE = 0.03
 _OCTAVES = range(-5, 8)
 _PROBING_SHARE = 0.01  # for all networks together
+_LONGEST_REST = 16
 
 
 class Track:
@@ -71,7 +72,7 @@ class NetworkDrafter(Drafter):
         own = self._reputation = Reputation(spec.name)
         self._evidence = [[[Evidence(2.0**octave, 2, own) for octave in _OCTAVES] for _ in range(2)] for _ in range(2)]
         """By whether the node is the root, whether the token is the first choice, and the odds that it claims."""
-        self.account = Account(spec.gains)
+        self.account, self._lost_rounds = Account(spec.gains), 0
         seconds = self._predicted_seconds(*planner.predict(bundle.step_bytes(spec.levels[0]) / bundle.step_bytes()))
         self._costs = planner.drafter_costs.setdefault(spec.name, Costs(*seconds, _PROBING_SHARE / len(bundle.drafts)))
 
@@ -109,9 +110,7 @@ class NetworkDrafter(Drafter):
         backlog = len(track.text) - 1 - len(track.cache.tokens) if is_first and track.cache else 0
         if not nodes or len(track.places) + len(nodes) > _ROUND_ROWS:
             return [[]] * len(frontier)
-        if not self._costs.are_covered(
-            0.0 if self._reputation.is_lost else worth, is_first, backlog, self._planner.rate
-        ):
+        if not self._costs.are_covered(0 if self._sits_out(is_first) else worth, is_first, backlog, self._planner.rate):
             return [[]] * len(frontier)
 
         start = perf_counter()
@@ -132,8 +131,7 @@ class NetworkDrafter(Drafter):
                 break
             start, end, own_doubt = track.offers[node]
             before, after = surpluses(node.proposals[:start], chosen), surpluses(node.proposals[:end], chosen)
-            if not self._reputation.is_lost:  # its gains rest with its odds
-                self.account.earn(before, after, own_doubt)
+            self.account.earn(before, after, own_doubt)
             self.account.count(node.depth, end > start and node.proposals[start][0] == chosen)
 
     @abstractmethod
@@ -143,6 +141,11 @@ class NetworkDrafter(Drafter):
     @abstractmethod
     def _deeper(self, sequence: Sequence, track: Track, nodes: list[Node]) -> list[Ranking]:
         """The same for nodes whose parents it has expanded."""
+
+    def _sits_out(self, is_first: bool) -> bool:
+        """Once it seems useless, it is asked ever more rarely for the one hit that would bring it back."""
+        rounds = self._lost_rounds = self._lost_rounds + is_first if self._reputation.is_lost else 0
+        return bool(rounds) and not (is_first and (rounds % _LONGEST_REST == 0 or _LONGEST_REST % rounds == 0))
 
     def _predicted_seconds(self, run: float, row: float) -> tuple[float, float, float]:
         """For the first level, a deeper one and a row of catching up, given those of a run and of each row in it."""

@@ -64,6 +64,11 @@ def test_a_size_counts_a_trimmed_head_as_trimmed(export, tmp_path):
     assert size_of(export(model=wide, max_size="1MB", vocab_from=domain)) <= 10**6
 
 
+def test_a_pruned_model_is_planned_for_with_its_own_drafter(export):
+    bundle = Bundle(export(prune="depth:0.25", draft="swift", device="rtx-4090", context=99))
+    assert bundle.manifest.default_context == 99 and len(bundle.target.caches) == 6 and bundle.drafts
+
+
 def test_a_variant_s_precision_replaces_the_common_size(export):
     folder = export(max_size="100KB", variants={"fine": {"quant": "int8"}})
     assert {matrix.bits for matrix in layer_matrices(folder / "fine").values()} == {8}

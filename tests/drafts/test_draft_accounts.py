@@ -16,7 +16,7 @@ from edgekit.runtimes.drafters.contract import Evidence
 def decode(deep_bundles, tmp_path, monkeypatch):
     """Gives the speed in plain steps, and the drafter, when one of its runs takes `cost` steps."""
 
-    def run(source, cost, node_cost=0.0):
+    def run(source, cost, node_cost=0.0, row_cost=0.0):
         folder = edgekit.export(deep_bundles("fp32"), tmp_path / "out", draft=source, warm_seconds=0)
         with edgekit.load(folder, backend="cpu") as model:
             session, clock = model._session, [0.0]
@@ -38,7 +38,7 @@ def decode(deep_bundles, tmp_path, monkeypatch):
             planner = Planner(Profile("", "", "", 1, "", 1.0, list(range(1, 9)), times, 512, times))
             (drafter,) = session.drafters(name, remember=True)
             session.engine._planner = drafter._planner = planner
-            drafter._costs = Costs(cost, cost, 0, 0.01)
+            drafter._costs = Costs(cost, cost, row_cost, 0.01)
             return model.generate("Hi", raw=True, max_tokens=500, draft=name).stats.tokens_per_second, drafter
 
     return run
@@ -53,6 +53,20 @@ def test_a_useless_head_rests_and_is_still_tried_now_and_then(decode, heads):
 def test_a_cheap_and_good_drafter_goes_deep(decode, deep_checkpoint):
     speed, drafter = decode(deep_checkpoint, 0.02)
     assert speed > 3 and len(drafter.account.tries) >= 5
+
+
+def test_a_draft_model_that_turns_useless_rests_and_then_returns(decode, deep_checkpoint, monkeypatch):
+    offer, asked, drafted = network.NetworkDrafter._offer, [], []
+
+    def spoilt(drafter, track, node, ranking):
+        (drafted if node.parent else asked).append(position := len(track.text))
+        tokens, chances = ranking
+        return offer(drafter, track, node, ([-1] * len(tokens) if 100 <= position < 300 else tokens, chances))
+
+    monkeypatch.setattr(network.NetworkDrafter, "_offer", spoilt)
+    decode(deep_checkpoint, 0.1, row_cost=0.02)
+    assert sum(150 <= position < 300 for position in asked) < 25
+    assert 300 <= min(position for position in drafted if position >= 150) < 350
 
 
 def test_a_good_drafter_that_costs_more_than_a_step_rests(decode, deep_checkpoint):

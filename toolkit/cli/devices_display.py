@@ -37,10 +37,10 @@ def print_catalogue(as_json: bool) -> None:
             facts[catalogue.BANDWIDTH].value,
             facts[catalogue.COMPUTE].value,
         )
-        rows.append([name, *(f"{figure:.0f}" for figure in figures), " ".join(entry.get("modes", ()))])
+        rows.append([name, *(f"{figure:.1f}" for figure in figures), " ".join(entry.get("modes", ()))])
     print_table(["device", "GiB", "GB/s", "TFLOPS", "power modes"], rows)
     print(
-        "\nThe figures are for the first mode, and from data sheets. NAME:MODE picks another, as in agx-orin-64gb:30w."
+        "\nThe figures are for the first mode, and NAME:MODE picks another. None is measured: --json has the sources."
     )
 
 

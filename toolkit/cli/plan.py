@@ -14,7 +14,7 @@ from edgekit.cli.devices_display import print_catalogue, print_device
 from edgekit.cli.tables import print_table
 from edgekit.errors import InputError
 from edgekit.progress import progress_bar
-from edgekit.runtimes.checks import format_size
+from edgekit.runtimes.checks import check_number, format_size, format_speed
 
 if TYPE_CHECKING:
     from edgekit.exporters.planning.predicting import Prediction
@@ -35,9 +35,7 @@ def plan(
     draft: Annotated[
         list[str] | None, Option(metavar="SOURCE", help="A drafter to weigh, as for export. Repeatable.")
     ] = None,
-    acceptance: Annotated[
-        float | None, Option(help="How often a first guess is right, such as 0.5. Default: by the drafter.")
-    ] = None,
+    acceptance: Annotated[float | None, Option(help="How often a drafter's first guess is right, such as 0.5.")] = None,
     devices: Annotated[bool, Option("--devices", help="List the catalogue.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -50,19 +48,24 @@ def plan(
     from edgekit.exporters.planning.choosing import Chooser
     from edgekit.exporters.planning.devices import find_device
     from edgekit.exporters.planning.listing import make_plan
+    from edgekit.exporters.planning.predicting import Assumed
     from edgekit.exporters.planning.subject import Subject
 
     subject = Subject(model)
     drafts = [subject.draft(source) for source in draft or ()]
-    chooser = Chooser(subject, find_device(device, progress_bar), context, acceptance=acceptance)
+    assumed = Assumed()
+    if acceptance is not None:
+        check_number("acceptance", acceptance, 0.01, 0.99)
+        assumed = Assumed(networks=acceptance) if drafts or subject.own_drafts else Assumed(training_free=acceptance)
+    chooser = Chooser(subject, find_device(device, progress_bar), context, assumed=assumed)
     made = make_plan(chooser, drafts)
     best = made.recommended
     command = ["edgekit", "export", model, "-o", _folder_name(model, device), "--device", device]
     if not subject.fixed:
         command += ["--quant", best.precision.quant, *["--head-quant", "int4"] * bool(best.precision.head_quant)]
     command += ["--context", str(best.context)]
-    if best.drafter in (draft or ()):
-        command += ["--draft", str(best.drafter), *["--draft-vocab", str(best.draft_vocab)] * bool(best.draft_vocab)]
+    command += ["--draft", str(best.drafter)] * (best.drafter in (draft or ()))
+    command += ["--draft-vocab", str(best.draft_vocab)] * bool(best.draft_vocab)
     report = {
         "is_prediction": True,
         "configurations": [_fields(each) for each in made.configurations],
@@ -125,12 +128,7 @@ def _cells(fields: dict[str, Any], is_recommended: bool) -> list[str]:
         f"{fields['assumed_acceptance']:.0%}",
         str(fields["tree_size"]),
         format_size(fields["predicted_memory_bytes"]),
-        _rounded(fields["predicted_prefill_tokens_per_second"]),
-        _rounded(fields["predicted_plain_tokens_per_second"]),
-        "-".join(map(_rounded, fields["predicted_tokens_per_second"])),
+        format_speed(fields["predicted_prefill_tokens_per_second"]),
+        format_speed(fields["predicted_plain_tokens_per_second"]),
+        "-".join(map(format_speed, fields["predicted_tokens_per_second"])),
     ]
-
-
-def _rounded(speed: float) -> str:
-    """Two digits are all that a prediction has."""
-    return f"{float(f'{speed:.2g}'):.10g}"

@@ -37,6 +37,8 @@ def profile(
         raise InputError("--saved only shows what there is. It takes no model, -o or --redo.")
     if model is not None and output:
         raise InputError("-o writes the device's profile, which serves every model. Leave the model out.")
+    if model is None and context is not None:
+        raise InputError("--context applies to a model's profile. Name the model.")
     if saved:
         _show_profiles(saved_profiles(), as_json)
     elif model is not None:
@@ -52,8 +54,8 @@ def _show_device(
 ) -> None:
     from edgekit.exporters.planning.devices import ThisMachine
 
-    if output and output.exists() and not output.is_file():
-        raise InputError(f"{output} is not a file. Name one, such as board.json.")
+    if output and output.exists() and not (output.is_file() and _may_replace(output)):
+        raise InputError(f"{output} exists and is not a device's profile. Name another file, or delete it.")
     device = ThisMachine(backend, threads, gpu).profile(progress_bar, redo)
     if output:
         try:
@@ -66,6 +68,12 @@ def _show_device(
     print_device(device)
     print("\nMeasured steps of a test network in INT4:\n")
     print_step_chart([int(size) for size in device.steps], list(device.steps.values()))
+
+
+def _may_replace(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return not start or b'"shares_memory"' in start
 
 
 def _show_profiles(profiles: list[Profile], as_json: bool) -> None:

@@ -36,12 +36,14 @@ def main() -> None:
     parser.add_argument("prompts", type=Path, help="in Spec-Bench's format; its summarization articles are the text")
     parser.add_argument("work", type=Path, help="a folder that keeps the calibration")
     parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--calibration-tokens", type=int, default=CALIBRATION_TOKENS)
     arguments = parser.parse_args()
 
     original = Original(Source(arguments.checkpoint))
     whole = original.build()
     store = Store(arguments.work).within(identify(whole))
-    compressor = Compressor(whole, own_passages(original, CALIBRATION_TOKENS, store, progress_bar), store, progress_bar)
+    passages = own_passages(original, arguments.calibration_tokens, store, progress_bar)
+    compressor = Compressor(whole, passages, store, progress_bar)
     articles = (question.text for question in read_questions(arguments.prompts) if question.category == "summarization")
     batches = list(batches_of(passages_from(articles, original.text, arguments.tokens, whole.max_context), "cpu"))
 

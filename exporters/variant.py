@@ -11,7 +11,7 @@ from edgekit.runtimes.bundle.manifest import SPARSE
 from edgekit.runtimes.checks import check_choice, check_integer, parse_size
 
 LEAST_CALIBRATION_TOKENS = 512
-CALIBRATION_TOKENS = 16_384
+CALIBRATION_TOKENS = 32_768
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 
 

@@ -25,7 +25,7 @@ def export(
     calibrate: Annotated[
         str | None, Option(metavar="FILE|auto", help="Fit the rounding to this text, or to the model's own.")
     ] = None,
-    calibration_tokens: Annotated[int | None, Option(help="How much text to fit to. Default: 16384.")] = None,
+    calibration_tokens: Annotated[int | None, Option(help="How much text to fit to. Default: 32768.")] = None,
     max_size: Annotated[
         str | None, Option(metavar="SIZE", help="Choose each matrix's precision to fit a size, such as 900MB.")
     ] = None,

@@ -1,6 +1,7 @@
 """A bundle opened on a backend: everything that requests share."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from edgekit.errors import InputError
 from edgekit.profiles.host import default_threads
@@ -9,6 +10,7 @@ from edgekit.runtimes.backends import check_backend_choice, closed_on_failure
 from edgekit.runtimes.backends.contract import Backend, BackendOptions
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.bundle.manifest import TOKENIZER
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.checks import check_choice, check_integer, parse_size
 from edgekit.runtimes.decoding.engine import Engine
@@ -19,6 +21,11 @@ from edgekit.runtimes.drafters.network import NetworkDrafter
 from edgekit.runtimes.profiling import find_profile
 from edgekit.runtimes.ranking import Ranking
 from edgekit.runtimes.text.prompts import TextCodec
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+    from edgekit.runtimes.decoding.constraint import Constraint
 
 _LEAST_ROOM = 64  # for the backend's check and the profile, however short the context
 
@@ -49,6 +56,7 @@ class Session:
 
         self.codec = TextCodec(self.bundle)
         self.stop_tokens = frozenset(self.bundle.manifest.stop_tokens)
+        self._grammar_tokenizer: LLTokenizer | None = None
 
         measured: set[str] = set()
 
@@ -80,6 +88,20 @@ class Session:
             for name, drafter in self._drafters.items()
             if name in wanted or "auto" in wanted
         ]
+
+    def constraint(self, **sources: object) -> "Constraint | None":
+        """Takes json_schema, regex and grammar. llguidance is loaded when one of them is first given."""
+        if not (given := {kind: source for kind, source in sources.items() if source is not None}):
+            return None
+        if len(given) > 1:
+            raise InputError(f"Give only one of {' and '.join(given)}.")
+        from edgekit.runtimes.decoding.constraint import Constraint
+        from edgekit.runtimes.text.grammars import compile_grammar, grammar_tokenizer
+
+        if not self._grammar_tokenizer:
+            text, vocabulary = self.bundle.read_text(TOKENIZER) or "", self.bundle.target.vocabulary
+            self._grammar_tokenizer = grammar_tokenizer(text, vocabulary, self.bundle.manifest.stop_tokens)
+        return Constraint(compile_grammar(*given.popitem(), self._grammar_tokenizer))
 
     def logits(self, tokens: list[int]) -> Array:
         if not 0 < len(tokens) <= self.context:

@@ -51,13 +51,16 @@ class Model:
         system: str | None = None,
         raw: bool = False,
         template_args: Mapping[str, Any] | None = None,
+        json_schema: Mapping[str, Any] | str | None = None,
+        regex: str | None = None,
+        grammar: str | None = None,
         draft: str = "auto",
         remember: bool = True,
     ) -> "Stream":
         """Yields pieces of the answer to one user message, or to a list of messages.
 
         With `raw`, the prompt is continued as it is. Without `remember`, the request starts from an empty cache and
-        the drafters' exported state, and leaves nothing behind.
+        the drafters' exported state, and leaves nothing behind. `json_schema`, `regex` or `grammar` binds the answer.
         """
         session = self._open_session()
         if raw and (system is not None or template_args):
@@ -78,6 +81,7 @@ class Model:
             detokenizer=codec.detokenizer(stop, tokens if raw else []),
             drafters=session.drafters(draft, remember),
             uses_cache=remember,
+            constraint=session.constraint(json_schema=json_schema, regex=regex, grammar=grammar),
         )
         return Stream(self, request)
 

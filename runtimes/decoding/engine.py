@@ -103,7 +103,9 @@ class Engine:
             return Segment.chain(sequence, tokens[cached:], [len(tokens) - cached - 1], draw), [root]
         costs = self._planner.costs(cached)[:tree_rows][: sequence.capacity - cached]
         depth = request.limit - len(tokens) - 1
-        nodes = build_tree(root, request.drafters, sequence, costs, depth, self._backend.takes_trees)
+        nodes = build_tree(
+            root, request.drafters, sequence, costs, depth, self._backend.takes_trees, request.constraint
+        )
         if sequence.provisional:  # a drafter has borrowed the cache
             sequence.keep([])
         segment = Segment(sequence, [], [], [], draw)

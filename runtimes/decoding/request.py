@@ -1,6 +1,7 @@
 """One generation in progress: its tokens, its text, and when it ends."""
 
 from collections.abc import Container
+from typing import TYPE_CHECKING
 
 from edgekit.errors import InputError
 from edgekit.runtimes.backends.contract import Scores, Sequence
@@ -10,6 +11,9 @@ from edgekit.runtimes.decoding.sampling import Sampler, Sampling
 from edgekit.runtimes.drafters.contract import Drafter, Node, Round
 from edgekit.runtimes.drafters.features import Features
 from edgekit.runtimes.text.detokenizer import Detokenizer
+
+if TYPE_CHECKING:
+    from edgekit.runtimes.decoding.constraint import Constraint
 
 
 class Request:
@@ -24,6 +28,7 @@ class Request:
         detokenizer: Detokenizer,
         drafters: list[Drafter],
         uses_cache: bool,
+        constraint: "Constraint | None" = None,
     ) -> None:
         if not prompt:
             raise InputError("The prompt is empty.")
@@ -43,6 +48,9 @@ class Request:
         """Its cache, from its first step until it finishes."""
         self.stats = Stats(prompt_tokens=len(prompt))
         self.finish_reason: str | None = "length" if max_tokens == 0 else None
+        self.constraint = constraint
+        if constraint and constraint.is_complete:
+            self.finish_reason = "stop"
         self.cancelled = False
         """Once set, the request takes no further step."""
         self.pieces: list[str] = []
@@ -60,7 +68,7 @@ class Request:
         outcome = Round(nodes, scores, [], [])
         node = nodes[0]
         while True:
-            token = self.sampler.choose(scores, node.row)
+            token = self.sampler.choose(scores, node.row, self.constraint.allowed if self.constraint else None)
             outcome.path.append(node)
             outcome.committed.append(token)
             for child in nodes:
@@ -79,7 +87,7 @@ class Request:
             self._add_text(self._detokenizer.flush(), None)
             self.finish_reason = "stop" if self._detokenizer.stopped else reason
             # A finished stream that is kept holds no tables.
-            self.sequence, self.features, self.drafters = None, None, []
+            self.sequence, self.features, self.constraint, self.drafters = None, None, None, []
 
     def result(self) -> Result:
         assert self.finish_reason
@@ -93,6 +101,10 @@ class Request:
             self.finish("stop")
             return
         self._add_text(self._detokenizer.push(token), supplier)
+        if self.constraint:
+            self.constraint.advance(token)
+            if self.constraint.is_complete:
+                self.finish("stop")
         if self._detokenizer.stopped or len(self.tokens) == self.limit:
             self.finish("length")
 

@@ -57,13 +57,16 @@ class Sampler:
             return Draw(self._settings, self._position, self._seen if self._penalised else None)
         return None
 
-    def choose(self, scores: Scores, row: int) -> int:
+    def choose(self, scores: Scores, row: int, allowed: Array | None = None) -> int:
+        """`allowed` marks the tokens that a grammar leaves."""
         if math.isnan(scores.chances[row][0]):
             raise NumericalError(
                 f"The model's logits at position {self._position} are not finite. "
                 "Its activations may overflow: try exporting it with `--quant fp32`."
             )
-        if scores.chosen:
+        if allowed is not None:
+            token = self._choose_among(scores, row, allowed)
+        elif scores.chosen:
             token = scores.chosen[row]
         elif self._penalised:
             logits = self._penalise(scores.logits_of(row))
@@ -74,6 +77,14 @@ class Sampler:
             self._count(token, 1)
         self._position += 1
         return token
+
+    def _choose_among(self, scores: Scores, row: int, allowed: Array) -> int:
+        for token in () if self._penalised or self._settings.temperature else scores.candidates[row]:
+            if allowed[token]:
+                return token
+        logits = self._penalise(scores.logits_of(row)) if self._penalised else scores.logits_of(row)
+        logits = np.where(allowed[: len(logits)], logits, -np.inf)
+        return self._sample(logits) if self._settings.temperature else int(logits.argmax())
 
     def _count(self, token: int, times: int) -> None:
         if token not in self._places:

@@ -1,7 +1,12 @@
 """Merges all drafters' proposals into one tree, and corrects their odds from what was accepted."""
 
+from typing import TYPE_CHECKING
+
 from edgekit.runtimes.backends.contract import Sequence
 from edgekit.runtimes.drafters.contract import Drafter, Node, Proposal, Reputation, Round
+
+if TYPE_CHECKING:
+    from edgekit.runtimes.decoding.constraint import Constraint
 
 _LEAST_CHANCE = 0.025
 _PROMISING = 0.5  # a node that does not pay alone may pay with its descendants
@@ -9,7 +14,13 @@ _PLAIN_BONUS = 1.02  # a tree must beat plain decoding by more than the errors i
 
 
 def build_tree(
-    root: Node, drafters: list[Drafter], sequence: Sequence, costs: list[float], depth: int, branches: bool = True
+    root: Node,
+    drafters: list[Drafter],
+    sequence: Sequence,
+    costs: list[float],
+    depth: int,
+    branches: bool = True,
+    constraint: "Constraint | None" = None,
 ) -> list[Node]:
     """The tree that should commit the most tokens a second, where n nodes take costs[n - 1]. Parents come first."""
     nodes, size, vocabulary = [root], 1, sequence.graph.vocabulary
@@ -17,7 +28,7 @@ def build_tree(
     while frontier:
         spent = 0.0
         for node in frontier:
-            node.proposals = []
+            node.proposals = constraint.forced_after(node) if constraint else []
         for drafter in drafters:  # each sees what those before it have proposed
             for index, offer in enumerate(drafter.expand(sequence, frontier)):
                 if offer:
@@ -26,6 +37,8 @@ def build_tree(
         known = len(nodes)
         least = nodes[-1].chance if known == len(costs) else _LEAST_CHANCE  # a full tree takes only better nodes
         for node in frontier:
+            if constraint:
+                constraint.cut_illegal(node, vocabulary)
             if node.proposals and node.depth < depth and node.chance > least:
                 _add_children(node, node.proposals, nodes, least, vocabulary, branches)
         if len(nodes) == known:

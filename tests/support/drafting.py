@@ -72,9 +72,9 @@ def record_choices(monkeypatch):
     """The list that will hold the logits behind each committed token, as bytes."""
     rows, choose = [], Sampler.choose
 
-    def recording(self, scores, row):
+    def recording(self, scores, row, allowed):
         rows.append(scores.logits_of(row).tobytes())
-        return choose(self, scores, row)
+        return choose(self, scores, row, allowed)
 
     monkeypatch.setattr(Sampler, "choose", recording)
     return rows

@@ -37,6 +37,9 @@ def run(
     repetition_penalty: Annotated[float, Option(help="Above 1, discourages tokens of the prompt and output.")] = 1.0,
     presence_penalty: Annotated[float, Option(help="Taken off the logit of each token already generated.")] = 0.0,
     frequency_penalty: Annotated[float, Option(help="The same, for each time that it was generated.")] = 0.0,
+    json_schema: Annotated[str | None, Option(metavar="FILE|JSON", help="Answer in JSON of this schema.")] = None,
+    regex: Annotated[str | None, Option(help="Answer with a match of this regular expression.")] = None,
+    grammar: Annotated[Path | None, Option(help="Answer by this file's grammar, in Lark or GBNF.")] = None,
     draft: options.Draft = "auto",
     show_drafts: Annotated[bool, Option("--show-drafts", help="Colour the text by who drafted it.")] = False,
     backend: options.Backend = "auto",
@@ -67,6 +70,9 @@ def run(
         "repetition_penalty": repetition_penalty,
         "presence_penalty": presence_penalty,
         "frequency_penalty": frequency_penalty,
+        "json_schema": None if json_schema is None else _read_schema(json_schema),
+        "regex": regex,
+        "grammar": grammar and read_text(grammar),
         "draft": draft,
     }
     loaded = api.load(model, backend=backend, context=context, threads=threads, memory_limit=memory_limit, gpu=gpu)
@@ -87,6 +93,10 @@ def _report(model: Model, gpu: int | None, prompt: str, settings: dict[str, Any]
         joules = watts / result.stats.tokens_per_second
         report["energy"] = {"joules_per_token": joules, "watts": watts, "sensor": sensor.name}
     return report
+
+
+def _read_schema(given: str) -> str:
+    return given if given.lstrip().startswith("{") else read_text(Path(given))
 
 
 def _read_prompt(prompt: str | None, prompt_file: Path | None) -> str | None:

@@ -1,0 +1,60 @@
+"""Compiles a JSON Schema, a regular expression or a grammar, with llguidance."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer, grammar_from
+from tokenizers import Tokenizer
+
+from edgekit.errors import InputError
+
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""Free white space lets a small model pad for ever, and leaves fewer tokens forced."""
+_LONGEST_MESSAGE = 400
+_LENT_END = "<|end of the grammar|>"
+
+
+def grammar_tokenizer(tokenizer_json: str, vocabulary: int, stop_tokens: list[int]) -> LLTokenizer:
+    """llguidance needs an end token, so a model without one is lent one that has no text."""
+    tokenizer = Tokenizer.from_str(tokenizer_json)
+    if not (ends := [token for token in stop_tokens if tokenizer.id_to_token(token) is not None]):
+        tokenizer.add_special_tokens([_LENT_END])
+        ends = tokenizer.encode(_LENT_END, add_special_tokens=False).ids[-1:]
+    try:
+        return LLTokenizer(tokenizer.to_str(), n_vocab=max(vocabulary, tokenizer.get_vocab_size()), eos_token=ends)
+    except ValueError as error:
+        raise InputError(f"This model's tokenizer cannot be used for structured output: {error}") from error
+
+
+def compile_grammar(kind: str, source: object, tokenizer: LLTokenizer) -> LLMatcher:
+    """`kind` is the option's name: json_schema, regex or grammar."""
+    try:
+        matcher = LLMatcher(tokenizer, _definition(kind, source), log_level=0)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"The {kind} cannot be used: {_brief(str(error))}") from error
+    check_matcher(matcher, f"The {kind} cannot be used")
+    if warnings := matcher.get_grammar_warnings():  # of rules that it would not enforce
+        raise InputError(f"The {kind} cannot be enforced: {_brief(warnings[0])}")
+    return matcher
+
+
+def check_matcher(matcher: LLMatcher, failure: str) -> None:
+    if matcher.is_error():
+        raise InputError(f"{failure}: {_brief(matcher.get_error())}")
+
+
+def _definition(kind: str, source: object) -> str:
+    if kind != "json_schema":
+        if not isinstance(source, str):
+            raise TypeError(f"it must be a string, not {type(source).__name__}")
+        return grammar_from("regex" if kind == "regex" else "grammar", source)
+    schema = json.loads(source) if isinstance(source, str) else source
+    if not isinstance(schema, Mapping):
+        raise TypeError(f"it must be a JSON object, not {type(schema).__name__}")
+    return LLMatcher.grammar_from_json_schema(json.dumps(dict(schema), allow_nan=False), defaults=_JSON_STYLE)
+
+
+def _brief(message: str) -> str:
+    """llguidance appends its state and the whole grammar."""
+    return message.partition("<state>")[0].partition("<backtrace>")[0].strip()[:_LONGEST_MESSAGE]

@@ -4,7 +4,9 @@ import math
 import numbers
 import os
 import re
+from datetime import datetime
 from pathlib import Path
+from typing import cast
 
 from edgekit.errors import InputError
 
@@ -17,7 +19,8 @@ def check_integer(name: str, value: object, least: int, most: float = math.inf) 
 
 
 def check_number(name: str, value: object, least: float, most: float = math.inf) -> None:
-    if not isinstance(value, numbers.Real) or not math.isfinite(value) or not least <= float(value) <= most:
+    is_finite = isinstance(value, numbers.Real) and value < 1e300 and not value <= -1e300  # float() fails on huge ints
+    if not is_finite or not least <= cast(float, value) <= most:
         raise InputError(f"{name} must be a number {_describe_range(least, most)}, not {value!r}.")
 
 
@@ -37,6 +40,13 @@ def parse_size(name: str, size: int | str) -> int:
     if not match:
         raise InputError(f"{name} must be a size such as 900MB or 4GiB, not {size!r}.")
     return int(float(match[1]) * _UNITS[match[2]])
+
+
+def parse_date(name: str, date: str) -> datetime:
+    try:
+        return datetime.fromisoformat(str(date))
+    except ValueError as error:
+        raise InputError(f"{name} must be a date such as 2026-01-31, not {date!r}.") from error
 
 
 def format_size(size: float) -> str:

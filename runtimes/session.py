@@ -12,9 +12,11 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.manifest import TOKENIZER
 from edgekit.runtimes.bundle.weights import Array
-from edgekit.runtimes.checks import check_choice, check_integer, parse_size
+from edgekit.runtimes.checks import check_choice, check_integer, parse_date, parse_size
+from edgekit.runtimes.decoding.caches import Caches
 from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import Planner
+from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.drafters import drafter_names, make_drafter
 from edgekit.runtimes.drafters.contract import Drafter
 from edgekit.runtimes.drafters.network import NetworkDrafter
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
     from edgekit.runtimes.decoding.constraint import Constraint
 
+MAX_BATCH = 4
+_LARGEST_BATCH = 16
 _LEAST_ROOM = 64  # for the backend's check and the profile, however short the context
 
 
@@ -40,6 +44,9 @@ class Session:
         memory_limit: int | str | None = None,
         *,
         gpu: int | None = None,
+        max_batch: int = MAX_BATCH,
+        prefix_cache: int | str = 0,
+        date: str | None = None,
         redo_profile: bool = False,
         thorough: bool = False,
     ) -> None:
@@ -54,7 +61,10 @@ class Session:
         limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
         options = BackendOptions(max(self.context, _LEAST_ROOM), threads, memory_limit=limit, gpu=gpu)
 
-        self.codec = TextCodec(self.bundle)
+        check_integer("max_batch", max_batch, 1, _LARGEST_BATCH)
+        self.max_batch, self._prefix_bytes = max_batch, parse_size("prefix_cache", prefix_cache)
+
+        self.codec = TextCodec(self.bundle, None if date is None else parse_date("date", date))
         self.stop_tokens = frozenset(self.bundle.manifest.stop_tokens)
         self._grammar_tokenizer: LLTokenizer | None = None
 
@@ -72,12 +82,16 @@ class Session:
 
     def _start(self, backend: Backend) -> None:
         self.planner = Planner(self.profile)
-        self.engine = Engine(self.bundle, backend, self.planner)
+        self.engine = Engine(self.bundle, backend, self.planner, Caches(backend, self.max_batch, self._prefix_bytes))
         names = drafter_names(self.bundle)
         self._drafters = {name: make_drafter(name, self.bundle, backend, self.planner) for name in names}
+        self.engine.caches.drafters = self._drafters
         for drafter in self._drafters.values():
             if isinstance(drafter, NetworkDrafter):
                 drafter.track(self.engine.free_sequence())  # so that its memory is taken now
+
+    def step(self, requests: list[Request]) -> None:
+        self.engine.step(requests, raises=False)
 
     def drafters(self, draft: str, remember: bool) -> list[Drafter]:
         wanted = [name.strip() for name in draft.split(",")] if isinstance(draft, str) else [draft]
@@ -90,7 +104,7 @@ class Session:
         ]
 
     def constraint(self, **sources: object) -> "Constraint | None":
-        """Takes json_schema, regex and grammar. llguidance is loaded when one of them is first given."""
+        """By the options' names. llguidance is loaded when one of them is first given."""
         if not (given := {kind: source for kind, source in sources.items() if source is not None}):
             return None
         if len(given) > 1:

@@ -21,7 +21,8 @@ def test_the_public_names():
     errors = {f"{kind}Error" for kind in ("Backend", "Bundle", "Checkpoint", "Input", "Numerical", "Resource")}
     assert (
         set(edgekit.__all__)
-        == {"EdgekitError", "Model", "Result", "Stats", "Stream", "export", "load", "train"} | errors
+        == {"EdgekitError", "Model", "Result", "Stats", "Stream", "AsyncStream", "ToolCall", "export", "load", "train"}
+        | errors
     )
     assert all(issubclass(getattr(edgekit, name), edgekit.EdgekitError) for name in errors)
 

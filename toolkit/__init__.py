@@ -10,10 +10,13 @@ from edgekit.errors import (
     NumericalError,
     ResourceError,
 )
-from edgekit.model import Model, Stream
+from edgekit.model import Model
 from edgekit.runtimes.decoding.result import Result, Stats
+from edgekit.runtimes.text.tools import ToolCall
+from edgekit.streams import AsyncStream, Stream
 
 __all__ = [
+    "AsyncStream",
     "BackendError",
     "BundleError",
     "CheckpointError",
@@ -25,6 +28,7 @@ __all__ = [
     "Result",
     "Stats",
     "Stream",
+    "ToolCall",
     "export",
     "load",
     "train",

@@ -17,7 +17,7 @@ from edgekit.runtimes.backends import check_backend_choice
 from edgekit.runtimes.bundle import Bundle, is_bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
 from edgekit.runtimes.checks import check_number, user_path
-from edgekit.runtimes.session import Session
+from edgekit.runtimes.session import MAX_BATCH, Session
 
 WARM_SECONDS = 30.0
 TRAINING_MINUTES = 60.0
@@ -145,10 +145,19 @@ def load(
     threads: int | None = None,
     memory_limit: int | str | None = None,
     gpu: int | None = None,
+    max_batch: int = MAX_BATCH,
+    prefix_cache: int | str = 0,
+    date: str | None = None,
 ) -> Model:
-    """Opens a bundle. A hub id or a checkpoint folder is exported with the defaults first, once."""
+    """Opens a bundle. A hub id or a checkpoint folder is exported with the defaults first, once.
+
+    `max_batch` requests run at once. `prefix_cache` is the memory for copies of earlier prompts' caches, and `date`
+    is what the chat template takes for today.
+    """
     check_backend_choice(backend, gpu)
-    return Model(Session(find_bundle(os.fspath(model)), backend, context, threads, memory_limit, gpu=gpu))
+    folder = find_bundle(os.fspath(model))
+    serving: dict[str, Any] = {"max_batch": max_batch, "prefix_cache": prefix_cache, "date": date}
+    return Model(Session(folder, backend, context, threads, memory_limit, gpu=gpu, **serving))
 
 
 @contextmanager

@@ -220,6 +220,8 @@ class Backend(ABC):
     uses_gpu: ClassVar[bool] = False
     is_exact: ClassVar[bool] = True
     """Whether a row's logits depend on its history alone, to the bit."""
+    shares_passes: ClassVar[bool] = False
+    """Whether a run reads the weights once for all its segments."""
     warm_up_runs: ClassVar[int] = 0
     """Of each shape, before it runs at full speed."""
     takes_trees = True

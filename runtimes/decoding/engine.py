@@ -1,57 +1,59 @@
 """The one decode loop. Plain decoding is a tree of one node, and a prefill chunk is a round without a tree."""
 
-import weakref
-from collections.abc import Callable
 from time import perf_counter
+from typing import TypeAlias
 
+from edgekit.errors import EdgekitError
 from edgekit.runtimes.backends.contract import Backend, Scores, Segment, Sequence
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.decoding.caches import Caches
 from edgekit.runtimes.decoding.planner import Planner
 from edgekit.runtimes.decoding.request import Request
-from edgekit.runtimes.decoding.tree import build_tree, calibrate
+from edgekit.runtimes.decoding.tree import build_tree, calibrate, share_of, trim_together
 from edgekit.runtimes.drafters.contract import Node, common_length, recent_tokens
 from edgekit.runtimes.drafters.features import Features
 
+_Planned: TypeAlias = tuple[Request, Segment, list[Node]]
+
 
 class Engine:
-    def __init__(self, bundle: Bundle, backend: Backend, planner: Planner) -> None:
+    def __init__(self, bundle: Bundle, backend: Backend, planner: Planner, caches: Caches | None = None) -> None:
         self._backend = backend
         self._planner = planner
         self._weight_bytes = bundle.step_bytes()
         self._bytes_per_token = bundle.target.cache_bytes_per_token
-        self._main_sequence = backend.new_sequence(TARGET)
-        self._main_features = Features(backend) if bundle.target.outputs else None
-        self._main_holder: Callable[[], Request | None] = lambda: None
+        self.caches = caches or Caches(backend)
 
-    def step(self, requests: list[Request]) -> None:
-        """Advances each of these unfinished requests by a prefill chunk or a round, in one pass over the weights.
+    def step(self, requests: list[Request], raises: bool = True) -> None:
+        """Advances these unfinished requests by a prefill chunk or a round, in one pass over the weights.
 
-        Each pass empties the processor's caches, so the Python on this path runs cold and is kept plain.
+        A request that fails keeps its error, and the others go on. Each pass empties the processor's caches, so the
+        Python on this path runs cold and is kept plain.
         """
         backend = self._backend
         start, busy_before = perf_counter(), backend.busy_seconds
-        segments, trees = [], []
-        for request in requests:
-            segment, nodes = self._plan(request, len(requests))
-            planned = perf_counter()
-            segments.append(self._with_features(request, segment) if request.features else segment)
-            trees.append(nodes)
-        # Network drafters keep their own accounts, so the planner must not charge their time to the tree's nodes.
-        network_seconds = perf_counter() - planned
-        for drafter in request.drafters:
-            network_seconds += drafter.round_seconds
-        busy_drafting, length = backend.busy_seconds, len(request.tokens)
-        scores = backend.run(TARGET, segments)
+        batch, network_seconds = self._plan(requests)
+        segments, rows, tokens, is_decoding = [], 0, 0, True
+        for request, segment, _ in batch:
+            segments.append(segment)
+            rows += len(segment.tokens)
+            tokens -= len(request.tokens)
+            is_decoding = is_decoding and request.stats.generated_tokens > 0
+        busy_drafting = backend.busy_seconds
+        scores = backend.run(TARGET, segments) if segments else []
         verify_seconds = backend.busy_seconds - busy_drafting
-        for index, request in enumerate(requests):
-            self._commit(request, segments[index], trees[index], scores[index])
+        for index, (request, segment, nodes) in enumerate(batch):
+            try:
+                self._commit(request, segment, nodes, scores[index])
+            except EdgekitError as error:
+                request.fail(error)
+            tokens += len(request.tokens)
 
         seconds = perf_counter() - start
-        if len(requests) == 1 and request.stats.rounds:
-            other_seconds = seconds - verify_seconds - network_seconds
-            self._planner.observe(len(nodes), len(request.tokens), verify_seconds, other_seconds)
-            self._planner.observe_rate(len(request.tokens) - length, seconds)
+        if batch and is_decoding and rows <= self._planner.largest:
+            self._planner.observe(rows, len(request.tokens), verify_seconds, seconds - verify_seconds - network_seconds)
+            self._planner.observe_rate(tokens, seconds)
         for request in requests:
             stats = request.stats
             if stats.rounds:
@@ -59,26 +61,23 @@ class Engine:
                 stats.host_seconds += seconds - (backend.busy_seconds - busy_before)
             else:
                 stats.time_to_first_token += seconds
+            if raises and request.error:
+                raise request.error
 
     def free_sequence(self) -> Sequence:
-        """The cache made at load, or a temporary one if an unfinished request holds that."""
-        holder = self._main_holder()
-        is_held = holder and not holder.finish_reason and not holder.cancelled
-        return self._backend.new_sequence(TARGET) if is_held else self._main_sequence
+        """One that no unfinished request holds."""
+        return self.caches.free_slot([]).sequence
 
     def empty_sequence(self) -> Sequence:
-        sequence = self.free_sequence()
-        sequence.truncate(0)
-        if sequence is self._main_sequence and self._main_features:
-            self._main_features.resume_at(0)
-        return sequence
+        slot = self.caches.free_slot([])
+        slot.sequence.truncate(0)
+        if slot.features:
+            slot.features.resume_at(0)
+        return slot.sequence
 
-    def _admit(self, request: Request) -> Sequence:
-        sequence = request.sequence = self.free_sequence() if request.uses_cache else self._backend.new_sequence(TARGET)
-        features = None
-        if sequence is self._main_sequence:
-            self._main_holder = weakref.ref(request)  # a stream that is dropped lets go of it
-            features = self._main_features
+    def admit(self, request: Request) -> Sequence:
+        slot = self.caches.take(request)
+        sequence, features = slot.sequence, slot.features
         if any(drafter.reads_features for drafter in request.drafters):
             features = request.features = features or Features(self._backend)
         # The last token is always run again, for its logits. So is what a drafter has never had the features of.
@@ -87,33 +86,78 @@ class Engine:
         sequence.truncate(reused)
         if features:
             features.resume_at(reused)
-        request.stats.cached_tokens = reused
+        request.stats.cached_tokens, request.sequence = reused, sequence
         for drafter in request.drafters:
             drafter.begin(sequence, request.tokens, request.sampling, request.features)
         return sequence
 
-    def _plan(self, request: Request, sharers: int) -> tuple[Segment, list[Node]]:
-        rows, tree_rows = self._backend.max_rows // sharers, self._backend.max_selected // sharers
-        sequence = request.sequence or self._admit(request)
-        tokens, cached = request.tokens, len(sequence.tokens)
-        if len(tokens) - cached > rows:
-            return Segment.chain(sequence, tokens[cached : cached + rows], []), []
-        root, draw = Node(recent_tokens(tokens)), request.sampler.draw()
-        if not request.stats.generated_tokens:
-            return Segment.chain(sequence, tokens[cached:], [len(tokens) - cached - 1], draw), [root]
-        costs = self._planner.costs(cached)[:tree_rows][: sequence.capacity - cached]
-        depth = request.limit - len(tokens) - 1
+    def _plan(self, requests: list[Request]) -> tuple[list[_Planned], float]:
+        """Also gives the time of networks, which keep their own accounts and so are not charged to the trees' nodes."""
+        decoding: list[Request] = []
+        prompts: list[Request] = []
+        for request in requests:
+            (decoding if request.stats.generated_tokens else prompts).append(request)
+        batch = self._prefill(prompts, self._backend.max_rows - len(decoding)) if prompts else []
+        if not decoding:
+            return batch, 0.0
+        # Beside a prompt the pass is bound by arithmetic, and a draft would cost as much as a token.
+        costs = self._planner.costs(len(decoding[0].tokens) - 1, len(decoding))[
+            : 1 if batch else self._backend.max_selected
+        ]
+        own_costs = costs if len(decoding) == 1 else share_of(costs, len(decoding))
+        trees, network_seconds = [], 0.0
+        for request in decoding:
+            trees.append(self._draft(request, own_costs))
+            for drafter in request.drafters if len(own_costs) > 1 else ():
+                network_seconds += drafter.round_seconds
+        if len(trees) > 1:
+            trim_together(trees, costs)
+        start = perf_counter()
+        for index, request in enumerate(decoding):
+            assert request.sequence
+            segment = Segment(request.sequence, [], [], [], request.sampler.draw())
+            for node in trees[index]:
+                segment.tokens.append(node.token)
+                segment.parents.append(node.parent.row if node.parent else -1)
+                segment.selected.append(node.row)
+            batch.append(
+                (request, self._with_features(request, segment) if request.features else segment, trees[index])
+            )
+        return batch, network_seconds + perf_counter() - start
+
+    def _prefill(self, requests: list[Request], rows: int) -> list[_Planned]:
+        """The earliest go first. One that has to wait is admitted later, and may then find its prefix cached."""
+        batch: list[_Planned] = []
+        for request in requests:
+            if rows <= 0:
+                break
+            try:
+                sequence = request.sequence or self.admit(request)
+            except EdgekitError as error:
+                request.fail(error)
+                continue
+            chunk = request.tokens[len(sequence.tokens) : len(sequence.tokens) + rows]
+            if len(sequence.tokens) + len(chunk) < len(request.tokens):
+                segment, nodes = Segment.chain(sequence, chunk, []), []
+            else:
+                segment = Segment.chain(sequence, chunk, [len(chunk) - 1], request.sampler.draw())
+                nodes = [Node(recent_tokens(request.tokens))]
+            batch.append((request, self._with_features(request, segment) if request.features else segment, nodes))
+            rows -= len(chunk)
+        return batch
+
+    def _draft(self, request: Request, costs: list[float]) -> list[Node]:
+        sequence, root = request.sequence, Node(recent_tokens(request.tokens))
+        assert sequence
+        if len(costs) == 1:
+            return [root]
+        costs, depth = costs[: sequence.capacity - len(sequence.tokens)], request.limit - len(request.tokens) - 1
         nodes = build_tree(
             root, request.drafters, sequence, costs, depth, self._backend.takes_trees, request.constraint
         )
         if sequence.provisional:  # a drafter has borrowed the cache
             sequence.keep([])
-        segment = Segment(sequence, [], [], [], draw)
-        for node in nodes:
-            segment.tokens.append(node.token)
-            segment.parents.append(node.parent.row if node.parent else -1)
-            segment.selected.append(node.row)
-        return segment, nodes
+        return nodes
 
     def _with_features(self, request: Request, segment: Segment) -> Segment:
         features = request.features

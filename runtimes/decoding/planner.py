@@ -17,7 +17,8 @@ class Planner:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._profiled: dict[int, list[float]] = {}
-        self._corrections = Corrections(profile.tree_sizes[-1])
+        self.largest = profile.tree_sizes[-1]
+        self._corrections = Corrections(self.largest)
         self._host_seconds = 0.0
         """The rest of a plain round."""
         self._node_seconds = 0.0
@@ -43,8 +44,8 @@ class Planner:
         self._seconds += 0.05 * (min(seconds, 4 * self._seconds) - self._seconds)
         self.rate = self._tokens / self._seconds
 
-    def costs(self, context: int) -> list[float]:
-        """Seconds for a whole round with 1, 2, 3... nodes."""
+    def costs(self, context: int, requests: int = 1) -> list[float]:
+        """Seconds for a whole round with 1, 2, 3... nodes, of all its requests together."""
         bucket = context // _CONTEXT_STEP
         if bucket not in self._costs:
             factors = self._corrections.factors
@@ -52,7 +53,7 @@ class Planner:
                 seconds * factor + self._host_seconds + drafted * self._node_seconds
                 for drafted, (seconds, factor) in enumerate(zip(self._times(bucket), factors, strict=True))
             ]
-        return self._costs[bucket][:1] if self._corrections.tries_plain else self._costs[bucket]
+        return self._costs[bucket][:1] if self._corrections.tries_plain and requests == 1 else self._costs[bucket]
 
     def observe(self, size: int, context: int, verify_seconds: float, other_seconds: float) -> None:
         profiled, factors = self._times(context // _CONTEXT_STEP)[size - 1], self._corrections.factors
@@ -84,7 +85,7 @@ class FixedPlanner(Planner):
         super().__init__(Profile("", "", "", 1, "", 1.0, sizes, seconds, 1, seconds))
         self.rate = 0.0
 
-    def costs(self, context: int) -> list[float]:
+    def costs(self, context: int, requests: int = 1) -> list[float]:
         return self._profile.seconds
 
     def observe_rate(self, tokens: int, seconds: float) -> None:

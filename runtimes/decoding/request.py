@@ -1,19 +1,27 @@
 """One generation in progress: its tokens, its text, and when it ends."""
 
+import time
 from collections.abc import Container
 from typing import TYPE_CHECKING
 
 from edgekit.errors import InputError
 from edgekit.runtimes.backends.contract import Scores, Sequence
-from edgekit.runtimes.checks import check_integer
+from edgekit.runtimes.checks import check_integer, check_number
 from edgekit.runtimes.decoding.result import Result, Stats
-from edgekit.runtimes.decoding.sampling import Sampler, Sampling
+from edgekit.runtimes.decoding.sampling import Sampler, Sampling, log_probabilities
 from edgekit.runtimes.drafters.contract import Drafter, Node, Round
 from edgekit.runtimes.drafters.features import Features
 from edgekit.runtimes.text.detokenizer import Detokenizer
+from edgekit.runtimes.text.tools import CallFinder, ToolCall
 
 if TYPE_CHECKING:
     from edgekit.runtimes.decoding.constraint import Constraint
+
+_MOST_LOGPROBS = 20
+
+
+class PromptTooLongError(InputError):
+    """The server gives it a code of its own."""
 
 
 class Request:
@@ -29,16 +37,23 @@ class Request:
         drafters: list[Drafter],
         uses_cache: bool,
         constraint: "Constraint | None" = None,
+        call_finder: CallFinder | None = None,
+        logprobs: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         if not prompt:
             raise InputError("The prompt is empty.")
         if len(prompt) >= context:
-            raise InputError(
+            raise PromptTooLongError(
                 f"The prompt has {len(prompt)} tokens, which leaves no room in the context of {context}. "
                 "Shorten it, or ask for a larger context."
             )
         if max_tokens is not None:
             check_integer("max_tokens", max_tokens, 0)
+        if logprobs is not None:
+            check_integer("logprobs", logprobs, 0, _MOST_LOGPROBS)
+        if timeout is not None:
+            check_number("timeout", timeout, 0)
         self.tokens = list(prompt)
         self.limit = context if max_tokens is None else min(context, len(prompt) + max_tokens)
         """Of prompt and output together."""
@@ -61,7 +76,15 @@ class Request:
         self.sampling = sampling
         self.sampler = Sampler(sampling, prompt)
         self._stop_tokens = stop_tokens
-        self._detokenizer = detokenizer
+        self._detokenizer, self._call_finder = detokenizer, call_finder
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._alternatives = logprobs
+        self.logprobs: list[dict[int, float]] = []
+        self._tool_calls: list[ToolCall] = []
+        self.error: Exception | None = None
+
+    def is_overdue(self) -> bool:
+        return self.cancelled or (self._deadline is not None and time.monotonic() >= self._deadline)
 
     def accept(self, nodes: list[Node], scores: Scores) -> Round:
         """Walks from the root, choosing each token as plain decoding would, for as long as a child holds it."""
@@ -69,6 +92,8 @@ class Request:
         node = nodes[0]
         while True:
             token = self.sampler.choose(scores, node.row, self.constraint.allowed if self.constraint else None)
+            if self._alternatives is not None:
+                self.logprobs.append(log_probabilities(scores.logits_of(node.row), token, self._alternatives))
             outcome.path.append(node)
             outcome.committed.append(token)
             for child in nodes:
@@ -85,14 +110,24 @@ class Request:
     def finish(self, reason: str) -> None:
         if self.finish_reason is None:
             self._add_text(self._detokenizer.flush(), None)
-            self.finish_reason = "stop" if self._detokenizer.stopped else reason
+            reason = "stop" if self._detokenizer.stopped else reason
+            if finder := self._call_finder:
+                self._call_finder = None
+                self._add_text(finder.flush(is_whole=reason == "stop"), None)
+                self._tool_calls, reason = finder.calls, "tool_calls" if finder.calls else reason
             # A finished stream that is kept holds no tables.
             self.sequence, self.features, self.constraint, self.drafters = None, None, None, []
+            self.finish_reason = reason  # last, since other threads watch it
+
+    def fail(self, error: Exception | None) -> None:
+        if self.finish_reason is None:
+            self.error = error
+            self.finish("cancelled")
 
     def result(self) -> Result:
         assert self.finish_reason
-        generated = self.tokens[self.stats.prompt_tokens :]
-        return Result("".join(self.pieces), generated, self.finish_reason, int(self.sampling.seed), self.stats)
+        text, generated, seed = "".join(self.pieces), self.tokens[self.stats.prompt_tokens :], int(self.sampling.seed)
+        return Result(text, generated, self.finish_reason, seed, self.stats, self._tool_calls, self.logprobs)
 
     def _commit(self, token: int, supplier: str | None) -> None:
         self.tokens.append(token)
@@ -109,6 +144,8 @@ class Request:
             self.finish("length")
 
     def _add_text(self, piece: str, supplier: str | None) -> None:
+        if self._call_finder:
+            piece = self._call_finder.push(piece)
         if piece:
             self.suppliers.append(supplier)
             self.pieces.append(piece)

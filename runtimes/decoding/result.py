@@ -1,7 +1,9 @@
 """What a request produced, and what it cost."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from edgekit.runtimes.text.tools import ToolCall
 
 
 @dataclass
@@ -47,10 +49,13 @@ class Result:
     token_ids: list[int]
     """Every committed token, the one that ended the text included."""
     finish_reason: str
-    """One of "stop", "length" and "cancelled"."""
+    """One of "stop", "length", "tool_calls", "cancelled" and "timeout"."""
     seed: int
     """Pass it again to repeat a sampled text."""
     stats: Stats
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[dict[int, float]] = field(default_factory=list)
+    """If asked for, by token: the likeliest ids in order, and then the chosen one if it is not among them."""
 
     def to_dict(self) -> dict[str, Any]:
         rates = {name: getattr(self.stats, name) for name, value in vars(Stats).items() if isinstance(value, property)}

@@ -131,3 +131,13 @@ class Sampler:
             ranked = np.sort(ranked[matters])[::-1][: np.searchsorted(running, settings.top_p * total) + 1]
         least = ranked.min()
         return int(np.flatnonzero(logits == least)[np.count_nonzero(ranked == least) - 1])
+
+
+def log_probabilities(logits: Array, token: int, alternatives: int) -> dict[int, float]:
+    """The model's own, before penalties, grammar and temperature."""
+    shifted, count = logits - logits.max(), min(alternatives, len(logits))
+    best = np.sort(np.argpartition(shifted, -count)[-count:]) if count else np.zeros(0, int)
+    total = math.log(np.exp(shifted).sum(dtype=np.float64))
+    return {
+        int(each): float(shifted[each]) - total for each in (*best[np.argsort(-shifted[best], kind="stable")], token)
+    }

@@ -81,6 +81,26 @@ def best_size(nodes: list[Node], costs: list[float], spent: float = 0.0) -> int:
     return best
 
 
+def share_of(costs: list[float], requests: int) -> list[float]:
+    """One request's costs: its part of the pass with the roots, and all that its own drafts add."""
+    if len(costs) <= requests:
+        return costs[:1]
+    return [cost - costs[requests - 1] * (1 - 1 / requests) for cost in costs[requests - 1 :]]
+
+
+def trim_together(trees: list[list[Node]], costs: list[float]) -> None:
+    """Leaves the likeliest nodes of all, as many as pay in one pass."""
+    drafts = sorted(((-node.chance, node.row, index) for index, tree in enumerate(trees) for node in tree[1:]))
+    expected, rows = float(len(trees)), len(trees)
+    best, best_rate = 0, _PLAIN_BONUS * expected / costs[min(rows, len(costs)) - 1]
+    for count, ((chance, *_), cost) in enumerate(zip(drafts, costs[rows:], strict=False), 1):
+        expected -= chance
+        if expected > best_rate * cost:
+            best, best_rate = count, expected / cost
+    for _, row, index in drafts[best:]:
+        del trees[index][row:]
+
+
 def calibrate(outcome: Round) -> None:
     """Proposals are scored even if the tree left them out, so drafters that sit out can earn their way back."""
     for node in outcome.path:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from math import log
 from typing import NamedTuple, TypeAlias
 
-from edgekit.runtimes.backends.contract import Scores, Sequence
+from edgekit.runtimes.backends.contract import Scores, Sequence, Snapshot
 from edgekit.runtimes.decoding.sampling import Sampling
 from edgekit.runtimes.drafters.features import Features
 
@@ -96,6 +96,11 @@ class Round(NamedTuple):
     """The token chosen after each of them."""
 
 
+class DraftState(NamedTuple):
+    cache: Snapshot
+    text: list[int]
+
+
 class Drafter(ABC):
     """Serves all of a model's sequences. What it proposes affects speed and never the text."""
 
@@ -109,6 +114,16 @@ class Drafter(ABC):
 
     def catch_up(self, sequence: Sequence) -> None:  # noqa: B027
         """The features that wait are about to be overwritten."""
+
+    def prepare_to_save(self, sequence: Sequence) -> None:  # noqa: B027
+        """Takes in all of the text that has just been run."""
+
+    def save(self, sequence: Sequence) -> DraftState | None:
+        """A copy of what would be slow to compute again for this sequence's text."""
+        return None
+
+    def load(self, sequence: Sequence, state: DraftState) -> None:  # noqa: B027
+        """Comes before `reusable` and `begin`."""
 
     @abstractmethod
     def begin(self, sequence: Sequence, text: list[int], sampling: Sampling, features: Features | None) -> None:

@@ -16,6 +16,7 @@ from edgekit.runtimes.decoding.sampling import Sampling
 from edgekit.runtimes.drafters.account import Account, Costs, doubt, surpluses
 from edgekit.runtimes.drafters.contract import (
     Drafter,
+    DraftState,
     Evidence,
     Node,
     Proposal,
@@ -97,6 +98,21 @@ class NetworkDrafter(Drafter):
     def catch_up(self, sequence: Sequence) -> None:
         if self.reads_features and (track := self.track(sequence)).cache:
             self._take_in(track, wants_logits=False)
+
+    def prepare_to_save(self, sequence: Sequence) -> None:
+        if (track := self.track(sequence)).cache:
+            self._take_in(track, wants_logits=False)
+
+    def save(self, sequence: Sequence) -> DraftState | None:
+        track = self._tracks.get(sequence)
+        return (
+            DraftState(track.cache.save(), list(track.text)) if track and track.cache and track.cache.tokens else None
+        )
+
+    def load(self, sequence: Sequence, state: DraftState) -> None:
+        if (track := self.track(sequence)).cache:
+            track.cache.load(state.cache)
+            track.text = state.text
 
     def expand(self, sequence: Sequence, frontier: list[Node]) -> list[list[Proposal]]:
         track, is_first = self._tracks[sequence], frontier[0].parent is None

@@ -14,15 +14,19 @@ from edgekit.errors import InputError
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], date: datetime | None = None) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        environment.globals |= {
+            "raise_exception": _refuse,
+            "strftime_now": lambda form: (date or datetime.now()).strftime(form),
+        }
         self._defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **special_tokens}
         try:
             self._template = environment.from_string(source)
+            self.takes_tools = any(name.name == "tools" for name in environment.parse(source).find_all(nodes.Name))
         except (TemplateError, RecursionError) as error:
             raise InputError(f"The model's chat template is not valid: {error}. Use a raw prompt.") from error
 

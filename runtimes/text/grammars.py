@@ -2,15 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 from tokenizers import Tokenizer
 
 from edgekit.errors import InputError
+from edgekit.runtimes.text.tools import JSON_STYLE
 
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""Free white space lets a small model pad for ever, and leaves fewer tokens forced."""
 _LONGEST_MESSAGE = 400
 _LENT_END = "<|end of the grammar|>"
 
@@ -28,7 +26,7 @@ def grammar_tokenizer(tokenizer_json: str, vocabulary: int, stop_tokens: list[in
 
 
 def compile_grammar(kind: str, source: object, tokenizer: LLTokenizer) -> LLMatcher:
-    """`kind` is the option's name: json_schema, regex or grammar."""
+    """`kind` is the option's name: json_schema, regex, or another that gives a grammar."""
     try:
         matcher = LLMatcher(tokenizer, _definition(kind, source), log_level=0)
     except (ValueError, TypeError, RecursionError) as error:
@@ -52,7 +50,7 @@ def _definition(kind: str, source: object) -> str:
     schema = json.loads(source) if isinstance(source, str) else source
     if not isinstance(schema, Mapping):
         raise TypeError(f"it must be a JSON object, not {type(schema).__name__}")
-    return LLMatcher.grammar_from_json_schema(json.dumps(dict(schema), allow_nan=False), defaults=_JSON_STYLE)
+    return LLMatcher.grammar_from_json_schema(json.dumps(dict(schema), allow_nan=False), defaults=JSON_STYLE)
 
 
 def _brief(message: str) -> str:

@@ -1,7 +1,10 @@
 """A bundle's tokenizer and chat template."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, TypeAlias
 
 from tokenizers import Tokenizer
@@ -11,6 +14,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, TOKENIZER, damaged
 from edgekit.runtimes.text.chat_template import ChatTemplate
 from edgekit.runtimes.text.detokenizer import Detokenizer
+from edgekit.runtimes.text.tools import as_template_call, in_plain_messages
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
@@ -18,7 +22,8 @@ _REMEMBERED_PIECES = 16_384
 
 
 class TextCodec:
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, date: datetime | None = None) -> None:
+        self._date = date
         try:
             self._tokenizer = Tokenizer.from_str(bundle.read_text(TOKENIZER) or "")
         except Exception as error:  # the library raises nothing narrower
@@ -32,11 +37,23 @@ class TextCodec:
             raise InputError("A raw prompt must be a string.")
         return self._encode(text, add_special_tokens=True)
 
-    def encode_chat(self, prompt: Prompt, system: str | None, template_args: Mapping[str, Any]) -> list[int]:
-        return self.encode_plain(self.render_chat(prompt, system, template_args))  # which has the special tokens
+    def encode_chat(
+        self, prompt: Prompt, system: str | None, template_args: Mapping[str, Any], tools: Sequence[dict[str, Any]] = ()
+    ) -> list[int]:
+        return self.encode_plain(self.render_chat(prompt, system, template_args, tools))  # which has the special tokens
 
-    def render_chat(self, prompt: Prompt, system: str | None, template_args: Mapping[str, Any]) -> str:
-        return self._template.render(_as_messages(prompt, system), template_args)
+    def render_chat(
+        self, prompt: Prompt, system: str | None, template_args: Mapping[str, Any], tools: Sequence[dict[str, Any]] = ()
+    ) -> str:
+        messages = _as_messages(prompt, system)
+        if self._template.takes_tools:
+            return self._template.render(messages, {**template_args, "tools": tools} if tools else template_args)
+        if tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
+            messages = in_plain_messages(messages, list(tools))
+        return self._template.render(messages, template_args)
+
+    def token_text(self, token: int) -> str:
+        return str(self._tokenizer.decode([token], skip_special_tokens=False))
 
     def encode_plain(self, text: str) -> list[int]:
         return self._encode(text, add_special_tokens=False)
@@ -51,7 +68,7 @@ class TextCodec:
     def _template(self) -> ChatTemplate:
         if self._template_source is None:
             raise InputError("This model has no chat template. Pass --raw (raw=True) to have it continue the text.")
-        return ChatTemplate(self._template_source, self._special_tokens)
+        return ChatTemplate(self._template_source, self._special_tokens, self._date)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -61,6 +78,28 @@ class TextCodec:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
 
+def without_oldest_turns(
+    messages: Sequence[Mapping[str, Any]], encode: Callable[[Prompt], list[int]], room: int
+) -> list[int]:
+    """A turn starts at a user's message. What comes before the first stays, and so does the last.
+
+    Turns go in steps of half the room, so that the start stays the same, and cached, for the next several.
+    """
+    starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if not starts:
+        return encode(messages)
+
+    @functools.cache
+    def from_turn(turn: int) -> list[int]:
+        return encode([*messages[: starts[0]], *messages[starts[turn] :]])
+
+    def first_within(length: int) -> int:
+        return bisect_left(range(len(starts) - 1), True, key=lambda turn: len(from_turn(turn)) <= length)
+
+    whole, step = len(from_turn(0)), max(1, room // 2)
+    return from_turn(first_within(whole - math.ceil((whole - room) / step) * step))
+
+
 def _as_messages(prompt: Prompt, system: str | None) -> list[Mapping[str, Any]]:
     if not isinstance(prompt, Sequence):
         raise InputError(f"A prompt must be a string or a list of messages, not {type(prompt).__name__}.")
@@ -68,6 +107,9 @@ def _as_messages(prompt: Prompt, system: str | None) -> list[Mapping[str, Any]]:
         raise InputError("The prompt is empty.")
     messages: list[Mapping[str, Any]] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
     for number, message in enumerate(messages, 1):
+        if isinstance(message, Mapping) and (calls := message.get("tool_calls")):
+            called = [as_template_call(call) for call in (calls if isinstance(calls, Sequence) else [None])]
+            message = messages[number - 1] = {**message, "content": message.get("content") or "", "tool_calls": called}
         if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
             raise InputError(f'Message {number} must be a dictionary with a "role" and a "content", both strings.')
     if system is None:

@@ -16,6 +16,7 @@ from edgekit.cli.plan import plan
 from edgekit.cli.prepare import prepare
 from edgekit.cli.profile import profile
 from edgekit.cli.run import run
+from edgekit.cli.serve import serve
 from edgekit.cli.train import train
 from edgekit.errors import EdgekitError
 
@@ -25,7 +26,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (run, plan, export, train, bench, eval_, profile, prepare, inspect, doctor):
+for command in (run, serve, plan, export, train, bench, eval_, profile, prepare, inspect, doctor):
     app.command(command.__name__.rstrip("_"))(command)
 
 

@@ -1,6 +1,7 @@
 """Arguments and options that several commands take."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -24,6 +25,8 @@ Threads = Annotated[int | None, Option(help="Default: the physical cores that th
 Gpu = Annotated[int | None, Option(help="Run on this GPU, counted from 0, and never on the CPU. Default: the first.")]
 MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="Refuse to load a model that needs more, such as 4GB.")]
 Temperature = Annotated[float, Option(help="0 always takes the likeliest token.")]
+Prefixes = Annotated[list[Path] | None, Option(metavar="FILE", help="Load a prefix from --save-prefix. Repeatable.")]
+Date = Annotated[str | None, Option(help="Today, for the chat template, such as 2026-01-31. It keeps prefixes valid.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Raw = Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")]
 TemplateArgs = Annotated[

@@ -13,9 +13,10 @@ from edgekit.cli import options
 from edgekit.cli.drafts_display import DraftColours
 from edgekit.errors import InputError
 from edgekit.metering import generate_metered, open_sensor
-from edgekit.model import Model, Stream
+from edgekit.model import Model
 from edgekit.prompt_files import decode_text, read_text
 from edgekit.runtimes.decoding.result import Result
+from edgekit.streams import Stream
 
 
 def run(
@@ -40,6 +41,12 @@ def run(
     json_schema: Annotated[str | None, Option(metavar="FILE|JSON", help="Answer in JSON of this schema.")] = None,
     regex: Annotated[str | None, Option(help="Answer with a match of this regular expression.")] = None,
     grammar: Annotated[Path | None, Option(help="Answer by this file's grammar, in Lark or GBNF.")] = None,
+    overflow: Annotated[
+        str, Option(help="error, or drop: a chat that outgrows the context loses old turns.")
+    ] = "error",
+    date: options.Date = None,
+    prefix: options.Prefixes = None,
+    save_prefix: Annotated[Path | None, Option(help="Save the prompt's cache here, in place of answering.")] = None,
     draft: options.Draft = "auto",
     show_drafts: Annotated[bool, Option("--show-drafts", help="Colour the text by who drafted it.")] = False,
     backend: options.Backend = "auto",
@@ -51,8 +58,8 @@ def run(
 ) -> None:
     """Answer a prompt, or chat."""
     prompt = _read_prompt(prompt, prompt_file)
-    if prompt is None and (raw or as_json):
-        raise InputError("--raw and --json need a prompt: a chat cannot use them.")
+    if prompt is None and (raw or as_json or save_prefix):
+        raise InputError("--raw, --json and --save-prefix need a prompt: a chat cannot use them.")
     if show_drafts and as_json:
         raise InputError("--show-drafts colours the text, and --json prints none. Give one of them.")
     colours = DraftColours() if show_drafts else None
@@ -73,12 +80,19 @@ def run(
         "json_schema": None if json_schema is None else _read_schema(json_schema),
         "regex": regex,
         "grammar": grammar and read_text(grammar),
+        "overflow": overflow,
         "draft": draft,
     }
-    loaded = api.load(model, backend=backend, context=context, threads=threads, memory_limit=memory_limit, gpu=gpu)
+    loaded = api.load(
+        model, backend=backend, context=context, threads=threads, memory_limit=memory_limit, gpu=gpu, date=date
+    )
     with loaded:
+        for path in prefix or ():
+            loaded.load_prefix(path)
         if prompt is None:
             _chat(loaded, settings, colours)
+        elif save_prefix:
+            loaded.save_prefix(save_prefix, prompt, system=system, raw=raw, template_args=settings["template_args"])
         elif as_json:
             print(json.dumps(_report(loaded, gpu, prompt, settings)))
         else:

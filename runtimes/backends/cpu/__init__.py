@@ -47,6 +47,7 @@ class CpuSequence(HostSequence):
 class CpuBackend(Backend):
     name = "cpu"
     max_rows = MAX_ROWS
+    shares_passes = True
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)

@@ -39,7 +39,7 @@ class CudaBackend(Backend):
     name = "cuda"
     max_rows = MAX_ROWS
     max_selected = MAX_SELECTED
-    uses_gpu = True
+    uses_gpu = shares_passes = True
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)

@@ -1,0 +1,122 @@
+"""The caches that requests work in, and the copies that keep earlier texts' prefixes for later ones."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from edgekit.runtimes.backends.contract import Backend, Sequence, Snapshot
+from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.decoding.request import Request
+from edgekit.runtimes.drafters.contract import Drafter, DraftState, common_length
+from edgekit.runtimes.drafters.features import Features
+
+_WORTH_COPYING = 64
+"""Tokens. Fewer are prefilled again in one pass."""
+
+
+class Prefix(NamedTuple):
+    target: Snapshot
+    drafts: dict[str, DraftState]
+
+    @property
+    def nbytes(self) -> int:
+        snapshots = self.target, *(state.cache for state in self.drafts.values())
+        return sum(part.nbytes for snapshot in snapshots for part in snapshot.cache)
+
+
+class Slot:
+    """A cache, which keeps its text when its request has ended."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.sequence = backend.new_sequence(TARGET)
+        self.features = Features(backend) if backend.graphs[TARGET].outputs else None
+        self.holder: Callable[[], Request | None] = lambda: None
+
+    @property
+    def is_free(self) -> bool:
+        holder = self.holder()
+        return not holder or bool(holder.finish_reason) or holder.cancelled
+
+
+class Caches:
+    def __init__(self, backend: Backend, most_slots: int = 1, budget: int = 0) -> None:
+        """Slots beyond the first are made when requests overlap. `budget` is in bytes, for the copies."""
+        self._backend, self._most_slots, self._budget = backend, most_slots, budget
+        self._slots = [Slot(backend)]
+        self._copies: list[Prefix] = []
+        """The one that was used longest ago is first."""
+        self.pinned: list[Prefix] = []
+        self.drafters: Mapping[str, Drafter] = {}
+
+    @property
+    def copied_bytes(self) -> int:
+        return sum(prefix.nbytes for prefix in self._copies)
+
+    def take(self, request: Request) -> Slot:
+        """With as much of the request's prompt as is known anywhere."""
+        if not request.uses_cache:
+            return Slot(self._backend)
+        prompt = request.tokens[:-1]
+        slot = self.free_slot(prompt)
+        own = common_length(slot.sequence.tokens, prompt)
+        better = self._longest_elsewhere(prompt, own + _WORTH_COPYING)
+        if len(slot.sequence.tokens) - own >= _WORTH_COPYING:
+            self._keep_copy(slot.sequence)
+        if better:
+            self._restore(better, slot)
+        slot.holder = weakref.ref(request)  # a stream that is dropped lets go of it
+        return slot
+
+    def free_slot(self, prompt: list[int]) -> Slot:
+        """The one that has most of the prompt, or else least to lose."""
+
+        def merit(slot: Slot) -> tuple[int, int]:
+            shared = common_length(slot.sequence.tokens, prompt)
+            return shared // _WORTH_COPYING, 2 * shared - len(slot.sequence.tokens)
+
+        if free := [slot for slot in self._slots if slot.is_free]:
+            return max(free, key=merit)
+        slot = Slot(self._backend)
+        if len(self._slots) < self._most_slots:
+            self._slots.append(slot)
+        return slot
+
+    def copy(self, sequence: Sequence) -> Prefix:
+        states = {name: drafter.save(sequence) for name, drafter in self.drafters.items()}
+        return Prefix(sequence.save(), {name: state for name, state in states.items() if state})
+
+    def _longest_elsewhere(self, prompt: list[int], least: int) -> Prefix | None:
+        def shared(prefix: Prefix) -> int:
+            return common_length(prefix.target.tokens, prompt)
+
+        copy = max([*self.pinned, *self._copies], key=shared, default=None)
+        busy = max(self._slots, key=lambda slot: common_length(slot.sequence.tokens, prompt)).sequence
+        if common_length(busy.tokens, prompt) >= max(least, (shared(copy) if copy else 0) + _WORTH_COPYING):
+            return self.copy(busy)
+        if not copy or shared(copy) < least:
+            return None
+        self._copies.sort(key=lambda each: each is copy)
+        return copy
+
+    def _keep_copy(self, sequence: Sequence) -> None:
+        tokens, known = sequence.tokens, [*self.pinned, *self._copies]
+        if len(tokens) * sequence.graph.cache_bytes_per_token > self._budget or any(
+            len(tokens) - common_length(prefix.target.tokens, tokens) < _WORTH_COPYING for prefix in known
+        ):
+            return
+        # One that this text has all but a little of is outdated, as a conversation's earlier turn is.
+        self._copies = [
+            prefix
+            for prefix in self._copies
+            if len(prefix.target.tokens) - common_length(prefix.target.tokens, tokens) >= _WORTH_COPYING
+        ]
+        self._copies.append(self.copy(sequence))
+        while self.copied_bytes > self._budget:
+            del self._copies[0]
+
+    def _restore(self, prefix: Prefix, slot: Slot) -> None:
+        if slot.features:
+            slot.features.resume_at(0)
+        slot.sequence.load(prefix.target)
+        for name, state in prefix.drafts.items():
+            self.drafters[name].load(slot.sequence, state)

@@ -1,0 +1,77 @@
+"""A prompt's cache in a safetensors file. Its tokens serve on any backend, and the rest on the one that wrote it."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from edgekit.errors import InputError
+from edgekit.profiles.cache import replace_file
+from edgekit.runtimes.backends.contract import Snapshot
+from edgekit.runtimes.bundle.weights import Array
+from edgekit.runtimes.decoding.caches import Prefix
+from edgekit.runtimes.drafters.contract import DraftState
+
+FORMAT_VERSION = 1
+_KEY, _TARGET = "edgekit_prefix", ""
+
+
+class Origin(NamedTuple):
+    tokenizer: str
+    computed_by: str
+    """The weights, the kernels and the device."""
+
+
+def write_prefix(path: Path, prefix: Prefix, origin: Origin) -> None:
+    snapshots = {_TARGET: prefix.target} | {name: state.cache for name, state in prefix.drafts.items()}
+    arrays = {f"{name}/{index}": part for name, each in snapshots.items() for index, part in enumerate(each.cache)}
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "origin": origin,
+        "caches": {name: [each.tokens, len(each.cache)] for name, each in snapshots.items()},
+        "texts": {name: state.text for name, state in prefix.drafts.items()},
+    }
+    try:
+        if path.exists() and _KEY.encode() not in _start_of(path):
+            raise InputError(f"{path} exists and is not a saved prefix. Name another file, or delete it.")
+        metadata = {_KEY: json.dumps(facts), "sha256": _digest(json.dumps(facts), arrays)}
+        replace_file(path, safetensors.numpy.save(arrays, metadata))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def read_prefix(path: Path) -> tuple[Prefix, Origin]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            facts = json.loads(metadata[_KEY])
+            if (version := facts["format_version"]) != FORMAT_VERSION:
+                raise ValueError(f"it has format version {version}, and this edgekit reads {FORMAT_VERSION}")
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a dictionary)
+        if _digest(metadata[_KEY], arrays) != metadata["sha256"]:
+            raise ValueError("it does not match its hash")
+        snapshots = {
+            name: Snapshot(tokens, [arrays[f"{name}/{index}"] for index in range(parts)])
+            for name, (tokens, parts) in facts["caches"].items()
+        }
+        drafts = {name: DraftState(snapshots[name], text) for name, text in facts["texts"].items()}
+        return Prefix(snapshots[_TARGET], drafts), Origin(*facts["origin"])
+    except KeyError as error:
+        raise InputError(f"{path} is not a saved prefix: it lacks {error}.") from error
+    except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot use the prefix {path}: {error}.") from error
+
+
+def _digest(facts: str, arrays: dict[str, Array]) -> str:
+    digest = hashlib.sha256(facts.encode())
+    for name in sorted(arrays):
+        digest.update(np.ascontiguousarray(arrays[name]).data)
+    return digest.hexdigest()
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(256)

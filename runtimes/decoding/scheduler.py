@@ -1,0 +1,139 @@
+"""Decides which requests share each step. Whichever thread needs a step runs it for all."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from edgekit.errors import InputError
+from edgekit.runtimes.decoding.request import Request
+
+_LOOK_AHEAD = 8
+"""Pieces that a stream may gain while its thread is busy with the last, so that it stays in the batch."""
+
+
+@dataclass(eq=False)
+class Ticket:
+    request: Request
+    notify: Callable[[], None] | None = None
+    """Called after each step of a request that runs in the background, from the stepping thread."""
+    is_eager: bool = False
+    """Whether it runs to its end unasked."""
+    delivered: int = 0
+    thread: int = 0
+
+    def wants_step(self, thread: int) -> bool:
+        return self.is_eager or (self.thread != thread and len(self.request.pieces) < self.delivered + _LOOK_AHEAD)
+
+
+class Scheduler:
+    def __init__(self, step: Callable[[list[Request]], None], most_at_once: int, shares_steps: bool) -> None:
+        self._step, self._most_at_once, self._shares_steps = step, most_at_once, shares_steps
+        self._changed = threading.Condition(threading.Lock())
+        self._tickets: dict[weakref.ref[Ticket], None] = {}
+        """In order of arrival. A stream that is dropped leaves."""
+        self._is_busy = self._is_closed = self._has_driver = False
+        self._claims = self._turns = 0
+
+    def wait(self, tickets: list[Ticket], is_done: Callable[[], bool]) -> None:
+        """Steps, or lets another thread do so, until `is_done`."""
+        with self._changed:
+            for ticket in tickets:
+                ticket.thread = threading.get_ident()
+                self._tickets[weakref.ref(ticket)] = None
+        while self._take_turn(is_done):
+            try:
+                self._step_all(tickets)
+            finally:
+                self._end_turn()
+
+    def start(self, ticket: Ticket) -> None:
+        """Runs it in the background, on a thread that lasts as long as there are such requests."""
+        with self._changed:
+            ticket.is_eager = True
+            self._tickets[weakref.ref(ticket)] = None
+            if not self._has_driver:
+                self._has_driver = True
+                threading.Thread(target=self._drive, name="edgekit", daemon=True).start()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Between two steps, ahead of those that wait."""
+        with self._changed:
+            self._claims += 1
+            try:
+                self._changed.wait_for(lambda: not self._is_busy)
+                self._is_busy = True
+            finally:
+                self._claims -= 1
+                self._changed.notify_all()
+        try:
+            yield
+        finally:
+            self._end_turn()
+
+    def close(self) -> None:
+        """To be called alone. Unfinished requests fail at their next step."""
+        self._is_closed = True
+        self._step = lambda requests: None  # which lets go of the model
+
+    def _take_turn(self, is_done: Callable[[], bool]) -> bool:
+        with self._changed:
+            while not is_done():
+                if not self._is_busy and not self._claims:
+                    self._is_busy = True
+                    return True
+                self._changed.wait()
+        return False
+
+    def _end_turn(self) -> None:
+        with self._changed:
+            self._is_busy = False
+            self._changed.notify_all()
+
+    def _drive(self) -> None:
+        def is_idle() -> bool:
+            self._has_driver = any(ticket.notify for ticket in self._unfinished())
+            return not self._has_driver
+
+        while self._take_turn(is_idle):
+            try:
+                self._step_all([])
+            finally:
+                self._end_turn()
+
+    def _unfinished(self) -> list[Ticket]:
+        tickets = [ticket for each in self._tickets if (ticket := each()) and not ticket.request.finish_reason]
+        if len(tickets) < len(self._tickets):
+            self._tickets = dict.fromkeys(map(weakref.ref, tickets))
+        return tickets
+
+    def _step_all(self, own: list[Ticket]) -> None:
+        thread = threading.get_ident()
+        with self._changed:
+            tickets = [ticket for ticket in self._unfinished() if ticket in own or ticket.wants_step(thread)]
+        ready = []
+        for request in (ticket.request for ticket in tickets):
+            if request.is_overdue():
+                request.finish("cancelled" if request.cancelled else "timeout")
+            elif self._is_closed:
+                request.fail(InputError("The model has been closed."))
+            else:
+                ready.append(request)
+        del ready[self._most_at_once :]
+        if ready and not self._shares_steps:
+            self._turns += 1
+            ready = [ready[self._turns % len(ready)]]
+        try:
+            if ready:
+                self._step(ready)
+        except BaseException as error:  # Ctrl-C too: a round that was cut short cannot be resumed
+            for request in ready:
+                request.fail(error if isinstance(error, Exception) else None)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            for ticket in tickets:
+                if ticket.notify:
+                    ticket.notify()

@@ -1,0 +1,96 @@
+"""Turns a prompt and its options into a request, or refuses it."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from edgekit.errors import InputError
+from edgekit.runtimes.checks import check_choice
+from edgekit.runtimes.decoding.request import Request
+from edgekit.runtimes.decoding.sampling import Sampling
+from edgekit.runtimes.session import Session
+from edgekit.runtimes.text.prompts import Prompt, without_oldest_turns
+from edgekit.runtimes.text.tools import CallFinder, Tools
+
+
+def encode_prompt(
+    session: Session,
+    prompt: Prompt,
+    *,
+    system: str | None = None,
+    raw: bool = False,
+    template_args: Mapping[str, Any] | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+) -> list[int]:
+    if raw and (system is not None or template_args or tools):
+        raise InputError(
+            "A raw prompt has no chat template, so it takes no system message, tools or template arguments."
+        )
+    if not isinstance(template_args or {}, Mapping):
+        raise InputError(f"template_args must be a dictionary, not {template_args!r}.")
+    if raw:
+        return session.codec.encode_raw(prompt)
+    return session.codec.encode_chat(prompt, system, template_args or {}, Tools(tools or (), "auto").described)
+
+
+def make_request(
+    session: Session,
+    prompt: Prompt,
+    *,
+    max_tokens: int | None = None,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    seed: int | None = None,
+    repetition_penalty: float = 1.0,
+    presence_penalty: float = 0.0,
+    frequency_penalty: float = 0.0,
+    stop: str | Sequence[str] | None = None,
+    system: str | None = None,
+    raw: bool = False,
+    template_args: Mapping[str, Any] | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    tool_choice: str = "auto",
+    json_schema: Mapping[str, Any] | str | None = None,
+    regex: str | None = None,
+    grammar: str | None = None,
+    logprobs: int | None = None,
+    timeout: float | None = None,
+    overflow: str = "error",
+    draft: str = "auto",
+    remember: bool = True,
+) -> Request:
+    def encode(messages: Prompt) -> list[int]:
+        return encode_prompt(session, messages, system=system, raw=raw, template_args=template_args, tools=tools)
+
+    check_choice("overflow", overflow, ["error", "drop"])
+    tokens, offered = encode(prompt), Tools(tools or (), tool_choice)
+    if overflow == "drop" and not isinstance(prompt, str):
+        answer = min(max_tokens, session.context // 2) if isinstance(max_tokens, int) else session.context // 8
+        if len(tokens) > (room := session.context - max(answer, 1)):
+            tokens = without_oldest_turns(prompt, encode, room)
+    if (beyond := max(tokens, default=0)) >= (limit := session.bundle.target.token_limit):
+        raise InputError(
+            f"Token id {beyond} is outside the model's vocabulary of {limit}. "
+            "Were tokens added to the tokenizer but not to the embedding?"
+        )
+    if seed is None:
+        seed = secrets.randbits(32) if temperature else 0
+    penalties = repetition_penalty, presence_penalty, frequency_penalty
+    return Request(
+        tokens,
+        context=session.context,
+        max_tokens=max_tokens,
+        sampling=Sampling(temperature, top_k, top_p, min_p, seed, *penalties),
+        stop_tokens=session.stop_tokens,
+        detokenizer=session.codec.detokenizer(stop, tokens if raw else []),
+        drafters=session.drafters(draft, remember),
+        uses_cache=remember,
+        constraint=session.constraint(
+            json_schema=json_schema, regex=regex, grammar=grammar, tool_choice=offered.grammar()
+        ),
+        call_finder=CallFinder(offered) if offered.may_be_called else None,
+        logprobs=logprobs,
+        timeout=timeout,
+    )

@@ -1,0 +1,146 @@
+"""Tools in the OpenAI form: describing them to a model, forcing a call, and finding calls in what it writes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from edgekit.errors import InputError
+
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""For llguidance. Free white space lets a small model pad for ever, and leaves fewer tokens forced."""
+_NO_ARGUMENTS = {"additionalProperties": False}
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_INSTRUCTIONS = """You can call these functions:
+{tools}
+
+To call one, answer with nothing but:
+<tool_call>{{"name": "the function's name", "arguments": {{"an argument": "its value"}}}}</tool_call>
+Its result will come in <tool_response> tags. If no function is needed, answer as usual."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+
+
+class Tools:
+    def __init__(self, tools: object, choice: object) -> None:
+        """`choice` is auto, none, required, or a tool's name."""
+        if not isinstance(tools, Sequence) or isinstance(tools, str):
+            raise InputError("tools must be a list of functions.")
+        functions = [_function(number, tool) for number, tool in enumerate(tools, 1)]
+        self._functions = {function["name"]: function for function in functions}
+        if len(self._functions) < len(functions):
+            raise InputError("Two tools have the same name.")
+        if choice not in ("auto", "none", *["required"] * bool(functions), *self._functions):
+            raise InputError(f"tool_choice must be auto, none, required or the name of a given tool, not {choice!r}.")
+        self._choice = choice
+        self.described = [{"type": "function", "function": function} for function in functions]
+
+    @property
+    def may_be_called(self) -> bool:
+        return bool(self._functions) and self._choice != "none"
+
+    def grammar(self) -> str | None:
+        """In Lark, if a call is required. It is one bare JSON object, which any family's tokens can write."""
+        if self._choice in ("auto", "none"):
+            return None
+        chosen = [each for name, each in self._functions.items() if self._choice in ("required", name)]
+        starts = (json.dumps(f'{{"name": {json.dumps(each["name"])}, "arguments": ') for each in chosen)
+        rules = ["start: " + " | ".join(f'{start} arguments{index} "}}"' for index, start in enumerate(starts))]
+        for index, function in enumerate(chosen):
+            schema = {"type": "object", "x-guidance": JSON_STYLE} | dict(function.get("parameters") or _NO_ARGUMENTS)
+            rules.append(f"arguments{index}: %json {json.dumps(schema)}")
+        return "\n".join(rules)
+
+    def read_calls(self, text: str) -> list[ToolCall]:
+        """Empty unless all of the text is calls of known tools: bare JSON, or blocks in tags."""
+        calls: list[ToolCall] = []
+        try:
+            while text := text.lstrip().removeprefix(_OPEN).lstrip():
+                found, end = json.JSONDecoder(parse_constant=_refuse).raw_decode(text)
+                calls += map(self._call, found if isinstance(found, list) else [found])
+                text = text[end:].lstrip().removeprefix(_CLOSE).removeprefix(";")
+        except (ValueError, RecursionError):
+            return []
+        return calls
+
+    def _call(self, found: object) -> ToolCall:
+        if isinstance(found, dict) and isinstance(name := found.get("name"), str) and name in self._functions:
+            arguments = found.get("arguments", found.get("parameters", {}))
+            if isinstance(arguments, dict):
+                return ToolCall(name, arguments)
+        raise ValueError("not a call")
+
+
+class CallFinder:
+    """Holds back what may be a call, and lets the rest of a stream through."""
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools, self._held, self._has_spoken = tools, "", False
+        self.calls: list[ToolCall] = []
+
+    def push(self, piece: str) -> str:
+        text = self._held + piece
+        if not self._has_spoken and text.lstrip()[:1] in ("", "{", "["):
+            safe = 0
+        elif (safe := text.find(_OPEN)) < 0:
+            starts = range(max(0, len(text) - len(_OPEN)), len(text))
+            safe = next((start for start in starts if _OPEN.startswith(text[start:])), len(text))
+        self._held, self._has_spoken = text[safe:], self._has_spoken or bool(text[:safe].strip())
+        return text[:safe]
+
+    def flush(self, is_whole: bool) -> str:
+        """What turns out to be no call is text after all."""
+        self.calls = self._tools.read_calls(self._held) if is_whole else []
+        return "" if self.calls else self._held
+
+
+def in_plain_messages(messages: list[Mapping[str, Any]], tools: list[dict[str, Any]]) -> list[Mapping[str, Any]]:
+    """For a chat template that knows nothing of tools."""
+    plain: list[Mapping[str, Any]] = []
+    for message in messages:
+        role, content = message["role"], message["content"]
+        for call in message.get("tool_calls") or ():
+            content += f"{_OPEN}{json.dumps(call['function'], ensure_ascii=False)}{_CLOSE}"
+        if role == "tool":
+            role, content = "user", f"<tool_response>{content}</tool_response>"
+        plain.append({"role": role, "content": content})
+    if not tools:
+        return plain
+    described = _INSTRUCTIONS.format(tools="\n".join(json.dumps(x["function"], ensure_ascii=False) for x in tools))
+    if plain[0]["role"] == "system":
+        described = f"{plain.pop(0)['content']}\n\n{described}"
+    return [{"role": "system", "content": described}, *plain]
+
+
+def as_template_call(call: object) -> dict[str, Any]:
+    """Of an earlier message. Templates take the arguments as a dictionary, where OpenAI has JSON text."""
+    fields = vars(call) if isinstance(call, ToolCall) else call
+    try:
+        assert isinstance(fields, Mapping)
+        function = fields.get("function", fields)
+        arguments = json.loads(text) if isinstance(text := function["arguments"], str) else text
+        known = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+        json.dumps(known)
+    except (AssertionError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise InputError("Each of a message's tool_calls needs a name, and arguments in JSON.") from error
+    return known | ({"id": fields["id"]} if "id" in fields else {})
+
+
+def _function(number: int, tool: object) -> dict[str, Any]:
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
+        raise InputError(f"Tool {number} must be a function with a name.")
+    if not isinstance(function.get("parameters") or {}, Mapping):
+        raise InputError(f"The parameters of the tool {function['name']} must be a JSON Schema.")
+    try:
+        return dict(json.loads(json.dumps(dict(function))))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"The tool {function['name']} is not JSON: {error}.") from error
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(constant)

@@ -1,0 +1,228 @@
+"""A real `edgekit serve` on loopback, used through the official client."""
+
+import http.client
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import openai
+import pytest
+
+import edgekit
+from support.checkpoints import save_checkpoint
+from support.tools import LIGHT
+
+KEY = "secret"
+HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
+HELLO = [{"role": "user", "content": "Hello"}]
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """It never stops by itself, and its context would take it minutes to fill."""
+    checkpoint = save_checkpoint(tmp_path_factory.mktemp("long"), "llama3", max_position_embeddings=100_000)
+    return edgekit.export(checkpoint, checkpoint / "tiny", warm_seconds=0.1)
+
+
+@contextmanager
+def serving(folder, *flags):
+    command = [sys.executable, "-m", "edgekit", "serve", folder, "--port=0", "--context=100000", "--api-key", KEY]
+    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            port = next(int(found[1]) for line in process.stderr if (found := re.search(r"127.0.0.1:(\d+)", line)))
+            yield process, port
+        finally:
+            process.kill()
+        assert "Traceback" not in process.stderr.read()
+
+
+@pytest.fixture(scope="module")
+def port(folder):
+    with serving(folder, "--max-batch=3", "--max-queue=3", "--max-request-size=200KB") as (_, port):
+        yield port
+
+
+@pytest.fixture
+def client(port):
+    with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def local(folder):
+    with edgekit.load(folder) as model:
+        yield model
+
+
+def send(port, path, body=None, headers=HEADERS):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    content = json.dumps(body) if isinstance(body, dict) else body
+    connection.request("GET" if body is None else "POST", path, content, headers)
+    return connection
+
+
+def fetch(*arguments):
+    with closing(send(*arguments)) as connection:
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def metric(port, name):
+    found = re.search(rf"^edgekit_{re.escape(name)} (\S+)$", fetch(port, "/metrics")[1], re.MULTILINE)
+    return float(found[1]) if found else 0
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_a_chat_whole_and_streamed_is_the_api_s(client, local, port):
+    options = {"max_tokens": 40, "temperature": 0.8, "seed": 7, "stop": ["never"], "frequency_penalty": 0.5}
+    expected, before = local.generate(HELLO, logprobs=2, **options), metric(port, "generated_tokens_total")
+    options |= {"model": "any", "messages": HELLO, "logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**options)
+    *chunks, last = client.chat.completions.create(stream=True, stream_options={"include_usage": True}, **options)
+    assert (
+        whole.choices[0].message.content == "".join(x.choices[0].delta.content or "" for x in chunks) == expected.text
+    )
+    assert whole.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == "length"
+    assert whole.usage.total_tokens == last.usage.total_tokens == expected.stats.prompt_tokens + 40
+    assert last.usage.prompt_tokens_details.cached_tokens > 0 and chunks[0].choices[0].delta.role == "assistant"
+    entries = whole.choices[0].logprobs.content
+    assert [x.logprob for x in entries] == [
+        p[token] for token, p in zip(expected.token_ids, expected.logprobs, strict=True)
+    ]
+    assert {len(entry.top_logprobs) for entry in entries} == {2} and entries == chunks[-1].choices[0].logprobs.content
+    assert metric(port, "generated_tokens_total") == before + 80 and metric(port, "tokens_per_second") > 0
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_completions_models_and_health(client, local, port):
+    expected = local.generate("Once", raw=True, max_tokens=16).text
+    whole = client.completions.create(model="any", prompt="Once", logprobs=1).choices[0]
+    assert whole.text == expected and len(whole.logprobs.tokens) == len(whole.logprobs.text_offset) == 16
+    assert (
+        "".join(x.choices[0].text for x in client.completions.create(model="", prompt=["Once"], stream=True))
+        == expected
+    )
+    assert [model.id for model in client.models.list()] == ["tiny"] and fetch(port, "/health", None, {})[0] == 200
+
+
+def test_a_schema_and_a_tool_call_round_trip(client):
+    form = {
+        "type": "json_schema",
+        "json_schema": {"name": "room", "schema": LIGHT["function"]["parameters"] | {"type": "object"}},
+    }
+    answer = client.chat.completions.create(model="any", messages=HELLO, response_format=form).choices[0]
+    assert json.loads(answer.message.content)["room"] in ("hall", "attic") and answer.finish_reason == "stop"
+
+    options = {"model": "any", "tools": [LIGHT], "tool_choice": {"type": "function", "function": {"name": "light"}}}
+    asked = client.chat.completions.create(messages=HELLO, **options)
+    (call,) = asked.choices[0].message.tool_calls
+    assert (call.function.name, asked.choices[0].finish_reason, asked.choices[0].message.content) == (
+        "light",
+        "tool_calls",
+        None,
+    )
+    with client.chat.completions.stream(messages=HELLO, **options) as stream:
+        assert (
+            stream.get_final_completion().choices[0].message.tool_calls[0].function.arguments == call.function.arguments
+        )
+    messages = [*HELLO, asked.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "x" * 100}]
+    final = client.chat.completions.create(model="any", messages=messages, tools=[LIGHT], max_tokens=5)
+    assert final.usage.prompt_tokens > asked.usage.total_tokens + 100 and not final.choices[0].message.tool_calls
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        ("{", 400, "not valid JSON"),
+        (b"\xff\xfe\xfd", 400, "not valid JSON"),
+        ("[]", 400, "JSON object"),
+        ("[" * 100_000, 400, "nested"),
+        ('{"a":' * 70 + "1" + "}" * 70, 400, "nested"),
+        (" " * 200_001, 413, "larger than"),
+        ({"messages": []}, 400, "messages"),
+        ({"messages": [{"role": "user"}]}, 400, "Message 1"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Unicode"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text"),
+        ({"messages": [{"role": "user", "content": "a" * 100_000}], "stream": True}, 400, "context_length_exceeded"),
+        ({"n": 2}, 400, "unsupported_parameter"),
+        ({"colour": "red"}, 400, "colour"),
+        ({"temperature": "hot"}, 400, "temperature"),
+        ({"temperature": 10**400}, 400, "temperature"),
+        ({"stream": 1}, 400, "stream"),
+        ({"stop": [1]}, 400, "stop"),
+        ({"logprobs": True, "top_logprobs": 99}, 400, "logprobs"),
+        ({"tool_choice": 3}, 400, "tool_choice"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}},
+            400,
+            "uniqueItems",
+        ),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_bad_requests_get_their_status_and_cause(port, body, status, cause):
+    found, text = fetch(port, CHAT, {"messages": HELLO, "max_tokens": 1} | body if isinstance(body, dict) else body)
+    assert (found, json.loads(text)["error"]["type"]) == (status, "invalid_request_error") and cause in text
+
+
+def test_a_key_a_content_type_and_a_known_route_are_needed(port):
+    body, wrong = {"messages": HELLO, "max_tokens": 1}, HEADERS | {"Authorization": "Bearer é"}
+    cases = [(CHAT, body, wrong), ("/metrics", None, {}), ("/v1/models", None, {}), ("/absent",), (CHAT,)]
+    cases += [(CHAT, body, HEADERS | {"Content-Type": "text/plain"}), (CHAT, iter([b" " * 100_001] * 2))]
+    answers = [fetch(port, *case) for case in cases]
+    assert [status for status, _ in answers] == [401, 401, 401, 404, 405, 415, 413]
+    assert all(json.loads(text)["error"]["message"] for _, text in answers)
+
+
+def test_a_full_queue_refuses_and_clients_that_leave_stop_their_work(port, local):
+    before = metric(port, 'requests_total{outcome="cancelled"}')
+    endless = [send(port, CHAT, {"messages": HELLO, "stream": bool(index % 2)}) for index in range(6)]
+    wait_until(lambda: metric(port, "open_requests") == 6)
+    assert fetch(port, CHAT, {"messages": HELLO})[0] == 429
+    for connection in endless:
+        connection.close()
+    wait_until(lambda: metric(port, "open_requests") == 0)
+
+    def ask(seed):  # they would wait for ever behind work that had gone on
+        body = {"messages": HELLO, "max_tokens": 50, "temperature": 1, "seed": seed}
+        return json.loads(fetch(port, CHAT, body)[1])["choices"][0]["message"]["content"]
+
+    with ThreadPoolExecutor(5) as pool:
+        answers = list(pool.map(ask, range(15)))
+    assert answers == [local.generate(HELLO, max_tokens=50, temperature=1, seed=seed).text for seed in range(15)]
+    assert metric(port, 'requests_total{outcome="cancelled"}') == before + 6
+
+
+def test_sigterm_lets_an_answer_end_and_a_saved_prefix_is_served(folder, tmp_path):
+    saving = [
+        sys.executable,
+        "-m",
+        "edgekit",
+        "run",
+        folder,
+        "Hi",
+        "--system",
+        "S" * 300,
+        "--save-prefix",
+        tmp_path / "p",
+    ]
+    subprocess.run(saving, check=True)
+    with serving(folder, "--prefix", tmp_path / "p") as (process, port):
+        body = {"messages": [{"role": "developer", "content": "S" * 300}, *HELLO], "timeout": 2, "stream": True}
+        response = send(port, CHAT, body | {"stream_options": {"include_usage": True}}).getresponse()
+        process.send_signal(signal.SIGTERM)
+        *_, usage, end = response.read().decode().strip().split("\n\n")
+        assert end == "data: [DONE]" and process.wait(30) == 0
+        assert json.loads(usage[6:])["usage"]["prompt_tokens_details"]["cached_tokens"] > 300

@@ -1,0 +1,223 @@
+"""Batches, the prefix cache and asyncio. Whatever a request shares with others, its tokens are its own."""
+
+import asyncio
+import math
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import edgekit
+from edgekit.errors import NumericalError
+from edgekit.runtimes.decoding.sampling import Sampler
+from edgekit.runtimes.decoding.tree import trim_together
+from edgekit.runtimes.drafters.contract import Node
+from support.checkpoints import save_checkpoint
+from support.drafting import use_drafter
+
+SYSTEMS = [f"You are number {number}. " * 12 for number in range(3)]
+PROMPTS = ["a" * 150, "b", "abab" * 9, "Hello there", "z" * 70, "12 34 12 34"]
+
+
+def record_passes(model, monkeypatch, before=lambda: None):
+    """The list that will hold, for each pass, the rows of its segments."""
+    backend, passes = model._session.backend, []
+    run = backend._run
+
+    def recording(graph, segments):
+        before()
+        passes.append([len(segment.tokens) for segment in segments])
+        return run(graph, segments)
+
+    monkeypatch.setattr(backend, "_run", recording)
+    return passes
+
+
+def cold(model, prompt, **options):
+    return model.generate(prompt, remember=False, draft="none", **options).token_ids
+
+
+def test_a_batch_gives_each_prompt_its_own_tokens(bundles, backend, finest, monkeypatch):
+    options = {"max_tokens": 10, "temperature": 0.8, "seed": 5}
+    with edgekit.load(bundles("llama3", finest), backend=backend, max_batch=3) as model:
+        use_drafter(model)
+        alone, passes = [cold(model, prompt, **options) for prompt in PROMPTS[1:5]], record_passes(model, monkeypatch)
+        assert [result.token_ids for result in model.generate_batch(PROMPTS[1:5], **options)] == alone
+    assert max(map(len, passes)) == (3 if backend in ("cpu", "cuda") else 1)
+
+
+def test_requests_join_and_leave_and_a_prompt_goes_in_chunks_beside_answers(model, monkeypatch):
+    passes = record_passes(model, monkeypatch)
+    model.generate_batch(["b", "a" * 300], max_tokens=8, draft="none")
+    assert passes[1:5] == [[63, 1]] * 4 and passes[-1] == [1] and [1, 1] in passes
+
+
+def test_one_budget_of_rows_goes_to_the_likeliest_drafts():
+    def trees():
+        made = [[Node((0,), chance=chance) for chance in each] for each in ([1, 0.9, 0.8, 0.7], [1, 0.75, 0.1], [1])]
+        for tree in made:
+            for row, node in enumerate(tree):
+                node.row = row
+        return made
+
+    for costs, sizes in (
+        ([1] * 6 + [9] * 4, [3, 2, 1]),
+        ([1] * 8, [4, 3, 1]),
+        ([1, 2, 3, 4, 5], [1, 1, 1]),
+        ([1], [1] * 3),
+    ):
+        trim_together(found := trees(), costs)
+        assert list(map(len, found)) == sizes
+
+
+def test_threads_share_passes_and_get_their_own_text(model, monkeypatch):
+    use_drafter(model)
+    alone = [model.generate(prompt, max_tokens=60, remember=False).text for prompt in PROMPTS]
+    passes = record_passes(model, monkeypatch, lambda: time.sleep(0.001))
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda prompt: "".join(model.stream(prompt, max_tokens=60)), PROMPTS)) == alone
+    assert 1 < max(map(len, passes)) <= 4
+
+
+def test_one_request_s_failure_leaves_the_others_whole(model, monkeypatch):
+    expected, choose = cold(model, "b", max_tokens=30), Sampler.choose
+
+    def failing(sampler, *arguments):
+        if sampler._settings.seed == 13 and sampler._position > 25:
+            raise NumericalError("not finite")
+        return choose(sampler, *arguments)
+
+    async def both():
+        requests = (model.agenerate("b", max_tokens=30, seed=seed) for seed in (13, 1))
+        return await asyncio.gather(*requests, return_exceptions=True)
+
+    monkeypatch.setattr(Sampler, "choose", failing)
+    failed, whole = asyncio.run(both())
+    assert isinstance(failed, NumericalError) and whole.token_ids == expected
+
+
+@pytest.mark.parametrize(("budget", "hits"), [(0, []), ("200KB", []), ("10MB", [0, 1, 2])])
+def test_prefixes_return_within_the_budget(bundles, budget, hits):
+    with edgekit.load(bundles("llama3"), prefix_cache=budget) as model:
+        for system in SYSTEMS:
+            model.generate("First", system=system, max_tokens=5)
+        again = [model.generate("Second", system=system, max_tokens=20) for system in SYSTEMS]
+        assert [each.token_ids for each in again] == [cold(model, "Second", system=x, max_tokens=20) for x in SYSTEMS]
+        assert [index for index, each in enumerate(again) if each.stats.cached_tokens > 200] == hits
+        assert model._session.engine.caches.copied_bytes <= model._session._prefix_bytes
+
+
+def test_requests_that_arrive_together_run_their_common_start_once(model):
+    results = model.generate_batch(["one", "two", "three"], system=SYSTEMS[0], max_tokens=20)
+    assert [each.stats.cached_tokens > 190 for each in results] == [False, True, True]
+    assert results[2].token_ids == cold(model, "three", system=SYSTEMS[0], max_tokens=20)
+
+
+def test_a_saved_prefix_serves_after_a_restart(bundles, backend, finest, tmp_path, caplog):
+    folder, path, options = bundles("llama3", finest), tmp_path / "prefix", {"system": SYSTEMS[0][:90]}
+    with edgekit.load(folder, backend=backend) as model:
+        model.save_prefix(path, "Hi", **options)
+        expected = cold(model, "Other", max_tokens=6, **options)
+    with edgekit.load(folder, backend=backend) as model:
+        model.load_prefix(path)
+        result = model.generate("Other", max_tokens=6, draft="none", **options)
+    assert result.token_ids == expected and result.stats.cached_tokens > 90 and "run again" not in caplog.text
+
+
+def test_a_prefix_from_other_weights_is_run_again_and_a_damaged_one_is_refused(bundles, model, tmp_path, caplog):
+    path = tmp_path / "prefix"
+    with edgekit.load(bundles("llama3", "int8")) as other:
+        other.save_prefix(path, "Hi", system=SYSTEMS[0])
+    model.load_prefix(path)
+    model.generate("Something else", max_tokens=1)
+    result = model.generate("Hi", system=SYSTEMS[0], max_tokens=30)
+    assert result.token_ids == cold(model, "Hi", system=SYSTEMS[0], max_tokens=30)
+    assert result.stats.cached_tokens > 200 and "run again" in caplog.text
+    whole = path.read_bytes()
+    for content, cause in (
+        (whole[:-1] + bytes([whole[-1] ^ 1]), "hash"),
+        (whole[:-9], "Cannot use"),
+        (b"", "Cannot use"),
+    ):
+        path.write_bytes(content)
+        with pytest.raises(edgekit.InputError, match=cause):
+            model.load_prefix(path)
+    path.write_text("notes")
+    with pytest.raises(edgekit.InputError, match="not a saved prefix"):
+        model.save_prefix(path, "Hi")
+
+
+def test_the_loop_runs_during_a_pass_and_the_model_works_on_after_a_cancellation(model, monkeypatch):
+    expected, entered, released = cold(model, "Hi", max_tokens=9), threading.Event(), threading.Event()
+    passes = record_passes(model, monkeypatch, lambda: (entered.set(), released.wait(30)))
+
+    async def scenario():
+        task = asyncio.create_task(model.agenerate("a" * 400))
+        while not entered.is_set():
+            await asyncio.sleep(0.001)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        released.set()
+        stream = model.astream("Hi", max_tokens=9)
+        return "".join([piece async for piece in stream]), stream.result
+
+    text, result = asyncio.run(scenario())
+    assert (text, result.token_ids) == (result.text, expected) and passes.count([64]) == 1
+
+
+def test_a_deadline_ends_an_answer_with_what_it_has(model, monkeypatch):
+    expected = cold(model, "Hi", max_tokens=400)
+    record_passes(model, monkeypatch, lambda: time.sleep(0.01))
+    for result in (model.generate("Hi", timeout=0.1), asyncio.run(model.agenerate("Hi", timeout=0.1))):
+        assert result.finish_reason == "timeout" and result.token_ids == expected[: len(result.token_ids)]
+
+
+def test_closing_ends_requests_in_the_background_with_an_error(model, monkeypatch):
+    record_passes(model, monkeypatch, lambda: time.sleep(0.01))
+
+    async def scenario():
+        stream = model.astream("Hi")
+        await anext(stream)
+        model.close()
+        return [piece async for piece in stream]
+
+    with pytest.raises(edgekit.InputError, match="closed"):
+        asyncio.run(scenario())
+
+
+def test_log_probabilities_are_the_model_s_own_with_or_without_drafts(model):
+    use_drafter(model)
+    plain, drafted = (model.generate("ab", raw=True, max_tokens=30, logprobs=3, draft=x) for x in ("none", "auto"))
+    logits = model.logits(model._session.codec.encode_raw("ab"))[-1].astype(float)
+    total = sum(math.exp(logit) for logit in logits)
+    assert plain.logprobs == drafted.logprobs and list(plain.logprobs[0]) == list((-logits).argsort()[:3])
+    assert plain.logprobs[0][plain.token_ids[0]] == pytest.approx(logits.max() - math.log(total), abs=1e-5)
+
+
+def test_a_long_conversation_drops_its_oldest_turns_and_mostly_stays_cached(model):
+    messages, hits = [{"role": "system", "content": "Rules."}], []
+    for turn in range(30):
+        messages.append({"role": "user", "content": f"Question number {turn:02}"})
+        stream = model.stream(messages, max_tokens=8, overflow="drop")
+        seen = model._session.codec._decode(tuple(stream._request.tokens))
+        assert seen.startswith("system:Rules.\nuser:") and seen.endswith(f"{turn:02}\nassistant:")
+        list(stream)
+        hits.append(stream.result.stats.cached_tokens > 100)
+        messages.append({"role": "assistant", "content": "An answer."})
+    assert "number 00" not in seen and sum(hits[15:]) > 10
+    with pytest.raises(edgekit.InputError, match="no room"):
+        model.generate(messages)
+    with pytest.raises(edgekit.InputError, match="no room"):
+        model.generate([*messages, {"role": "user", "content": "a" * 600}], overflow="drop")
+
+
+def test_the_date_can_be_pinned_and_tokens_counted(tmp_path):
+    checkpoint = save_checkpoint(tmp_path, "llama3")
+    (checkpoint / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }} {{ messages[0].content }}")
+    with edgekit.load(checkpoint, date="2024-07-26") as model:
+        assert model._session.codec.render_chat("Hi", None, {}) == "26 Jul 2024 Hi"
+        assert model.count_tokens("Hi") == model.generate("Hi", max_tokens=1).stats.prompt_tokens == 14
+    with pytest.raises(edgekit.InputError, match="date such as"):
+        edgekit.load(checkpoint, date="Friday")

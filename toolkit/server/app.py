@@ -1,0 +1,178 @@
+"""The routes, and the life of one request."""
+
+import asyncio
+import contextlib
+import hmac
+import json
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from edgekit.errors import EdgekitError, InputError, ResourceError
+from edgekit.model import Model
+from edgekit.runtimes.decoding.request import PromptTooLongError
+from edgekit.server.metrics import Metrics
+from edgekit.server.reading import Question, Refusal, read_question
+from edgekit.server.replies import Reply
+
+_EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_UPLOAD_SECONDS = 30
+
+log = logging.getLogger("edgekit")
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    api_key: str | None
+    most_open: int
+    """Requests that run or wait."""
+    most_bytes: int
+
+
+class Server:
+    def __init__(self, model: Model, token_text: Callable[[int], str], settings: Settings) -> None:
+        self._model, self._token_text, self._settings = model, token_text, settings
+        self._metrics, self._open, self._started = Metrics(), 0, int(time.time())
+        self._metrics.open.set_function(lambda: self._open)
+        routes = [
+            Route("/health", self._health),
+            Route("/metrics", self._report),
+            Route("/v1/models", self._models),
+            *(Route(path, self, methods=["POST"]) for path in ("/v1/chat/completions", "/v1/completions")),
+        ]
+        self.app = Starlette(routes=routes, exception_handlers=dict.fromkeys((Refusal, HTTPException), self._refuse))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answers a completion, for as long as its client stays."""
+        request = Request(scope, receive)
+        self._authorise(request)
+        try:
+            question = read_question(await self._body(request), is_chat=scope["path"].endswith("/chat/completions"))
+        except ClientDisconnect:
+            return
+        if self._open >= self._settings.most_open:
+            raise Refusal(429, "The queue is full. Try again shortly.", code="queue_full")
+        self._open += 1
+        answering = asyncio.create_task(self._answer(question, scope, receive, send))
+        leaving = asyncio.ensure_future(receive())  # after the body, only the client's leaving can come
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._open -= 1
+            answering.cancel()
+            leaving.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await answering
+
+    async def _answer(self, question: Question, scope: Scope, receive: Receive, send: Send) -> None:
+        """A stream's status waits for its first piece, so that a refusal can still have its own."""
+        reply, has_begun = Reply(question, self._settings.name, self._token_text), False
+        stream = self._model.astream(question.prompt, **question.options)
+
+        async def emit(data: str, is_last: bool = False) -> None:
+            nonlocal has_begun
+            if not has_begun:
+                has_begun = True
+                await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+            await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not is_last})
+
+        try:
+            async for piece in stream:
+                if question.streams:
+                    await emit(json.dumps(reply.chunk(piece)))
+        except asyncio.CancelledError:
+            stream.cancel()
+            self._metrics.count("cancelled")
+            raise
+        except Exception as error:
+            refusal = _as_refusal(error)
+            if not has_begun:
+                raise refusal from error
+            self._metrics.count(str(refusal.status))
+            await emit(json.dumps(refusal.body), is_last=True)
+            return
+        result = stream.result
+        assert result
+        self._metrics.count(result.finish_reason, result.stats)
+        if not question.streams:
+            await _json(reply.whole(result))(scope, receive, send)
+            return
+        await emit(json.dumps(reply.chunk("", result)))
+        if question.streams_usage:
+            await emit(json.dumps(reply.usage_chunk(result)))
+        await emit("[DONE]", is_last=True)
+
+    async def _body(self, request: Request) -> bytes:
+        # A web page may post to loopback unasked, but not as JSON.
+        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise Refusal(415, "Send the body with the header Content-Type: application/json.")
+        most, body = self._settings.most_bytes, bytearray()
+        too_large = Refusal(413, f"The body is larger than {most} bytes.", code="request_too_large")
+        if int(request.headers.get("content-length", 0)) > most:
+            raise too_large
+
+        async def read() -> None:
+            async for part in request.stream():
+                body.extend(part)
+                if len(body) > most:
+                    raise too_large
+
+        try:
+            await asyncio.wait_for(read(), _UPLOAD_SECONDS)
+        except asyncio.TimeoutError as error:
+            raise Refusal(408, f"The body did not arrive within {_UPLOAD_SECONDS} seconds.") from error
+        return bytes(body)
+
+    def _authorise(self, request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        key = self._settings.api_key
+        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())):
+            raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
+
+    async def _health(self, request: Request) -> Response:
+        return _json({"status": "ok"})
+
+    async def _report(self, request: Request) -> Response:
+        self._authorise(request)
+        return Response(self._metrics.render(), headers={"content-type": CONTENT_TYPE_LATEST})
+
+    async def _models(self, request: Request) -> Response:
+        self._authorise(request)
+        model = {"id": self._settings.name, "object": "model", "created": self._started, "owned_by": "edgekit"}
+        return _json({"object": "list", "data": [model | {"context_length": self._model.context}]})
+
+    async def _refuse(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = Refusal(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+        assert isinstance(error, Refusal)
+        self._metrics.count(str(error.status))
+        response = _json(error.body, error.status)
+        if error.status == 429:
+            response.headers["retry-after"] = "1"
+        return response
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, InputError):
+        return Refusal(
+            400, str(error), code="context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+        )
+    log.error("A request failed: %s", error, exc_info=None if isinstance(error, EdgekitError) else error)
+    message = str(error) if isinstance(error, EdgekitError) else "The server failed. Its log has the cause."
+    return Refusal(503 if isinstance(error, ResourceError) else 500, message)
+
+
+def _json(content: Any, status: int = 200) -> Response:
+    """In ASCII, since a message may quote half of a surrogate pair."""
+    return Response(json.dumps(content), status, media_type="application/json")

@@ -97,6 +97,14 @@ def test_one_request_s_failure_leaves_the_others_whole(model, monkeypatch):
     assert isinstance(failed, NumericalError) and whole.token_ids == expected
 
 
+def test_a_request_that_is_cancelled_during_a_pass_keeps_its_cache_for_that_pass(model):
+    leaving, joining = (model.stream(prompt, max_tokens=20) for prompt in ("a", "b"))
+    next(leaving)
+    leaving.cancel()
+    model._session.engine.step([leaving._request, joining._request])
+    assert list(joining) and joining.result.token_ids == cold(model, "b", max_tokens=20)
+
+
 @pytest.mark.parametrize(("budget", "hits"), [(0, []), ("200KB", []), ("10MB", [0, 1, 2])])
 def test_prefixes_return_within_the_budget(bundles, budget, hits):
     with edgekit.load(bundles("llama3"), prefix_cache=budget) as model:

@@ -34,8 +34,9 @@ class Slot:
 
     @property
     def is_free(self) -> bool:
+        """Not as soon as its request is cancelled, which may happen while that is in the current pass."""
         holder = self.holder()
-        return not holder or bool(holder.finish_reason) or holder.cancelled
+        return not holder or bool(holder.finish_reason)
 
 
 class Caches:

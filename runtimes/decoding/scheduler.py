@@ -112,14 +112,15 @@ class Scheduler:
     def _step_all(self, own: list[Ticket]) -> None:
         thread = threading.get_ident()
         with self._changed:
-            tickets = [ticket for ticket in self._unfinished() if ticket in own or ticket.wants_step(thread)]
+            tickets = self._unfinished()
         ready = []
-        for request in (ticket.request for ticket in tickets):
+        for ticket in tickets:
+            request = ticket.request
             if request.is_overdue():
                 request.finish("cancelled" if request.cancelled else "timeout")
             elif self._is_closed:
                 request.fail(InputError("The model has been closed."))
-            else:
+            elif ticket in own or ticket.wants_step(thread):
                 ready.append(request)
         del ready[self._most_at_once :]
         if ready and not self._shares_steps:

@@ -62,7 +62,7 @@ def test_a_template_gets_the_tools_or_else_they_are_written_into_the_messages(mo
     described = Tools([LIGHT], "auto").described
     text = model._session.codec.render_chat(messages, "Rules.", {}, described)
     assert text.startswith("<s>system:Rules.\n\nYou can call") and '"attic"' in text
-    assert f"assistant:<tool_call>{CALL}</tool_call>\n<s>user:<tool_response>done" in text
+    assert f"assistant:<tool_call>{CALL}</tool_call>\n<s>user:The function returned: done" in text
 
     checkpoint = save_checkpoint(tmp_path, "llama3")
     template = (

@@ -16,7 +16,7 @@ _INSTRUCTIONS = """You can call these functions:
 
 To call one, answer with nothing but:
 <tool_call>{{"name": "the function's name", "arguments": {{"an argument": "its value"}}}}</tool_call>
-Its result will come in <tool_response> tags. If no function is needed, answer as usual."""
+If no function is needed, or once you have its result, answer in words."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def in_plain_messages(messages: list[Mapping[str, Any]], tools: list[dict[str, A
         for call in message.get("tool_calls") or ():
             content += f"{_OPEN}{json.dumps(call['function'], ensure_ascii=False)}{_CLOSE}"
         if role == "tool":
-            role, content = "user", f"<tool_response>{content}</tool_response>"
+            role, content = "user", f"The function returned: {content}\nUse that to answer me."
         plain.append({"role": role, "content": content})
     if not tools:
         return plain

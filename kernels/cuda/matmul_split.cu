@@ -6,7 +6,7 @@
 constexpr int DEPTH = WORDS == 4 ? 1 : (TILES > 2 || TILES * TOKEN_TILES > 4 ? 2 : 4) / WORDS;
 
 // A block of 16 warps leaves a thread 128 registers, which are too few for the largest tilings.
-constexpr int MOST_THREADS = TOKEN_TILES > 2 && TILES * WORDS > 1 ? 256 : 512;
+constexpr int MOST_THREADS = TOKEN_TILES > 2 - SHIFTED && TILES * WORDS > 1 ? 256 : 512;
 
 KERNEL(matmul_split, MatmulArguments, MOST_THREADS) {
   let_next_kernel_start();

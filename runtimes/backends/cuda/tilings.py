@@ -61,6 +61,8 @@ def candidates(form: Format, splits: int, rows: int) -> list[Tiling]:
     found = []
     for tiles in (1, 2) if form.bits < 16 else (1,):
         for warps in [warps for warps in (4, 8, _MOST_WARPS) if warps >= splits][:2]:
+            if form.shifted and tiles > 1 and warps == _MOST_WARPS and rows > 8:  # the shifts need registers too
+                continue
             has_registers_for_32 = warps < _MOST_WARPS or tiles * form.bits == 4  # as the kernel's MOST_THREADS says
             found.append(Tiling("split", warps // splits, tiles, min(rows, 32 if has_registers_for_32 else 16)))
     if rows > 8:

@@ -169,7 +169,7 @@ def test_every_call_fits_the_real_bindings(bundles, monkeypatch, tmp_path, name,
     module = stand_in(name, f"{version or 1}.0", monkeypatch)
     for quant in ("int4", "fp32", "int4"):
         answer(bundles("llama", quant))
-    calls = [*module.calls, *((kind, member, None) for kind, member in module.enums.items())]
+    calls = [*module.calls, *((kind, each, None) for kind, members in module.enums.items() for each in members.split())]
     assert len(calls) > 20
 
     def misfits(calls):

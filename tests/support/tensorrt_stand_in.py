@@ -182,7 +182,7 @@ def tensorrt(version, name="tensorrt"):
     if name == "tensorrt_rtx":
         enums["DynamicShapesKernelSpecializationStrategy"] = "EAGER"
     module.enums = enums
-    vars(module).update({kind: enum.IntEnum(kind, [member]) for kind, member in enums.items()})
+    vars(module).update({kind: enum.IntEnum(kind, members) for kind, members in enums.items()})
     vars(module).update({kind.__name__: kind for kind in (ILogger, Builder, OnnxParser, Runtime)})
     return module
 

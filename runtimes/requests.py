@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from edgekit.errors import InputError
+from edgekit.runtimes.backends.contract import unknown_token
 from edgekit.runtimes.checks import check_choice
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.decoding.sampling import Sampling
@@ -71,10 +72,7 @@ def make_request(
         if len(tokens) > (room := session.context - max(answer, 1)):
             tokens = without_oldest_turns(prompt, encode, room)
     if (beyond := max(tokens, default=0)) >= (limit := session.bundle.target.token_limit):
-        raise InputError(
-            f"Token id {beyond} is outside the model's vocabulary of {limit}. "
-            "Were tokens added to the tokenizer but not to the embedding?"
-        )
+        raise unknown_token(beyond, limit)  # here, or it would fail a pass that others share
     if seed is None:
         seed = secrets.randbits(32) if temperature else 0
     penalties = repetition_penalty, presence_penalty, frequency_penalty

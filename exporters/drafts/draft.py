@@ -36,6 +36,15 @@ class Draft:
         ids = np.array(bundle.draft_vocabulary(spec))
         return cls(spec, {graph: bundle.graphs[graph] for graph in spec.graphs}, {}, ids if ids.size else None)
 
+    @property
+    def head_size(self) -> int:
+        """Its logits in a row."""
+        return self.graphs[self.spec.levels[0]].vocabulary
+
+    @property
+    def ends_in_trimmed_target(self) -> bool:
+        return any(graph.calls[-1].function == "Spread" for graph in self.graphs.values())
+
     def noting(self, **facts: Any) -> "Draft":
         return replace(self, spec=replace(self.spec, facts=self.spec.facts | facts))
 

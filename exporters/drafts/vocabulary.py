@@ -69,9 +69,9 @@ def domain_tokens(tokenizer: Tokenizer, stop_tokens: list[int], whole: int, piec
 
 def trim_to(size: int | str, draft: Draft, counts: TokenCounts, target: Target) -> Draft:
     """`size` may be "auto". A drafter that ends in the target's trimmed head stays as it is."""
-    if any(graph.calls[-1].function == "Spread" for graph in draft.graphs.values()):
+    if draft.ends_in_trimmed_target:
         return draft
-    weights, whole = target.model.weights | draft.weights, draft.graphs[draft.spec.levels[0]].vocabulary
+    weights, whole = target.model.weights | draft.weights, draft.head_size
     size = _best_size(draft, counts, weights, _values_read(target.graph, weights)) if isinstance(size, str) else size
     among = np.arange(min(whole, target.vocabulary)) if draft.vocabulary is None else draft.vocabulary
     ids, coverage = counts.commonest(size, among), counts.coverage(size, among)

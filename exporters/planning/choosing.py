@@ -48,7 +48,7 @@ class Chooser:
     def fit(self, precision: Precision, drafts: Sequence[Draft], last_only: bool = False) -> Prediction | None:
         """With the best draft vocabulary, and with the wanted context or the longest below it that fits."""
         everyone = (*self.subject.own_drafts, *drafts)
-        largest = max((draft.graphs[draft.spec.levels[0]].vocabulary for draft in everyone), default=0)
+        largest = max((draft.head_size for draft in everyone), default=0)
         sizes = [self.draft_vocab] if self.draft_vocab else [None, *(n for n in _DRAFT_VOCABULARIES if n < largest)]
         found = []
         for configuration in (self.configure(precision, drafts, size) for size in sizes):

@@ -38,7 +38,6 @@ class Assumed(NamedTuple):
 class Speed(NamedTuple):
     tokens_per_second: float
     tree_size: int
-    tokens_per_round: float
 
 
 @dataclass(frozen=True)
@@ -138,7 +137,7 @@ class Configuration:
                 if tree.levels not in drafting:
                     drafting[tree.levels] = self._drafting_seconds(draft, tree.levels, cached) if draft else 0.0
                 if size > 1 or not draft:
-                    speeds.append(Speed(tree.tokens / (verifying[size - 1] + drafting[tree.levels]), size, tree.tokens))
+                    speeds.append(Speed(tree.tokens / (verifying[size - 1] + drafting[tree.levels]), size))
         return max(speeds)
 
     def _acceptance(self, draft: Draft, given: float | None) -> float:
@@ -147,7 +146,7 @@ class Configuration:
         if not given and isinstance(measured, list) and measured and type(measured[0]) is float:
             given = max(measured[0], 0.01)
         whole = spec.facts["came_with"] if given or spec.method == "draft-model" else self._whole
-        share = (given or rates.ASSUMED[spec.method]) * rates.coverage(draft.graphs[spec.levels[0]].vocabulary, whole)
+        share = (given or rates.ASSUMED[spec.method]) * rates.coverage(draft.head_size, whole)
         return min(max(share, 0.01), 0.99)
 
     def _depth(self, draft: Draft) -> int:
@@ -172,9 +171,9 @@ class Configuration:
 
 
 def _trimmed(draft: Draft, size: int | None, model: Model) -> Draft:
-    kept = draft.graphs[draft.spec.levels[0]].vocabulary
+    kept = draft.head_size
     draft = draft.noting(came_with=kept)
-    if not size or size >= kept or any(graph.calls[-1].function == "Spread" for graph in draft.graphs.values()):
+    if not size or size >= kept or draft.ends_in_trimmed_target:
         return draft
     ids = np.arange(size) if draft.vocabulary is None else draft.vocabulary[:size]
     return trim_draft(draft, ids, model.weights | draft.weights)

@@ -68,7 +68,7 @@ class Subject:
     def draft(self, source: str) -> Draft:
         """A whole model needs only its config. A head's layout shows only in its tensors, so those are fetched."""
         draft = self._read_draft(f"+{source}", source)  # a name that none of a bundle's graphs has
-        own, its = self.model.graphs[TARGET].vocabulary, draft.graphs[draft.spec.levels[0]].vocabulary
+        own, its = self.model.graphs[TARGET].vocabulary, draft.head_size
         if draft.spec.method == "draft-model" and abs(its - own) > _MOST_PADDING * own:
             with naming_draft(source):
                 check_same_tokens(_tokenizer(source), _tokenizer(self._name))

@@ -117,10 +117,7 @@ class Sequence(ABC):
         for index, token in enumerate(tokens):
             row, parent = len(self.provisional) + index, parents[index]
             if not 0 <= token < token_limit:
-                raise InputError(
-                    f"Token id {token} is outside the model's vocabulary of {token_limit}. "
-                    "Were tokens added to the tokenizer but not to the embedding?"
-                )
+                raise unknown_token(token, token_limit)
             if not -1 <= parent < row:
                 raise ValueError(f"row {row} cannot follow row {parent}")
         self.provisional += tokens
@@ -297,6 +294,13 @@ class Backend(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def unknown_token(token: int, limit: int) -> InputError:
+    return InputError(
+        f"Token id {token} is outside the model's vocabulary of {limit}. "
+        "Were tokens added to the tokenizer but not to the embedding?"
+    )
 
 
 def _check_against(graph: Graph, segment: Segment) -> None:

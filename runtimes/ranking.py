@@ -55,6 +55,7 @@ class Ranking:
     def open_fastest(self, *, thorough: bool = False) -> Opened:
         """Only one backend is open at a time. `thorough` opens all again, and builds engines for that."""
         names = [name for name, kind in BACKENDS.items() if kind.uses_gpu or self._options.gpu is None]
+        names = [name for name in names if BACKENDS[name].quantizes_caches or not self._bundle.kv]
         rivals = [name for name in names if name != OrtCpuBackend.name]  # it is the reference, and the last resort
         if thorough:
             self._speeds = {}

@@ -20,6 +20,7 @@ _TREE_ROWS = range(_PREFILL_ROWS, len(PROBE_PARENTS))
 MAX_DIVERGENCE = 0.05
 """In nats, for the median row of the chain and of the tree. Rounding activations to INT8 costs a typical row 0.01,
 but a text's first token, whose activations are huge, up to 0.9."""
+_INT4_CACHE_DIVERGENCE = 0.25
 
 
 def check_against_reference(backend: Backend, bundle: Bundle) -> None:
@@ -29,10 +30,12 @@ def check_against_reference(backend: Backend, bundle: Bundle) -> None:
         raise damaged(bundle.folder, f"{REFERENCE} does not fit the model")
     expected, runs = reference["log_probabilities"], _probe_runs(backend, reference["tokens"].tolist())
     divergence = np.max([np.median(kl_divergence(expected[rows], logits)) for rows, logits in runs])
-    if not divergence <= MAX_DIVERGENCE:
+    limit = _INT4_CACHE_DIVERGENCE if bundle.kv == "int4" else MAX_DIVERGENCE
+    if not divergence <= limit:
+        remedy = f"Its keys may be too uneven for an {bundle.kv} cache." if bundle.kv else "Try another backend."
         raise BackendError(
             f"The {backend.name} backend ({backend.kernels}) does not reproduce the logits that this bundle was "
-            f"exported with: KL divergence {divergence:.3f}, limit {MAX_DIVERGENCE}. Try another backend."
+            f"exported with: KL divergence {divergence:.3f}, limit {limit}. {remedy}"
         )
 
 

@@ -21,7 +21,7 @@ def encode_prompt(
     system: str | None = None,
     raw: bool = False,
     template_args: Mapping[str, Any] | None = None,
-    tools: Sequence[Mapping[str, Any]] | None = None,
+    tools: Sequence[Mapping[str, Any]] | Tools | None = None,
 ) -> list[int]:
     if raw and (system is not None or template_args or tools):
         raise InputError(
@@ -30,8 +30,13 @@ def encode_prompt(
     if not isinstance(template_args or {}, Mapping):
         raise InputError(f"template_args must be a dictionary, not {template_args!r}.")
     if raw:
-        return session.codec.encode_raw(prompt)
-    return session.codec.encode_chat(prompt, system, template_args or {}, Tools(tools or (), "auto").described)
+        tokens = session.codec.encode_raw(prompt)
+    else:
+        described = (tools if isinstance(tools, Tools) else Tools(tools or (), "auto")).described
+        tokens = session.codec.encode_chat(prompt, system, template_args or {}, described)
+    if (beyond := max(tokens, default=0)) >= (limit := session.bundle.target.token_limit):
+        raise unknown_token(beyond, limit)  # here, or it would fail a pass that others share
+    return tokens
 
 
 def make_request(
@@ -62,17 +67,18 @@ def make_request(
     draft: str = "auto",
     remember: bool = True,
 ) -> Request:
+    offered = Tools(tools or (), tool_choice)
+
     def encode(messages: Prompt) -> list[int]:
-        return encode_prompt(session, messages, system=system, raw=raw, template_args=template_args, tools=tools)
+        checked = offered if tools else None
+        return encode_prompt(session, messages, system=system, raw=raw, template_args=template_args, tools=checked)
 
     check_choice("overflow", overflow, ["error", "drop"])
-    tokens, offered = encode(prompt), Tools(tools or (), tool_choice)
+    tokens = encode(prompt)
     if overflow == "drop" and not isinstance(prompt, str):
         answer = min(max_tokens, session.context // 2) if isinstance(max_tokens, int) else session.context // 8
         if len(tokens) > (room := session.context - max(answer, 1)):
             tokens = without_oldest_turns(prompt, encode, room)
-    if (beyond := max(tokens, default=0)) >= (limit := session.bundle.target.token_limit):
-        raise unknown_token(beyond, limit)  # here, or it would fail a pass that others share
     if seed is None:
         seed = secrets.randbits(32) if temperature else 0
     penalties = repetition_penalty, presence_penalty, frequency_penalty

@@ -1,5 +1,6 @@
 """A bundle opened on a backend: everything that requests share."""
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,12 +8,12 @@ from edgekit.errors import InputError
 from edgekit.profiles.host import default_threads
 from edgekit.profiles.profile import Profile
 from edgekit.runtimes.backends import check_backend_choice, closed_on_failure
-from edgekit.runtimes.backends.contract import Backend, BackendOptions
+from edgekit.runtimes.backends.contract import Backend, BackendOptions, Room
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.manifest import TOKENIZER
 from edgekit.runtimes.bundle.weights import Array
-from edgekit.runtimes.checks import check_choice, check_integer, parse_date, parse_size
+from edgekit.runtimes.checks import check_choice, check_integer, format_size, parse_date, parse_size
 from edgekit.runtimes.decoding.caches import Caches
 from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import Planner
@@ -33,6 +34,8 @@ MAX_BATCH = 4
 _LARGEST_BATCH = 16
 _LEAST_ROOM = 64  # for the backend's check and the profile, however short the context
 
+log = logging.getLogger("edgekit")
+
 
 class Session:
     def __init__(
@@ -44,6 +47,7 @@ class Session:
         memory_limit: int | str | None = None,
         *,
         gpu: int | None = None,
+        kv: str | None = None,
         max_batch: int = MAX_BATCH,
         prefix_cache: int | str = 0,
         date: str | None = None,
@@ -52,7 +56,8 @@ class Session:
     ) -> None:
         """With `thorough`, `auto` gives every backend its chance, whatever that takes to build."""
         check_backend_choice(backend, gpu)
-        self.bundle = Bundle(folder)
+        check_choice("kv", kv or "fp16", ["fp16", "int8", "int4"])
+        self.bundle = Bundle(folder, kv=None if kv == "fp16" else kv)
         longest = self.bundle.manifest.max_context
         self.context = self.bundle.manifest.default_context if context is None else context
         check_integer("context", self.context, 2, longest)
@@ -81,6 +86,7 @@ class Session:
         closed_on_failure(self.backend, self._start)
 
     def _start(self, backend: Backend) -> None:
+        self._fit_into(backend.room)
         self.planner = Planner(self.profile)
         self.engine = Engine(self.bundle, backend, self.planner, Caches(backend, self.max_batch, self._prefix_bytes))
         names = drafter_names(self.bundle)
@@ -89,6 +95,18 @@ class Session:
         for drafter in self._drafters.values():
             if isinstance(drafter, NetworkDrafter):
                 drafter.track(self.engine.free_sequence())  # so that its memory is taken now
+
+    def _fit_into(self, room: Room) -> None:
+        """Fewer requests at once and fewer copies only cost time, so they yield to memory. Requests come first."""
+        if room.spare_bytes is None:
+            return
+        others = min(self.max_batch - 1, room.spare_bytes // max(room.sequence_bytes, 1))
+        if others < self.max_batch - 1:
+            log.info("Memory has room for %d of %d requests at once. Others will wait.", others + 1, self.max_batch)
+            self.max_batch = others + 1
+        if room.is_on_host and (left := room.spare_bytes - others * room.sequence_bytes) < self._prefix_bytes:
+            log.info("Memory has room for a prefix cache of %s.", format_size(left))
+            self._prefix_bytes = left
 
     def step(self, requests: list[Request]) -> None:
         self.engine.step(requests, raises=False)

@@ -20,12 +20,16 @@ CASES = [
     ("cpu", "mistral", "int8"),
     ("cpu", "qwen2", "fp16"),
     ("cpu", "qwen3", "fp32"),
+    ("cpu", "mistral", "int4", "int4"),
+    ("cpu", "qwen3", "fp16", "int8"),
     ("ort-cpu", "mistral", "fp32"),
     ("ort-cpu", "qwen3", "fp32"),
     pytest.param(("cuda", "llama", "int4"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "mistral", "int8"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "qwen2", "fp16"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "qwen3", "int4"), marks=pytest.mark.cuda),
+    pytest.param(("cuda", "mistral", "fp16", "int4"), marks=pytest.mark.cuda),
+    pytest.param(("cuda", "llama", "int8", "int8"), marks=pytest.mark.cuda),
     *(
         pytest.param(case, marks=pytest.mark.cuda)
         for runtime in ("tensorrt", "ort-cuda")
@@ -38,10 +42,10 @@ CASES = [
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
 def device(request, bundles):
-    name, family, quant = request.param
+    name, family, quant, kv = (*request.param, None)[:4]
     with pytest.MonkeyPatch.context() as patch:
         opened = open_backend(
-            use_setup(name, patch), Bundle(bundles(family, quant)), BackendOptions(CONTEXT, threads=2)
+            use_setup(name, patch), Bundle(bundles(family, quant), kv=kv), BackendOptions(CONTEXT, threads=2)
         )
         yield opened
         opened.close()

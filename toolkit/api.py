@@ -145,19 +145,21 @@ def load(
     threads: int | None = None,
     memory_limit: int | str | None = None,
     gpu: int | None = None,
+    kv: str | None = None,
     max_batch: int = MAX_BATCH,
     prefix_cache: int | str = 0,
     date: str | None = None,
 ) -> Model:
     """Opens a bundle. A hub id or a checkpoint folder is exported with the defaults first, once.
 
+    `kv` is "int8" or "int4" for a smaller cache, which changes the text as smaller weights do.
     `max_batch` requests run at once. `prefix_cache` is the memory for copies of earlier prompts' caches, and `date`
     is what the chat template takes for today.
     """
     check_backend_choice(backend, gpu)
     folder = find_bundle(os.fspath(model))
     serving: dict[str, Any] = {"max_batch": max_batch, "prefix_cache": prefix_cache, "date": date}
-    return Model(Session(folder, backend, context, threads, memory_limit, gpu=gpu, **serving))
+    return Model(Session(folder, backend, context, threads, memory_limit, gpu=gpu, kv=kv, **serving))
 
 
 @contextmanager

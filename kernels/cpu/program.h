@@ -53,17 +53,8 @@ INLINE char* tile_scales(const Matrix* m, int tile) {
 // A quantized row is a series of spans: 32 or 64 signed bytes, and then this.
 typedef struct { float scale; int32_t offset; } SpanEnd;
 
-// One layer's keys or values within each block of a cache. A head's keys are
-// [CACHE_BLOCK / TILE][head_size][TILE], and its values are [CACHE_BLOCK][head_size].
-typedef struct { int64_t offset; int32_t heads, head_size, item_bytes, is_keys; } CacheEntry;
-
-INLINE size_t head_bytes(const CacheEntry* e) { return (size_t)CACHE_BLOCK * e->head_size * e->item_bytes; }
-INLINE size_t item_step(const CacheEntry* e) { return (size_t)(e->is_keys ? TILE : 1) * e->item_bytes; }
-INLINE char* cache_slot(char* cache, size_t block_bytes, const CacheEntry* e, int head, int slot) {
-  const size_t at = slot % CACHE_BLOCK;
-  const size_t item = e->is_keys ? at / TILE * TILE * e->head_size + at % TILE : at * e->head_size;
-  return cache + slot / CACHE_BLOCK * block_bytes + e->offset + head * head_bytes(e) + item * e->item_bytes;
-}
+// One layer's keys or values within each block of a cache, laid out as cache.h describes.
+typedef struct { int64_t offset; int32_t heads, head_size, bits, is_keys; } CacheEntry;
 
 typedef struct {
   int32_t kind;
@@ -72,6 +63,7 @@ typedef struct {
   int32_t width;         // floats in a row
   int32_t piece;         // floats in a head, a normalised run or a quantized span; or a first column
   int32_t window;        // positions that a query sees, or 0 for all
+  int32_t sinks;         // first positions that it sees beyond its window, at most CACHE_BLOCK
   int32_t bidirectional; // a query sees what the last row of its segment sees
   float factor;          // a norm's epsilon, or attention's scale
   Tensor out, a, b;

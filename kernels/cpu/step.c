@@ -1,6 +1,5 @@
 // Runs a program over the rows of one step, stage by stage, and keeps the accepted path afterwards.
-#include <string.h>
-
+#include "cache.h"
 #include "machine.h"
 
 typedef struct { const Machine* machine; const Step* step; const Op *first, *end; } Stage;
@@ -78,20 +77,24 @@ EXPORT void edgekit_step(const Program* program, const int32_t* words) {
 
 typedef struct { const Program* program; char* cache; const int32_t* path; int length, count; } Keeping;
 
+INLINE void move_slot(const Keeping* k, const CacheEntry* entry, int head, int from, int to, const int bits) {
+  char* source = head_block(k->cache, k->program->block_bytes, entry, head, from);
+  char* sink = head_block(k->cache, k->program->block_bytes, entry, head, to);
+  const size_t read = first_item(entry, from), written = first_item(entry, to), size = entry->head_size;
+  if (bits <= 8) slot_scales(sink, entry)[to % CACHE_BLOCK] = slot_scales(source, entry)[from % CACHE_BLOCK];
+  if (!entry->is_keys) memcpy(sink + written * bits / 8, source + read * bits / 8, size * bits / 8);
+  for (size_t i = 0; entry->is_keys && i < size * TILE; i += TILE)
+    set_item(sink, written + i, bits, get_item(source, read + i, bits));
+}
+
 static void keep_in_entry(void* context, int index, int thread) {
   const Keeping* k = context;
   const CacheEntry* entry = &k->program->entries[index];
-  const size_t stride = item_step(entry), end = entry->head_size * stride;
   (void)thread;
   for (int head = 0; head < entry->heads; ++head)
-    for (int i = 0; i < k->count; ++i) {  // path[i] >= i, so nothing is overwritten before it has moved
-      if (k->path[i] == i) continue;
-      const char* from = cache_slot(k->cache, k->program->block_bytes, entry, head, k->length + k->path[i]);
-      char* to = cache_slot(k->cache, k->program->block_bytes, entry, head, k->length + i);
-      if (!entry->is_keys) memcpy(to, from, end);
-      else if (entry->item_bytes == 2) for (size_t at = 0; at < end; at += stride) memcpy(to + at, from + at, 2);
-      else for (size_t at = 0; at < end; at += stride) memcpy(to + at, from + at, 4);
-    }
+    for (int i = 0; i < k->count; ++i)  // path[i] >= i, so nothing is overwritten before it has moved
+      if (k->path[i] != i)
+        WITH_BITS(entry->bits, move_slot(k, entry, head, k->length + k->path[i], k->length + i, BITS));
 }
 
 // Moves the provisional rows in `path` to the slots that follow the `length` kept ones.

@@ -13,7 +13,7 @@ struct AttentionArguments {
   Output output;
   float4* records;  // [tile of queries][section][part][query]
   int* arrivals;
-  int window, bidirectional, parts;
+  int window, sinks, bidirectional, parts;
   float scale;  // to powers of two
 };
 
@@ -92,12 +92,13 @@ DEVICE Sight sight_of(const AttentionArguments& args, int index) {
 DEVICE void attend_to_tile(const AttentionArguments& args, RunningSoftmax& softmax, const Query (&queries)[2],
                            const Sight (&sights)[TILE], int start) {
   const Row& own = sights[threadIdx.x % TILE].row;
-  const bool sees_tile = start <= own.position && sights[threadIdx.x % TILE].first < start + TILE;
+  const bool in_window = sights[threadIdx.x % TILE].first < start + TILE;
+  const bool sees_tile = start <= own.position && (in_window || start < args.sinks);
   for (unsigned waiting = __ballot_sync(ALL_LANES, sees_tile) & 0xffff; waiting;) {
     const Row& leader = sights[__ffs(waiting) - 1].row;
     const bool on_same_path = own.slot == leader.slot || min(own.trunk, leader.trunk) >= start + TILE;
     const unsigned members = waiting & __ballot_sync(ALL_LANES, own.cache == leader.cache && on_same_path);
-    softmax.add_tile(queries, members, {args.heads, leader, start}, args.scale);
+    softmax.add_tile(queries, members, {args.heads, leader, start}, args.sinks, args.scale);
     waiting &= ~members;
   }
 }

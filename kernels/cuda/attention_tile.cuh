@@ -1,7 +1,8 @@
-// One warp's running softmax for 16 queries, advanced by 16 positions at a time. Set by the host: STRIPS in a head.
+// One warp's running softmax for 16 queries, advanced by 16 positions at a time.
+// Set by the host: STRIPS in a head, and the cache's BITS.
 #pragma once
 #include "block.cuh"
-#include "cache.cuh"
+#include "cache_codes.cuh"
 
 constexpr int TILE = 16;
 // The sums of a head above 128 do not fit in registers, so two blocks compute its scores and each takes half of them.
@@ -20,11 +21,12 @@ struct KeySource {
   const Row& row;
   int start;
 
-  // Null beyond the row's own position, where memory may hold anything.
-  DEVICE const uint4* at(int head, int key) const {
-    if (start + key > row.position) return nullptr;
-    const int slot = heads.step->slot_seen_by(row, start + key);
-    return cache_at(row.cache, heads.all_strips, heads.first_strip + head * STRIPS, slot);
+  // Zeros beyond the row's own position, where memory may hold anything.
+  DEVICE CachedHead<BITS> at(int head, int key) const {
+    if (start + key > row.position) return {};
+    const int slot = heads.step->slot_seen_by(row, start + key), strip = heads.first_strip + head * STRIPS;
+    const Half scale = BITS < 16 ? *scale_at(row.cache, BITS, heads.all_strips, strip, slot) : 0;
+    return {cache_at(row.cache, BITS, heads.all_strips, strip, slot), scale * 0x10001u};
   }
 };
 
@@ -34,9 +36,9 @@ struct RunningSoftmax {
 
   // Only the queries in `members`, a bit for each, change. Column 8 h + 2 c + e of the scores is key 8 h + 4 e + c,
   // so that the lanes of a warp read neighbouring values.
-  DEVICE void add_tile(const Query (&queries)[2], unsigned members, const KeySource& source, float scale) {
+  DEVICE void add_tile(const Query (&queries)[2], unsigned members, const KeySource& source, int sinks, float scale) {
     const int head = blockIdx.y / SECTIONS, r = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
-    const uint4 *keys[2], *value_rows[4];  // all looked up first, or each lookup would wait for the loads before it
+    CachedHead<BITS> keys[2], value_rows[4];  // all looked up first, or each lookup would wait for the loads before it
 #pragma unroll
     for (int h = 0; h < 2; ++h) keys[h] = source.at(head, 8 * h + r % 2 * 4 + r / 2);
 #pragma unroll
@@ -45,10 +47,8 @@ struct RunningSoftmax {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
-      for (int strip = 0; strip < OWN_STRIPS; ++strip) {
-        const int offset = (blockIdx.y % SECTIONS * OWN_STRIPS + strip) * STRIP_STRIDE;
-        values[strip][i] = value_rows[i] ? reinterpret_cast<const uint2*>(value_rows[i] + offset)[r] : uint2{};
-      }
+      for (int strip = 0; strip < OWN_STRIPS; ++strip)
+        values[strip][i] = value_rows[i].four(blockIdx.y % SECTIONS * OWN_STRIPS + strip, r);
     }
 
     float scores[2][4] = {};
@@ -58,7 +58,7 @@ struct RunningSoftmax {
       const uint4 lower = queries[1].vector ? queries[1].vector[strip * 4] : uint4{};
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        const uint4 key = keys[h] ? keys[h][strip * STRIP_STRIDE + c] : uint4{};
+        const uint4 key = keys[h].eight(strip, c);
         mma(scores[h], {upper.x, lower.x, upper.y, lower.y}, key.x, key.y);
         mma(scores[h], {upper.z, lower.z, upper.w, lower.w}, key.z, key.w);
       }
@@ -74,7 +74,7 @@ struct RunningSoftmax {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int position = source.start + 4 * i + c;
-        const bool is_seen = queries[side].first <= position && position <= queries[side].last;
+        const bool is_seen = (queries[side].first <= position || position < sinks) && position <= queries[side].last;
         x[i] = is_seen ? scores[i / 2][2 * side + i % 2] * scale : NEVER;
         highest = fmaxf(highest, x[i]);
       }

@@ -1,15 +1,25 @@
-// A sequence's keys and values, in fp16: [slot / 64][strip][slot % 64][32].
-// A strip is 32 dimensions of one head of one layer. A head is zero up to whole strips.
+// A sequence's keys and values: [slot / 64][strip][slot % 64][32]. A strip is 32 dimensions of one head of one layer,
+// and a head is zero up to whole strips. With 8 or 4 bits a strip holds unsigned codes, and then room for an fp16 scale
+// for each slot, which only a head's first strip uses. Eight 4-bit codes lie in a word as a matrix's do.
 #pragma once
 #include "output.cuh"
 #include "step.cuh"
 
 constexpr int CACHE_BLOCK = 64;
 constexpr int STRIP = 32;
-constexpr int SLOT_STRIDE = STRIP / 8, STRIP_STRIDE = CACHE_BLOCK * SLOT_STRIDE;  // in uint4
 
-DEVICE uint4* cache_at(uint4* cache, int all_strips, int strip, int slot) {
-  return cache + (size_t(slot / CACHE_BLOCK) * all_strips + strip) * STRIP_STRIDE + slot % CACHE_BLOCK * SLOT_STRIDE;
+// Both in uint4.
+constexpr int slot_stride(int bits) { return STRIP * bits / 128; }
+constexpr int strip_stride(int bits) { return CACHE_BLOCK * slot_stride(bits) + (bits < 16 ? CACHE_BLOCK / 8 : 0); }
+
+DEVICE uint4* cache_at(uint4* cache, int bits, int all_strips, int strip, int slot) {
+  const size_t strips_before = size_t(slot / CACHE_BLOCK) * all_strips + strip;
+  return cache + strips_before * strip_stride(bits) + slot % CACHE_BLOCK * slot_stride(bits);
+}
+
+DEVICE Half* scale_at(uint4* cache, int bits, int all_strips, int strip, int slot) {
+  uint4* codes = cache_at(cache, bits, all_strips, strip, slot - slot % CACHE_BLOCK);
+  return reinterpret_cast<Half*>(codes + CACHE_BLOCK * slot_stride(bits)) + slot % CACHE_BLOCK;
 }
 
 // One layer's heads, numbered through queries, keys and values.
@@ -19,17 +29,22 @@ struct Heads {
   const float *query_angles, *key_angles;  // [row][cosines, sines], or null
   int query_heads, key_heads, size, strips;
   int first_strip, all_strips;  // the layer's values follow its keys
+  int bits;
 
   // For queries and keys a pair is the dimensions that rotate together. They are stored side by side, which changes
   // no dot product. For values it is two neighbours.
-  DEVICE void put(int row, int head, int pair, float2 x) const {
+  DEVICE float2 turned(int row, int head, int pair, float2 x) const {
     const float* angles = head < query_heads ? query_angles : head < query_heads + key_heads ? key_angles : nullptr;
-    if (angles) x = rotate(x, angles[row * size + pair], angles[row * size + size / 2 + pair]);
+    return angles ? rotate(x, angles[row * size + pair], angles[row * size + size / 2 + pair]) : x;
+  }
+
+  // For queries, and for a cache in fp16.
+  DEVICE void put(int row, int head, int pair, float2 x) const {
     if (head < query_heads) {
       queries[(row * query_heads + head) * strips * (STRIP / 2) + pair] = narrow(x.x, x.y);
     } else {
       const int strip = first_strip + (head - query_heads) * strips + pair / (STRIP / 2);
-      uint4* to = cache_at(step->row(row).cache, all_strips, strip, step->row(row).slot);
+      uint4* to = cache_at(step->row(row).cache, 16, all_strips, strip, step->row(row).slot);
       reinterpret_cast<Half2*>(to)[pair % (STRIP / 2)] = narrow(x.x, x.y);
     }
   }

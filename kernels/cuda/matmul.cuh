@@ -68,8 +68,8 @@ DEVICE void finish_pair(const MatmulArguments& args, int row, int pair, float2 s
     args.output.put(row, pair, silu(sum.x) * sum.y);
   } else if (args.epilogue == PLACE_HEADS) {
     const Heads& heads = args.heads;
-    const int head = pair / (heads.size / 2);
-    if (head < heads.query_heads + 2 * heads.key_heads) heads.put(row, head, pair % (heads.size / 2), sum);
+    const int head = pair / (heads.size / 2), own = pair % (heads.size / 2);
+    if (head < heads.query_heads + 2 * heads.key_heads) heads.put(row, head, own, heads.turned(row, head, own, sum));
   } else {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {

@@ -7,17 +7,21 @@ constexpr int MAX_MOVES = 64;
 
 struct KeepArguments {
   uint4* cache;
-  int all_strips, first_slot, count;
+  int bits, all_strips, first_slot, count;
   int slots[MAX_MOVES];
 };
 
 // Moves the accepted path to consecutive slots in all layers. Slots rise, so none is overwritten before it is read.
 KERNEL(keep, KeepArguments, 128) {
-  const int index = blockIdx.x * blockDim.x + threadIdx.x, strip = index / SLOT_STRIDE;
+  const int index = blockIdx.x * blockDim.x + threadIdx.x, stride = slot_stride(args.bits), strip = index / stride;
   if (strip >= args.all_strips) return;
-  auto at = [&](int slot) { return cache_at(args.cache, args.all_strips, strip, slot) + index % SLOT_STRIDE; };
-  for (int i = 0; i < args.count; ++i)
-    if (args.slots[i] != args.first_slot + i) *at(args.first_slot + i) = *at(args.slots[i]);
+  auto at = [&](int slot) { return cache_at(args.cache, args.bits, args.all_strips, strip, slot) + index % stride; };
+  auto scale = [&](int slot) { return scale_at(args.cache, args.bits, args.all_strips, strip, slot); };
+  for (int i = 0; i < args.count; ++i) {
+    if (args.slots[i] == args.first_slot + i) continue;
+    *at(args.first_slot + i) = *at(args.slots[i]);
+    if (args.bits < 16 && index % stride == 0) *scale(args.first_slot + i) = *scale(args.slots[i]);
+  }
 }
 
 struct PackArguments {

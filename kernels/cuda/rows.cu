@@ -1,6 +1,6 @@
 // Work on one row at a time, in fp32. blockIdx.x is the row.
 #include "block.cuh"
-#include "cache.cuh"
+#include "cache_codes.cuh"
 #include "matrix.cuh"
 
 struct EmbedArguments {
@@ -107,7 +107,8 @@ struct PlaceArguments {
   HeadSource queries, keys, values;
 };
 
-// For heads that a matmul cannot place, since a norm comes first. One warp for each; blockIdx.y is the head.
+// For heads that a matmul cannot place, since a norm or rounding needs them whole.
+// One warp for each; blockIdx.y is the head.
 KERNEL(place_heads, PlaceArguments, 32) {
   const Heads& heads = args.heads;
   if (!follow_with_row(&heads.step->rows)) return;
@@ -122,8 +123,14 @@ KERNEL(place_heads, PlaceArguments, 32) {
     inverse = inverse_rms(block_sum(squares), heads.size, source.epsilon);
   }
   auto at = [&](int i) { return source.norm ? x[i] * inverse * source.norm[i] : x[i]; };
-  for (int pair = threadIdx.x; pair < half; pair += 32) {
+  __shared__ float2 pairs[MOST_STRIPS * STRIP / 2];
+  for (int pair = threadIdx.x; pair < heads.strips * STRIP / 2; pair += 32) {
     const int first = value < 0 ? pair : 2 * pair, second = first + (value < 0 ? half : 1);
-    heads.put(blockIdx.x, blockIdx.y, pair, {at(first), at(second)});
+    pairs[pair] = pair < half ? heads.turned(blockIdx.x, blockIdx.y, pair, {at(first), at(second)}) : float2{};
   }
+  float* whole = reinterpret_cast<float*>(pairs);
+  if (heads.bits < 16 && value < 0) mix_dimensions(whole, heads.strips * STRIP);
+  if (heads.bits < 16 && key >= 0) return put_codes(heads, blockIdx.x, key, whole);
+  for (int pair = threadIdx.x; pair < heads.strips * STRIP / 2; pair += 32)
+    heads.put(blockIdx.x, blockIdx.y, pair, pairs[pair]);
 }

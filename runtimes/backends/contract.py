@@ -55,6 +55,15 @@ class BackendOptions:
     builds_engines: bool = True
 
 
+class Room(NamedTuple):
+    """What memory has left beside the model and one text."""
+
+    spare_bytes: int | None = None
+    """None where no limit is known."""
+    sequence_bytes: int = 0
+    is_on_host: bool = True
+
+
 class Snapshot(NamedTuple):
     tokens: list[int]
     cache: list[Array]
@@ -219,6 +228,7 @@ class Backend(ABC):
     """Whether a row's logits depend on its history alone, to the bit."""
     shares_passes: ClassVar[bool] = False
     """Whether a run reads the weights once for all its segments."""
+    quantizes_caches: ClassVar[bool] = False
     warm_up_runs: ClassVar[int] = 0
     """Of each shape, before it runs at full speed."""
     takes_trees = True
@@ -230,8 +240,11 @@ class Backend(ABC):
     """Changes whenever saved timings stop applying."""
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
+        if bundle.kv and not self.quantizes_caches:
+            raise InputError(f"The {self.name} backend cannot keep an {bundle.kv} cache. Only cpu and cuda can.")
         self.graphs = bundle.graphs
         self.options = options
+        self.room = Room()
         self.device_name = processor_name()
         self.busy_seconds = 0.0
         """Time spent outside Python so far."""

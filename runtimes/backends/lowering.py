@@ -1,13 +1,16 @@
 """Turns a graph's calls into instructions with checked shapes. Native backends start from these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.graph import KEYS, LOGITS, VALUES, Cache, Call, Graph
+from edgekit.runtimes.bundle.graph import CACHE_BITS, KEYS, LOGITS, TARGET, VALUES, Cache, Call, Graph
 from edgekit.runtimes.bundle.manifest import damaged
 from edgekit.runtimes.bundle.weights import QuantizedMatrix, Weight
+
+DRAFT_WINDOW, DRAFT_SINKS = 2048, 16
+"""A drafter sees the latest tokens, and the first ones, where models put the attention that they have no use for."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,22 @@ class Instruction:
     keys: Cache | None = None
     values: Cache | None = None
     bidirectional: bool = False
+    sinks: int = 0
+    """The first positions, which a query sees beyond its window."""
 
 
 def lower_bundle(bundle: Bundle) -> dict[str, list[Instruction]]:
     try:
-        return {name: lower(graph, bundle.weights) for name, graph in bundle.graphs.items()}
+        lowered = {name: lower(graph, bundle.weights) for name, graph in bundle.graphs.items()}
     except ValueError as error:
         raise damaged(bundle.folder, str(error)) from error
+    return {name: steps if name == TARGET else list(map(_in_draft_window, steps)) for name, steps in lowered.items()}
+
+
+def _in_draft_window(instruction: Instruction) -> Instruction:
+    if instruction.kind != "attention" or 0 < instruction.window <= DRAFT_WINDOW:
+        return instruction
+    return replace(instruction, window=DRAFT_WINDOW, sinks=DRAFT_SINKS)
 
 
 def lower(graph: Graph, weights: dict[str, Weight]) -> list[Instruction]:
@@ -63,7 +75,7 @@ def _check_caches(caches: tuple[Cache, ...]) -> None:
     for keys, values in zip(caches[::2], caches[1::2], strict=True):
         _require(keys.name.endswith(KEYS) and values.name.endswith(VALUES), "the caches are out of order")
         _require((keys.heads, keys.head_size) == (values.heads, values.head_size), "keys and values differ in shape")
-        _require({keys.dtype, values.dtype} <= {"float16", "float32"}, "a cache's type is unknown")
+        _require(keys.dtype == values.dtype == caches[0].dtype in CACHE_BITS, "the caches' types are unknown or mixed")
         _require(keys.heads > 0 and keys.head_size > 0, "a cache is empty")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from edgekit.errors import ResourceError
 from edgekit.profiles.host import available_memory
-from edgekit.runtimes.backends.contract import BackendOptions
+from edgekit.runtimes.backends.contract import BackendOptions, Room
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.checks import format_size
@@ -44,35 +44,34 @@ def allocate(size: int, spill_folder: Path | None = None) -> Array:
     return block[start : start + size]
 
 
-def check_host_fit(bundle: Bundle, options: BackendOptions) -> None:
+def check_host_fit(bundle: Bundle, options: BackendOptions) -> Room:
     weights = 0 if options.spill_folder else bundle.weight_bytes
     limits = {"this machine has": available_memory()}
-    check_fit(
+    return check_fit(
         options, weights, sum(graph.cache_bytes_per_token for graph in bundle.cache_holders), RUNTIME_BYTES, limits
     )
 
 
-def check_gpu_fit(options: BackendOptions, device: "Device", weights: int, per_token: int, runtime: int) -> None:
+def check_gpu_fit(options: BackendOptions, device: "Device", weights: int, per_token: int, runtime: int) -> Room:
     if device.gpu.shares_memory:
         # There the driver counts cached files as used, although the system gives them back when asked.
-        check_fit(options, weights, per_token, runtime + RUNTIME_BYTES, {"this machine has": available_memory()})
-    else:
-        check_fit(options, weights, per_token, runtime, {"the GPU has": device.free_bytes()})
+        return check_fit(options, weights, per_token, runtime + RUNTIME_BYTES, {"this machine has": available_memory()})
+    return check_fit(options, weights, per_token, runtime, {"the GPU has": device.free_bytes()})._replace(
+        is_on_host=False
+    )
 
 
 def check_fit(
     options: BackendOptions, weights: int, per_token: int, runtime: int, limits: dict[str, int | None]
-) -> None:
+) -> Room:
     """All in bytes. `limits` are named by the words that go before the amount."""
     context, fixed = options.context, weights + runtime
-    exceeded = [
-        (size, name)
-        for name, size in {"the memory limit is": options.memory_limit, **limits}.items()
-        if size is not None and size < fixed + context * per_token
-    ]
-    if not exceeded:
-        return
-    limit, name = min(exceeded)
+    named = {"the memory limit is": options.memory_limit, **limits}
+    if not (known := [(size, name) for name, size in named.items() if size is not None]):
+        return Room()
+    limit, name = min(known)
+    if (spare := limit - fixed - context * per_token) >= 0:
+        return Room(spare, context * per_token)
     fitting = (limit - fixed) // per_token // 64 * 64
     raise ResourceError(
         f"The model needs {format_size(fixed + context * per_token)} (weights {format_size(weights)}, "

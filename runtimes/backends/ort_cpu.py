@@ -50,7 +50,7 @@ class OrtCpuBackend(Backend):
         super().__init__(bundle, options)
         if not bundle.matches_files:
             raise BackendError("This needs the cpu or cuda backend, since ONNX Runtime runs only the bundle's files.")
-        check_host_fit(bundle, options)
+        self.room = check_host_fit(bundle, options)
         runtime = import_onnxruntime(self.name, Commands().onnxruntime)
         self.kernels = self.build = f"onnxruntime {runtime.__version__}"
         settings = runtime.SessionOptions()

@@ -29,8 +29,9 @@ class Bundle:
     matches_files = True
     """False for a copy whose graphs have been changed in memory."""
 
-    def __init__(self, folder: Path, *, rehash: bool = False) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, *, rehash: bool = False, kv: str | None = None) -> None:
+        """`kv` is a quantized type that replaces that of all the graphs' caches."""
+        self.folder, self.kv = folder, kv
         self.manifest = Manifest.read(folder)
         self._check_files(rehash)
         self._arrays: dict[str, dict[str, Array]] = {}
@@ -43,6 +44,8 @@ class Bundle:
             except (ValueError, LookupError) as error:
                 raise damaged(folder, f"{name} is not a valid graph ({error})") from error
             self.weights |= weights
+        if kv:
+            self.graphs = {name: graph.with_caches(kv) for name, graph in self.graphs.items()}
         if not 0 < self.target.vocabulary <= self.target.token_limit:
             raise damaged(folder, "the target has no logits, or more than it has embeddings")
         self.drafts: dict[str, DraftSpec] = {}
@@ -65,7 +68,8 @@ class Bundle:
     @property
     def identity(self) -> str:
         """The same for every copy of these graphs and weights."""
-        return fingerprint(*(self.manifest.files[name].sha256 for name in (WEIGHTS, *self._graph_files())))
+        hashes = [self.manifest.files[name].sha256 for name in (WEIGHTS, *self._graph_files())]
+        return fingerprint(*hashes, *filter(None, [self.kv]))
 
     @property
     def cache_holders(self) -> list[Graph]:

@@ -1,7 +1,7 @@
 """A network as a list of calls to the `edgekit` ONNX functions, which docs/bundles.md describes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -20,6 +20,7 @@ STATES = "states"
 LOGITS = "logits"
 KEYS, VALUES = ".keys", ".values"
 """End the names of a layer's caches."""
+CACHE_BITS = {"float32": 32, "float16": 16, "int8": 8, "int4": 4}
 ANY_TOKEN = 2**31 - 1
 NEVER = -1e9
 """The logit of a token that a trimmed head lacks."""
@@ -52,8 +53,13 @@ class Cache:
         return f"{self.name}.new"
 
     @property
+    def bits(self) -> int:
+        return CACHE_BITS[self.dtype]
+
+    @property
     def bytes_per_token(self) -> int:
-        return self.heads * self.head_size * np.dtype(self.dtype).itemsize
+        """A quantized head also has an fp32 scale."""
+        return self.heads * (self.head_size * self.bits // 8 + 4 * (self.bits <= 8))
 
 
 class StateOutput(NamedTuple):
@@ -90,6 +96,9 @@ class Graph:
     @property
     def cache_bytes_per_token(self) -> int:
         return sum(cache.bytes_per_token for cache in self.caches)
+
+    def with_caches(self, dtype: str) -> "Graph":
+        return replace(self, caches=tuple(replace(cache, dtype=dtype) for cache in self.caches))
 
 
 def only_used(weights: dict[str, _Weight], graphs: dict[str, Graph]) -> dict[str, _Weight]:

@@ -19,7 +19,7 @@ FORMATS = [Format(16, 0), *(Format(bits, size) for bits in (4, 8) for size in GR
 FORMATS += [Format(4, size, shifted=True) for size in GROUP_SIZES]
 VARIANTS = {
     *(kernels.ROWS, kernels.MEMORY, kernels.RANK, kernels.SAMPLE),
-    *map(attention_variant, range(8, MAX_HEAD_SIZE + 1, 8)),
+    *(attention_variant(size, bits) for size in range(8, MAX_HEAD_SIZE + 1, 8) for bits in (16, 8, 4)),
     *(
         tiling.variant(form)
         for form in FORMATS
@@ -59,4 +59,4 @@ def test_orin_with_the_nvrtc_of_cuda_12():
 
 def test_a_failure_names_the_file_and_gives_the_compiler_s_words():
     with pytest.raises(BackendError, match=r'(?s)cannot compile attention\.cu.*"STRIPS" is undefined'):
-        Compiler("sm_87", "").compile(Variant("attention.cu"))
+        Compiler("sm_87", "").compile(Variant.of("attention.cu", BITS=16))

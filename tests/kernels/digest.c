@@ -45,10 +45,10 @@ static Matrix random_matrix(Machine* machine, int outputs, int bits, int group, 
   return matrix;
 }
 
-static int check_format(Machine* machine, int bits, int group, int head_size, int window) {
-  const int span = group > 64 ? 64 : group, item_bytes = bits == 32 ? 4 : 2, kv_width = KV_HEADS * head_size;
-  const CacheEntry keys = {0, KV_HEADS, head_size, item_bytes, 1};
-  const CacheEntry values = {KV_HEADS * head_bytes(&keys), KV_HEADS, head_size, item_bytes, 0};
+static int check_format(Machine* machine, int bits, int group, int head_size, int window, int cache_bits) {
+  const int span = group > 64 ? 64 : group, kv_width = KV_HEADS * head_size;
+  const CacheEntry keys = {0, KV_HEADS, head_size, cache_bits, 1};
+  const CacheEntry values = {KV_HEADS * head_bytes(&keys), KV_HEADS, head_size, cache_bits, 0};
   const size_t block_bytes = 2 * values.offset;
   const Matrix table = random_matrix(machine, VOCABULARY, bits, group, 0);
   const Matrix for_keys = random_matrix(machine, kv_width, bits, group, bits == 4);
@@ -66,8 +66,8 @@ static int check_format(Machine* machine, int bits, int group, int head_size, in
       {.kind = OP_ROTARY, .piece = head_size, .out = turned, .a = q, .b = angles},
       {.kind = OP_WRITE_KEYS, .a = k, .keys = keys},
       {.kind = OP_WRITE_VALUES, .a = q, .values = values},
-      {.kind = OP_ATTENTION, .piece = head_size, .window = window, .factor = 0.5f, .out = mixed, .a = turned,
-       .keys = keys, .values = values},
+      {.kind = OP_ATTENTION, .piece = head_size, .window = window, .sinks = window == 20 ? 16 : 0, .factor = 0.5f,
+       .out = mixed, .a = turned, .keys = keys, .values = values},
       {.kind = OP_SILU, .out = turned, .a = mixed},
       {.kind = OP_MULTIPLY, .out = mixed, .a = turned, .b = q},
       {.kind = OP_ADD, .out = turned, .a = mixed, .b = x},
@@ -113,13 +113,13 @@ static int check_format(Machine* machine, int bits, int group, int head_size, in
 }
 
 int main(void) {
-  static const int formats[][4] = {{4, 32, 64, 0}, {4, 64, 96, 20}, {4, 128, 16, 0}, {8, 32, 32, 70},
-                                   {8, 128, 64, 0}, {16, 0, 48, 0}, {32, 0, 64, 9}};
+  static const int formats[][5] = {{4, 32, 64, 0, 16},  {4, 64, 96, 20, 4}, {4, 128, 16, 0, 8}, {8, 32, 32, 70, 16},
+                                   {8, 128, 64, 0, 4}, {16, 0, 48, 0, 8},  {32, 0, 64, 9, 32}};
   for (int set = 0; edgekit_instruction_set(set); ++set) {
     Machine* machine = edgekit_open(set, 3, CONTEXT);
     state = digest = 1;
     for (int f = 0; f < 7; ++f)
-      if (!check_format(machine, formats[f][0], formats[f][1], formats[f][2], formats[f][3])) return 1;
+      if (!check_format(machine, formats[f][0], formats[f][1], formats[f][2], formats[f][3], formats[f][4])) return 1;
     printf("%s %016llx\n", edgekit_instruction_set(set), (unsigned long long)digest);
     edgekit_close(machine);
   }

@@ -43,3 +43,6 @@ def stand_in(library, version, patch):
     patch.setenv("EDGEKIT_TENSORRT", library)
     patch.setitem(sys.modules, library, tensorrt(version or "11.4", library))
     return sys.modules[library]
+
+
+NATIVE = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

@@ -40,6 +40,7 @@ def eval_(
     context: options.Context = None,
     threads: options.Threads = None,
     gpu: options.Gpu = None,
+    kv: options.Kv = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare bundles with their source model: quality, size and speed."""
@@ -65,7 +66,9 @@ def eval_(
         prompting={"raw": raw, "template_args": options.parse_template_args(template_arg)},
     )
     folders = {name: api.find_bundle(name) for name in bundles}
-    report = evaluate(folders, plan, lambda folder: Session(folder, backend, context, threads, gpu=gpu), progress_bar)
+    report = evaluate(
+        folders, plan, lambda folder: Session(folder, backend, context, threads, gpu=gpu, kv=kv), progress_bar
+    )
     if as_json:
         print(json.dumps(report), flush=True)
     else:

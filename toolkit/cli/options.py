@@ -24,6 +24,10 @@ Context = Annotated[int | None, Option(help="Tokens of prompt and output. Defaul
 Threads = Annotated[int | None, Option(help="Default: the physical cores that this process may use.")]
 Gpu = Annotated[int | None, Option(help="Run on this GPU, counted from 0, and never on the CPU. Default: the first.")]
 MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="Refuse to load a model that needs more, such as 4GB.")]
+Kv = Annotated[
+    str | None,
+    Option(help="int8 or int4: a smaller cache, faster in long contexts. It can change the text. Default: fp16."),
+]
 Temperature = Annotated[float, Option(help="0 always takes the likeliest token.")]
 Prefixes = Annotated[list[Path] | None, Option(metavar="FILE", help="Load a prefix from --save-prefix. Repeatable.")]
 Date = Annotated[str | None, Option(help="Today, for the chat template, such as 2026-01-31. It keeps prefixes valid.")]

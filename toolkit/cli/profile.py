@@ -30,6 +30,7 @@ def profile(
     context: options.Context = None,
     threads: options.Threads = None,
     gpu: options.Gpu = None,
+    kv: options.Kv = None,
     as_json: options.Json = False,
 ) -> None:
     """Show or measure what a step costs on this device."""
@@ -42,7 +43,7 @@ def profile(
     if saved:
         _show_profiles(saved_profiles(), as_json)
     elif model is not None:
-        session = Session(api.find_bundle(model), backend, context, threads, gpu=gpu, redo_profile=redo)
+        session = Session(api.find_bundle(model), backend, context, threads, gpu=gpu, kv=kv, redo_profile=redo)
         session.backend.close()
         _show_profiles([session.profile], as_json)
     else:

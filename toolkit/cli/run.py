@@ -53,6 +53,7 @@ def run(
     context: options.Context = None,
     threads: options.Threads = None,
     gpu: options.Gpu = None,
+    kv: options.Kv = None,
     memory_limit: options.MemoryLimit = None,
     as_json: options.Json = False,
 ) -> None:
@@ -84,7 +85,7 @@ def run(
         "draft": draft,
     }
     loaded = api.load(
-        model, backend=backend, context=context, threads=threads, memory_limit=memory_limit, gpu=gpu, date=date
+        model, backend=backend, context=context, threads=threads, memory_limit=memory_limit, gpu=gpu, kv=kv, date=date
     )
     with loaded:
         for path in prefix or ():

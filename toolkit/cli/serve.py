@@ -40,6 +40,7 @@ def serve(
     context: options.Context = None,
     threads: options.Threads = None,
     gpu: options.Gpu = None,
+    kv: options.Kv = None,
     memory_limit: options.MemoryLimit = None,
 ) -> None:
     """Serve a model over HTTP, in the OpenAI protocol."""
@@ -56,7 +57,7 @@ def serve(
     budget = prefix_cache or min(_MOST_PREFIX_BYTES, (available_memory() or 0) // 8)
     with _listen(host, port) as listener:  # first, so that a port in use is known before the model loads
         limits: dict[str, Any] = {"max_batch": max_batch, "prefix_cache": budget, "date": date}
-        session = Session(api.find_bundle(model), backend, context, threads, memory_limit, gpu=gpu, **limits)
+        session = Session(api.find_bundle(model), backend, context, threads, memory_limit, gpu=gpu, kv=kv, **limits)
         with Model(session) as loaded:
             for path in prefix or ():
                 loaded.load_prefix(path)

@@ -16,6 +16,7 @@ INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b,
 INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE Ints load_bytes(const void* from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
 INLINE void store_halves(void* to, Floats values) { _mm256_storeu_si256(to, _mm512_cvtps_ph(values, 0)); }
 INLINE void store_bytes(int8_t* to, Ints values) {
   _mm_storeu_si128((__m128i*)to, _mm512_cvtsepi32_epi8((__m512i)values));

@@ -17,6 +17,9 @@ INLINE Floats fused(Floats a, Floats b, Floats c) { return (Floats)vfmaq_f32(c, 
 INLINE Floats larger(Floats a, Floats b) { return (Floats)vmaxq_f32(a, b); }
 INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)vmaxq_s32(a, b); }
 INLINE Floats load_halves(const void* from) { return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+INLINE Ints load_bytes(const void* from) {
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(*(const Word*)from)))));
+}
 INLINE void store_halves(void* to, Floats values) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values))); }
 INLINE void store_bytes(int8_t* to, Ints values) {
   const int16x4_t shorts = vmovn_s32(values);

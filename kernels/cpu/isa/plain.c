@@ -21,6 +21,11 @@ INLINE Floats load_halves(const void* from) {
   EACH_LANE values[lane] = half_to_float(((const uint16_t*)from)[lane]);
   return values;
 }
+INLINE Ints load_bytes(const void* from) {
+  Ints values = {0};
+  EACH_LANE values[lane] = ((const int8_t*)from)[lane];
+  return values;
+}
 INLINE void store_halves(void* to, Floats values) { EACH_LANE((uint16_t*)to)[lane] = float_to_half(values[lane]); }
 INLINE void store_bytes(int8_t* to, Ints values) { EACH_LANE to[lane] = (int8_t)values[lane]; }
 

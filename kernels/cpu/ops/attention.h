@@ -1,24 +1,8 @@
-// Cache writes and tree attention. A part is one cached head and up to MAX_QUERIES queries that read it together.
+// Tree attention. A part is one cached head and up to MAX_QUERIES queries that read it together.
 // Sums run in position order, so a row's bits depend on its own path and not on the slots that hold it.
 #pragma once
+#include "cache_write.h"
 #include "panel.h"
-
-static void write_head(const Op* op, const CacheEntry* entry, const Step* step, int head) {
-  const size_t item_stride = item_step(entry);
-  for (int r = 0; r < step->row_count; ++r) {
-    const Row* row = &step->rows[r];
-    const float* from = row_of(op->a, r) + head * entry->head_size;
-    char* to = cache_slot(row->segment->cache, step->block_bytes, entry, head, row->slot);
-    for (int i = 0; i < entry->head_size; i += LANES, to += LANES * item_stride) {
-      uint16_t halves[LANES];
-      store_halves(halves, AT(from + i));
-      UNROLL for (int lane = 0; lane < LANES; ++lane) {
-        if (entry->item_bytes == 2) memcpy(to + lane * item_stride, halves + lane, 2);
-        else memcpy(to + lane * item_stride, from + i + lane, 4);
-      }
-    }
-  }
-}
 
 typedef struct {
   const Op* op;
@@ -33,8 +17,10 @@ typedef struct {
   size_t stride;
 } Queries;
 
-INLINE const char* slot_of(const Queries* q, const CacheEntry* entry, int slot) {
-  return cache_slot(q->segment->cache, q->block_bytes, entry, q->head, slot);
+// With sinks, the cache's first block stands in for the one at `start`, which lies before every window.
+INLINE char* block_of(const Queries* q, const CacheEntry* entry, int slot) {
+  const int is_sink = q->op->sinks && slot < q->start + CACHE_BLOCK;
+  return head_block(q->segment->cache, q->block_bytes, entry, q->head, is_sink ? 0 : slot);
 }
 INLINE int first_visible(const Op* op, const Row* row) {
   return op->window ? max(0, row->position + 1 - op->window) : 0;
@@ -49,20 +35,30 @@ INLINE void trace_path(const Row* row, int* slots) {
   }
 }
 
+// Multiplies the floats of a block's first `count` slots by their scales, in each of `rows` rows of scores.
+INLINE void scale_scores(const Queries* q, float* scores, int rows, const float* scales, int count) {
+  for (int at = 0; at < CACHE_BLOCK; at += TILE) __builtin_prefetch((const char*)(scales + at) + q->block_bytes, 0, 2);
+  for (; rows--; scores += q->stride) {
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) AT(scores + i) *= AT(scales + i);
+    for (; i < count; ++i) scores[i] *= scales[i];
+  }
+}
+
 static void score_keys(const Queries* q) {
   const CacheEntry* keys = &q->op->keys;
   for (int slot = q->start; slot < q->end; slot += CACHE_BLOCK) {
-    const char* block = slot_of(q, keys, slot);
-    const int is_last = slot + CACHE_BLOCK >= q->end;
+    char* block = block_of(q, keys, slot);
+    const int is_last = slot + CACHE_BLOCK >= q->end, count = min(CACHE_BLOCK, q->end - slot);
     const Panel panel = {
         .a = q->vectors, .b = block, .out = q->scores + slot - q->start,
         .a_stride = keys->head_size, .out_stride = q->stride,
-        .b_stride = TILE * keys->item_bytes, .tile_stride = (size_t)TILE * keys->head_size * keys->item_bytes,
-        .ahead = is_last ? slot_of(q, &q->op->values, q->start) - block : (ptrdiff_t)q->block_bytes,
-        .depth = keys->head_size, .tiles = (min(CACHE_BLOCK, q->end - slot) + TILE - 1) / TILE,
-        .item_bytes = keys->item_bytes, .starts_at_zero = 1,
+        .b_stride = item_bytes(keys, TILE), .tile_stride = item_bytes(keys, TILE * keys->head_size),
+        .ahead = is_last ? block_of(q, &q->op->values, q->start) - block : (ptrdiff_t)q->block_bytes,
+        .depth = keys->head_size, .tiles = (count + TILE - 1) / TILE, .bits = keys->bits, .starts_at_zero = 1,
     };
     multiply_panel(&panel, q->count);
+    if (is_quantized(keys)) scale_scores(q, panel.out, q->count, slot_scales(block, keys), count);
   }
 }
 
@@ -74,7 +70,7 @@ static float weigh(const Queries* q, int query, int* path) {
   trace_path(row, path);
   for (int position = max(row->in_order, q->start); position <= row->position; ++position)
     scores[position - q->start] = scores[path[position - row->in_order] - q->start];
-  for (int i = 0; i < q->firsts[query] - q->start; ++i) scores[i] = -INFINITY;
+  for (int i = q->op->sinks; i < q->firsts[query] - q->start; ++i) scores[i] = -INFINITY;
   for (int i = count; i < padded; ++i) scores[i] = -INFINITY;
   return sum_exponentials(scores, padded, largest_of(scores, padded), scores);
 }
@@ -89,18 +85,22 @@ INLINE int shared_end(const Queries* q, int first_query) {
 static void sum_shared_values(const Queries* q) {
   const CacheEntry* values = &q->op->values;
   for (int slot = q->start; slot < q->end; slot += CACHE_BLOCK) {
-    const char* block = slot_of(q, values, slot);
-    const char* next_head = slot_of(q, &q->op->keys, q->start) + head_bytes(&q->op->keys);
+    char* block = block_of(q, values, slot);
+    const char* next_head = block_of(q, &q->op->keys, q->start) + head_bytes(&q->op->keys);
     for (int query = 0; query < q->count; query += PANEL_ROWS) {
+      float* weights = q->scores + query * q->stride + slot - q->start;
+      const int rows = min(PANEL_ROWS, q->count - query);
       const Panel panel = {
-          .a = q->scores + query * q->stride + slot - q->start, .b = block,
+          .a = weights, .b = block,
           .out = q->vectors + query * values->head_size, .a_stride = q->stride, .out_stride = values->head_size,
-          .b_stride = (size_t)values->head_size * values->item_bytes, .tile_stride = TILE * values->item_bytes,
+          .b_stride = item_bytes(values, values->head_size), .tile_stride = item_bytes(values, TILE),
           .ahead = slot + CACHE_BLOCK >= q->end ? next_head - block : (ptrdiff_t)q->block_bytes,
           .depth = min(CACHE_BLOCK, shared_end(q, query) - slot), .tiles = values->head_size / TILE,
-          .item_bytes = values->item_bytes,
+          .bits = values->bits,
       };
-      if (panel.depth > 0) multiply_panel(&panel, min(PANEL_ROWS, q->count - query));
+      if (panel.depth <= 0) continue;
+      if (is_quantized(values)) scale_scores(q, weights, rows, slot_scales(block, values), panel.depth);
+      multiply_panel(&panel, rows);
     }
   }
 }
@@ -111,10 +111,13 @@ static void sum_own_values(const Queries* q, int query, int* path) {
   float* out = q->vectors + query * values->head_size;
   trace_path(row, path);
   for (int position = shared_end(q, query - query % PANEL_ROWS); position <= row->position; ++position) {
-    const char* value = slot_of(q, values, position < row->in_order ? position : path[position - row->in_order]);
-    const Floats weight = splat(q->scores[query * q->stride + position - q->start]);
-    for (int v = 0; v < values->head_size / LANES; ++v)
-      AT(out + v * LANES) = fused(weight, load_items(value, v, values->item_bytes), AT(out + v * LANES));
+    const int slot = position < row->in_order ? position : path[position - row->in_order];
+    char* block = block_of(q, values, slot);
+    const char* value = block + item_bytes(values, first_item(values, slot));
+    const float scale = is_quantized(values) ? slot_scales(block, values)[slot % CACHE_BLOCK] : 1.0f;
+    const Floats weight = splat(q->scores[query * q->stride + position - q->start] * scale);
+    WITH_BITS(values->bits, for (int v = 0; v < values->head_size / LANES; ++v)
+      AT(out + v * LANES) = fused(weight, load_items(value, v, BITS), AT(out + v * LANES)));
   }
 }
 
@@ -132,9 +135,11 @@ static void attend(Queries* q, const Step* step, int first_row, int first, float
     q->start = min(q->start, q->firsts[i] / CACHE_BLOCK * CACHE_BLOCK);
     q->end = q->rows[i]->slot + 1;
     outputs[i] = row_of(op->out, r) + column;
-    for (int d = 0; d < size; d += LANES)
-      AT(q->vectors + i * size + d) = AT(row_of(op->a, r) + column + d) * op->factor;
+    float* vector = memcpy(q->vectors + i * size, row_of(op->a, r) + column, size * sizeof(float));
+    const float factor = op->factor / (is_quantized(&op->keys) ? mix_dimensions(vector, size) : 1);
+    for (int d = 0; d < size; d += LANES) AT(vector + d) *= factor;
   }
+  if (op->sinks) q->start = max(0, q->start - CACHE_BLOCK);
   q->scores = scratch + q->count * size;
   q->stride = round_up(q->end - q->start, TILE);
   int* path = (int*)(q->scores + q->count * q->stride);

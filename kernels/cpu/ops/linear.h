@@ -43,12 +43,12 @@ INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, cons
     codes += span * bits / 32 * LINE / PLANES;
     const char* scales = pass->scales + (s >> pass->spans_per_scale_log2) * (TILE * 2 << shifted);
     UNROLL for (int p = 0; p < PARTS; ++p) {
-      const Floats scale = load_items(scales, p, 2);
+      const Floats scale = load_items(scales, p, 16);
       UNROLL for (int r = 0; r < rows; ++r) {
         const SpanEnd* end = (const SpanEnd*)(inputs + r * stride + span);
         Floats sum = __builtin_convertvector(bits == 4 ? finish4(sums[r][p]) : sums[r][p], Floats);
         // An offset is -8 times its span's sum. All these are whole numbers, and so exact.
-        if (shifted) sum -= load_items(scales + TILE * 2, p, 2) * (0.125f * finish4(splat_int(end->offset))[0]);
+        if (shifted) sum -= load_items(scales + TILE * 2, p, 16) * (0.125f * finish4(splat_int(end->offset))[0]);
         totals[r][p] = fused(sum, scale * end->scale, totals[r][p]);
       }
     }
@@ -100,7 +100,7 @@ static void linear(const Op* op, int tile, int rows) {
       .a = row_of(op->a, 0), .b = matrix->data + tile * tile_bytes(matrix), .out = out,
       .a_stride = op->a.stride / 4, .out_stride = op->out.stride / 4,
       .b_stride = TILE * matrix->bits / 8, .ahead = 4096, .depth = matrix->inputs, .tiles = 1,
-      .item_bytes = matrix->bits / 8, .starts_at_zero = 1,
+      .bits = matrix->bits, .starts_at_zero = 1,
   };
   multiply_panel(&panel, rows);
 }

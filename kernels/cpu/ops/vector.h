@@ -22,6 +22,7 @@ INLINE Floats fused(Floats a, Floats b, Floats c);  // a * b + c
 INLINE Floats larger(Floats a, Floats b);           // NaN if b is
 INLINE Ints larger_ints(Ints a, Ints b);
 INLINE Floats load_halves(const void* from);
+INLINE Ints load_bytes(const void* from);           // signed
 INLINE void store_halves(void* to, Floats values);
 INLINE void store_bytes(int8_t* to, Ints values);
 

@@ -118,7 +118,7 @@ class BoundBackend(Backend):
         weights = sum(bundle.step_bytes(name) for name in bundle.graphs)
         per_token = sum(graph.cache_bytes_per_token for graph in bundle.cache_holders)
         runtime = _LIBRARY_BYTES + (self.capacity - self.options.context) * per_token
-        check_gpu_fit(self.options, self.device, weights, per_token, runtime)
+        self.room = check_gpu_fit(self.options, self.device, weights, per_token, runtime)
 
     def _new_sequence(self, graph: str, capacity: int) -> Sequence:
         return BoundSequence(self._blocks, self.graphs[graph], capacity)

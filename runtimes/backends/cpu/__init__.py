@@ -47,11 +47,11 @@ class CpuSequence(HostSequence):
 class CpuBackend(Backend):
     name = "cpu"
     max_rows = MAX_ROWS
-    shares_passes = True
+    shares_passes = quantizes_caches = True
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)
-        check_host_fit(bundle, options)
+        self.room = check_host_fit(bundle, options)
         lowered = lower_bundle(bundle)
         for instructions in lowered.values():
             check_limits(instructions)

@@ -46,12 +46,12 @@ class Matrix(ctypes.Structure):
 
 
 class CacheEntry(ctypes.Structure):
-    _fields_ = (("offset", c_int64), *_integers("heads", "head_size", "item_bytes", "is_keys"))
+    _fields_ = (("offset", c_int64), *_integers("heads", "head_size", "bits", "is_keys"))
 
 
 class Op(ctypes.Structure):
     _fields_ = (
-        *_integers("kind", "starts_stage", "on_selected", "width", "piece", "window", "bidirectional"),
+        *_integers("kind", "starts_stage", "on_selected", "width", "piece", "window", "sinks", "bidirectional"),
         ("factor", c_float),
         *((name, Tensor) for name in ("out", "a", "b")),
         ("matrix", Matrix),

@@ -64,9 +64,8 @@ class Program:
         self.address = addressof(self._native)
 
     def _add_cache_entry(self, cache: Cache) -> None:
-        item_bytes = np.dtype(cache.dtype).itemsize
         self._entries[cache.name] = CacheEntry(
-            self.block_bytes, cache.heads, cache.head_size, item_bytes, cache.name.endswith(KEYS)
+            self.block_bytes, cache.heads, cache.head_size, cache.bits, cache.name.endswith(KEYS)
         )
         self.block_bytes += CACHE_BLOCK * cache.bytes_per_token
 
@@ -75,7 +74,7 @@ class Program:
         width = instruction.inputs[0].width if instruction.kind in ("quantize", "put_out") else output.width
         kind = library.KINDS.index(instruction.kind)
         op = Op(kind, starts_stage, output.selected, width, instruction.piece, instruction.window)
-        op.bidirectional, op.factor = instruction.bidirectional, instruction.factor
+        op.sinks, op.bidirectional, op.factor = instruction.sinks, instruction.bidirectional, instruction.factor
         op.out = _rows(self._buffers[output])
         operands = [_rows(self._buffers[value]) for value in instruction.inputs]
         if instruction.weight in self._weights.vectors:

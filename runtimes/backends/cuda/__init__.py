@@ -39,7 +39,7 @@ class CudaBackend(Backend):
     name = "cuda"
     max_rows = MAX_ROWS
     max_selected = MAX_SELECTED
-    uses_gpu = shares_passes = True
+    uses_gpu = shares_passes = quantizes_caches = True
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)
@@ -117,7 +117,9 @@ class CudaBackend(Backend):
             for name, lowered in lower_bundle(bundle).items()
         }
         per_token = sum(map(bytes_per_token, bundle.cache_holders))
-        check_gpu_fit(self.options, self.device, self._weights.arena.size, per_token, scratch.size + _DRIVER_BYTES)
+        self.room = check_gpu_fit(
+            self.options, self.device, self._weights.arena.size, per_token, scratch.size + _DRIVER_BYTES
+        )
 
         self._weights.arena.allocate(self.device)
         scratch.allocate(self.device)

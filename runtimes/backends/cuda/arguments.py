@@ -49,7 +49,7 @@ class Matrix(ctypes.Structure):
 class Heads(ctypes.Structure):
     _fields_ = (
         *_pointers("step queries query_angles key_angles"),
-        *_integers("query_heads key_heads size strips first_strip all_strips"),
+        *_integers("query_heads key_heads size strips first_strip all_strips bits"),
     )
 
 
@@ -68,7 +68,7 @@ class AttentionArguments(ctypes.Structure):
         ("heads", Heads),
         ("output", Output),
         *_pointers("records arrivals"),
-        *_integers("window bidirectional parts"),
+        *_integers("window sinks bidirectional parts"),
         *_floats("scale"),
     )
 
@@ -95,7 +95,11 @@ class PlaceArguments(ctypes.Structure):
 
 
 class KeepArguments(ctypes.Structure):
-    _fields_ = (*_pointers("cache"), *_integers("all_strips first_slot count"), ("slots", ctypes.c_int * MAX_MOVES))
+    _fields_ = (
+        *_pointers("cache"),
+        *_integers("bits all_strips first_slot count"),
+        ("slots", ctypes.c_int * MAX_MOVES),
+    )
 
 
 class PackArguments(ctypes.Structure):

@@ -11,7 +11,7 @@ from edgekit.runtimes.backends.cuda.arguments import STRIP, AttentionArguments, 
 from edgekit.runtimes.backends.cuda.compiler import Variant
 from edgekit.runtimes.backends.cuda.device import Launch
 from edgekit.runtimes.backends.cuda.kernels import Kernels, blocks_for
-from edgekit.runtimes.backends.cuda.sequence import all_strips, head_strips
+from edgekit.runtimes.backends.cuda.sequence import all_strips, cache_bits, head_strips
 from edgekit.runtimes.backends.lowering import Instruction
 from edgekit.runtimes.bundle.graph import Cache, Graph
 
@@ -23,8 +23,8 @@ _BUSY_BLOCKS = 2
 """For each SM. With as many, spreading the parts over more blocks gains nothing."""
 
 
-def attention_variant(head_size: int) -> Variant:
-    return Variant.of("attention.cu", STRIPS=head_strips(head_size))
+def attention_variant(head_size: int, bits: int) -> Variant:
+    return Variant.of("attention.cu", STRIPS=head_strips(head_size), BITS=bits)
 
 
 class _Layer(NamedTuple):
@@ -56,7 +56,7 @@ class _Layer(NamedTuple):
 class AttentionLayers:
     def __init__(self, arena: Arena, graph: Graph, layers: list[Instruction], processors: int) -> None:
         self._processors = processors
-        self._all_strips = all_strips(graph)
+        self._all_strips, self._bits = all_strips(graph), cache_bits(graph)
         strips = accumulate((cache.heads * head_strips(cache.head_size) for cache in graph.caches), initial=0)
         self._first_strips: dict[Cache | None, int] = dict(zip(graph.caches, strips, strict=False))
         self._queries = {  # one for each shape, so that the padding stays zero
@@ -71,7 +71,7 @@ class AttentionLayers:
     def heads(self, attention: Instruction, step: int, query_angles: int = 0, key_angles: int = 0) -> Heads:
         layer = _Layer.of(attention)
         strips = head_strips(layer.size), self._first_strips[attention.keys], self._all_strips
-        return Heads(step, self._queries[layer].address, query_angles, key_angles, *layer, *strips)
+        return Heads(step, self._queries[layer].address, query_angles, key_angles, *layer, *strips, self._bits)
 
     def launch(self, kernels: Kernels, attention: Instruction, step: int, output: Output, rows: int) -> Launch:
         layer = _Layer.of(attention)
@@ -80,11 +80,13 @@ class AttentionLayers:
         grid = tiles, sections, parts if tiles * sections <= _BUSY_BLOCKS * self._processors else 1
         memory = self._records.address, self._arrivals.address
         scale = attention.factor * math.log2(math.e)
-        sight = attention.window, attention.bidirectional
+        sight = attention.window, attention.sinks, attention.bidirectional
         arguments = AttentionArguments(self.heads(attention, step), output, *memory, *sight, parts, scale)
         own_merge = ((layer.record_bytes - 16) // 8 + 16) * 32 * _WARPS
         shared_bytes = _WARPS * _TILE * layer.record_bytes + own_merge
-        return Launch(kernels.get(attention_variant(layer.size)), grid, 32 * _WARPS, arguments, shared_bytes)
+        return Launch(
+            kernels.get(attention_variant(layer.size, self._bits)), grid, 32 * _WARPS, arguments, shared_bytes
+        )
 
     def _parts(self, layer: _Layer) -> int:
         """Enough to give every SM a block for one token. It sets the order of summing, and so ignores the rows."""

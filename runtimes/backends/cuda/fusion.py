@@ -140,7 +140,7 @@ class _Fusion:
             return [place]
         widths = [head.source.width for head in place.inputs]
         stacked = Value(f"{attention.output.name}/heads", sum(widths))
-        if not any(head.norm for head in turned):
+        if attention.keys.bits > 8 and not any(head.norm for head in turned):
             return [Matmul(*linears, stacked, Epilogue.PLACE_HEADS, heads=place)]
         inputs = tuple(head._replace(source=stacked, offset=sum(widths[:i])) for i, head in enumerate(place.inputs))
         return [Matmul(*linears, stacked), replace(place, inputs=inputs)]

@@ -25,8 +25,17 @@ def all_strips(graph: Graph) -> int:
     return sum(cache.heads * head_strips(cache.head_size) for cache in graph.caches)
 
 
+def cache_bits(graph: Graph) -> int:
+    return min([16, *(cache.bits for cache in graph.caches)])
+
+
 def bytes_per_token(graph: Graph) -> int:
-    return all_strips(graph) * STRIP * 2 + _SEEN_BYTES
+    return _slot_bytes(graph) + _SEEN_BYTES
+
+
+def _slot_bytes(graph: Graph) -> int:
+    bits = cache_bits(graph)
+    return all_strips(graph) * (STRIP * bits // 8 + 2 * (bits < 16))
 
 
 class CudaStates(States):
@@ -45,7 +54,7 @@ class CudaSequence(Sequence):
     def __init__(self, kernels: Kernels, graph: Graph, capacity: int) -> None:
         super().__init__(graph, capacity)
         self._device = kernels.device
-        self._strips = all_strips(graph)
+        self._strips, self._bits, self._slot_bytes = all_strips(graph), cache_bits(graph), _slot_bytes(graph)
         with self._device as device:
             self._keep = kernels.get(MEMORY, "keep")
             self.address = device.allocate(self._bytes_for(capacity) + capacity * _SEEN_BYTES)
@@ -58,7 +67,7 @@ class CudaSequence(Sequence):
         with self._device as device:
             for first in range(0, len(path), MAX_MOVES):
                 slots = tuple([kept + row for row in path[first : first + MAX_MOVES]])
-                arguments = KeepArguments(self.address, self._strips, kept + first, len(slots), slots)
+                arguments = KeepArguments(self.address, self._bits, self._strips, kept + first, len(slots), slots)
                 device.launch(Launch(self._keep, grid, 128, arguments))
 
     def _read(self, length: int) -> list[Array]:
@@ -76,4 +85,4 @@ class CudaSequence(Sequence):
                 device.clear(self.address, size)
 
     def _bytes_for(self, length: int) -> int:
-        return blocks_for(length, CACHE_BLOCK) * CACHE_BLOCK * self._strips * STRIP * 2
+        return blocks_for(length, CACHE_BLOCK) * CACHE_BLOCK * self._slot_bytes

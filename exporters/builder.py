@@ -53,6 +53,8 @@ class GraphBuilder:
         return reduce(lambda a, b: self._call("Concatenate", self._widths[a] + self._widths[b], a, b), parts)
 
     def scale(self, x: str, factor: float) -> str:
+        if factor == 1:
+            return x
         name = f"constant.{factor}.{self._widths[x]}"
         self.weights[name] = LazyWeight.of(np.full(self._widths[x], factor, np.float32))
         return self.multiply(x, name)
@@ -68,8 +70,11 @@ class GraphBuilder:
     def add_bias(self, x: str, module: str) -> str:
         return self.add(x, self._weight(f"{module}.bias", self._widths[x]))
 
-    def silu(self, x: str) -> str:
-        return self._call("Silu", self._widths[x], x)
+    def activate(self, x: str, function: str = "Silu") -> str:
+        return self._call(function, self._widths[x], x)
+
+    def softcap(self, x: str, cap: float) -> str:
+        return self._call("Softcap", self._widths[x], x, cap=cap)
 
     def multiply(self, x: str, y: str) -> str:
         return self._call("Multiply", self._widths[x], x, y)
@@ -90,11 +95,10 @@ class GraphBuilder:
         self._caches.append(Cache(name, self._widths[x] // head_size, head_size, "float32"))
         return self._call("CacheWrite", self._widths[x], x, name)
 
-    def attention(self, queries: str, keys: str, values: str, scale: float, window: int, bidirectional: bool) -> str:
-        inputs = (queries, keys, values, POSITIONS, KEY_POSITIONS, VISIBLE)
-        return self._call(
-            "Attention", self._widths[queries], *inputs, scale=scale, window=window, bidirectional=int(bidirectional)
-        )
+    def attention(self, heads: list[str], scale: float, cap: float, window: int, bidirectional: bool) -> str:
+        """`heads` are the queries, the keys and the values."""
+        settings = {"scale": scale, "cap": cap, "window": window, "bidirectional": int(bidirectional)}
+        return self._call("Attention", self._widths[heads[0]], *heads, POSITIONS, KEY_POSITIONS, VISIBLE, **settings)
 
     def finish(self, logits: str | None, *outputs: str) -> Graph:
         """`logits` must be the last value. The builder can then start another graph, with the same weights."""

@@ -1,5 +1,6 @@
 """A checkpoint's tensors. Each must be used, and have the shape that the config implies."""
 
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +16,7 @@ from edgekit.exporters.source import Source
 from edgekit.runtimes.bundle.weights import Array
 
 SAFETENSORS = "model.safetensors"
+MODEL_FILES = (SAFETENSORS, "pytorch_model.bin")
 
 _INDEX = ".index.json"
 _IGNORED = ".rotary_emb.inv_freq"  # old checkpoints saved this buffer
@@ -39,7 +41,7 @@ class _Stored(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, source: Source, file_names: tuple[str, ...] = (SAFETENSORS,)) -> None:
+    def __init__(self, source: Source, file_names: tuple[str, ...] = MODEL_FILES) -> None:
         """It reads the first of these files that there is, whole or in shards."""
         self._tensors: dict[str, _Stored] = {}
         for path in _tensor_files(source, file_names):
@@ -108,6 +110,10 @@ class Checkpoint:
         return self._tensors[name]
 
 
+def has_weights(source: Source) -> bool:
+    return any(source.has(name + suffix) for name in MODEL_FILES for suffix in ("", _INDEX))
+
+
 def _as_array(rows: Any) -> Array:
     result: Array = (
         rows if isinstance(rows, np.ndarray) else (rows.float() if rows.is_floating_point() else rows).numpy()
@@ -130,8 +136,12 @@ def _read_pickle(path: Path) -> Iterator[tuple[str, _Stored]]:
         import torch
     except ImportError as error:
         raise CheckpointError(f"Reading {path.name} needs torch: install edgekit with its `train` extra.") from error
+    if torch.__version__ < "2.6":  # its comparison is by version
+        raise CheckpointError(
+            f"Reading {path.name} needs torch 2.6 or later. In earlier ones, such a file can run code."
+        )
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # of pickle, zip or torch
         raise CheckpointError(
             f"{path} is damaged, or holds more than tensors, which is never loaded ({type(error).__name__})."
@@ -153,8 +163,4 @@ def _tensor_files(source: Source, file_names: tuple[str, ...]) -> list[Path]:
             ):
                 raise CheckpointError(f"{index} must have a weight_map that names files beside it.")
             return [source.require(shard, f"{index.name} lists it.") for shard in sorted(set(shards.values()))]
-    if len(file_names) > 1:
-        raise CheckpointError(f"{source.name} has none of {', '.join(file_names)}.")
-    raise CheckpointError(
-        f"{source.name} has no {SAFETENSORS} or {SAFETENSORS}{_INDEX}. Only safetensors can be exported."
-    )
+    raise CheckpointError(f"{source.name} has no {' or '.join(file_names)}, whole or in shards.")

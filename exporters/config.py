@@ -24,39 +24,47 @@ def read_json(path: Path) -> dict[str, Any]:
 class Config:
     """A null value counts as absent. Without a default, an absent value is an error."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
+    def __init__(self, values: dict[str, Any], file: str = "config.json") -> None:
+        self.values, self._file = values, file
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """For the keys that are left out. One that is null stays so."""
+        return Config(defaults | self.values)
 
     def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self._get(key, default)
         if type(value) is not int or not least <= value < 2**31:
-            raise _invalid(key, value, f"a whole number of at least {least}")
+            raise self._invalid(key, value, f"a whole number of at least {least}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise _invalid(key, value, "a positive number")
+            raise self._invalid(key, value, "a positive number")
         return float(value)
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        if not isinstance(values := self._get(key, None), list) or len(values) != count:
+            raise CheckpointError(f"In config.json, {key} must list {count} numbers.")
+        return [Config({key: value}).number(key) for value in values]
 
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):
-            raise _invalid(key, value, "true or false")
+            raise self._invalid(key, value, "true or false")
         return value
 
     def section(self, key: str) -> dict[str, Any]:
         value = self._get(key, {})
         if not isinstance(value, dict):
-            raise _invalid(key, value, "an object")
+            raise self._invalid(key, value, "an object")
         return value
 
     def _get(self, key: str, default: Any) -> Any:
         value = default if self.values.get(key) is None else self.values[key]
         if value is None:
-            raise CheckpointError(f"config.json lacks {key}.")
+            raise CheckpointError(f"{self._file} lacks {key}.")
         return value
 
-
-def _invalid(key: str, value: object, expected: str) -> CheckpointError:
-    return CheckpointError(f"In config.json, {key} must be {expected}, not {value!r}.")
+    def _invalid(self, key: str, value: object, expected: str) -> CheckpointError:
+        return CheckpointError(f"In {self._file}, {key} must be {expected}, not {value!r}.")

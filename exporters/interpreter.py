@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from edgekit.exporters.model import LazyWeight
-from edgekit.runtimes.bundle.graph import NEVER, Call, Graph
+from edgekit.runtimes.bundle.graph import GELU_BEND, GELU_SLOPE, NEVER, Call, Graph
 from edgekit.runtimes.bundle.weights import Array
 
 _ROWS_AT_ONCE = 512
@@ -58,6 +58,10 @@ def _rotary(x: Array, positions: Array, frequencies: Array) -> Array:
     return np.concatenate([front * cos - back * sin, back * cos + front * sin], axis=-1).reshape(x.shape)
 
 
+def _softcap(x: Array, cap: float) -> Array:
+    return cap * np.tanh(x / cap)
+
+
 def _attention(
     queries: Array,
     keys: Array,
@@ -66,12 +70,14 @@ def _attention(
     key_positions: Array,
     visible: Array,
     scale: float,
+    cap: float,
     window: int,
     bidirectional: int,
 ) -> Array:
     rows, heads, size = keys.shape
     distance = positions[:, None] - key_positions
     scores = queries.reshape(rows, heads, -1, size).transpose(1, 2, 0, 3) @ keys.transpose(1, 2, 0)[:, None] * scale
+    scores = _softcap(scores, cap) if cap else scores
     scores[..., ~(visible | bool(bidirectional)) | (distance >= (window or rows))] = -np.inf
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     mixed: Array = weights @ values.transpose(1, 0, 2)[:, None] / weights.sum(axis=-1, keepdims=True)
@@ -82,6 +88,8 @@ _MATRIX_FUNCTIONS = {"Embed": _embed, "Linear": _linear}
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "Norm": _norm,
     "Silu": lambda x: x / (1 + np.exp(-x)),
+    "Gelu": lambda x: x / (1 + np.exp(-GELU_SLOPE * x * (1 + GELU_BEND * x * x))),
+    "Softcap": _softcap,
     "Multiply": np.multiply,
     "Add": np.add,
     "Columns": lambda states, start, width: states[:, start : start + width],

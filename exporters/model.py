@@ -26,6 +26,10 @@ class LazyWeight:
     def floats(self, start: int, stop: int) -> Array:
         return as_floats(self.rows(start, stop))
 
+    def changed(self, change: Callable[[Array], Array]) -> "LazyWeight":
+        """Value by value."""
+        return LazyWeight(self.shape, lambda start, stop: change(self.floats(start, stop)))
+
     def whole(self) -> Array:
         return self.floats(0, self.shape[0])
 
@@ -40,5 +44,6 @@ class Model:
 
     @classmethod
     def of(cls, bundle: Bundle) -> "Model":
+        bundle.require_own_graph()
         weights = {name: LazyWeight.of(weight) for name, weight in bundle.weights.items()}
         return cls(dict(bundle.graphs), weights, bundle.manifest.max_context, bundle.manifest.source)

@@ -6,18 +6,19 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from edgekit.errors import InputError
+from edgekit.errors import CheckpointError, InputError
 from edgekit.exporters import architectures
 from edgekit.exporters.bundle_writer import record_new_files, write_model
-from edgekit.exporters.checkpoint import Checkpoint
+from edgekit.exporters.checkpoint import Checkpoint, has_weights
 from edgekit.exporters.config import Config, read_json
 from edgekit.exporters.drafts.heads import WHOLE_MODEL_PREFIX
+from edgekit.exporters.lora import Adapted, Adapter
 from edgekit.exporters.model import Model
 from edgekit.exporters.packed_layouts import layout_of
 from edgekit.exporters.precision import Precision, apply_precision
 from edgekit.exporters.prequantized import import_model, quantization_settings
 from edgekit.exporters.progress import Progress
-from edgekit.exporters.source import CONFIG, Source
+from edgekit.exporters.source import ADAPTER_CONFIG, CONFIG, Source
 from edgekit.exporters.tokenizer_files import TokenizerFiles, read_tokenizer
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
@@ -25,19 +26,41 @@ from edgekit.runtimes.bundle.manifest import Manifest
 
 
 class Original:
-    def __init__(self, source: Source) -> None:
-        """Reads only the config, so that a model can be refused before its weights are downloaded."""
-        self.source, self._config = source, Config(read_json(source.require(CONFIG)))
-        self._architecture = architectures.describe(self._config)
-        self.vocabulary = self._architecture.vocabulary
-        settings = quantization_settings(source, self._config)
+    def __init__(self, source: Source, adapter: str | None = None, context: int | None = None) -> None:
+        """Reads only configs and an adapter, so that a model can be refused before its weights are downloaded.
+
+        `source` may itself be an adapter. `context` matters only to LongRoPE.
+        """
+        self.source = self._base = source
+        self._adapter = Adapter(Source(adapter)) if adapter else None
+        self._origin: dict[str, Any] = {"name": source.name, "revision": source.revision}
+        if self._adapter:
+            own = self._adapter.source
+            self._origin["adapter"] = f"{own.name}@{own.revision}" if own.revision else own.name
+        elif source.has(ADAPTER_CONFIG):
+            self._adapter = Adapter(source)
+            if not has_weights(source):
+                self._base = self._adapter.base()
+        self._config = Config(read_json(self._base.require(CONFIG)))
+        if self._adapter and (vocabulary := self._adapter.vocabulary):
+            self._config.values["vocab_size"] = vocabulary
+        self.architecture = architectures.describe(self._config, context)
+        self.vocabulary = self.architecture.vocabulary
+        settings = self.quantization = quantization_settings(self._base, self._config)
+        if settings and self._adapter:
+            raise CheckpointError(
+                f"An adapter can be merged only into floats, and {self._base.name} is quantized. "
+                "Export the float model, and name the adapter with --adapter."
+            )
         self._layout = layout_of(settings) if settings else None
         self.quant_method: str | None = settings.get("quant_method")
 
     @classmethod
     def of(cls, bundles: list[Bundle], name: str | None) -> "Original":
         """Without a name, it is the hub revision that the bundles were exported from."""
-        original = cls(_recorded_source(bundles) if name is None else Source(name))
+        adapter = bundles[0].manifest.source.get("adapter") if name is None else None
+        source = _recorded_source(bundles) if name is None else Source(name)
+        original = cls(source, adapter and str(adapter), bundles[0].manifest.max_context)
         for bundle in bundles:
             tokens = Tokenizer.from_str(bundle.read_text(files.TOKENIZER) or "").get_vocab()
             if bundle.target.vocabulary != original.vocabulary or tokens != original.tokenizer.get_vocab():
@@ -48,28 +71,30 @@ class Original:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return read_tokenizer(self.source)
+        has_own = self._adapter and self._adapter.source.has(files.TOKENIZER)
+        return read_tokenizer(self._adapter.source if self._adapter and has_own else self._base)
 
     @cached_property
     def text(self) -> TokenizerFiles:
-        return TokenizerFiles.read(self.source, self._config, self.vocabulary)
+        return TokenizerFiles.read(
+            self._base, self._config, self.vocabulary, self._adapter.source if self._adapter else None
+        )
 
     def build(self, as_floats: bool = True) -> Model:
-        checkpoint = Checkpoint(self.source)
+        checkpoint = Checkpoint(self._base)
         checkpoint.ignore(WHOLE_MODEL_PREFIX)
         if self._layout:
-            return import_model(self._architecture, checkpoint, self._layout, as_floats)
-        return self._architecture.build(checkpoint)
+            return import_model(self.architecture, checkpoint, self._layout, as_floats)
+        adapted = Adapted(checkpoint, self._adapter, self.architecture.tied) if self._adapter else checkpoint
+        return self.architecture.build(adapted)
 
     def write_bundle(self, model: Model, options: dict[str, Any], folder: Path, progress: Progress) -> Bundle:
         """The least that runs: `model`, which was made from this one, and the files for text."""
         folder.mkdir(parents=True, exist_ok=True)
         write_model(model, folder, progress)
-        text, source = self.text, self.source
-        (folder / files.TOKENIZER).write_bytes(text.tokenizer.to_str().encode())
-        if text.chat_template:
-            (folder / files.CHAT_TEMPLATE).write_bytes(text.chat_template.encode())
-        origin = {"name": source.name, "revision": source.revision, "architecture": self._config.values["model_type"]}
+        text = self.text
+        text.write(folder)
+        origin = self._origin | {"architecture": self._config.values["model_type"]}
         manifest = Manifest(origin | model.facts, options, model.max_context, text.stop_tokens, text.special_tokens, {})
         record_new_files(manifest, folder)
         return Bundle(folder)
@@ -86,9 +111,11 @@ def _recorded_source(bundles: list[Bundle]) -> Source:
     for bundle, (name, revision) in zip(bundles, origins, strict=True):
         if not revision:
             raise InputError(f"{bundle.folder} was exported from a folder, {name}. Give its path with --source.")
+        if "@" not in str(adapter := bundle.manifest.source.get("adapter", "@")):
+            raise InputError(f"{bundle.folder} has the adapter of a folder, {adapter}. Give its path with --source.")
         if (name, revision) != origins[0]:
             raise InputError(
                 f"{bundle.folder} and {bundles[0].folder} come from different models or revisions. "
                 "Name the one to compare them with, in --source."
             )
-    return Source(*map(str, origins[0]))
+    return Source("{}@{}".format(*origins[0]))

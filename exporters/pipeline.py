@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import safetensors.numpy
 
+from edgekit.errors import InputError
 from edgekit.exporters.bundle_writer import count_bytes, folder_bytes, record_new_files, write_model, write_reference
 from edgekit.exporters.compression.store import store_beside
 from edgekit.exporters.drafts.additions import Additions, WantedDrafts
@@ -21,8 +22,7 @@ from edgekit.exporters.original import Original
 from edgekit.exporters.progress import Progress
 from edgekit.exporters.recycling_table import CONTEXT_TEXT, make_recycling_table
 from edgekit.exporters.reference_logits import PROBE_TEXT
-from edgekit.exporters.source import Source
-from edgekit.exporters.staging import check_destination, staged_folder
+from edgekit.exporters.staging import staged_folder
 from edgekit.exporters.tensorrt_files import TensorRtOptions, tensorrt_options, write_tensorrt
 from edgekit.exporters.variant import Calibration, Variant
 from edgekit.runtimes.bundle import Bundle
@@ -42,15 +42,22 @@ class Extras(NamedTuple):
     """For the manifest."""
 
 
+def check_context(options: dict[str, Any], longest: int) -> None:
+    if options.get("context", 0) > longest:
+        raise InputError(f"context is {options['context']}, but the model takes at most {longest} tokens.")
+
+
 def export_checkpoint(
-    name: str, folder: Path, variants: dict[str, Variant], calibration: Calibration, extras: Extras, progress: Progress
+    original: Original,
+    folder: Path,
+    variants: dict[str, Variant],
+    calibration: Calibration,
+    extras: Extras,
+    progress: Progress,
 ) -> None:
     """Each variant goes into the folder of its name, within `folder`."""
-    check_destination(folder)
-    original = Original(Source(name))
     maker = Maker(original, variants, calibration, extras.additions, progress)
-    if extras.tensorrt:
-        extras.tensorrt.check_context(maker.model.max_context)
+    check_context(extras.options, maker.model.max_context)
     wanted = WantedDrafts(extras.additions.drafts, [])
     wanted.read(Target(maker.model), original.text.tokenizer)
 
@@ -106,12 +113,11 @@ def _write_bundle(
 
 
 def extend_bundle(base: Bundle, folder: Path, extras: Extras, progress: Progress) -> None:
-    check_destination(folder)
+    base.require_own_graph()
     additions, tensorrt, warm_seconds, options = extras
     base.manifest = replace(base.manifest, options=base.manifest.options | options)
     extension = Extension(base, additions, WantedDrafts(additions.drafts, list(base.drafts))) if additions else None
-    if tensorrt:
-        tensorrt.check_context(base.manifest.max_context)
+    check_context(options, base.manifest.max_context)
     with staged_folder(folder, base.weight_bytes * (1 + (tensorrt.copies if tensorrt else 0))) as staging:
         if extension:
             extension.write(staging, warm_seconds, progress)

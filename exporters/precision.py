@@ -9,7 +9,6 @@ import numpy as np
 from edgekit.errors import CheckpointError, InputError
 from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.quantize import quantize
-from edgekit.runtimes.bundle.graph import LOGITS
 from edgekit.runtimes.bundle.weights import GROUP_SIZES, Array, QuantizedMatrix, Weight
 from edgekit.runtimes.checks import check_choice
 
@@ -72,7 +71,7 @@ def apply_precision(model: Model, precision: Precision, importance: dict[str, Ar
 
 def choose_formats(model: Model, precision: Precision) -> dict[str, Format]:
     """For the matrices that are still in fp32. Nothing is rounded twice."""
-    heads = {call.inputs[1] for graph in model.graphs.values() for call in graph.calls if call.output == LOGITS}
+    heads = {call.inputs[1] for graph in model.graphs.values() for call in graph.head_calls[:1]}
     formats = {}
     substitutes: dict[int, str] = {}
     for name, weight in model.weights.items():

@@ -46,7 +46,10 @@ def import_model(architecture: Decoder, checkpoint: Checkpoint, layout: Layout, 
             "their row's largest. `--quant fp32` keeps them exactly.",
             tensors.worst_scale_error,
         )
-    return _with_input_orders(model, tensors.orders)
+    stored = {name: architecture.storage.locate(name)[0] for name in model.weights}
+    return _with_input_orders(
+        model, {name: tensors.orders[own] for name, own in stored.items() if own in tensors.orders}
+    )
 
 
 class _Unpacked:

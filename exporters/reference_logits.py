@@ -31,4 +31,8 @@ def make_reference(bundle: Bundle, text_tokens: list[int], advance: Callable[[fl
         if call.function == "Linear":
             bundle.weight_file.release_pages()
             advance(x.shape[1] * output.shape[1])
-    return {"tokens": tokens, "log_probabilities": np.maximum(log_softmax(output), -1000).astype(np.float16, "C")}
+    return as_reference(tokens, output)
+
+
+def as_reference(tokens: Array, logits: Array) -> dict[str, Array]:
+    return {"tokens": tokens, "log_probabilities": np.maximum(log_softmax(logits), -1000).astype(np.float16, "C")}

@@ -32,10 +32,6 @@ class TensorRtOptions:
         if self.engines:
             Library(Commands(), only=RTX)  # so that its absence is known before the long work
 
-    def check_context(self, longest: int) -> None:
-        if (self.context or 0) > longest:
-            raise InputError(f"context is {self.context}, but the model takes at most {longest} tokens.")
-
     @property
     def copies(self) -> int:
         """Disk space, in multiples of the weights: graphs, fp16 tables, and engines."""
@@ -52,8 +48,8 @@ def tensorrt_options(
         return TensorRtOptions(context or inherited.get("context"), engines or bool(inherited.get("engines")))
     if format == TENSORRT:
         return TensorRtOptions(context, engines)
-    if context is not None or engines:
-        raise InputError("context and engines apply only to `--format tensorrt`, and context to `--device`.")
+    if engines:
+        raise InputError("engines apply only to `--format tensorrt`.")
     return None
 
 

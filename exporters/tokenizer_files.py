@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
@@ -10,7 +11,9 @@ from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 from edgekit.errors import CheckpointError, InputError
 from edgekit.exporters.config import Config, read_json
 from edgekit.exporters.source import Source
+from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, TOKENIZER
 from edgekit.runtimes.text.chat_template import ChatTemplate
+from edgekit.runtimes.text.encodings import read_text
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -28,7 +31,10 @@ class TokenizerFiles:
     stop_tokens: list[int]
 
     @classmethod
-    def read(cls, source: Source, config: Config, vocabulary: int) -> "TokenizerFiles":
+    def read(cls, source: Source, config: Config, vocabulary: int, tuned: Source | None = None) -> "TokenizerFiles":
+        """The tokenizer of an adapter, `tuned`, replaces its base model's."""
+        generation = _optional_json(source, "generation_config.json")
+        source = tuned if tuned and tuned.has(TOKENIZER) else source
         settings = _optional_json(source, "tokenizer_config.json")
         special_tokens = _special_tokens(_optional_json(source, "special_tokens_map.json")) | _special_tokens(settings)
         tokenizer = read_tokenizer(source)
@@ -37,7 +43,7 @@ class TokenizerFiles:
 
         # Any one of the three may be alone in naming the token that ends a turn.
         stop_tokens = _token_ids(config.values.get("eos_token_id"))
-        stop_tokens += _token_ids(_optional_json(source, "generation_config.json").get("eos_token_id"))
+        stop_tokens += _token_ids(generation.get("eos_token_id"))
         stop_tokens += _token_ids(tokenizer.token_to_id(special_tokens.get("eos_token", "")))
         stop_tokens = sorted({token for token in stop_tokens if 0 <= token < vocabulary})
         if not stop_tokens:
@@ -49,6 +55,11 @@ class TokenizerFiles:
             except InputError as error:
                 log.warning("%s", error)
         return cls(tokenizer, vocabulary, template, special_tokens, stop_tokens)
+
+    def write(self, folder: Path) -> None:
+        (folder / TOKENIZER).write_bytes(self.tokenizer.to_str().encode())
+        if self.chat_template:
+            (folder / CHAT_TEMPLATE).write_bytes(self.chat_template.encode())
 
     def encode(self, text: str) -> list[int]:
         return [token for token in self.tokenizer.encode(text).ids if token < self.vocabulary] or [0]
@@ -70,8 +81,8 @@ def read_tokenizer(source: Source) -> Tokenizer:
     settings = _optional_json(source, "tokenizer_config.json")
     path = source.require("tokenizer.json", "Saving the tokenizer with transformers writes one.")
     try:
-        content = path.read_bytes()
-        tokenizer = Tokenizer.from_buffer(content)
+        content = read_text(path)
+        tokenizer = Tokenizer.from_str(content)
         for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
             if tokenizer.token_to_id(token["content"]) is None:
                 flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
@@ -108,7 +119,7 @@ def _token_ids(value: object) -> list[int]:
 
 def _chat_template(source: Source, settings: dict[str, Any]) -> str | None:
     if path := source.find("chat_template.jinja"):
-        return path.read_text(encoding="utf-8", errors="replace")
+        return read_text(path)
     template = settings.get("chat_template")
     if isinstance(template, list):  # several, by name
         defaults = (item for item in template if isinstance(item, dict) and item.get("name") == "default")

@@ -34,6 +34,15 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def at_revision(model: str, revision: str | None) -> str:
+    """As owner/name@revision, which serves wherever a model is named."""
+    if revision is None:
+        return model
+    if user_path(model).exists() or "@" in model:
+        raise InputError(f"A revision applies to a Hugging Face model id that has none yet, and {model} is not one.")
+    return f"{model}@{revision}"
+
+
 def parse_size(name: str, size: int | str) -> int:
     """Bytes, from a number or from text such as "900MB" or "1.5 GiB"."""
     match = re.fullmatch(r"(\d{1,20}\.?\d*) *((?:[kmgt]i?)?)b?", str(size).strip().lower())

@@ -13,7 +13,7 @@ from edgekit.profiles.conditions import find_conditions
 from edgekit.profiles.host import processor_name, read_text
 from edgekit.profiles.libraries import installed_libraries
 from edgekit.profiles.profile import Profile
-from edgekit.runtimes.backends import BACKENDS, Refusals, closed_on_failure
+from edgekit.runtimes.backends import BACKENDS, Refusals, backend_class, closed_on_failure
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, NoDeviceError, UnpreparedError
 from edgekit.runtimes.backends.cuda.driver import driver_version
 from edgekit.runtimes.backends.ort_cpu import OrtCpuBackend
@@ -43,7 +43,7 @@ class Ranking:
 
     def open(self, name: str, options: BackendOptions | None = None) -> Opened:
         """Its speed is noted, so that a backend which was once asked for by name competes from then on."""
-        backend = BACKENDS[name](self._bundle, options or self._options)
+        backend = backend_class(name, self._bundle)(self._bundle, options or self._options)
         profile = closed_on_failure(backend, self._measure)
         is_same_device = self._speeds.get(name, (profile.device,))[0] == profile.device
         self._speeds = (self._speeds if is_same_device else {}) | {name: (profile.device, profile.typical_rate)}
@@ -54,6 +54,8 @@ class Ranking:
 
     def open_fastest(self, *, thorough: bool = False) -> Opened:
         """Only one backend is open at a time. `thorough` opens all again, and builds engines for that."""
+        if self._bundle.is_wrapped and self._options.gpu is None:
+            return self.open(OrtCpuBackend.name)
         names = [name for name, kind in BACKENDS.items() if kind.uses_gpu or self._options.gpu is None]
         names = [name for name in names if BACKENDS[name].quantizes_caches or not self._bundle.kv]
         rivals = [name for name in names if name != OrtCpuBackend.name]  # it is the reference, and the last resort

@@ -60,6 +60,11 @@ class Session:
         self.bundle = Bundle(folder, kv=None if kv == "fp16" else kv)
         longest = self.bundle.manifest.max_context
         self.context = self.bundle.manifest.default_context if context is None else context
+        if self.bundle.manifest.has_short_rope and isinstance(context, int) and context > longest:
+            raise InputError(
+                f"This bundle has LongRoPE's factors for up to {longest} tokens. "
+                f"For longer texts, export the model with `--context {context}`."
+            )
         check_integer("context", self.context, 2, longest)
         threads = default_threads() if threads is None else threads
         check_integer("threads", threads, 1, 1024)

@@ -6,7 +6,6 @@ import numpy as np
 import onnx
 import pytest
 import torch
-import transformers
 
 import edgekit
 from edgekit.exporters import importance
@@ -22,6 +21,7 @@ from support.checkpoints import (
     as_floats,
     edit_json,
     edit_tensors,
+    load_oracle,
     random_tokens,
     reference_logits,
     relative_error,
@@ -72,12 +72,12 @@ def test_stored_weights_are_close_to_the_checkpoint_s(bundles, quant, limit):
         assert np.linalg.norm(as_floats(weight) - exact[name]) <= limit * np.linalg.norm(exact[name])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "gemma2"])
 def test_importance_is_measured_on_the_activations_that_transformers_has(checkpoints, family):
     source = Source(str(checkpoints(family)))
     model = describe(Config(read_json(source.require("config.json")))).build(Checkpoint(source))
     measured = importance.measure_importance(model, TOKENS, lambda _: None)
-    oracle, inputs = transformers.AutoModelForCausalLM.from_pretrained(checkpoints(family)), []
+    oracle, inputs = load_oracle(checkpoints(family)), []
     oracle.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, x: inputs.append(x[0][0].detach()))
     oracle(torch.tensor([TOKENS]))
     expected = importance.share_of_signal(inputs[0].numpy())

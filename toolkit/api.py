@@ -16,7 +16,7 @@ from edgekit.prompt_files import LongText, read_prompts
 from edgekit.runtimes.backends import check_backend_choice
 from edgekit.runtimes.bundle import Bundle, is_bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
-from edgekit.runtimes.checks import check_number, user_path
+from edgekit.runtimes.checks import at_revision, check_integer, check_number, user_path
 from edgekit.runtimes.session import MAX_BATCH, Session
 
 WARM_SECONDS = 30.0
@@ -30,6 +30,8 @@ def export(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
+    revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     quant: str | None = None,
     group_size: int | None = None,
     head_quant: str | None = None,
@@ -52,29 +54,38 @@ def export(
     """Writes a Hugging Face model, given by hub id or folder, as a bundle in the new or empty folder `output`.
 
     The model may also be a bundle, which is then copied with the drafters and trimming that are asked for.
+    It may be a LoRA adapter, or have one merged in with `adapter`. A decoder that Optimum has exported is wrapped.
     `calibrate` is a text file, or "auto" for the model's own text, which `max_size` and `prune` also default to.
     `variants` maps names to settings that replace the common ones, and each is written to `output / name`.
     `device` makes the choices that are left open, as `edgekit plan` would, and warns of what should not work there.
-    `format="tensorrt"` adds graphs with a cache for `context` tokens, and with `engines`, TensorRT-RTX's engines.
+    `context` is the bundle's default. `format="tensorrt"` adds graphs for it, and with `engines`, TensorRT-RTX's engines.
     `warm_seconds` bounds each measurement for the drafters, which affect speed and never the text.
     """
     # Imported here because the ONNX libraries take over a second, and running a bundle needs none of them.
     from edgekit.exporters.drafts.additions import Additions
+    from edgekit.exporters.original import Original
     from edgekit.exporters.pipeline import Extras, export_checkpoint, extend_bundle
     from edgekit.exporters.planning.applying import choose_for
+    from edgekit.exporters.source import Source
     from edgekit.exporters.staging import check_destination
     from edgekit.exporters.tensorrt_files import tensorrt_options
     from edgekit.exporters.variant import Calibration, Variant, settings_by_name
+    from edgekit.exporters.wrapping import optimum_file, wrap
 
     check_number("warm_seconds", warm_seconds, 0)
+    if context is not None:
+        check_integer("context", context, 2)
+    name = at_revision(os.fspath(model), revision)
     common = {"quant": quant, "group_size": group_size, "head_quant": head_quant, "max_size": max_size, "prune": prune}
     wanted = {
-        name: Variant.read(settings, calibrate is not None, format == TENSORRT)
-        for name, settings in settings_by_name(common, variants).items()
+        label: Variant.read(settings, calibrate is not None, format == TENSORRT)
+        for label, settings in settings_by_name(common, variants).items()
     }
     text = None if calibrate is None or calibrate == "auto" else LongText(user_path(calibrate)).pieces
     calibration = Calibration(text, calibration_tokens, calibrate is not None)
-    changes_weights = any(value is not None for value in (*common.values(), calibrate, calibration_tokens, variants))
+    changes_weights = any(
+        value is not None for value in (*common.values(), calibrate, calibration_tokens, variants, adapter)
+    )
     sources = [os.fspath(source) for source in ([draft] if isinstance(draft, str | os.PathLike) else draft or ())]
     texts = (None if path is None else LongText(user_path(path)).pieces for path in (draft_corpus, vocab_from))
     additions, bars = Additions(sources, draft_vocab, *texts), progress_bar if progress else no_progress
@@ -88,14 +99,21 @@ def export(
             )
         inherited = base.manifest.options.get(TENSORRT) if base else None
         tensorrt = tensorrt_options(format, context if device is None else None, engines, inherited)
-        extras = Extras(additions, tensorrt, warm_seconds, {})
+        extras = Extras(additions, tensorrt, warm_seconds, {} if context is None else {"context": context})
+        check_destination(folder)
+        source = None if base else Source(name)
+        if source and (onnx_file := optimum_file(source)):
+            if changes_weights or additions or tensorrt or device:
+                raise InputError(f"{name} is an ONNX model, which is wrapped as it is. It takes only `context`.")
+            wrap(source, onnx_file, folder, extras.options)
+            return folder
         if device is not None:
-            check_destination(folder)
-            wanted, extras = choose_for(os.fspath(device), os.fspath(model), wanted, extras, context, bars)
-        if base:
+            wanted, extras = choose_for(os.fspath(device), name, wanted, extras, context, bars)
+        if source:
+            original = Original(source, os.fspath(adapter) if adapter else None, extras.options.get("context"))
+            export_checkpoint(original, folder, wanted, calibration, extras, bars)
+        elif base:
             extend_bundle(base, folder, extras, bars)
-        else:
-            export_checkpoint(os.fspath(model), folder, wanted, calibration, extras, bars)
     return folder
 
 
@@ -140,6 +158,7 @@ def train(
 def load(
     model: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     backend: str = "auto",
     context: int | None = None,
     threads: int | None = None,
@@ -157,7 +176,7 @@ def load(
     is what the chat template takes for today.
     """
     check_backend_choice(backend, gpu)
-    folder = find_bundle(os.fspath(model))
+    folder = find_bundle(at_revision(os.fspath(model), revision))
     serving: dict[str, Any] = {"max_batch": max_batch, "prefix_cache": prefix_cache, "date": date}
     return Model(Session(folder, backend, context, threads, memory_limit, gpu=gpu, kv=kv, **serving))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from edgekit.profiles.cache import cache_folder, fingerprint
 from edgekit.runtimes.checks import user_path
 
-_CHECKPOINT_SUFFIXES = (".json", ".jinja", ".safetensors")
+_CHECKPOINT_SUFFIXES = (".json", ".jinja", ".safetensors", ".bin", ".onnx", ".onnx_data")
 
 
 def cached_bundle_path(model: str) -> Path:

@@ -1,19 +1,21 @@
 """The pre-norm decoder with a gated MLP. The families differ only in these settings."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from edgekit.errors import CheckpointError
+from edgekit.exporters.architectures.storage import Storage, StoredTensors
 from edgekit.exporters.builder import GraphBuilder
 from edgekit.exporters.checkpoint import Tensors
 from edgekit.exporters.config import Config
 from edgekit.exporters.model import Model
-from edgekit.exporters.rope import rope_frequencies, rope_settings
+from edgekit.exporters.rope import IS_LONG, ORIGINAL, PARTIAL, Rope, rope_frequencies, rope_settings, score_gain
 from edgekit.runtimes.bundle.graph import KEYS, TARGET, VALUES
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
+_ACTIVATIONS = {"silu": "Silu", "swish": "Silu", "gelu_pytorch_tanh": "Gelu", "gelu_new": "Gelu"}
+_MOST_LAYERS = 1024
 
 
 @dataclass(frozen=True)
@@ -27,21 +29,48 @@ class Decoder:
     epsilon: float
     max_context: int
     tied: bool
-    rope: dict[str, Any]
+    rope: Rope
     windows: tuple[int, ...]
     """One for each layer; 0 sees everything."""
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     head_norms: bool = False
+    output_norms: bool = False
+    """Whether each sublayer's output is normalised too."""
+    ropes: tuple[Rope | None, ...] = ()
+    """One for each layer, if they differ from `rope`."""
+    activation: str = "Silu"
+    embedding_scale: float = 1.0
+    stream_scale: float = 1.0
+    """How much larger the residual stream is than in the checkpoint's own code."""
+    attention_scale: float | None = None
+    attention_cap: float = 0.0
+    logit_cap: float = 0.0
+    storage: Storage = field(default_factory=Storage)
 
     @classmethod
     def read(
-        cls, config: Config, *, max_context: int, kv_heads: int | None = None, head_size: int | None = None
+        cls,
+        config: Config,
+        *,
+        max_context: int,
+        kv_heads: int | None = None,
+        head_size: int | None = None,
+        takes_partial_rope: bool = False,
     ) -> "Decoder":
-        """The keywords are the family's defaults for keys that are absent."""
-        if (activation := config.values.get("hidden_act", "silu")) not in ("silu", "swish"):
-            raise CheckpointError(f"The activation {activation!r} is not supported. Only silu is.")
+        """The sizes are the family's defaults for keys that are absent."""
+        if (activation := str(config.values.get("hidden_act", "silu"))) not in _ACTIVATIONS:
+            raise CheckpointError(
+                f"The activation {activation!r} is not supported. These are: {', '.join(_ACTIVATIONS)}."
+            )
+        rope = rope_settings(config, max_context := config.integer("max_position_embeddings", max_context))
+        if PARTIAL in rope and not takes_partial_rope:
+            raise CheckpointError(f"RoPE on a part of each head ({PARTIAL}) is supported only for Phi.")
+        if rope["rope_type"] == "yarn":  # people add it to a config and leave the length as it was
+            max_context = max(max_context, int(min(rope[ORIGINAL] * rope["factor"], 2**31 - 1)))
+        if (layers := config.integer("num_hidden_layers")) > _MOST_LAYERS:
+            raise CheckpointError(f"In config.json, num_hidden_layers is {layers}, and the limit is {_MOST_LAYERS}.")
         hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
         if "num_key_value_heads" in config.values or kv_heads is None:  # null means one for each head
             kv_heads = config.integer("num_key_value_heads", heads)
@@ -56,32 +85,53 @@ class Decoder:
             kv_heads=kv_heads,
             head_size=head_size,
             epsilon=config.number("rms_norm_eps", 1e-6),
-            max_context=config.integer("max_position_embeddings", max_context),
+            max_context=max_context,
             tied=config.flag("tie_word_embeddings", False),
-            rope=rope_settings(config),
-            windows=(0,) * config.integer("num_hidden_layers"),
+            rope=rope,
+            windows=(0,) * layers,
+            activation=_ACTIVATIONS[activation],
         )
 
+    def for_context(self, context: int | None) -> "Decoder":
+        """LongRoPE has other factors for long texts. A bundle takes one set, so that a cache stays valid."""
+        if self.rope["rope_type"] != "longrope":
+            return self
+        if context and context > self.rope[ORIGINAL]:
+            return replace(self, rope=self.rope | {IS_LONG: True})
+        return replace(self, max_context=min(self.max_context, self.rope[ORIGINAL]))
+
     def build(self, checkpoint: Tensors, prefix: str = "") -> Model:
-        net = GraphBuilder(checkpoint, prefix)
-        x = net.embed(_EMBEDDING, self.vocabulary, self.hidden)
+        net = GraphBuilder(StoredTensors(checkpoint, self.storage), prefix)
+        x = net.scale(net.embed(_EMBEDDING, self.vocabulary, self.hidden), self.embedding_scale)
         for index, window in enumerate(self.windows):
-            x = self.layer(net, x, f"model.layers.{index}", window)
+            own = replace(self, ropes=self.ropes[index : index + 1])
+            x = own.layer(net, x, f"model.layers.{index}", window)
         x = net.norm(net.gather_rows(x), "model.norm", self.epsilon)
-        graph = net.finish(net.linear(x, _EMBEDDING if self._shares_head(checkpoint) else _HEAD, self.vocabulary))
+        logits = net.linear(x, _EMBEDDING if self._shares_head(checkpoint) else _HEAD, self.vocabulary)
+        graph = net.finish(net.softcap(logits, self.logit_cap) if self.logit_cap else logits)
         checkpoint.check_all_used()
-        return Model({TARGET: graph}, net.weights, self.max_context, {"layers": len(self.windows), "rope": self.rope})
+        rope = {key: value for key, value in self.rope.items() if not isinstance(value, list)}
+        facts = {"layers": len(self.windows), "rope": rope}
+        facts |= {"stream_scale": self.stream_scale} if self.stream_scale != 1 else {}
+        return Model({TARGET: graph}, net.weights, self.max_context, facts)
 
     def layer(
         self, net: GraphBuilder, x: str, module: str, window: int = 0, normed: str = "", bidirectional: bool = False
     ) -> str:
         """`normed` is attention's input, for the draft heads that have another than the norm of `x`."""
-        normed = normed or net.norm(x, f"{module}.input_layernorm", self.epsilon)
-        queries, keys, values = self.heads_of(net, normed, module)
-        mixed = net.attention(queries, keys, values, self.head_size**-0.5, window, bidirectional)
-        x = net.add(x, net.linear(mixed, f"{module}.self_attn.o_proj", self.hidden, self.output_bias))
-        normed = net.norm(x, f"{module}.post_attention_layernorm", self.epsilon)
-        return net.add(x, self._mlp(net, normed, f"{module}.mlp"))
+
+        def norm(y: str, name: str) -> str:
+            return net.norm(y, f"{module}.{name}_layernorm", self.epsilon)
+
+        heads = self.heads_of(net, normed or norm(x, "input"), module)
+        scale = (self.attention_scale or self.head_size**-0.5) * (score_gain(self._own_rope) if self._own_rope else 1)
+        mixed = net.attention(heads, scale, self.attention_cap, window, bidirectional)
+        mixed = net.linear(mixed, f"{module}.self_attn.o_proj", self.hidden, self.output_bias)
+        if not self.output_norms:
+            x = net.add(x, mixed)
+            return net.add(x, self._mlp(net, norm(x, "post_attention"), f"{module}.mlp"))
+        x = net.add(x, norm(mixed, "post_attention"))
+        return net.add(x, norm(self._mlp(net, norm(x, "pre_feedforward"), f"{module}.mlp"), "post_feedforward"))
 
     def heads_of(self, net: GraphBuilder, x: str, layer: str, kinds: str = "qkv") -> list[str]:
         """Queries, and keys and values as written to the cache. Without "q", only the last two."""
@@ -93,16 +143,21 @@ class Decoder:
                 heads[kind] = net.add_bias(heads[kind], f"{module}.{kind}_proj")
             if self.head_norms and kind != "v":
                 heads[kind] = net.norm(heads[kind], f"{module}.{kind}_norm", self.epsilon, size)
-            if kind != "v":
-                heads[kind] = net.rotary(heads[kind], rope_frequencies(self.rope, size))
+            if self._own_rope and kind != "v":
+                heads[kind] = net.rotary(heads[kind], rope_frequencies(self._own_rope, size))
         heads["k"] = net.cache_write(heads["k"], module + KEYS, size)
         heads["v"] = net.cache_write(heads["v"], module + VALUES, size)
         return list(heads.values())
 
+    @property
+    def _own_rope(self) -> Rope | None:
+        return self.ropes[0] if self.ropes else self.rope
+
     def _mlp(self, net: GraphBuilder, x: str, module: str) -> str:
         gate = net.linear(x, f"{module}.gate_proj", self.intermediate, self.mlp_bias)
         up = net.linear(x, f"{module}.up_proj", self.intermediate, self.mlp_bias)
-        return net.linear(net.multiply(net.silu(gate), up), f"{module}.down_proj", self.hidden, self.mlp_bias)
+        gated = net.multiply(net.activate(gate, self.activation), up)
+        return net.linear(gated, f"{module}.down_proj", self.hidden, self.mlp_bias)
 
     def _shares_head(self, checkpoint: Tensors) -> bool:
         """Some tied checkpoints store the head too. If a fine-tune has changed it, transformers uses it as stored."""

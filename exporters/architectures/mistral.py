@@ -9,4 +9,4 @@ from edgekit.exporters.config import Config
 
 def describe(config: Config) -> Decoder:
     decoder = Decoder.read(config, max_context=131_072, kv_heads=8)
-    return replace(decoder, windows=layer_windows(config, len(decoder.windows), sliding_window(config)))
+    return replace(decoder, windows=layer_windows(config, sliding_window(config), lambda layer: True))

@@ -98,7 +98,8 @@ class Network:
         self.model, self.device = model, device
         target = Target(model)
         calls = target.graph.calls
-        ends = [1, *(calls.index(add) + 1 for add in target.sublayers), len(calls)]
+        embedded = [call.output for call in calls].index(target.sublayers[0].inputs[0])
+        ends = [embedded + 1, *(calls.index(add) + 1 for add in target.sublayers), len(calls)]
         self.stages = [
             self._stage(target.graph, calls[start:end]) for start, end in zip([0, *ends], ends, strict=False)
         ]

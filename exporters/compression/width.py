@@ -80,9 +80,9 @@ def narrow_model(network: Network, kept: dict[str, list[int]]) -> Model:
             weights[name] = _cut(weights[name], _places(weights[name].shape[axis], units, stay), axis)
         if (bias := bias_of(stage.writer)) not in weights:
             weights[bias] = LazyWeight.of(np.zeros(weights[stage.writer].shape[0], np.float32))
-            stream, product = calls[-1].inputs
-            biased = Call("Add", (product, bias), f"{product}_biased")
-            calls[-1:] = [biased, replace(calls[-1], inputs=(stream, biased.output))]
+            product = stage.products[-1]
+            unbiased, place = replace(product, output=f"{product.output}_unbiased"), calls.index(product)
+            calls[place : place + 1] = [unbiased, Call("Add", (unbiased.output, bias), product.output)]
     caches = tuple(replace(cache, heads=heads.get(cache.name, cache.heads)) for cache in graph.caches)
     layer = Target(model).layer
     facts = model.facts | {"unpruned_layer": [layer.heads, layer.kv_heads, layer.intermediate]}

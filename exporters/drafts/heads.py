@@ -67,7 +67,7 @@ def read_hydra(reading: Reading) -> Draft:
 
 
 def _block(net: GraphBuilder, x: str, residual: str, module: str, width: int) -> str:
-    return net.add(residual, net.silu(net.linear(x, f"{module}.linear", width, bias=True)))
+    return net.add(residual, net.activate(net.linear(x, f"{module}.linear", width, bias=True)))
 
 
 def _count(reading: Reading, name: Callable[[int], str]) -> int:

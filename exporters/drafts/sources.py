@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters import architectures
-from edgekit.exporters.checkpoint import SAFETENSORS, Checkpoint
+from edgekit.exporters.checkpoint import MODEL_FILES, Checkpoint
 from edgekit.exporters.config import Config, read_json
 from edgekit.exporters.drafts import dflash, eagle, heads
 from edgekit.exporters.drafts.draft import Draft, Reading
@@ -21,7 +21,7 @@ from edgekit.runtimes.bundle.graph import TARGET
 
 FILES = {"medusa": "medusa_lm_head.safetensors", "hydra": "hydra_lm_head.safetensors"}
 """The methods whose tensors are not in model.safetensors."""
-_FILE_NAMES = (*FILES.values(), "medusa_lm_head.pt", "hydra_lm_head.pt", SAFETENSORS, "pytorch_model.bin")
+_FILE_NAMES = (*FILES.values(), "medusa_lm_head.pt", "hydra_lm_head.pt", *MODEL_FILES)
 
 
 def _read_model(reading: Reading) -> Draft:

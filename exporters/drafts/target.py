@@ -8,6 +8,7 @@ from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures.decoder import Decoder
 from edgekit.exporters.builder import SHARED, GraphBuilder
 from edgekit.exporters.model import LazyWeight, Model
+from edgekit.exporters.rope import PARTIAL
 from edgekit.runtimes.bundle.graph import TARGET, Call, Graph, StateOutput
 
 
@@ -19,7 +20,7 @@ class Target:
         gather = next(call for call in calls if call.function == "GatherRows")
         self._final_norm = next(call for call in calls if gather.output in call.inputs)
         self.embedding = next(call for call in calls if call.function == "Embed").inputs[1]
-        self.head = next(call for call in reversed(calls) if call.function == "Linear").inputs[1]
+        self.head = self.graph.head_calls[0].inputs[1]
         self.vocabulary, self.hidden = self.graph.vocabulary, model.weights[self.embedding].shape[1]
         self.sublayers: list[Call] = []
         """The additions to the residual stream, in order."""
@@ -33,7 +34,7 @@ class Target:
         self.layers = len(self._residuals) - 1
 
     def residual(self, net: GraphBuilder, layer: int) -> str:
-        return net.columns(self.put_out(layer), self.hidden)
+        return net.scale(net.columns(self.put_out(layer), self.hidden), 1 / self.model.facts.get("stream_scale", 1))
 
     def put_out(self, layer: int) -> int:
         """Makes the target put out the stream as it enters a layer, or after the last. Gives its first column."""
@@ -49,7 +50,7 @@ class Target:
     def final_state(self, net: GraphBuilder) -> str:
         """What the target's head reads."""
         weight, epsilon = self._final_norm.inputs[1], self._final_norm.attributes["epsilon"]
-        return net.norm(self.residual(net, self.layers), _shared(weight), epsilon)
+        return net.norm(net.columns(self.put_out(self.layers), self.hidden), _shared(weight), epsilon)
 
     def embed(self, net: GraphBuilder) -> str:
         return net.embed(_shared(self.embedding), self.vocabulary, self.hidden)
@@ -67,7 +68,8 @@ class Target:
             raise CheckpointError(
                 "This drafter uses the model's own head, which --vocab-from has trimmed. Add it first."
             )
-        return net.linear(x, _shared(self.head), self.vocabulary)
+        logits, last = net.linear(x, _shared(self.head), self.vocabulary), self.graph.calls[-1]
+        return net.softcap(logits, last.attributes["cap"]) if last.function == "Softcap" else logits
 
     @property
     def final_norm(self) -> str:
@@ -80,6 +82,9 @@ class Target:
         widths = [self.model.weights[call.inputs[1]].shape[0] for call in calls if call.function == "Linear"]
         sizes = widths[0] // keys.head_size, keys.heads, widths[4]
         heads, kv_heads, intermediate = self.model.facts.get("unpruned_layer", sizes)
+        rope = self.model.facts["rope"]
+        if rope["rope_type"] == "longrope" or PARTIAL in rope:
+            rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
         return Decoder(
             vocabulary=self.vocabulary,
             hidden=self.hidden,
@@ -90,7 +95,7 @@ class Target:
             epsilon=self._final_norm.attributes["epsilon"],
             max_context=self.model.max_context,
             tied=False,
-            rope=self.model.facts["rope"],
+            rope=rope,
             windows=(0,),
         )
 

@@ -88,7 +88,7 @@ def _values_read(graph: Graph, weights: dict[str, LazyWeight]) -> int:
 def _best_size(draft: Draft, counts: TokenCounts, weights: dict[str, LazyWeight], target_values: int) -> int:
     """The size with the best speed-up, if time goes with the weights that are read."""
     graph = draft.graphs[draft.spec.levels[0]]
-    head = _head_calls(graph)[0].inputs[1]
+    head = graph.head_calls[0].inputs[1]
     body = _values_read(graph, weights) - math.prod(weights[head].shape)
 
     def speed_up(size: int) -> float:
@@ -106,7 +106,7 @@ def trim_draft(draft: Draft, ids: Array, weights: dict[str, LazyWeight]) -> Draf
     graphs, trimmed = dict(draft.graphs), {}
     for name, graph in draft.graphs.items():
         calls = {call.output: call for call in graph.calls}
-        for call in _head_calls(graph):
+        for call in (call for call in graph.head_calls if call.function != "Softcap"):  # the matrix, and any bias
             weight = f"{draft.spec.name}/{len(ids)}/{call.inputs[1]}"
             trimmed[weight] = some_rows(weights[call.inputs[1]], rows)
             calls[call.output] = replace(call, inputs=(call.inputs[0], weight))
@@ -116,16 +116,12 @@ def trim_draft(draft: Draft, ids: Array, weights: dict[str, LazyWeight]) -> Draf
 
 def trim_target(graph: Graph, head: Weight, ids: Array) -> tuple[Graph, dict[str, LazyWeight]]:
     """The tokens that stay keep their logits to the bit, under their own ids."""
-    *calls, last = graph.calls
-    name, places = f"{last.inputs[1]}.trimmed", np.full(graph.vocabulary, -1, np.float32)
+    product, *after = graph.head_calls
+    name, places = f"{product.inputs[1]}.trimmed", np.full(graph.vocabulary, -1, np.float32)
     places[ids] = np.arange(len(ids))
-    calls += [Call("Linear", (last.inputs[0], name), "some_logits"), Call("Spread", ("some_logits", "places"), LOGITS)]
+    *calls, last = *graph.calls[: -len(graph.head_calls)], replace(product, inputs=(product.inputs[0], name)), *after
+    calls += [replace(last, output="some_logits"), Call("Spread", ("some_logits", "places"), LOGITS)]
     return replace(graph, calls=tuple(calls)), {name: LazyWeight.of(head[ids]), "places": LazyWeight.of(places)}
-
-
-def _head_calls(graph: Graph) -> tuple[Call, ...]:
-    """The last matrix, and its bias if it has one."""
-    return graph.calls[-2 if graph.calls[-1].function == "Add" else -1 :] if graph.vocabulary else ()
 
 
 def some_rows(weight: LazyWeight, rows: Array) -> LazyWeight:

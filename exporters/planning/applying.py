@@ -22,7 +22,7 @@ def choose_for(
     device_name: str, model: str, variants: dict[str, Variant], extras: Extras, context: int | None, progress: Progress
 ) -> tuple[dict[str, Variant], Extras]:
     """Variants share the shortest of their contexts, and the first one's draft vocabulary."""
-    subject, device = Subject(model), find_device(device_name, progress)
+    subject, device = Subject(model, context), find_device(device_name, progress)
     vocab = extras.additions.draft_vocab
     chosen: dict[str, Variant] = {}
     contexts = []

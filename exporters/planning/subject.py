@@ -8,7 +8,6 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from edgekit.errors import CheckpointError
-from edgekit.exporters import architectures
 from edgekit.exporters.config import Config, read_json
 from edgekit.exporters.drafts.bundled import as_draft_model
 from edgekit.exporters.drafts.draft import Draft, Reading
@@ -17,10 +16,9 @@ from edgekit.exporters.drafts.sources import READERS, DraftSource, check_same_to
 from edgekit.exporters.drafts.swift import skipped_share
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import Model
-from edgekit.exporters.packed_layouts import layout_of
+from edgekit.exporters.original import Original
 from edgekit.exporters.planning.shapes import ShapesOnly
 from edgekit.exporters.precision import Format, Precision, apply_precision
-from edgekit.exporters.prequantized import quantization_settings
 from edgekit.exporters.source import CONFIG, Source
 from edgekit.exporters.tokenizer_files import read_tokenizer
 from edgekit.runtimes.bundle import Bundle, is_bundle
@@ -36,7 +34,7 @@ _HEAD_KEYS = {"speculators_model_type", "dflash_config", "draft_vocab_size", "me
 
 
 class Subject:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, context: int | None = None) -> None:
         """Of a checkpoint, it reads only the config."""
         self._name = name
         self.own_drafts: list[Draft] = []
@@ -46,13 +44,11 @@ class Subject:
         if self.is_bundle:
             self._read_bundle(Bundle(user_path(name)))
             return
-        source = Source(name)
-        config = Config(read_json(source.require(CONFIG)))
-        self.model = architectures.describe(config).build(ShapesOnly())
+        original = Original(Source(name), context=context)
+        self.model = original.architecture.build(ShapesOnly())
         self.default_context = min(DEFAULT_CONTEXT, self.model.max_context)
-        if settings := quantization_settings(source, config):
-            layout_of(settings)  # refuses what cannot be imported
-            self.fixed = _stored_precision(settings)
+        if original.quantization:
+            self.fixed = _stored_precision(original.quantization)
 
     def in_precision(self, precision: Precision, max_size: int | None = None) -> Model:
         """For a size, every matrix takes the same share of it."""

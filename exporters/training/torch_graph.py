@@ -47,6 +47,7 @@ def _attention(
     key_positions: Tensor,
     visible: Tensor,
     scale: float,
+    cap: float,
     window: int,
     bidirectional: int,
 ) -> Tensor:
@@ -56,8 +57,16 @@ def _attention(
     by_head = queries.unflatten(1, (-1, keys.shape[2]))
     group = by_head.shape[1] // keys.shape[1]
     parts = by_head, keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
-    mixed = functional.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in parts), allowed, scale=scale)
+    q, k, v = (x.transpose(0, 1)[None] for x in parts)
+    if cap:
+        mixed = _softcap(q @ k.mT * scale, cap).masked_fill(~allowed, -torch.inf).softmax(-1).to(v.dtype) @ v
+    else:
+        mixed = functional.scaled_dot_product_attention(q, k, v, allowed, scale=scale)
     return mixed[0].transpose(0, 1).flatten(1)
+
+
+def _softcap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap)
 
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -66,6 +75,8 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Spread": lambda x, places: torch.where(places < 0, NEVER, x[:, places.long()]),
     "Norm": _norm,
     "Silu": functional.silu,
+    "Gelu": lambda x: functional.gelu(x, approximate="tanh"),
+    "Softcap": _softcap,
     "Multiply": torch.mul,
     "Add": torch.add,
     "Columns": lambda states, start, width: states[:, start : start + width],

@@ -19,7 +19,7 @@ enum {
 
 typedef enum {
   OP_EMBED, OP_NORM, OP_SILU, OP_MULTIPLY, OP_ADD, OP_GATHER_ROWS, OP_ANGLES, OP_ROTARY, OP_QUANTIZE, OP_RANK,
-  OP_COLUMNS, OP_PUT_OUT, OP_CONCATENATE, OP_SPREAD,
+  OP_COLUMNS, OP_PUT_OUT, OP_CONCATENATE, OP_SPREAD, OP_GELU, OP_SOFTCAP,
   OP_LINEAR, OP_WRITE_KEYS, OP_WRITE_VALUES, OP_ATTENTION,
 } OpKind;
 
@@ -65,7 +65,8 @@ typedef struct {
   int32_t window;        // positions that a query sees, or 0 for all
   int32_t sinks;         // first positions that it sees beyond its window, at most CACHE_BLOCK
   int32_t bidirectional; // a query sees what the last row of its segment sees
-  float factor;          // a norm's epsilon, or attention's scale
+  float factor;          // a norm's epsilon, attention's scale, or a soft cap
+  float cap;             // on attention's scores, or 0
   Tensor out, a, b;
   Matrix matrix;
   CacheEntry keys, values;

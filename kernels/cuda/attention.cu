@@ -14,7 +14,7 @@ struct AttentionArguments {
   float4* records;  // [tile of queries][section][part][query]
   int* arrivals;
   int window, sinks, bidirectional, parts;
-  float scale;  // to powers of two
+  float scale, cap;  // both to powers of two
 };
 
 // An eighth of one query's softmax over some of the positions.
@@ -98,7 +98,7 @@ DEVICE void attend_to_tile(const AttentionArguments& args, RunningSoftmax& softm
     const Row& leader = sights[__ffs(waiting) - 1].row;
     const bool on_same_path = own.slot == leader.slot || min(own.trunk, leader.trunk) >= start + TILE;
     const unsigned members = waiting & __ballot_sync(ALL_LANES, own.cache == leader.cache && on_same_path);
-    softmax.add_tile(queries, members, {args.heads, leader, start}, args.sinks, args.scale);
+    softmax.add_tile(queries, members, {args.heads, leader, start}, args.sinks, args.scale, args.cap);
     waiting &= ~members;
   }
 }

@@ -36,7 +36,8 @@ struct RunningSoftmax {
 
   // Only the queries in `members`, a bit for each, change. Column 8 h + 2 c + e of the scores is key 8 h + 4 e + c,
   // so that the lanes of a warp read neighbouring values.
-  DEVICE void add_tile(const Query (&queries)[2], unsigned members, const KeySource& source, int sinks, float scale) {
+  DEVICE void add_tile(const Query (&queries)[2], unsigned members, const KeySource& source, int sinks, float scale,
+                       float cap) {
     const int head = blockIdx.y / SECTIONS, r = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
     CachedHead<BITS> keys[2], value_rows[4];  // all looked up first, or each lookup would wait for the loads before it
 #pragma unroll
@@ -75,7 +76,8 @@ struct RunningSoftmax {
       for (int i = 0; i < 4; ++i) {
         const int position = source.start + 4 * i + c;
         const bool is_seen = (queries[side].first <= position || position < sinks) && position <= queries[side].last;
-        x[i] = is_seen ? scores[i / 2][2 * side + i % 2] * scale : NEVER;
+        const float score = scores[i / 2][2 * side + i % 2] * scale;
+        x[i] = !is_seen ? NEVER : cap ? softcap(score, cap) : score;
         highest = fmaxf(highest, x[i]);
       }
       highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, highest, 1));

@@ -24,7 +24,7 @@ struct MatmulArguments {
   const float* addend;  // for STORE: shaped like the output, or null
   Output output;
   Heads heads;
-  int splits, epilogue;
+  int splits, epilogue, gates_with_gelu;
 };
 
 // One lane's share of a tile's chunk.
@@ -65,7 +65,7 @@ DEVICE void multiply_slab(Sums& sums, const Weights& weights, int slab, const ui
 DEVICE void finish_pair(const MatmulArguments& args, int row, int pair, float2 sum) {
   if (args.bias) sum = {sum.x + args.bias[pair].x, sum.y + args.bias[pair].y};
   if (args.epilogue == GATE) {
-    args.output.put(row, pair, silu(sum.x) * sum.y);
+    args.output.put(row, pair, (args.gates_with_gelu ? gelu(sum.x) : silu(sum.x)) * sum.y);
   } else if (args.epilogue == PLACE_HEADS) {
     const Heads& heads = args.heads;
     const int head = pair / (heads.size / 2), own = pair % (heads.size / 2);

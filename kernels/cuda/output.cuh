@@ -20,6 +20,8 @@ struct Output {
 };
 
 DEVICE float silu(float x) { return x / (1 + expf(-x)); }
+DEVICE float gelu(float x) { return x / (1 + expf(-1.5957691216f * x * (1 + 0.044715f * x * x))); }
+DEVICE float softcap(float x, float cap) { return cap * tanhf(x / cap); }
 
 DEVICE float2 rotate(float2 x, float cosine, float sine) {
   return {x.x * cosine - x.y * sine, x.y * cosine + x.x * sine};

@@ -31,7 +31,7 @@ struct RowArguments {
   Output output;
   int first_stride, second_stride;  // 0 for a constant
   int operation, piece;
-  float epsilon;
+  float factor;  // a norm's epsilon, or a soft cap
 };
 
 // blockIdx.y is the piece of the row, and `second` is the weight.
@@ -49,7 +49,7 @@ KERNEL(norm_rows, RowArguments, 1024) {
   for (int n = 0; n < HELD; ++n) held[n] = index(n) < args.piece ? x[index(n)] : 0;
   for (const float value : held) squares = fmaf(value, value, squares);
   for (int i = index(HELD); i < args.piece; i += blockDim.x) squares = fmaf(x[i], x[i], squares);
-  const float inverse = inverse_rms(block_sum(squares), args.piece, args.epsilon);
+  const float inverse = inverse_rms(block_sum(squares), args.piece, args.factor);
 #pragma unroll
   for (int n = 0; n < HELD; ++n)
     if (index(n) < args.piece) args.output.put(blockIdx.x, start + index(n), held[n] * inverse * weights[n]);
@@ -57,7 +57,7 @@ KERNEL(norm_rows, RowArguments, 1024) {
     args.output.put(blockIdx.x, start + i, x[i] * inverse * args.second[i]);
 }
 
-enum Operation { ADD, MULTIPLY, SILU, GATHER_ROWS, ANGLES, ROTARY, COLUMNS, CONCATENATE, SPREAD };
+enum Operation { ADD, MULTIPLY, SILU, GATHER_ROWS, ANGLES, ROTARY, COLUMNS, CONCATENATE, SPREAD, GELU, SOFTCAP };
 
 DEVICE float element(const RowArguments& args, int row, int column) {
   const int width = args.output.width, half = args.piece / 2;
@@ -66,6 +66,8 @@ DEVICE float element(const RowArguments& args, int row, int column) {
     case ADD: return first[column] + second[column];
     case MULTIPLY: return first[column] * second[column];
     case SILU: return silu(first[column]);
+    case GELU: return gelu(first[column]);
+    case SOFTCAP: return softcap(first[column], args.factor);
     case GATHER_ROWS: return args.first[args.step->selections[row].row * width + column];
     case ANGLES: {
       const float angle = args.step->row(row).position * second[column % (width / 2)];

@@ -16,6 +16,7 @@ from edgekit.runtimes.backends.cpu import CpuBackend
 from edgekit.runtimes.backends.cuda import CudaBackend
 from edgekit.runtimes.backends.ort_cpu import OrtCpuBackend
 from edgekit.runtimes.backends.ort_cuda import OrtCudaBackend
+from edgekit.runtimes.backends.ort_wrapped import WrappedBackend
 from edgekit.runtimes.backends.tensorrt import TensorRtBackend
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.checks import check_choice, check_integer
@@ -39,11 +40,20 @@ def check_backend_choice(name: str, gpu: int | None) -> None:
             raise InputError(f"The {name} backend uses no GPU, so it cannot take gpu={gpu}.")
 
 
+def backend_class(name: str, bundle: Bundle) -> type[Backend]:
+    if bundle.is_wrapped and name == WrappedBackend.name:
+        return WrappedBackend
+    bundle.require_own_graph()
+    return BACKENDS[name]
+
+
 def open_backend(name: str, bundle: Bundle, options: BackendOptions) -> Backend:
     """For work that is too short to rank backends for, `auto` is the first that opens without rewriting the model."""
     check_backend_choice(name, options.gpu)
     if name != "auto" or options.gpu is not None:
-        return BACKENDS.get(name, CudaBackend)(bundle, options)
+        return backend_class(CudaBackend.name if name == "auto" else name, bundle)(bundle, options)
+    if bundle.is_wrapped:
+        return WrappedBackend(bundle, options)
     refusals = Refusals()
     for kind in _QUICK_TO_OPEN:
         try:

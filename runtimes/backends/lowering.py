@@ -31,11 +31,13 @@ class Instruction:
     piece: int = 0
     """Floats in a head, or in a run that is normalised by itself. For states and concatenation, a column."""
     factor: float = 0.0
-    """A norm's epsilon, or attention's scale."""
+    """A norm's epsilon, attention's scale, or a soft cap."""
     window: int = 0
     keys: Cache | None = None
     values: Cache | None = None
     bidirectional: bool = False
+    cap: float = 0.0
+    """On attention's scores."""
     sinks: int = 0
     """The first positions, which a query sees beyond its window."""
 
@@ -96,6 +98,8 @@ class _Lowering:
             "Norm": self._norm,
             "Linear": self._linear,
             "Silu": self._elementwise,
+            "Gelu": self._elementwise,
+            "Softcap": self._softcap,
             "Multiply": self._elementwise,
             "Add": self._elementwise,
             "GatherRows": self._gather_rows,
@@ -152,12 +156,19 @@ class _Lowering:
         self._emit(Instruction("linear", Value(call.output, outputs, x.selected), (x,), weight))
 
     def _elementwise(self, call: Call) -> None:
-        _require(len(call.inputs) == (1 if call.function == "Silu" else 2), "it has the wrong number of inputs")
+        _require(
+            len(call.inputs) == (2 if call.function in ("Add", "Multiply") else 1), "it has the wrong number of inputs"
+        )
         weight = call.inputs[1] if call.inputs[-1] in self._weights else None
         x, *others = (self._values[name] for name in call.inputs if name != weight)
         _require(all(_like(other, call) == _like(x, call) for other in others), "its inputs differ in shape")
         _require(weight is None or self._vector(weight) == x.width, "its constant differs in width")
         self._emit(Instruction(call.function.lower(), _like(x, call), (x, *others), weight))
+
+    def _softcap(self, call: Call) -> None:
+        x, cap = self._values[call.inputs[0]], call.attributes["cap"]
+        _require(cap > 0, "its cap is not positive")
+        self._emit(Instruction("softcap", _like(x, call), (x,), factor=cap))
 
     def _gather_rows(self, call: Call) -> None:
         x = self._all_rows(call.inputs[0])
@@ -213,7 +224,7 @@ class _Lowering:
         scale, window = call.attributes["scale"], int(call.attributes["window"])
         _require(0 <= window < 2**31, "its window is out of range")
         settings = keys.head_size, scale, window, keys, values, bool(call.attributes["bidirectional"])
-        self._emit(Instruction("attention", _like(queries, call), (queries,), None, *settings))
+        self._emit(Instruction("attention", _like(queries, call), (queries,), None, *settings, call.attributes["cap"]))
 
     def _all_rows(self, name: str) -> Value:
         _require(not self._values[name].selected, f"{name} has only the selected rows")

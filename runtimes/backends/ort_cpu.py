@@ -21,7 +21,8 @@ from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate, che
 from edgekit.runtimes.backends.states import HostStates
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import LOGITS, STATES, Graph, graph_inputs
-from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX
+from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX, WEIGHTS, damaged
+from edgekit.runtimes.bundle.onnx_reader import external_files, parse_model
 from edgekit.runtimes.bundle.weights import Array
 
 
@@ -51,6 +52,9 @@ class OrtCpuBackend(Backend):
         if not bundle.matches_files:
             raise BackendError("This needs the cpu or cuda backend, since ONNX Runtime runs only the bundle's files.")
         self.room = check_host_fit(bundle, options)
+        for name in bundle.graphs:  # it reads the functions' bodies, which nothing else does
+            if strays := external_files(parse_model(bundle.folder / (name + GRAPH_SUFFIX))) - {WEIGHTS}:
+                raise damaged(bundle.folder, f"{name}{GRAPH_SUFFIX} names the file {min(strays)}")
         runtime = import_onnxruntime(self.name, Commands().onnxruntime)
         self.kernels = self.build = f"onnxruntime {runtime.__version__}"
         settings = runtime.SessionOptions()
@@ -100,12 +104,7 @@ class OrtCpuBackend(Backend):
             inputs[STATES] = segment.reads[0].read(segment.reads[1])
         names = [cache.new_rows for cache in network.written_caches] + [output.name for output in network.outputs]
         names += [LOGITS] * bool(network.vocabulary)
-        began = time.perf_counter()
-        try:
-            results = dict(zip(names, self._sessions[graph].run(names, inputs), strict=True))
-        except Exception as error:
-            raise BackendError(f"ONNX Runtime failed: {error}") from error
-        self.busy_seconds += time.perf_counter() - began
+        results = dict(zip(names, self._call(graph, names, inputs), strict=True))
         for cache in network.written_caches:
             sequence.caches[cache.name][start:end] = results[cache.new_rows]
         if segment.writes and network.outputs:
@@ -114,6 +113,15 @@ class OrtCpuBackend(Backend):
             outputs = np.hstack([results[output.name] for output in network.outputs])
             states.floats[first : first + len(outputs), : network.output_width] = outputs
         return rank(results.get(LOGITS, np.empty((0, 0)))[: len(segment.selected)])
+
+    def _call(self, graph: str, outputs: list[str], inputs: dict[str, Array]) -> list[Array]:
+        began = time.perf_counter()
+        try:
+            results: list[Array] = self._sessions[graph].run(outputs, inputs)
+        except Exception as error:
+            raise BackendError(f"ONNX Runtime failed: {error}") from error
+        self.busy_seconds += time.perf_counter() - began
+        return results
 
 
 def rank(logits: Array) -> Scores:

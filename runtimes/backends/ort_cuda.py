@@ -25,7 +25,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import Graph
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.dialects import interface as names
-from edgekit.runtimes.dialects.interface import CacheForm, Interface, Mask, graph_path, writes_only_to_attend
+from edgekit.runtimes.dialects.interface import CacheForm, Interface, Mask, graph_path, suits_fused_attention
 
 PROVIDER = "CUDAExecutionProvider"
 _RECORDS = "files.json"
@@ -164,7 +164,7 @@ def _cache_form(graph: Graph, takes_masks: bool) -> CacheForm:
     """GroupQueryAttention is causal and fp16, and its own window counts slots, not positions."""
     masks = {Mask.of(call) for call in graph.calls if call.function == "Attention"}
     fits = all(cache.dtype == "float16" and cache.head_size % 8 == 0 for cache in graph.caches)
-    if not masks or not fits or not writes_only_to_attend(graph) or any(mask.bidirectional for mask in masks):
+    if not masks or not fits or not suits_fused_attention(graph) or any(mask.bidirectional for mask in masks):
         return CacheForm.APPENDED
     if takes_masks:
         return CacheForm.GROUPED

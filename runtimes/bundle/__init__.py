@@ -4,6 +4,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
+from edgekit.errors import InputError
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.bundle.graph import TARGET, Graph
@@ -13,11 +14,13 @@ from edgekit.runtimes.bundle.manifest import (
     MANIFEST,
     TOKENIZER,
     WEIGHTS,
+    WRAPPED,
     Manifest,
     damaged,
 )
-from edgekit.runtimes.bundle.onnx_reader import read_graph
+from edgekit.runtimes.bundle.onnx_reader import parse_model, read_graph
 from edgekit.runtimes.bundle.weights import Array, Weight, WeightFile
+from edgekit.runtimes.bundle.wrapped import wrapped_graph
 
 
 def is_bundle(path: Path) -> bool:
@@ -33,6 +36,7 @@ class Bundle:
         """`kv` is a quantized type that replaces that of all the graphs' caches."""
         self.folder, self.kv = folder, kv
         self.manifest = Manifest.read(folder)
+        self.is_wrapped = WRAPPED in self.manifest.options
         self._check_files(rehash)
         self._arrays: dict[str, dict[str, Array]] = {}
         self.graphs: dict[str, Graph] = {}
@@ -40,9 +44,11 @@ class Bundle:
         self.weight_file = WeightFile(folder / WEIGHTS)
         for name in self._graph_files():
             try:
-                self.graphs[name.removesuffix(GRAPH_SUFFIX)], weights = read_graph(folder / name, self.weight_file)
+                model = parse_model(folder / name)
+                graph, weights = (wrapped_graph(model), {}) if self.is_wrapped else read_graph(model, self.weight_file)
             except (ValueError, LookupError) as error:
                 raise damaged(folder, f"{name} is not a valid graph ({error})") from error
+            self.graphs[name.removesuffix(GRAPH_SUFFIX)] = graph
             self.weights |= weights
         if kv:
             self.graphs = {name: graph.with_caches(kv) for name, graph in self.graphs.items()}
@@ -63,7 +69,7 @@ class Bundle:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.weights.values())
+        return self.manifest.files[WEIGHTS].size if self.is_wrapped else sum(w.nbytes for w in self.weights.values())
 
     @property
     def identity(self) -> str:
@@ -79,7 +85,11 @@ class Bundle:
     def step_bytes(self, graph: str = TARGET) -> int:
         """Of the matrices that every run of the graph reads."""
         matrices = {call.inputs[1] for call in self.graphs[graph].calls if call.function == "Linear"}
-        return sum(self.weights[name].nbytes for name in matrices)
+        return self.weight_bytes if self.is_wrapped else sum(self.weights[name].nbytes for name in matrices)
+
+    def require_own_graph(self) -> None:
+        if self.is_wrapped:
+            raise InputError(f"{self.folder} wraps an ONNX model, which only runs as it is, on the ort-cpu backend.")
 
     def draft_vocabulary(self, spec: DraftSpec) -> list[int]:
         """The target's id for each of a trimmed head's logits. Empty if they are the same."""

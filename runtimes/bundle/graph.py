@@ -24,6 +24,8 @@ CACHE_BITS = {"float32": 32, "float16": 16, "int8": 8, "int4": 4}
 ANY_TOKEN = 2**31 - 1
 NEVER = -1e9
 """The logit of a token that a trimmed head lacks."""
+GELU_SLOPE, GELU_BEND = 1.5957691216, 0.044715
+"""GELU's tanh form is x * sigmoid(slope * x * (1 + bend * x ** 2))."""
 
 _Weight = TypeVar("_Weight")
 
@@ -87,6 +89,12 @@ class Graph:
     @cached_property
     def output_width(self) -> int:
         return sum(output.width for output in self.outputs)
+
+    @property
+    def head_calls(self) -> tuple[Call, ...]:
+        """The product that gives the logits, and all that follows it."""
+        products = [index for index, call in enumerate(self.calls) if call.function == "Linear"]
+        return self.calls[products[-1] :] if self.vocabulary and products else ()
 
     @cached_property
     def written_caches(self) -> list[Cache]:

@@ -21,6 +21,8 @@ REFERENCE = "reference.safetensors"
 GRAPH_SUFFIX = ".onnx"
 TENSORRT = "tensorrt"
 """A folder of derived files, and the entry of the options that they were made with."""
+WRAPPED = "wrapped"
+"""Among the options: the target is a model that Optimum has exported."""
 SPARSE = "2:4"
 """Among the options' ways of pruning: two of every four weights are zero."""
 
@@ -43,6 +45,11 @@ class Manifest:
     def default_context(self) -> int:
         """An export for a device sets it."""
         return int(min(self.options.get("context", DEFAULT_CONTEXT), self.max_context))
+
+    @property
+    def has_short_rope(self) -> bool:
+        rope = self.source.get("rope")
+        return isinstance(rope, dict) and rope.get("rope_type") == "longrope" and not rope.get("uses_long_factor")
 
     def write(self, folder: Path) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1)

@@ -29,13 +29,24 @@ CODES, SCALES, ZEROS = ".codes", ".scales", ".zeros"
 _DTYPES = {1: "float32", 2: "uint8", 10: "float16"}
 
 
-def read_graph(path: Path, weight_file: WeightFile) -> tuple[Graph, dict[str, Weight]]:
-    """Raises ValueError or LookupError for a file that edgekit did not write."""
-    schema = _onnx_schema()
+def parse_model(path: Path) -> Any:
     try:
-        model = schema.ModelProto.FromString(path.read_bytes())
+        return _onnx_schema().ModelProto.FromString(path.read_bytes())
     except Exception as error:  # protobuf's own class
         raise ValueError(error) from error
+
+
+def external_files(message: Any) -> set[str]:
+    """Those that any tensor names, however deep in a node or a function."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        return {entry.value for entry in message.external_data if entry.key == "location"}
+    fields = (value for field, value in message.ListFields() if field.message_type)
+    children = (child for value in fields for child in ([value] if hasattr(value, "DESCRIPTOR") else value))
+    return {name for child in children for name in external_files(child)}
+
+
+def read_graph(model: Any, weight_file: WeightFile) -> tuple[Graph, dict[str, Weight]]:
+    """Raises ValueError or LookupError for a model that edgekit did not write."""
     if (version := {opset.domain: opset.version for opset in model.opset_import}[DOMAIN]) != FUNCTIONS_VERSION:
         raise ValueError(f"it calls version {version} of the edgekit functions")
     arrays = {tensor.name: _view(tensor, weight_file) for tensor in model.graph.initializer}

@@ -13,7 +13,7 @@ import numpy as np
 from onnx_ir import Value
 
 from edgekit.errors import BackendError
-from edgekit.runtimes.bundle.graph import LOGITS, NEVER, POSITIONS, SELECTED, STATES, Call
+from edgekit.runtimes.bundle.graph import GELU_BEND, GELU_SLOPE, LOGITS, NEVER, POSITIONS, SELECTED, STATES, Call
 from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, Weight, precision_name
 from edgekit.runtimes.dialects import attention
 from edgekit.runtimes.dialects.interface import BEST, CHANCES, EMBEDDED, NEW_STATES, RANKED, Interface, Mask, graph_path
@@ -149,6 +149,12 @@ class Dialect(ABC):
         dtype = WIDE if any(each and each.bitwidth == 32 for each in types) else self.dtype
         return self.net.op(kind, *(self._value(name, dtype) for name in call.inputs), **attributes)
 
+    def _gelu(self, call: Call) -> Value:
+        net, x = self.net, self._value(call.inputs[0], WIDE)
+        slope, bend = (net.constant(np.array(factor, WIDE)) for factor in (GELU_SLOPE, GELU_SLOPE * GELU_BEND))
+        bent = net.op("Mul", x, net.op("Add", net.op("Mul", net.op("Mul", x, x), bend), slope))
+        return net.op("Mul", x, net.op("Sigmoid", bent))
+
     def _columns(self, call: Call) -> Value:
         start = int(call.attributes["start"])
         return self.net.span(self.net.inputs[STATES], 1, start, start + self._widths[call.output])
@@ -176,6 +182,7 @@ class Dialect(ABC):
             self._new_rows[values],
             Mask.of(call),
             call.attributes["scale"],
+            call.attributes["cap"],
         )
         return attention.FORMS[self.interface.form](self.net, self.interface, layer)
 
@@ -193,6 +200,8 @@ _RULES: dict[str, Callable[[Dialect, Call], Value]] = {
     "Linear": Dialect._linear,
     "Norm": Dialect._norm,
     "Silu": lambda self, call: self.silu(self._value(call.inputs[0])),
+    "Gelu": Dialect._gelu,
+    "Softcap": lambda self, call: self.net.softcap(self._value(call.inputs[0]), call.attributes["cap"]),
     "Multiply": lambda self, call: self._joining(call, "Mul"),
     "Add": lambda self, call: self._joining(call, "Add"),
     "Concatenate": lambda self, call: self._joining(call, "Concat", axis=1),

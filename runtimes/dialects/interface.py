@@ -85,9 +85,10 @@ def adjacent_runs(caches: tuple[Cache, ...], wanted: list[Cache]) -> list[list[C
     return runs
 
 
-def writes_only_to_attend(graph: Graph) -> bool:
-    """Whether every cache that the graph writes is read by attention in the same run."""
-    read = {name for call in graph.calls if call.function == "Attention" for name in call.inputs}
+def suits_fused_attention(graph: Graph) -> bool:
+    """Whether attention reads every cache that is written, and has no cap, which runtimes order differently."""
+    layers = [call for call in graph.calls if call.function == "Attention"]
+    read = {name for call in layers if not call.attributes["cap"] for name in call.inputs}
     return all(call.output in read for call in graph.calls if call.function == "CacheWrite")
 
 

@@ -65,6 +65,10 @@ class Network:
             self._casts[x, dtype] = self.op("Cast", x, dtype=dtype, to=int(_type(dtype).dtype))
         return self._casts[x, dtype]
 
+    def softcap(self, x: ir.Value, cap: float) -> ir.Value:
+        limit = self.constant(np.array(cap, "float32"))
+        return self.op("Mul", self.op("Tanh", self.op("Div", self.cast(x, "float32"), limit)), limit)
+
     def reshape(self, x: ir.Value, *dims: int) -> ir.Value:
         return self.op("Reshape", x, self.integers(*dims))
 

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers, and ways to damage them."""
 
+import copy
 import importlib.util
 import json
 from dataclasses import replace
@@ -32,6 +33,19 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+ORIGINAL = "original_max_position_embeddings"
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + pair / 12 for pair in range(12)],
+    "long_factor": [1.0 + pair for pair in range(12)],
+}
+GEMMA = {"head_dim": 48, "query_pre_attn_scalar": 64, "sliding_window": 20}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e5},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 2e3},
+}
+GRANITE = {"embedding_multiplier": 6.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1, "logits_scaling": 2.0}
 FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
     "llama2": ("llama", {"num_key_value_heads": 4, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
@@ -39,6 +53,22 @@ FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 8, "head_dim": 48, "intermediate_size": 200}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 64, "num_key_value_heads": 1, "tie_word_embeddings": True}),
+    "yarn": ("qwen3", {"head_dim": 32, "rope_parameters": {"rope_type": "yarn", "factor": 8.0, ORIGINAL: 64}}),
+    "phi3": ("phi3", {"sliding_window": 40, ORIGINAL: 512}),
+    "phi4": ("phi3", {"rope_parameters": LONGROPE, ORIGINAL: 256, "tie_word_embeddings": True}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA | {"layer_types": ["sliding_attention", "full_attention"], "rope_parameters": GEMMA_ROPES},
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 30}),
+    "granite": ("granite", GRANITE | {"rms_norm_eps": 0.05}),
+    "granite4": (
+        "granitemoehybrid",
+        GRANITE
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 192}
+        | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    ),
 }
 
 
@@ -67,11 +97,15 @@ def save_checkpoint(folder, family, dtype=None, max_shard_size="1GB", **changes)
 
 
 def save_with_transformers(folder, model_type, settings, dtype, max_shard_size):
-    config = transformers.AutoConfig.for_model(model_type, eos_token_id=None, **settings)
+    config = transformers.AutoConfig.for_model(
+        model_type, eos_token_id=None, pad_token_id=None, **copy.deepcopy(settings)
+    )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():  # ones and zeros would hide a misplaced norm or bias
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.3 if parameter.ndim == 1 else 0.12)
+        parameter.data.normal_(
+            float("norm" in name and "gemma" not in model_type), 0.3 if parameter.ndim == 1 else 0.12
+        )
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
 
 
@@ -104,9 +138,14 @@ def as_floats(weight):
     return (centred * weight.scales[..., None]).reshape(weight.shape)
 
 
+def load_oracle(folder):
+    """Only eager attention has Gemma 2's cap."""
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
 def reference_logits(folder, tokens, weights=None):
     """With a bundle's `weights` in place of the checkpoint's, if they are given."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = load_oracle(folder)
     for name, parameter in model.named_parameters() if weights else ():
         parameter.data = torch.tensor(as_floats(weights[name]))
     with torch.no_grad():

@@ -14,9 +14,12 @@ from edgekit.runtimes.checks import format_size
 
 def export(
     model: Annotated[
-        str, Argument(metavar="MODEL", help="A Hugging Face model id, a checkpoint folder, or a bundle to add to.")
+        str,
+        Argument(metavar="MODEL", help="A hub id or folder: a model, a LoRA adapter or Optimum's ONNX. Or a bundle."),
     ],
     output: Annotated[Path, Option("--output", "-o", help="A new or empty folder.")],
+    revision: options.Revision = None,
+    adapter: Annotated[str | None, Option(metavar="SOURCE", help="A PEFT LoRA adapter to merge in.")] = None,
     quant: Annotated[str | None, Option(help="int4 (the default), int8, fp16 or fp32.")] = None,
     group_size: Annotated[int | None, Option(help="Weights that share a scale: 32, 64 or 128.")] = None,
     head_quant: Annotated[
@@ -49,9 +52,7 @@ def export(
         str | None, Option(metavar="NAME", help=f"Make the open choices for it. {options.DEVICE_HELP}")
     ] = None,
     format: Annotated[str | None, Option(help="onnx (the default), or tensorrt to add its graphs.")] = None,
-    context: Annotated[
-        int | None, Option(help="With --device or for TensorRT: tokens in the cache. Default: 4096.")
-    ] = None,
+    context: Annotated[int | None, Option(help="The bundle's default, and TensorRT's cache. Default: 4096.")] = None,
     engines: Annotated[bool, Option("--engines", help="Also build them with TensorRT-RTX. Needs no GPU.")] = False,
     warm_seconds: Annotated[float, Option(help="Time for each measurement for the drafters.")] = api.WARM_SECONDS,
 ) -> None:
@@ -60,6 +61,8 @@ def export(
     folder = api.export(
         model,
         output,
+        revision=revision,
+        adapter=adapter,
         quant=quant,
         group_size=group_size,
         head_quant=head_quant,

@@ -15,6 +15,7 @@ DEVICE_HELP = "Such as orin-nano-8gb or agx-orin-64gb:30w; a file from `edgekit 
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A bundle, or a hub id or checkpoint folder to export once and cache.")
 ]
+Revision = Annotated[str | None, Option(help="A hub model's branch, tag or commit. Any hub id also takes @REVISION.")]
 Backend = Annotated[str, Option(help=f"auto, {', '.join(BACKENDS)}.")]
 Draft = Annotated[
     str,

@@ -14,8 +14,8 @@ from edgekit.cli.drafts_display import DraftColours
 from edgekit.errors import InputError
 from edgekit.metering import generate_metered, open_sensor
 from edgekit.model import Model
-from edgekit.prompt_files import decode_text, read_text
 from edgekit.runtimes.decoding.result import Result
+from edgekit.runtimes.text.encodings import decode_text, read_text
 from edgekit.streams import Stream
 
 
@@ -49,6 +49,7 @@ def run(
     save_prefix: Annotated[Path | None, Option(help="Save the prompt's cache here, in place of answering.")] = None,
     draft: options.Draft = "auto",
     show_drafts: Annotated[bool, Option("--show-drafts", help="Colour the text by who drafted it.")] = False,
+    revision: options.Revision = None,
     backend: options.Backend = "auto",
     context: options.Context = None,
     threads: options.Threads = None,
@@ -84,10 +85,8 @@ def run(
         "overflow": overflow,
         "draft": draft,
     }
-    loaded = api.load(
-        model, backend=backend, context=context, threads=threads, memory_limit=memory_limit, gpu=gpu, kv=kv, date=date
-    )
-    with loaded:
+    machine: dict[str, Any] = {"backend": backend, "threads": threads, "gpu": gpu, "memory_limit": memory_limit}
+    with api.load(model, revision=revision, context=context, kv=kv, date=date, **machine) as loaded:
         for path in prefix or ():
             loaded.load_prefix(path)
         if prompt is None:

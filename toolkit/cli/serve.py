@@ -14,7 +14,7 @@ from edgekit.cli import options
 from edgekit.errors import BackendError, InputError
 from edgekit.model import Model
 from edgekit.profiles.host import available_memory
-from edgekit.runtimes.checks import parse_size
+from edgekit.runtimes.checks import at_revision, parse_size
 from edgekit.runtimes.session import MAX_BATCH, Session
 
 _MOST_PREFIX_BYTES = 10**9
@@ -36,6 +36,7 @@ def serve(
     prefix: options.Prefixes = None,
     date: options.Date = None,
     drain_seconds: Annotated[int, Option(min=0, help="How long answers may go on after SIGTERM.")] = 60,
+    revision: options.Revision = None,
     backend: options.Backend = "auto",
     context: options.Context = None,
     threads: options.Threads = None,
@@ -57,7 +58,8 @@ def serve(
     budget = prefix_cache or min(_MOST_PREFIX_BYTES, (available_memory() or 0) // 8)
     with _listen(host, port) as listener:  # first, so that a port in use is known before the model loads
         limits: dict[str, Any] = {"max_batch": max_batch, "prefix_cache": budget, "date": date}
-        session = Session(api.find_bundle(model), backend, context, threads, memory_limit, gpu=gpu, kv=kv, **limits)
+        folder = api.find_bundle(at_revision(model, revision))
+        session = Session(folder, backend, context, threads, memory_limit, gpu=gpu, kv=kv, **limits)
         with Model(session) as loaded:
             for path in prefix or ():
                 loaded.load_prefix(path)

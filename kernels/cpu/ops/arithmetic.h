@@ -40,6 +40,12 @@ INLINE Floats exponential(Floats x) {
   return (Floats)((Ints)(sum * power) & ~(x < -60.0f));
 }
 
+// cap * tanh(x / cap)
+INLINE Floats softcap(Floats x, float cap) {
+  const Floats small = exponential((Floats)((Bits)(x * (2 / cap)) | 0x80000000u));
+  return (Floats)((Bits)(cap * (1.0f - small) / (1.0f + small)) | ((Bits)x & 0x80000000u));
+}
+
 // The sum of e^(value - largest), with the terms stored in `terms` unless that is null.
 INLINE float sum_exponentials(const float* values, int count, float largest, float* terms) {
   Floats sums[PARTS] = {0};

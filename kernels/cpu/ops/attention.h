@@ -70,6 +70,7 @@ static float weigh(const Queries* q, int query, int* path) {
   trace_path(row, path);
   for (int position = max(row->in_order, q->start); position <= row->position; ++position)
     scores[position - q->start] = scores[path[position - row->in_order] - q->start];
+  for (int i = 0; q->op->cap && i < count; i += LANES) AT(scores + i) = softcap(AT(scores + i), q->op->cap);
   for (int i = q->op->sinks; i < q->firsts[query] - q->start; ++i) scores[i] = -INFINITY;
   for (int i = count; i < padded; ++i) scores[i] = -INFINITY;
   return sum_exponentials(scores, padded, largest_of(scores, padded), scores);

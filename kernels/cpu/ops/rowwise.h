@@ -25,11 +25,15 @@ static void norm(const Op* op, const float* x, const float* weight, float* out) 
   }
 }
 
-INLINE Floats silu(Floats x) {
-  const Floats small = exponential((Floats)((Bits)x | 0x80000000u));  // e^-|x|
-  const Ints negative = x < 0.0f;
+// x * sigmoid(z)
+INLINE Floats gated(Floats x, Floats z) {
+  const Floats small = exponential((Floats)((Bits)z | 0x80000000u));  // e^-|z|
+  const Ints negative = z < 0.0f;
   return x * (Floats)(((Ints)small & negative) | ((Ints)splat(1.0f) & ~negative)) / (1.0f + small);
 }
+
+INLINE Floats silu(Floats x) { return gated(x, x); }
+INLINE Floats gelu(Floats x) { return gated(x, 1.5957691216f * x * (1.0f + 0.044715f * x * x)); }
 
 // Cosines, and then sines. Rounding from double hides the differences between maths libraries.
 static void angles(const Op* op, int position, const float* frequencies, float* out) {
@@ -115,6 +119,8 @@ static void run_row(const Op* op, const Step* step, int row) {
     case OP_EMBED: for (int i = 0; i < op->width; ++i) out[i] = weight_at(&op->matrix, step->rows[row].token, i); break;
     case OP_NORM: norm(op, a, b, out); break;
     case OP_SILU: for (int i = 0; i < op->width; i += LANES) AT(out + i) = silu(AT(a + i)); break;
+    case OP_GELU: for (int i = 0; i < op->width; i += LANES) AT(out + i) = gelu(AT(a + i)); break;
+    case OP_SOFTCAP: for (int i = 0; i < op->width; i += LANES) AT(out + i) = softcap(AT(a + i), op->factor); break;
     case OP_MULTIPLY: for (int i = 0; i < op->width; i += LANES) AT(out + i) = AT(a + i) * AT(b + i); break;
     case OP_ADD: for (int i = 0; i < op->width; i += LANES) AT(out + i) = AT(a + i) + AT(b + i); break;
     case OP_GATHER_ROWS: memcpy(out, a, sizeof(float) * op->width); break;

@@ -17,19 +17,10 @@ MAX_ROWS = 64
 MAX_HEAD_SIZE = 256
 SPAN_END_BYTES = 8
 
-ROW_KINDS: tuple[str, ...] = (
-    "embed",
-    "norm",
-    "silu",
-    "multiply",
-    "add",
-    "gather_rows",
-    "angles",
-    "rotary",
-    "quantize",
-    "rank",
+ROW_KINDS = (
+    *("embed", "norm", "silu", "multiply", "add", "gather_rows", "angles", "rotary", "quantize", "rank"),
+    *("columns", "put_out", "concatenate", "spread", "gelu", "softcap"),
 )
-ROW_KINDS += ("columns", "put_out", "concatenate", "spread")
 KINDS = (*ROW_KINDS, "linear", "write_keys", "write_values", "attention")
 
 
@@ -53,6 +44,7 @@ class Op(ctypes.Structure):
     _fields_ = (
         *_integers("kind", "starts_stage", "on_selected", "width", "piece", "window", "sinks", "bidirectional"),
         ("factor", c_float),
+        ("cap", c_float),
         *((name, Tensor) for name in ("out", "a", "b")),
         ("matrix", Matrix),
         ("keys", CacheEntry),

@@ -74,7 +74,8 @@ class Program:
         width = instruction.inputs[0].width if instruction.kind in ("quantize", "put_out") else output.width
         kind = library.KINDS.index(instruction.kind)
         op = Op(kind, starts_stage, output.selected, width, instruction.piece, instruction.window)
-        op.sinks, op.bidirectional, op.factor = instruction.sinks, instruction.bidirectional, instruction.factor
+        op.sinks, op.bidirectional = instruction.sinks, instruction.bidirectional
+        op.factor, op.cap = instruction.factor, instruction.cap
         op.out = _rows(self._buffers[output])
         operands = [_rows(self._buffers[value]) for value in instruction.inputs]
         if instruction.weight in self._weights.vectors:

@@ -18,7 +18,19 @@ class Epilogue(IntEnum):
     PLACE_HEADS = 2
 
 
-OPERATIONS = ("add", "multiply", "silu", "gather_rows", "angles", "rotary", "columns", "concatenate", "spread")
+OPERATIONS = (
+    "add",
+    "multiply",
+    "silu",
+    "gather_rows",
+    "angles",
+    "rotary",
+    "columns",
+    "concatenate",
+    "spread",
+    "gelu",
+    "softcap",
+)
 """The kinds of instruction that the `elementwise` kernel takes, by number."""
 
 
@@ -59,7 +71,7 @@ class MatmulArguments(ctypes.Structure):
         *_pointers("operand rows bias addend"),
         ("output", Output),
         ("heads", Heads),
-        *_integers("splits epilogue"),
+        *_integers("splits epilogue gates_with_gelu"),
     )
 
 
@@ -69,7 +81,7 @@ class AttentionArguments(ctypes.Structure):
         ("output", Output),
         *_pointers("records arrivals"),
         *_integers("window sinks bidirectional parts"),
-        *_floats("scale"),
+        *_floats("scale cap"),
     )
 
 
@@ -82,7 +94,7 @@ class RowArguments(ctypes.Structure):
         *_pointers("step rows first second"),
         ("output", Output),
         *_integers("first_stride second_stride operation piece"),
-        *_floats("epsilon"),
+        *_floats("factor"),
     )
 
 

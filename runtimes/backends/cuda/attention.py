@@ -79,9 +79,9 @@ class AttentionLayers:
         sections, parts = layer.key_heads * layer.sections, self._parts(layer)
         grid = tiles, sections, parts if tiles * sections <= _BUSY_BLOCKS * self._processors else 1
         memory = self._records.address, self._arrivals.address
-        scale = attention.factor * math.log2(math.e)
+        scores = attention.factor * math.log2(math.e), attention.cap * math.log2(math.e)
         sight = attention.window, attention.sinks, attention.bidirectional
-        arguments = AttentionArguments(self.heads(attention, step), output, *memory, *sight, parts, scale)
+        arguments = AttentionArguments(self.heads(attention, step), output, *memory, *sight, parts, *scores)
         own_merge = ((layer.record_bytes - 16) // 8 + 16) * 32 * _WARPS
         shared_bytes = _WARPS * _TILE * layer.record_bytes + own_merge
         return Launch(

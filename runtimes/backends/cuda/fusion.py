@@ -38,6 +38,7 @@ class Matmul:
     epilogue: Epilogue = Epilogue.STORE
     addend: Value | None = None
     heads: PlaceHeads | None = None
+    gates_with_gelu: bool = False
 
 
 Operation: TypeAlias = Instruction | Matmul | PlaceHeads
@@ -116,12 +117,13 @@ class _Fusion:
         return Matmul(linear.input, (linear.projection,), last.output)
 
     def _gated(self, last: Instruction) -> Matmul | None:
-        if last.kind != "multiply" or last.weight or not (silu := self._private_maker(last.inputs[0], "silu")):
+        if last.kind != "multiply" or last.weight:
             return None
-        if not (linears := self._take_linears(silu.inputs[0], last.inputs[1])):
+        gate = self._private_maker(last.inputs[0], "silu") or self._private_maker(last.inputs[0], "gelu")
+        if not gate or not (linears := self._take_linears(gate.inputs[0], last.inputs[1])):
             return None
-        self.taken.add(silu.output)
-        return Matmul(*linears, last.output, Epilogue.GATE)
+        self.taken.add(gate.output)
+        return Matmul(*linears, last.output, Epilogue.GATE, gates_with_gelu=gate.kind == "gelu")
 
     def _added(self, last: Instruction) -> Matmul | None:
         for addend, product in (last.inputs, last.inputs[::-1]) if last.kind == "add" and not last.weight else ():

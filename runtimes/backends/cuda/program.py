@@ -120,6 +120,7 @@ class Program:
             heads=self._heads(matmul.heads) if matmul.heads else Heads(),
             splits=splits_for(matrix.shape, self._processors),
             epilogue=matmul.epilogue,
+            gates_with_gelu=matmul.gates_with_gelu,
         )
 
     def _place_heads(self, place: PlaceHeads, rows: int) -> Launch:
@@ -157,7 +158,7 @@ class Program:
             second_stride=second.width if second else 0,
             output=output,
             piece=instruction.piece,
-            epsilon=instruction.factor,
+            factor=instruction.factor,
         )
         if instruction.kind == "norm":
             grid, threads = (rows, width // instruction.piece, 1), threads_for(blocks_for(instruction.piece, 4))

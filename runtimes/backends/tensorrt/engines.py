@@ -15,7 +15,7 @@ from edgekit.runtimes.backends.tensorrt.library import Library
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
 from edgekit.runtimes.dialects import interface as names
-from edgekit.runtimes.dialects.interface import CacheForm, Interface, graph_path, writes_only_to_attend
+from edgekit.runtimes.dialects.interface import CacheForm, Interface, graph_path, suits_fused_attention
 
 RECORD = "engines.json"
 ANY_RTX = "any RTX GPU"
@@ -74,7 +74,7 @@ def interfaces_of(bundle: Bundle, capacity: int, fused: bool) -> dict[str, Inter
     """The fused attention is fp16."""
     interfaces = {}
     for name, graph in bundle.graphs.items():
-        fits = {cache.dtype for cache in graph.caches} == {"float16"} and writes_only_to_attend(graph)
+        fits = {cache.dtype for cache in graph.caches} == {"float16"} and suits_fused_attention(graph)
         form = CacheForm.SCATTERED if fused and fits else CacheForm.APPENDED
         interfaces[name] = Interface(bundle, name, form, capacity, has_span=True)
     return interfaces

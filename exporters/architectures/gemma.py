@@ -1,0 +1,57 @@
+"""Gemma 2, with soft caps, and Gemma 3, with norms on each head and a second RoPE table for its sliding layers."""
+
+from dataclasses import replace
+
+from edgekit.errors import CheckpointError
+from edgekit.exporters.architectures.decoder import Decoder
+from edgekit.exporters.architectures.storage import Storage
+from edgekit.exporters.architectures.windows import FULL, SLIDING, layer_windows, sliding_window
+from edgekit.exporters.config import Config
+from edgekit.exporters.model import LazyWeight
+from edgekit.exporters.rope import rope_settings
+
+
+def describe_gemma2(config: Config) -> Decoder:
+    config = config.with_defaults(attn_logit_softcapping=50, final_logit_softcapping=30)
+    return replace(_describe(config, 8192, period=2), attention_cap=_cap(config, "attn_logit_softcapping"))
+
+
+def describe_gemma3(config: Config) -> Decoder:
+    tables = Config(config.section("rope_parameters"))
+    whole = Config(config.values | {"rope_parameters": tables.section(FULL)}).with_defaults(rope_theta=1e6)
+    local = {"rope_theta": config.number("rope_local_base_freq", 1e4), "rope_parameters": tables.section(SLIDING)}
+    decoder = _describe(whole, 131_072, period=config.integer("sliding_window_pattern", 6))
+    near = rope_settings(Config(local), decoder.max_context)
+    return replace(
+        decoder, head_norms=True, ropes=tuple(near if window else decoder.rope for window in decoder.windows)
+    )
+
+
+def _describe(config: Config, max_context: int, period: int) -> Decoder:
+    if config.flag("use_bidirectional_attention", False):
+        raise CheckpointError("This model has use_bidirectional_attention, so it embeds text and cannot write any.")
+    activation = config.values.get("hidden_activation") or "gelu_pytorch_tanh"  # transformers ignores hidden_act
+    config = Config(config.values | {"hidden_act": activation}).with_defaults(tie_word_embeddings=True)
+    decoder, bias = (
+        Decoder.read(config, max_context=max_context, kv_heads=4, head_size=256),
+        config.flag("attention_bias", False),
+    )
+    return replace(
+        decoder,
+        windows=layer_windows(config, sliding_window(config), lambda layer: (layer + 1) % period > 0),
+        qkv_bias=bias,
+        output_bias=bias,
+        output_norms=True,
+        embedding_scale=decoder.hidden**0.5,
+        attention_scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
+        logit_cap=_cap(config, "final_logit_softcapping"),
+        storage=Storage(adjust=_norms_from_one),
+    )
+
+
+def _cap(config: Config, key: str) -> float:
+    return config.number(key) if config.values.get(key) else 0.0
+
+
+def _norms_from_one(name: str, weight: LazyWeight) -> LazyWeight:
+    return weight.changed(lambda values: values + 1) if name.endswith("norm.weight") else weight

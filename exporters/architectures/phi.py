@@ -1,0 +1,54 @@
+"""Phi-3, 3.5 and 4: stacked matrices, and for Phi-4-mini RoPE on a part of each head."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from edgekit.errors import CheckpointError
+from edgekit.exporters.architectures.decoder import Decoder
+from edgekit.exporters.architectures.storage import Storage
+from edgekit.exporters.architectures.windows import layer_windows
+from edgekit.exporters.config import Config
+from edgekit.exporters.model import LazyWeight
+from edgekit.exporters.rope import PARTIAL, score_gain, turned_size
+from edgekit.runtimes.bundle.weights import Array, Weight, as_floats
+
+
+def describe(config: Config) -> Decoder:
+    values = config.with_defaults(rms_norm_eps=1e-5, original_max_position_embeddings=4096).values
+    for key in ("rope_scaling", "rope_parameters"):
+        section = config.section(key)
+        if section.get("rope_type", section.get("type")) in ("su", "yarn"):  # LongRoPE's earlier names here
+            values[key] = section | {"rope_type": "longrope"}
+    decoder = Decoder.read(Config(values), max_context=4096, takes_partial_rope=True)
+    queries, keys, mlp = decoder.heads * decoder.head_size, decoder.kv_heads * decoder.head_size, decoder.intermediate
+    stacks = {
+        "qkv_proj": {"q_proj": queries, "k_proj": keys, "v_proj": keys},
+        "gate_up_proj": {"gate_proj": mlp, "up_proj": mlp},
+    }
+    return replace(
+        decoder,
+        windows=layer_windows(config, config.integer("sliding_window", 0, least=0), lambda layer: True),
+        storage=Storage(stacks, partial(_as_whole_rope, decoder)) if PARTIAL in decoder.rope else Storage(stacks),
+    )
+
+
+def _as_whole_rope(decoder: Decoder, name: str, weight: LazyWeight) -> LazyWeight:
+    """Backends pair each half of a head with the other. So the dimensions that do not turn go last in each half."""
+    if not name.endswith(("q_proj.weight", "k_proj.weight")):
+        return weight
+    size, turned = decoder.head_size, turned_size(decoder.rope, decoder.head_size)
+    if turned % 2 or not turned:
+        raise CheckpointError(f"In config.json, {PARTIAL} leaves {turned} dimensions, which do not form pairs.")
+    order = np.hstack([np.arange(turned).reshape(2, -1), np.arange(turned, size).reshape(2, -1)]).ravel()
+    # Attention gives all of a score RoPE's gain, which these dimensions must not have.
+    gain = score_gain(decoder.rope) if name.endswith("k_proj.weight") else 1
+    factors: Array = np.where(order < turned, 1, 1 / gain).astype(np.float32)
+
+    def rows(start: int, stop: int) -> Weight:
+        first, wanted = start - start % size, np.arange(start, stop)
+        ordered = weight.rows(first, stop + -stop % size)[wanted - wanted % size - first + order[wanted % size]]
+        return ordered if gain == 1 else as_floats(ordered) * factors[wanted % size, None]
+
+    return LazyWeight(weight.shape, rows, weight.bytes_per_value if gain == 1 else 4)

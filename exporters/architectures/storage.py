@@ -1,0 +1,42 @@
+"""Checkpoints that hold the decoder's weights in another form: several matrices in one, or values to be adjusted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from edgekit.exporters.checkpoint import Tensors
+from edgekit.exporters.model import LazyWeight
+
+
+@dataclass(frozen=True)
+class Storage:
+    stacks: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By a layer's stored module: the decoder's modules that lie in it, in order, with their rows."""
+    adjust: Callable[[str, LazyWeight], LazyWeight] = lambda name, weight: weight
+
+    def locate(self, name: str) -> tuple[str, int, int | None]:
+        """The stored tensor, the first of its rows that is this one's, and all its rows if it is a stack."""
+        for stack, parts in self.stacks.items():
+            start = 0
+            for part, rows in parts.items():
+                if f".{part}." in name:
+                    return name.replace(part, stack), start, sum(parts.values())
+                start += rows
+        return name, 0, None
+
+
+@dataclass(frozen=True)
+class StoredTensors:
+    checkpoint: Tensors
+    storage: Storage
+
+    def __contains__(self, name: str) -> bool:
+        return self.storage.locate(name)[0] in self.checkpoint
+
+    def check_all_used(self) -> None:
+        self.checkpoint.check_all_used()
+
+    def take(self, name: str, *shape: int) -> LazyWeight:
+        stored, first, rows = self.storage.locate(name)
+        whole = self.checkpoint.take(stored, rows or shape[0], *shape[1:])
+        part = LazyWeight(shape, lambda start, stop: whole.rows(first + start, first + stop), whole.bytes_per_value)
+        return self.storage.adjust(name, part)

@@ -1,0 +1,84 @@
+"""A decoder that Optimum has exported to ONNX -> a bundle that runs it as it is."""
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import safetensors.numpy
+
+from edgekit.errors import BundleError, CheckpointError
+from edgekit.exporters.bundle_writer import record_new_files
+from edgekit.exporters.checkpoint import has_weights
+from edgekit.exporters.config import Config, read_json
+from edgekit.exporters.reference_logits import PROBE_TEXT, as_reference
+from edgekit.exporters.source import CONFIG, Source
+from edgekit.exporters.staging import check_destination, staged_folder
+from edgekit.exporters.tokenizer_files import TokenizerFiles
+from edgekit.profiles.host import default_threads
+from edgekit.runtimes.backends import open_backend
+from edgekit.runtimes.backends.contract import Backend, BackendOptions
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle import manifest as files
+from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.bundle.manifest import Manifest
+from edgekit.runtimes.bundle.onnx_reader import external_files, parse_model
+from edgekit.runtimes.bundle.weights import Array
+from edgekit.runtimes.bundle.wrapped import wrapped_graph
+from edgekit.runtimes.reference import PROBE_PARENTS, check_against_reference
+
+_NAMES = ("model.onnx", "decoder_model_merged.onnx", "onnx/model.onnx")
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+def optimum_file(source: Source) -> str | None:
+    """Only where there are no weights to export."""
+    return None if has_weights(source) else next(filter(source.has, _NAMES), None)
+
+
+def wrap(source: Source, name: str, folder: Path, options: dict[str, object]) -> None:
+    check_destination(folder)
+    config, path = Config(read_json(source.require(CONFIG))), source.require(name)
+    vocabulary, size = _check(source, name)
+    text = TokenizerFiles.read(source, config, vocabulary)
+    longest = next((config.integer(key) for key in _LENGTH_KEYS if config.values.get(key)), 2048)
+    origin = {"name": source.name, "revision": source.revision, "architecture": config.values.get("model_type")}
+    with staged_folder(folder, size) as staging:
+        ir.save(ir.load(path), staging / (TARGET + files.GRAPH_SUFFIX), external_data=files.WEIGHTS)
+        text.write(staging)
+        manifest = Manifest(origin, options | {files.WRAPPED: True}, longest, text.stop_tokens, text.special_tokens, {})
+        manifest = record_new_files(manifest, staging)
+        try:
+            bundle = Bundle(staging)
+        except BundleError as error:
+            raise CheckpointError(f"{path} cannot be wrapped. {error}") from error
+        with closing(open_backend("auto", bundle, BackendOptions(64, default_threads()))) as backend:
+            tokens = np.resize(np.array(text.encode(PROBE_TEXT), np.int32), len(PROBE_PARENTS))
+            reference = as_reference(tokens, _without_a_cache(backend, tokens))
+            (staging / files.REFERENCE).write_bytes(safetensors.numpy.save(reference))
+            record_new_files(manifest, staging)
+            check_against_reference(backend, Bundle(staging))
+
+
+def _check(source: Source, name: str) -> tuple[int, int]:
+    """Fetches its data. Returns its vocabulary and its bytes."""
+    path = source.require(name)
+    try:
+        model = parse_model(path)
+        vocabulary, parts = wrapped_graph(model).vocabulary, external_files(model)
+        if strays := [part for part in parts if Path(part).name != part]:
+            raise ValueError(f"its data, {strays[0]}, does not lie beside it")
+    except ValueError as error:
+        raise CheckpointError(
+            f"{path} cannot be wrapped: {error}. Export a decoder with `--task text-generation-with-past`."
+        ) from error
+    paths = [path, *(source.require(str(Path(name).with_name(part)), f"{name} needs it.") for part in parts)]
+    return vocabulary, sum(each.stat().st_size for each in paths)
+
+
+def _without_a_cache(backend: Backend, tokens: Array) -> Array:
+    """Each row's whole path in one run. The check that follows then shows that the cache is driven as it should be."""
+    paths: list[list[int]] = []
+    for token, parent in zip(tokens.tolist(), PROBE_PARENTS, strict=True):
+        paths.append([*(paths[parent] if parent >= 0 else []), token])
+    return np.array([backend.extend(TARGET, backend.new_sequence(TARGET), path)[-1] for path in paths])

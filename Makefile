@@ -7,6 +7,7 @@ BIN := .venv/bin
 CUDA12 := .venv/cuda12
 SPECULATORS := .venv/speculators
 TENSORRT := .venv/tensorrt
+OPTIMUM := .venv/optimum
 BUILD_INPUTS := pyproject.toml $(shell find kernels/cpu -type f)
 
 .PHONY: demo test test-lite extras-check lint wheel-check gpu-check layout
@@ -14,8 +15,8 @@ BUILD_INPUTS := pyproject.toml $(shell find kernels/cpu -type f)
 demo: .venv/with-ort
 	$(BIN)/edgekit run "$(MODEL)" "$(PROMPT)" --max-tokens 300
 
-test: .venv/with-test $(CUDA12) $(SPECULATORS) $(TENSORRT)
-	EDGEKIT_TEST_SPECULATORS=$(SPECULATORS) $(BIN)/pytest
+test: .venv/with-test $(CUDA12) $(SPECULATORS) $(TENSORRT) $(OPTIMUM)
+	EDGEKIT_TEST_SPECULATORS=$(SPECULATORS) EDGEKIT_TEST_OPTIMUM=$(OPTIMUM) $(BIN)/pytest
 	EDGEKIT_TEST_TENSORRT=$(TENSORRT) $(BIN)/python tests/twin/run.py $(BIN)/pytest --cuda
 	EDGEKIT_TEST_CUDA12=1 PYTHONPATH=$(CUDA12) $(BIN)/pytest tests/cuda -k cuda_12
 	PYTHONPATH=$(CUDA12) $(BIN)/python tests/twin/run.py $(BIN)/pytest --cuda -k "test_families and llama3"
@@ -65,6 +66,13 @@ $(TENSORRT): | $(BIN)/python
 $(SPECULATORS): | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --target $@.partial --no-deps "speculators==0.9.*" hs-connectors
 	$(BIN)/python -m pip install --quiet --target $@.partial "transformers==5.19.*" datasets loguru openai psutil pydantic-settings
+	mv $@.partial $@
+
+# optimum-onnx needs transformers 4. The link stands for what edgekit's wheel installs there.
+$(OPTIMUM): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target $@.partial --no-deps "optimum==2.1.*" "optimum-onnx==0.1.*" \
+	  "transformers==4.57.*" "huggingface-hub<1" "tokenizers<0.23" requests urllib3 charset-normalizer
+	ln -sf ../../../../../toolkit/optimum_command/register_edgekit.py $@.partial/optimum/commands/register/
 	mv $@.partial $@
 
 .venv/with-%: $(BUILD_INPUTS) | $(BIN)/python

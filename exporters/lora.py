@@ -48,7 +48,7 @@ class Adapter:
 
     def replacement(self, name: str) -> str | None:
         module, _, kind = name.rpartition(".")
-        names = _PREFIX + name, f"{_PREFIX}{module}.base_layer.{kind}"
+        names = f"{_PREFIX}{module}.modules_to_save.{kind}", _PREFIX + name, f"{_PREFIX}{module}.base_layer.{kind}"
         return next((each for each in names if each in self.tensors), None)
 
     def touches(self, name: str) -> bool:
@@ -122,5 +122,7 @@ class Adapted:
             own = adapter.replacement(stored)  # a resized table stays tied
         if own:
             self._base.ignore(name)
+            module, _, kind = name.rpartition(".")  # PEFT may save it up to three times
+            adapter.tensors.ignore(_PREFIX + name, f"{_PREFIX}{module}.original_module.{kind}")
             source, stored = adapter.tensors, own
         return adapter.merged(name, source.take(stored, *shape))

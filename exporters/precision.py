@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,17 @@ class Precision:
             check_choice("group_size", self.group_size, [*GROUP_SIZES])
             if self.least_bits > 8:
                 raise InputError(f"group_size applies to int4 and int8, not to {self.quant}.")
+
+    @classmethod
+    def recorded(cls, options: dict[str, Any]) -> "Precision":
+        """In a bundle's manifest."""
+        quant = options.get("quant", "")
+        group_size = options.get("group_size") if quant in ("int4", "int8") else None
+        return cls(quant, group_size, options.get("head_quant"), bool(options.get("for_tensorrt")))
+
+    def for_drafts(self) -> "Precision":
+        """Their heads are as coarse as the rest, since an error in them costs only speed."""
+        return replace(self, head_quant=self.quant, group_size=self.group_size if BITS[self.quant] <= 8 else None)
 
     @property
     def head_bits(self) -> int:

@@ -1,14 +1,17 @@
 """Makes a folder appear whole or not at all."""
 
+import contextlib
 import errno
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from edgekit.errors import InputError, ResourceError
+from edgekit.errors import BundleError, InputError, ResourceError
+from edgekit.runtimes.backends.scratch import locked_scratch
+from edgekit.runtimes.bundle.manifest import MANIFEST, RECYCLING_TABLE, Manifest
 from edgekit.runtimes.checks import format_size
 
 
@@ -26,27 +29,43 @@ def check_destination(folder: Path) -> None:
 @contextmanager
 def staged_folder(folder: Path, size: int) -> Iterator[Path]:
     """Yields a hidden folder beside `folder`, which takes its name if the block succeeds."""
-    staging = folder.with_name(f".{folder.name[:64]}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        staging.mkdir(parents=True)
-        if (free := shutil.disk_usage(staging).free) < size:
-            raise ResourceError(
-                f"The export needs {format_size(size)} of disk space, and {folder.parent} has {format_size(free)}."
-            )
-        yield staging
-        for path in (*staging.rglob("*"), staging):
-            _sync(path)
+        with locked_scratch(folder.parent, f".{folder.name[:64]}.") as staging:
+            if (free := shutil.disk_usage(staging).free) < size:
+                raise ResourceError(
+                    f"The export needs {format_size(size)} of disk space, and {folder.parent} has {format_size(free)}."
+                )
+            yield staging
+            for path in (*staging.rglob("*"), staging):
+                _sync(path)
+            _take_the_name(staging, folder)
+    except OSError as error:
+        cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
+        raise ResourceError(f"Cannot write {folder}: {cause}. Nothing was kept.") from error
+
+
+def _take_the_name(staging: Path, folder: Path) -> None:
+    """An export of the same model that has finished meanwhile serves as well."""
+    try:
         check_destination(folder)
         if folder.exists():
             shutil.copymode(folder, staging)
         staging.rename(folder)  # which itself refuses a folder that has been filled since
-    except OSError as error:
-        if error.errno == errno.ENOTEMPTY:
+    except (InputError, OSError):
+        if not (own := _models_in(staging)) or own != _models_in(folder):
             check_destination(folder)
-        cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
-        raise ResourceError(f"Cannot write {folder}: {cause}. Nothing was kept.") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+            raise
+
+
+def _models_in(folder: Path) -> dict[Path, object]:
+    """All but what is measured against the clock."""
+    found: dict[Path, object] = {}
+    for path in (*folder.glob(MANIFEST), *folder.glob(f"*/{MANIFEST}")):
+        with contextlib.suppress(BundleError):
+            manifest = Manifest.read(path.parent)
+            files = {name: record for name, record in manifest.files.items() if name != RECYCLING_TABLE}
+            found[path.relative_to(folder)] = replace(manifest, files=files, drafts=[])
+    return found
 
 
 def _sync(path: Path) -> None:

@@ -42,7 +42,7 @@ def _compute(session: Session, tokens: list[int]) -> Prefix:
         stop_tokens=(),
         detokenizer=session.codec.detokenizer(None, []),
         drafters=drafters,
-        uses_cache=True,
+        uses_cache=False,  # one that has been used holds the end of another text, which the file would give away
     )
     sequence = session.engine.admit(request)
     while not request.finish_reason:

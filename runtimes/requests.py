@@ -1,6 +1,7 @@
 """Turns a prompt and its options into a request, or refuses it."""
 
 import secrets
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -67,7 +68,7 @@ def make_request(
     draft: str = "auto",
     remember: bool = True,
 ) -> Request:
-    offered = Tools(tools or (), tool_choice)
+    start, offered = time.monotonic(), Tools(tools or (), tool_choice)
 
     def encode(messages: Prompt) -> list[int]:
         checked = offered if tools else None
@@ -94,7 +95,10 @@ def make_request(
         constraint=session.constraint(
             json_schema=json_schema, regex=regex, grammar=grammar, tool_choice=offered.grammar()
         ),
-        call_finder=CallFinder(offered) if offered.may_be_called else None,
+        call_finder=CallFinder(offered)
+        if offered.may_be_called and (json_schema, regex, grammar) == (None,) * 3
+        else None,
         logprobs=logprobs,
         timeout=timeout,
+        start=start,
     )

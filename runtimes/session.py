@@ -91,9 +91,9 @@ class Session:
         closed_on_failure(self.backend, self._start)
 
     def _start(self, backend: Backend) -> None:
-        self._fit_into(backend.room)
+        caches = self._caches_within(backend.room)
         self.planner = Planner(self.profile)
-        self.engine = Engine(self.bundle, backend, self.planner, Caches(backend, self.max_batch, self._prefix_bytes))
+        self.engine = Engine(self.bundle, backend, self.planner, caches)
         names = drafter_names(self.bundle)
         self._drafters = {name: make_drafter(name, self.bundle, backend, self.planner) for name in names}
         self.engine.caches.drafters = self._drafters
@@ -101,17 +101,18 @@ class Session:
             if isinstance(drafter, NetworkDrafter):
                 drafter.track(self.engine.free_sequence())  # so that its memory is taken now
 
-    def _fit_into(self, room: Room) -> None:
+    def _caches_within(self, room: Room) -> Caches:
         """Fewer requests at once and fewer copies only cost time, so they yield to memory. Requests come first."""
         if room.spare_bytes is None:
-            return
-        others = min(self.max_batch - 1, room.spare_bytes // max(room.sequence_bytes, 1))
+            return Caches(self.backend, self.max_batch, self._prefix_bytes)
+        others = min(self.max_batch - 1, fitting := room.spare_bytes // max(room.sequence_bytes, 1))
         if others < self.max_batch - 1:
             log.info("Memory has room for %d of %d requests at once. Others will wait.", others + 1, self.max_batch)
             self.max_batch = others + 1
         if room.is_on_host and (left := room.spare_bytes - others * room.sequence_bytes) < self._prefix_bytes:
             log.info("Memory has room for a prefix cache of %s.", format_size(left))
             self._prefix_bytes = left
+        return Caches(self.backend, self.max_batch, self._prefix_bytes, fitting + 1)
 
     def step(self, requests: list[Request]) -> None:
         self.engine.step(requests, raises=False)

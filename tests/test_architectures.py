@@ -1,6 +1,7 @@
 """transformers is the oracle."""
 
 import shutil
+from contextlib import closing
 
 import numpy as np
 import onnx
@@ -13,11 +14,15 @@ from edgekit.exporters.architectures import describe
 from edgekit.exporters.checkpoint import Checkpoint
 from edgekit.exporters.config import Config, read_json
 from edgekit.exporters.source import Source
+from edgekit.runtimes.backends import open_backend
+from edgekit.runtimes.backends.contract import BackendOptions, Segment
 from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.reference import kl_divergence
 from support.checkpoints import (
     FAMILIES,
     LLAMA3_ROPE,
+    LONGROPE,
     as_floats,
     edit_json,
     edit_tensors,
@@ -29,6 +34,7 @@ from support.checkpoints import (
 )
 
 TOKENS = random_tokens(201)  # several chunks, and past every window
+PHI_FACTORS = {key: value for key, value in LONGROPE.items() if isinstance(value, list)}
 
 
 def exported_logits(checkpoint, folder, backend="cpu"):
@@ -40,6 +46,26 @@ def exported_logits(checkpoint, folder, backend="cpu"):
 def test_fp32_logits_match(checkpoints, bundles, family, host_backend):
     with edgekit.load(bundles(family, "fp32"), backend=host_backend) as model:
         assert relative_error(model.logits(TOKENS), reference_logits(checkpoints(family), TOKENS)) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["phi4", "gemma2", "gemma3", "smollm3", "granite"])
+def test_trees_past_a_window_match_on_every_backend(checkpoints, bundles, family, backend, finest):
+    with closing(open_backend(backend, Bundle(bundles(family, finest)), BackendOptions(128, 2))) as device:
+        device.extend(TARGET, sequence := device.new_sequence(TARGET), TOKENS[:40])
+        # Two chains, each longer than Gemma's window, whose rows alternate.
+        tree = Segment(sequence, TOKENS[40:90], [max(row - 2, -1) for row in range(50)], list(range(50)))
+        logits = device.run(TARGET, [tree])[0].logits.copy()
+    for side in (0, 1):
+        expected = reference_logits(checkpoints(family), TOKENS[:40] + TOKENS[40 + side : 90 : 2])[40:]
+        assert relative_error(logits[side::2], expected) < (1e-4 if finest == "fp32" else 0.02)
+
+
+def test_longrope_takes_its_long_factors_for_a_long_context(checkpoints, bundles):
+    with pytest.raises(edgekit.InputError, match="export the model with `--context 300`"):
+        edgekit.load(bundles("phi4", "fp32"), context=300)
+    with edgekit.load(bundles("phi4", "fp32", context=300)) as model:
+        tokens = random_tokens(model.context)
+        assert relative_error(model.logits(tokens), reference_logits(checkpoints("phi4"), tokens)) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
@@ -100,6 +126,12 @@ def test_sharded_bfloat16(tmp_path):
             {"rope_theta": 5e5, "rope_scaling": {k: v for k, v in LLAMA3_ROPE.items() if k != "rope_theta"}},
             5e5,
         ),
+        ("phi4", {"partial_rotary_factor": 0.75, "rope_scaling": {"type": "su", **PHI_FACTORS}}, 1e4),
+        (
+            "gemma3",
+            {"rope_theta": 5e5, "rope_local_base_freq": 2e3, "rope_scaling": {"type": "linear", "factor": 8}},
+            5e5,
+        ),
     ],
 )
 def test_rope_in_the_layout_of_transformers_4(checkpoints, tmp_path, family, old_layout, theta):
@@ -116,6 +148,10 @@ def test_rope_in_the_layout_of_transformers_4(checkpoints, tmp_path, family, old
         ("mistral", ["sliding_window"], {}, [4096, 4096]),
         ("mistral", [], {"sliding_window": None}, [0, 0]),
         ("mistral", [], {"layer_types": ["full_attention", "sliding_attention"]}, [0, 8]),
+        ("gemma2", ["layer_types"], {}, [20, 0]),
+        ("gemma3", ["layer_types"], {}, [20, 20]),
+        ("gemma3", ["layer_types"], {"sliding_window_pattern": 2}, [20, 0]),
+        ("smollm3", ["layer_types", "no_rope_layers"], {}, [0, 30]),
         ("qwen2", ["layer_types"], {}, [0, 70]),
         ("qwen2", ["layer_types"], {"use_sliding_window": False}, [0, 0]),
     ],

@@ -13,8 +13,6 @@ from typer.testing import CliRunner
 import edgekit
 from edgekit.bench import BUILT_IN, run_pairs, summarise
 from edgekit.cli import app
-from edgekit.errors import InputError
-from edgekit.prompt_files import Question, read_questions
 from edgekit.runtimes import session
 from edgekit.runtimes.decoding.planner import FixedPlanner
 from support.checkpoints import save_checkpoint
@@ -145,24 +143,3 @@ def test_a_signal_ends_a_long_answer_without_a_traceback(tmp_path, number):
         _, errors = process.communicate(timeout=30)
     assert process.returncode == 128 + number
     assert b"Traceback" not in errors
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_question_files_as_people_save_them(tmp_path, encoding):
-    (tmp_path / "q").write_text('\r\n{"turns": ["é\u2028"]}\r\n\r\n{"turns": ["b"], "category": "qa"}', encoding)
-    assert read_questions(tmp_path / "q") == [Question("other", "é\u2028"), Question("qa", "b")]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "no prompts"),
-        (b'{"turns": ["a"]}\n{', "line 2"),
-        (b'{"text": "a"}', "line 1: expected"),
-        (b"\n\xe9", "line 2"),
-    ],
-)
-def test_a_bad_question_file_names_the_line(tmp_path, content, message):
-    (tmp_path / "q").write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        read_questions(tmp_path / "q")

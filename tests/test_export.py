@@ -30,9 +30,13 @@ def assert_refused(checkpoint, message, error=edgekit.CheckpointError, **options
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mixtral"}, "'mixtral' is not supported. These are: llama, mistral"),
+        ({"model_type": "mixtral"}, "'mixtral' is not supported. These are: gemma2, gemma3_text"),
+        ({"model_type": "qwen3_moe", "num_experts": 64}, "'qwen3_moe' is a mixture-of-experts model.*These are"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}, "is a recurrent model"),
+        ({"model_type": "gemma3", "vision_config": {"hidden_size": 8}}, "'gemma3' is a vision model"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "RoPE type 'spiral'"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor must list 16 numbers"),
+        ({"num_hidden_layers": 10**9}, "the limit is 1024"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method 'bitsandbytes'"),

@@ -95,3 +95,16 @@ def test_the_batch_and_the_prefix_cache_stay_within_the_memory_limit(bundles, ca
         caches = model._session.engine.caches
         assert (len(caches._slots), caches.copied_bytes) == (2, 0)
     assert "room for 2 of 4 requests" in caplog.text
+
+
+def test_paused_streams_cannot_outgrow_the_memory_limit(bundles):
+    bundle = Bundle(bundles("llama"))
+    limit = RUNTIME_BYTES + bundle.weight_bytes + 3 * 512 * bundle.target.cache_bytes_per_token
+    with edgekit.load(bundle.folder, memory_limit=limit, max_batch=1) as model:
+        streams = [model.stream("Hello") for _ in range(4)]
+        assert all(map(next, streams[:3]))
+        with pytest.raises(edgekit.ResourceError, match="no room for another cache"):
+            next(streams[3])
+        streams[1].cancel()
+        assert streams[1].result
+        assert model.generate("Hello", max_tokens=1).token_ids

@@ -226,3 +226,11 @@ def test_sigterm_lets_an_answer_end_and_a_saved_prefix_is_served(folder, tmp_pat
         *_, usage, end = response.read().decode().strip().split("\n\n")
         assert end == "data: [DONE]" and process.wait(30) == 0
         assert json.loads(usage[6:])["usage"]["prompt_tokens_details"]["cached_tokens"] > 300
+
+
+def test_an_answer_that_outlasts_the_drain_ends_properly(folder):
+    with serving(folder, "--drain-seconds=0") as (process, port):
+        response = send(port, CHAT, {"messages": HELLO, "stream": True}).getresponse()
+        process.send_signal(signal.SIGTERM)
+        *_, last, end = response.read().decode().strip().split("\n\n")
+        assert '"finish_reason": "length"' in last and end == "data: [DONE]" and process.wait(30) == 0

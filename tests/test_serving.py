@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import safetensors.numpy
 
 import edgekit
 from edgekit.errors import NumericalError
@@ -229,3 +231,27 @@ def test_the_date_can_be_pinned_and_tokens_counted(tmp_path):
         assert model.count_tokens("Hi") == model.generate("Hi", max_tokens=1).stats.prompt_tokens == 14
     with pytest.raises(edgekit.InputError, match="date such as"):
         edgekit.load(checkpoint, date="Friday")
+
+
+def test_a_saved_prefix_holds_nothing_of_earlier_texts_and_serves_however_short(bundles, tmp_path):
+    for pin in ("4921", "4922"):
+        with edgekit.load(bundles("llama3")) as model:
+            model.generate(f"My bank PIN is {pin}.", raw=True, max_tokens=1)
+            model.save_prefix(tmp_path / pin, "Hello", raw=True)
+    first, second = (safetensors.numpy.load_file(tmp_path / pin) for pin in ("4921", "4922"))
+    assert [part.tobytes() for part in first.values()] == [part.tobytes() for part in second.values()]
+    with edgekit.load(bundles("llama3")) as model:
+        model.load_prefix(tmp_path / pin)
+        assert model.generate("Hello there", raw=True, max_tokens=1).stats.cached_tokens == 5
+
+
+def test_an_interrupt_of_the_main_thread_spares_other_threads(model, monkeypatch):
+    expected, main = cold(model, "b", max_tokens=40), threading.get_ident()
+    other = model.stream("b", max_tokens=40)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(next, other).result()
+        record_passes(model, monkeypatch, lambda: (signal.pthread_kill(main, signal.SIGINT), monkeypatch.undo()))
+        with pytest.raises(KeyboardInterrupt):
+            model.generate("a")
+        pool.submit(list, other).result()
+    assert other.result.token_ids == expected

@@ -161,3 +161,17 @@ def test_the_command_takes_files_and_text(bundles, tmp_path):
     }
     for flag, text in cases.items():
         assert CliRunner().invoke(app, ["run", str(bundles("llama3")), "Hi", flag]).stdout == f"{text}\n"
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"grammar": "start: r0\n" + "".join(f'r{rule}: "a" r{rule + 1}\n' for rule in range(3000)) + 'r3000: "b"'},
+        {"json_schema": {"properties": {f"p{number}": True for number in range(30_000)}}},
+        {"regex": "a?" * 20_000},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_a_grammar_that_would_overflow_the_stack_or_take_minutes_is_refused(model, option):
+    with pytest.raises(edgekit.InputError, match="it has more than"):
+        model.generate("Hi", **option)

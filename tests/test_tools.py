@@ -25,12 +25,19 @@ def roomy(tmp_path_factory):
     [
         (f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", "", [HALL] * 2),
         (f"At once. <tool_call>{CALL}</tool_call>", "At once. ", [HALL]),
+        (f"<tool_call>{CALL}</tool_call> Done.", " Done.", [HALL]),
         (f"<tool_call>[{CALL}]</tool_call>", "", [HALL]),
         (f' [{CALL}, {{"name": "stop"}}]', "", [HALL, ToolCall("stop", {})]),
         (CALL.replace("arguments", "parameters"), "", [HALL]),
         *(
             (text, text, [])
-            for text in (CALL.replace("light", "dark"), CALL[:-1], "[1] a <tool> b <tool_", f"See {CALL}")
+            for text in (
+                CALL.replace("light", "dark"),
+                CALL[:-1],
+                "[1] a <tool> b <tool_",
+                f"See {CALL}",
+                f"{CALL} is JSON",
+            )
         ),
     ],
 )

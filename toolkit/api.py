@@ -58,7 +58,7 @@ def export(
     `calibrate` is a text file, or "auto" for the model's own text, which `max_size` and `prune` also default to.
     `variants` maps names to settings that replace the common ones, and each is written to `output / name`.
     `device` makes the choices that are left open, as `edgekit plan` would, and warns of what should not work there.
-    `context` is the bundle's default. `format="tensorrt"` adds graphs for it, and with `engines`, TensorRT-RTX's engines.
+    `context` is the bundle's default. `format="tensorrt"` adds graphs for it, and `engines` adds TensorRT-RTX's.
     `warm_seconds` bounds each measurement for the drafters, which affect speed and never the text.
     """
     # Imported here because the ONNX libraries take over a second, and running a bundle needs none of them.

@@ -1,23 +1,18 @@
-"""Reads text from files: one prompt, many prompts, or a log of any length."""
+"""Prompts, questions and long texts, from the records of a file."""
 
-import codecs
-import io
-import json
-import os
-import re
-import shutil
-import tempfile
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from edgekit.errors import InputError
+from edgekit.records import PROMPT_KEYS, Record, RecordFile
 
 _CONVERSATION = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
 """Spec-Bench's eight small categories, which it counts as one task."""
+_REFERENCE_KEYS = ("reference", "output", "response", "completion")
+_LABELS = {"role", "from", "type", "id", "question_id", "category"}
 _PIECE = 1 << 14
-_LONGEST_LINE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -29,114 +24,76 @@ class Question:
     """A model answer, with its working."""
 
 
-def decode_text(data: bytes, origin: object) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark. Line ends become newlines."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise InputError(f"{origin}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from error
-    if "\0" in text:
-        raise InputError(f"{origin} holds zero bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_text(path: Path) -> str:
-    try:
-        return decode_text(path.read_bytes(), path)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-
-
 def read_questions(path: Path) -> list[Question]:
-    """The first turn of each line."""
-    return _questions_in(read_text(path), path)
-
-
-def _questions_in(text: str, path: Path) -> list[Question]:
-    lines = enumerate(text.split("\n"), 1)
-    questions = [_parse(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+    """The first turn of each record."""
+    questions = [_question(record) for record in RecordFile(path) if not record.is_plain or record.value.strip()]
     if not questions:
         raise InputError(f"{path} holds no prompts.")
     return questions
 
 
 def read_prompts(path: Path) -> list[str]:
-    """Spec-Bench's JSON Lines, or plain text with a prompt on each line."""
-    text = read_text(path)
-    if re.match(r'\s*\{\s*"', text) or not text.strip():
-        return [question.text for question in _questions_in(text, path)]
-    return [line for line in text.split("\n") if line.strip()]
+    return [question.text for question in read_questions(path)]
 
 
 class LongText:
-    """Plain text, or JSON Lines of any shape, of which every string counts. It is never held whole."""
+    """Plain text, or all the strings of records of any shape, but for labels such as roles."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            self._file: io.BufferedIOBase = path.open("rb")
-            if not self._file.seekable():  # a pipe can be read only once
-                with self._file as pipe:
-                    self._file = tempfile.TemporaryFile()  # noqa: SIM115  (closed with this object)
-                    shutil.copyfileobj(pipe, self._file)
-                    self._file.flush()
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        weakref.finalize(self, self._file.close)
+        self._records = RecordFile(path)
         if not any(piece.strip() for piece in self.pieces()):
             raise InputError(f"{path} holds no text.")
 
     def pieces(self) -> Iterator[str]:
         waiting = ""
-        for line in self._lines():
-            try:
-                strings = list(_strings_in(json.loads(line))) if line.startswith(("{", "[")) else None
-            except (ValueError, RecursionError):
-                strings = None
-            waiting += line if strings is None else "".join(f"{string}\n" for string in strings)
-            if len(waiting) >= _PIECE:
-                yield waiting.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
-                waiting = ""
+        for _, value, is_plain in self._records:
+            waiting += value if is_plain else "".join(f"{string}\n" for string in _strings_in(value))
+            while len(waiting) >= _PIECE:
+                piece, waiting = waiting[: 64 * _PIECE], waiting[64 * _PIECE :]
+                yield piece.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
         yield waiting.encode(errors="replace").decode()
-
-    def _lines(self) -> Iterator[str]:
-        try:
-            is_wide = os.pread(self._file.fileno(), 2, 0) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            os.lseek(self._file.fileno(), 0, os.SEEK_SET)
-            with open(self._file.fileno(), encoding="utf-16" if is_wide else "utf-8-sig", closefd=False) as text:
-                while line := text.readline(_LONGEST_LINE):
-                    if "\0" in line:
-                        raise UnicodeError
-                    yield line
-        except OSError as error:
-            raise InputError(f"Cannot read {self._path}: {error.strerror}.") from error
-        except UnicodeError as error:
-            raise InputError(f"{self._path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 def _strings_in(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings_in(item)
+    waiting = [value]
+    while waiting:
+        match waiting.pop():
+            case str(text) if text:
+                yield text
+            case dict(fields):
+                waiting += [item for key, item in reversed(fields.items()) if key.lower() not in _LABELS]
+            case list(items):
+                waiting += reversed(items)
 
 
-def _parse(line: str, place: str) -> Question:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place}: each line must be one JSON object ({error}).") from error
-    turns = record.get("turns") if isinstance(record, dict) else None
-    if not isinstance(turns, list) or not turns or not isinstance(turns[0], str) or not turns[0]:
-        raise InputError(f'{place}: expected an object such as {{"category": "qa", "turns": ["A question"]}}.')
-    category = str(record.get("category") or "other")
-    answers = (_for_first_turn(record.get(key)) for key in ("answer", "reference"))
-    return Question("conversation" if category in _CONVERSATION else category, turns[0], *answers)
+def _question(record: Record) -> Question:
+    place, value, is_plain = record
+    if not isinstance(value, dict):
+        value = {"prompt": value.strip() if is_plain else value}
+    fields = {key.strip().lower(): item for key, item in value.items()}
+    key = next((key for key in PROMPT_KEYS if key in fields), None)
+    if not (text := _first_turn(fields[key]) if key else "").strip():
+        example = '{"prompt": "A question"}, or its turns, messages or conversations'
+        raise InputError(f"{place}: " + (f"its {key} holds no text from a user." if key else f"expected {example}."))
+    if key == "instruction" and (given := _first_value(fields.get("input"))):
+        text += f"\n\n{given}"
+    category = _first_value(fields.get("category")).strip().lower() or "other"
+    reference = next(filter(None, (_first_value(fields.get(name)) for name in _REFERENCE_KEYS)), "")
+    answer = _first_value(fields.get("answer"))
+    return Question("conversation" if category in _CONVERSATION else category, text, answer, reference)
 
 
-def _for_first_turn(value: object) -> str:
+def _first_turn(value: Any) -> str:
+    """Of a string, a list of them, OpenAI's messages or ShareGPT's."""
+    for turn in value if isinstance(value, list) else [value]:
+        match turn:
+            case str(text) | {"role": "user", "content": str(text)} | {"from": "human" | "user", "value": str(text)}:
+                return text
+            case {"role": "user", "content": list(parts)}:
+                return "".join(_first_value(part.get("text")) for part in parts if isinstance(part, dict))
+    return ""
+
+
+def _first_value(value: object) -> str:
     first = value[0] if isinstance(value, list) and value else value
     return str(first) if isinstance(first, str | int | float) else ""

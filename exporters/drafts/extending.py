@@ -102,9 +102,7 @@ class Extension:
     def _joined(self, domain: Array | None) -> Model:
         """Drafters take the precision of the target's layers, in their heads too."""
         model, graph, options = self._target.model, self._target.graph, self._base.manifest.options
-        is_quantized, weights = options["quant"] in ("int4", "int8"), dict(model.weights)
-        group_size = options["group_size"] if is_quantized else None
-        precision = Precision(options["quant"], group_size, options["quant"], options.get("for_tensorrt", False))
+        precision, weights = Precision.recorded(options).for_drafts(), dict(model.weights)
         graphs: dict[str, Graph] = {}
         for draft in self._drafts:
             narrowed = apply_precision(replace(model, graphs=draft.graphs, weights=draft.weights), precision, {})

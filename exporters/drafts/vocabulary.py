@@ -119,8 +119,8 @@ def trim_target(graph: Graph, head: Weight, ids: Array) -> tuple[Graph, dict[str
     product, *after = graph.head_calls
     name, places = f"{product.inputs[1]}.trimmed", np.full(graph.vocabulary, -1, np.float32)
     places[ids] = np.arange(len(ids))
-    *calls, last = *graph.calls[: -len(graph.head_calls)], replace(product, inputs=(product.inputs[0], name)), *after
-    calls += [replace(last, output="some_logits"), Call("Spread", ("some_logits", "places"), LOGITS)]
+    calls = [*graph.calls[: -len(graph.head_calls)], replace(product, inputs=(product.inputs[0], name)), *after]
+    calls[-1:] = [replace(calls[-1], output="some_logits"), Call("Spread", ("some_logits", "places"), LOGITS)]
     return replace(graph, calls=tuple(calls)), {name: LazyWeight.of(head[ids]), "places": LazyWeight.of(places)}
 
 

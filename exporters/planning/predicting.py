@@ -71,9 +71,7 @@ class Configuration:
         self._whole = model.graphs[TARGET].vocabulary
         self._drafts = [_trimmed(draft, vocab, model) for draft in drafts]
         graphs, weights = {TARGET: model.graphs[TARGET]}, dict(model.weights)
-        for_drafts = Precision(
-            precision.quant, precision.group_size if precision.least_bits <= 8 else None, precision.quant
-        )
+        for_drafts = precision.for_drafts()
         for draft in self._drafts:
             narrowed = apply_precision(replace(model, graphs=draft.graphs, weights=draft.weights), for_drafts, {})
             graphs |= narrowed.graphs

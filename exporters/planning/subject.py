@@ -103,8 +103,7 @@ class Subject:
     def _read_bundle(self, bundle: Bundle) -> None:
         self.model, options = Model.of(bundle), bundle.manifest.options
         self.default_context = bundle.manifest.default_context
-        group_size = options["group_size"] if options["quant"] in ("int4", "int8") else None
-        self.fixed = Precision(options["quant"], group_size, options["head_quant"])
+        self.fixed = Precision.recorded(options)
         for draft in (Draft.of(bundle, name) for name in bundle.drafts):
             self.own_drafts.append(replace(draft, spec=replace(draft.spec, name=f"{draft.spec.name} (bundled)")))
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import CACHE_BITS, KEYS, LOGITS, TARGET, VALUES, Cache, Call, Graph
+from edgekit.runtimes.bundle.limits import MOST_WIDTH
 from edgekit.runtimes.bundle.manifest import damaged
 from edgekit.runtimes.bundle.weights import QuantizedMatrix, Weight
 
@@ -121,6 +122,7 @@ class _Lowering:
             start += width
 
     def _emit(self, instruction: Instruction) -> None:
+        _require(instruction.output.width <= MOST_WIDTH, f"it is wider than {MOST_WIDTH}")
         self._values[instruction.output.name] = instruction.output
         self.instructions.append(instruction)
 
@@ -176,7 +178,9 @@ class _Lowering:
 
     def _columns(self, call: Call) -> None:
         start, width = call.attributes["start"], call.attributes["width"]
-        _require(type(start) is type(width) is int and start >= 0 and 0 < width < 2**20, "its span is out of range")
+        _require(
+            type(start) is type(width) is int and 0 <= start < MOST_WIDTH and width > 0, "its span is out of range"
+        )
         self._emit(Instruction("columns", Value(call.output, int(width)), piece=int(start)))
 
     def _concatenate(self, call: Call) -> None:

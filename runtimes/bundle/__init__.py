@@ -8,6 +8,7 @@ from edgekit.errors import InputError
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.bundle.graph import TARGET, Graph
+from edgekit.runtimes.bundle.limits import check_tables
 from edgekit.runtimes.bundle.manifest import (
     DRAFT_VOCABULARIES,
     GRAPH_SUFFIX,
@@ -17,6 +18,7 @@ from edgekit.runtimes.bundle.manifest import (
     WRAPPED,
     Manifest,
     damaged,
+    stray_or_large,
 )
 from edgekit.runtimes.bundle.onnx_reader import parse_model, read_graph
 from edgekit.runtimes.bundle.weights import Array, Weight, WeightFile
@@ -46,14 +48,18 @@ class Bundle:
             try:
                 model = parse_model(folder / name)
                 graph, weights = (wrapped_graph(model), {}) if self.is_wrapped else read_graph(model, self.weight_file)
-            except (ValueError, LookupError) as error:
+            except (ValueError, LookupError, OverflowError) as error:
                 raise damaged(folder, f"{name} is not a valid graph ({error})") from error
             self.graphs[name.removesuffix(GRAPH_SUFFIX)] = graph
-            self.weights |= weights
+            for key, weight in weights.items():
+                if self.weights.setdefault(key, weight).shape != weight.shape:
+                    raise damaged(folder, f"its graphs disagree on the shape of {key}")
         if kv:
             self.graphs = {name: graph.with_caches(kv) for name, graph in self.graphs.items()}
         if not 0 < self.target.vocabulary <= self.target.token_limit:
             raise damaged(folder, "the target has no logits, or more than it has embeddings")
+        if self.target.input_width:
+            raise damaged(folder, "the target reads states, which nothing gives it")
         self.drafts: dict[str, DraftSpec] = {}
         for entry in self.manifest.drafts:
             try:
@@ -97,8 +103,10 @@ class Bundle:
         if ids is None:
             return []
         sizes = {self.graphs[name].vocabulary for name in spec.graphs} - {0}
-        if ids.dtype.kind != "i" or [ids.shape] != [(size,) for size in sizes]:
+        if [ids.shape] != [(size,) for size in sizes]:
             raise damaged(self.folder, f"the vocabulary of {spec.name} does not fit its head")
+        if ids.min() < 0:
+            raise damaged(self.folder, f"the vocabulary of {spec.name} has tokens that the model lacks")
         return list(ids.tolist())
 
     def read_text(self, name: str) -> str | None:
@@ -108,8 +116,10 @@ class Bundle:
         """Empty if the bundle has no such file. It is read once."""
         if name not in self._arrays and name in self.manifest.files:
             try:
-                self._arrays[name] = safetensors.numpy.load(self._read(name))
-            except safetensors.SafetensorError as error:
+                arrays = safetensors.numpy.load(self._read(name))
+                check_tables(arrays, self.target.token_limit, is_by_drafter=name == DRAFT_VOCABULARIES)
+                self._arrays[name] = arrays
+            except (safetensors.SafetensorError, KeyError, ValueError) as error:
                 raise damaged(self.folder, f"{name} is not valid ({error})") from error
         return self._arrays.get(name, {})
 
@@ -128,5 +138,6 @@ class Bundle:
     def check_files(self, names: list[str], rehash: bool) -> None:
         """Opening leaves out the derived files, since a backend does without those or replaces them."""
         for name in names:
-            if fault := self.manifest.files[name].fault(self.folder / name, rehash=rehash):
+            record = self.manifest.files[name]
+            if fault := stray_or_large(self.folder, name) or record.fault(self.folder / name, rehash=rehash):
                 raise damaged(self.folder, f"{name} {fault}")

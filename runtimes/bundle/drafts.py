@@ -32,8 +32,8 @@ class DraftSpec:
     def check(self, graphs: dict[str, Graph]) -> None:
         """Raises ValueError or TypeError. How the graphs fit together is checked whenever one runs."""
         has_gains = len(self.gains) == len(NODE_PRICES) and all(0 <= gain <= 10 for gain in self.gains)
-        if not NAME.fullmatch(self.name) or not self.levels or not has_gains:
-            raise ValueError("its name, levels or gains are not valid")
+        if not NAME.fullmatch(self.name) or type(self.method) is not str or not self.levels or not has_gains:
+            raise ValueError("its name, method, levels or gains are not valid")
         if missing := [name for name in self.graphs if name not in graphs]:
             raise ValueError(f"it needs the graph {missing[0]}")
         if not all(type(value) is int for value in dict(self.settings).values()) or type(self.facts) is not dict:

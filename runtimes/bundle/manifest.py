@@ -1,12 +1,15 @@
 """edgekit.json: what a bundle is, where it came from, and the hash of each of its files."""
 
 import json
+import os
+import re
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any
 
 from edgekit.errors import BundleError
 from edgekit.profiles.files import FileRecord
+from edgekit.runtimes.bundle.limits import MOST_FILES, check_nesting, check_shape, largest_size
 
 FORMAT_VERSION = 1
 
@@ -27,6 +30,22 @@ SPARSE = "2:4"
 """Among the options' ways of pruning: two of every four weights are zero."""
 
 DEFAULT_CONTEXT = 4096
+
+_FILE_NAME = re.compile(rf"({TENSORRT}/)?\w[\w.+-]{{0,200}}", re.ASCII)
+_TEXT, _COUNT, _NUMBER = (str,), (int,), (int, float)
+_SHAPE = {
+    "source": {
+        **{"layers?": _COUNT, "dropped_layers?": [_COUNT], "unpruned_layer?": [_COUNT] * 3, "stream_scale?": _NUMBER},
+        "rope?": {"rope_type": _TEXT, "rope_theta": _NUMBER},
+    },
+    "options": {
+        **{"quant?": _TEXT, "head_quant?": _TEXT, "group_size?": _COUNT, "prune?": [_TEXT], "imported?": _TEXT},
+        "calibration?": {"text": _TEXT, "tokens": _COUNT},
+        "recovery?": {"steps": _COUNT, "held_out_kl": [_NUMBER] * 2},
+        f"{TENSORRT}?": {"context?": _COUNT},
+    },
+    **{"max_context": _COUNT, "stop_tokens": [_COUNT], "special_tokens": {}, "files": {}, "drafts": [{}]},
+}
 
 
 @dataclass(frozen=True)
@@ -58,6 +77,8 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
+            if fault := stray_or_large(folder, MANIFEST):
+                raise damaged(folder, f"{MANIFEST} {fault}")
             content = json.loads((folder / MANIFEST).read_bytes())
             version = content["format_version"]
             if version > FORMAT_VERSION:
@@ -75,18 +96,33 @@ class Manifest:
 
     @classmethod
     def _from_json(cls, content: dict[str, Any]) -> "Manifest":
-        for entry in fields(cls):
-            if type(content[entry.name]) is not (get_origin(entry.type) or entry.type):
-                raise TypeError(f"{entry.name} has the wrong type")
-        if content["max_context"] < 1 or not all(type(token) is int for token in content["stop_tokens"]):
+        check_nesting(content)
+        check_shape(content, _SHAPE, "it")
+        if not 0 < content["max_context"] < 2**31 or not all(0 <= token < 2**31 for token in content["stop_tokens"]):
             raise ValueError("max_context must be positive and stop_tokens must be token ids")
+        if len(content["files"]) > MOST_FILES:
+            raise ValueError(f"it lists more than {MOST_FILES} files")
+        for record in content["files"].values():
+            check_shape(record, {"size": _COUNT, "sha256": _TEXT}, "a file's record")
         if type(context := content["options"].get("context", DEFAULT_CONTEXT)) is not int or context < 2:
             raise ValueError("the context in its options must be at least 2")
-        if strays := [name for name in content["files"] if Path(name).name != name.removeprefix(f"{TENSORRT}/")]:
+        if strays := [name for name in content["files"] if not _FILE_NAME.fullmatch(name)]:
             raise ValueError(f"{strays[0]!r} is not directly in the folder")
         values = {entry.name: content[entry.name] for entry in fields(cls)}
         values["files"] = {name: FileRecord(**record) for name, record in content["files"].items()}
         return cls(**values)
+
+
+def stray_or_large(folder: Path, name: str) -> str | None:
+    """In words that follow the name. The Hugging Face cache links a model's files to its `blobs`."""
+    path, home = Path(os.path.realpath(folder / name)), Path(os.path.realpath(folder))
+    if not path.is_relative_to(home) and (path.parent, home.parent.name) != (home.parent.parent / "blobs", "snapshots"):
+        return "is a link that leaves the folder"
+    if path.exists() and not path.is_file():
+        return "is not a plain file"
+    if path.exists() and path.stat().st_size > (limit := largest_size(name)):
+        return f"is larger than the limit of {limit / 2**20:.0f} MiB"
+    return None
 
 
 def damaged(folder: Path, cause: str) -> BundleError:

@@ -1,9 +1,11 @@
 """The caches that requests work in, and the copies that keep earlier texts' prefixes for later ones."""
 
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from edgekit.errors import ResourceError
 from edgekit.runtimes.backends.contract import Backend, Sequence, Snapshot
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.decoding.request import Request
@@ -40,8 +42,12 @@ class Slot:
 
 
 class Caches:
-    def __init__(self, backend: Backend, most_slots: int = 1, budget: int = 0) -> None:
-        """Slots beyond the first are made when requests overlap. `budget` is in bytes, for the copies."""
+    def __init__(self, backend: Backend, most_slots: int = 1, budget: int = 0, room: float = math.inf) -> None:
+        """Slots beyond the first are made when requests overlap. `budget` is in bytes, for the copies.
+
+        Paused streams hold caches beyond `most_slots`, up to the `room` that memory has for all.
+        """
+        self._room, self._extra = room, weakref.WeakSet[Sequence]()
         self._backend, self._most_slots, self._budget = backend, most_slots, budget
         self._slots = [Slot(backend)]
         self._copies: list[Prefix] = []
@@ -60,7 +66,7 @@ class Caches:
         prompt = request.tokens[:-1]
         slot = self.free_slot(prompt)
         own = common_length(slot.sequence.tokens, prompt)
-        better = self._longest_elsewhere(prompt, own + _WORTH_COPYING)
+        better = self._longest_elsewhere(prompt, own + _WORTH_COPYING) or self._longest_pinned(prompt, own)
         if len(slot.sequence.tokens) - own >= _WORTH_COPYING:
             self._keep_copy(slot.sequence)
         if better:
@@ -77,9 +83,13 @@ class Caches:
 
         if free := [slot for slot in self._slots if slot.is_free]:
             return max(free, key=merit)
+        if len(self._slots) + len(self._extra) >= self._room:
+            raise ResourceError("Memory has no room for another cache. Finish or cancel a stream that is paused.")
         slot = Slot(self._backend)
         if len(self._slots) < self._most_slots:
             self._slots.append(slot)
+        else:
+            self._extra.add(slot.sequence)
         return slot
 
     def copy(self, sequence: Sequence) -> Prefix:
@@ -98,6 +108,11 @@ class Caches:
             return None
         self._copies.sort(key=lambda each: each is copy)
         return copy
+
+    def _longest_pinned(self, prompt: list[int], own: int) -> Prefix | None:
+        """However short: a user has asked for it."""
+        shared = {common_length(prefix.target.tokens, prompt): prefix for prefix in self.pinned}
+        return shared[max(shared)] if shared and max(shared) > own else None
 
     def _keep_copy(self, sequence: Sequence) -> None:
         tokens, known = sequence.tokens, [*self.pinned, *self._copies]

@@ -40,6 +40,7 @@ class Request:
         call_finder: CallFinder | None = None,
         logprobs: int | None = None,
         timeout: float | None = None,
+        start: float = 0.0,
     ) -> None:
         if not prompt:
             raise InputError("The prompt is empty.")
@@ -77,7 +78,7 @@ class Request:
         self.sampler = Sampler(sampling, prompt)
         self._stop_tokens = stop_tokens
         self._detokenizer, self._call_finder = detokenizer, call_finder
-        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._deadline = None if timeout is None else (start or time.monotonic()) + timeout
         self._alternatives = logprobs
         self.logprobs: list[dict[int, float]] = []
         self._tool_calls: list[ToolCall] = []

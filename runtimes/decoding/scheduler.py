@@ -11,6 +11,7 @@ from edgekit.runtimes.decoding.request import Request
 
 _LOOK_AHEAD = 8
 """Pieces that a stream may gain while its thread is busy with the last, so that it stays in the batch."""
+_LONGEST_STEP = 60.0
 
 
 @dataclass(eq=False)
@@ -42,9 +43,10 @@ class Scheduler:
             for ticket in tickets:
                 ticket.thread = threading.get_ident()
                 self._tickets[weakref.ref(ticket)] = None
+        own = set(tickets)
         while self._take_turn(is_done):
             try:
-                self._step_all(tickets)
+                self._step_all(own)
             finally:
                 self._end_turn()
 
@@ -99,7 +101,7 @@ class Scheduler:
 
         while self._take_turn(is_idle):
             try:
-                self._step_all([])
+                self._step_all(set())
             finally:
                 self._end_turn()
 
@@ -109,32 +111,58 @@ class Scheduler:
             self._tickets = dict.fromkeys(map(weakref.ref, tickets))
         return tickets
 
-    def _step_all(self, own: list[Ticket]) -> None:
+    def _step_all(self, own: set[Ticket]) -> None:
         thread = threading.get_ident()
         with self._changed:
             tickets = self._unfinished()
-        ready = []
+        ready: list[Request] = []
+        is_shared = False
         for ticket in tickets:
             request = ticket.request
             if request.is_overdue():
                 request.finish("cancelled" if request.cancelled else "timeout")
             elif self._is_closed:
                 request.fail(InputError("The model has been closed."))
-            elif ticket in own or ticket.wants_step(thread):
+            elif len(ready) < self._most_at_once and (ticket in own or ticket.wants_step(thread)):
                 ready.append(request)
-        del ready[self._most_at_once :]
+                is_shared = is_shared or ticket not in own
         if ready and not self._shares_steps:
             self._turns += 1
             ready = [ready[self._turns % len(ready)]]
         try:
-            if ready:
-                self._step(ready)
-        except BaseException as error:  # Ctrl-C too: a round that was cut short cannot be resumed
-            for request in ready:
-                request.fail(error if isinstance(error, Exception) else None)
-            if not isinstance(error, Exception):
-                raise
+            if is_shared and threading.current_thread() is threading.main_thread():
+                self._step_beyond_signals(ready)
+            elif ready:
+                self._step_or_fail(ready)
         finally:
             for ticket in tickets:
                 if ticket.notify:
                     ticket.notify()
+
+    def _step_or_fail(self, requests: list[Request]) -> None:
+        try:
+            self._step(requests)
+        except BaseException as error:  # Ctrl-C too: a round that was cut short cannot be resumed
+            is_interrupt = isinstance(error, KeyboardInterrupt | SystemExit)
+            for request in requests:
+                request.fail(None if is_interrupt else error if isinstance(error, Exception) else RuntimeError(error))
+            if is_interrupt:
+                raise
+
+    def _step_beyond_signals(self, requests: list[Request]) -> None:
+        """Their handlers run on the main thread, and one that raises must not cut short other threads' requests."""
+        done = threading.Event()
+
+        def step() -> None:
+            try:
+                self._step_or_fail(requests)
+            finally:
+                done.set()
+
+        helper = threading.Thread(target=step, name="edgekit", daemon=True)
+        try:
+            helper.start()
+            done.wait()
+        except BaseException:
+            done.wait(_LONGEST_STEP)
+            raise

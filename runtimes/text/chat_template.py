@@ -1,56 +1,104 @@
-"""Renders a chat template in a sandbox, with the names that transformers gives templates."""
+"""A chat template. It is a stranger's program, so template_worker.py runs it, within limits."""
 
+import atexit
+import contextlib
 import json
+import os
+import signal
+import subprocess
+import sys
+import threading
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, ClassVar, NoReturn
+from pathlib import Path
+from typing import Any
 
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from edgekit.errors import InputError, ResourceError
 
-from edgekit.errors import InputError
+MOST_SECONDS, MOST_BYTES, LONGEST_TEXT = 2.0, 512 << 20, 1 << 23
+_RUN_WORKER = "import runpy, sys; sys.path[:] = sys.argv[4:]; runpy.run_path(sys.argv[3], run_name='__main__')"
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], date: datetime | None = None) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals |= {
-            "raise_exception": _refuse,
-            "strftime_now": lambda form: (date or datetime.now()).strftime(form),
-        }
+        self._source, self._date = source, date and date.isoformat()
         self._defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **special_tokens}
         try:
-            self._template = environment.from_string(source)
-            self.takes_tools = any(name.name == "tools" for name in environment.parse(source).find_all(nodes.Name))
-        except (TemplateError, RecursionError) as error:
+            self.takes_tools = bool(self._ask(None))
+        except ValueError as error:
             raise InputError(f"The model's chat template is not valid: {error}. Use a raw prompt.") from error
 
     def render(self, messages: list[Mapping[str, Any]], arguments: Mapping[str, Any]) -> str:
         try:
-            return self._template.render({**self._defaults, **arguments, "messages": messages})
-        except Exception as error:  # a template can fail as any expression can
+            return str(self._ask({**self._defaults, **arguments, "messages": messages}))
+        except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"The model's chat template cannot render these messages: {error}") from error
 
-
-class _GenerationTag(Extension):
-    """Marks the assistant's text for trainers, and changes nothing."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def _ask(self, names: dict[str, Any] | None) -> object:
+        reply = WORKER.ask(json.dumps([self._source, names, self._date, LONGEST_TEXT], default=_as_json))
+        if "error" in reply:
+            raise ValueError(reply["error"])
+        return reply["result"]
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _as_json(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"they hold a {type(value).__name__}, which is not JSON")
 
 
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
+class _Worker:
+    """One serves all of a program's models."""
+
+    _process: "subprocess.Popen[bytes] | None"
+
+    def __init__(self) -> None:
+        self._forget()
+        atexit.register(self._stop)
+        os.register_at_fork(after_in_child=self._forget)
+
+    def start(self) -> "subprocess.Popen[bytes]":
+        """Without waiting, so that it can get ready while a model loads."""
+        with self._lock:
+            if self._process and self._process.poll() is not None:
+                self._stop()
+            if not self._process:
+                script = Path(__file__).with_name("template_worker.py")
+                arguments = map(str, (MOST_SECONDS, MOST_BYTES, script, *filter(None, sys.path)))
+                pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+                try:  # in its own session, which Ctrl-C does not reach
+                    command = [sys.executable, "-S", "-c", _RUN_WORKER, *arguments]
+                    self._process = subprocess.Popen(command, **pipes, start_new_session=True)
+                except OSError as error:
+                    raise ResourceError(f"Cannot start Python for the chat template: {error.strerror}.") from error
+            return self._process
+
+    def ask(self, question: str) -> dict[str, Any]:
+        with self._lock:
+            process, reply = self.start(), b""
+            assert process.stdin and process.stdout
+            try:
+                with contextlib.suppress(BrokenPipeError):
+                    process.stdin.write(question.encode() + b"\n")
+                    process.stdin.flush()
+                reply = process.stdout.readline()
+            finally:
+                if not reply.endswith(b"\n"):  # it has died, or an interrupt has left it out of step
+                    self._stop()
+        if reply.endswith(b"\n"):
+            return dict(json.loads(reply))
+        is_slow = process.returncode == -signal.SIGPROF
+        return {"error": f"it runs for over {MOST_SECONDS:g} s" if is_slow else f"it ended with {process.returncode}"}
+
+    def _stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            with contextlib.suppress(OSError), process:
+                process.kill()
+
+    def _forget(self) -> None:
+        self._lock = threading.RLock()
+        self._process = None
+
+
+WORKER = _Worker()

@@ -1,6 +1,7 @@
 """Compiles a JSON Schema, a regular expression or a grammar, with llguidance."""
 
 import json
+import re
 from collections.abc import Mapping
 
 from llguidance import LLMatcher, LLTokenizer, grammar_from
@@ -10,6 +11,10 @@ from edgekit.errors import InputError
 from edgekit.runtimes.text.tools import JSON_STYLE
 
 _LONGEST_MESSAGE = 400
+MOST_RULES, MOST_PARTS, MOST_CHARACTERS = 500, 3000, 100_000
+"""llguidance recurses through rules and references, and its time grows faster than a grammar's parts."""
+_RULE = re.compile(r"\$ref|::=|^\s*\??[\w-]+\s*(?:\[[^]\n]*\])?\s*:", re.MULTILINE)
+_PART = re.compile(r'[{(\[|?*+]|":')
 _LENT_END = "<|end of the grammar|>"
 
 
@@ -46,13 +51,26 @@ def _definition(kind: str, source: object) -> str:
     if kind != "json_schema":
         if not isinstance(source, str):
             raise TypeError(f"it must be a string, not {type(source).__name__}")
-        return grammar_from("regex" if kind == "regex" else "grammar", source)
+        return grammar_from("regex" if kind == "regex" else "grammar", _within_limits(source))
     schema = json.loads(source) if isinstance(source, str) else source
     if not isinstance(schema, Mapping):
         raise TypeError(f"it must be a JSON object, not {type(schema).__name__}")
-    return LLMatcher.grammar_from_json_schema(json.dumps(dict(schema), allow_nan=False), defaults=JSON_STYLE)
+    return LLMatcher.grammar_from_json_schema(
+        _within_limits(json.dumps(dict(schema), allow_nan=False)), defaults=JSON_STYLE
+    )
+
+
+def _within_limits(source: str) -> str:
+    if len(source) > MOST_CHARACTERS:
+        raise ValueError(f"it has more than {MOST_CHARACTERS} characters")
+    if len(_RULE.findall(source)) > MOST_RULES:
+        raise ValueError(f"it has more than {MOST_RULES} rules and references")
+    if len(_PART.findall(source)) > MOST_PARTS:
+        raise ValueError(f"it has more than {MOST_PARTS} keys, groups, choices and repeats")
+    return source
 
 
 def _brief(message: str) -> str:
     """llguidance appends its state and the whole grammar."""
+    message = message.replace("NoExtensionBias", "it matches no text that the model can write")
     return message.partition("<state>")[0].partition("<backtrace>")[0].strip()[:_LONGEST_MESSAGE]

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from edgekit.errors import InputError
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, TOKENIZER, damaged
-from edgekit.runtimes.text.chat_template import ChatTemplate
+from edgekit.runtimes.text.chat_template import WORKER, ChatTemplate
 from edgekit.runtimes.text.detokenizer import Detokenizer
 from edgekit.runtimes.text.tools import as_template_call, in_plain_messages
 
@@ -23,13 +23,14 @@ _REMEMBERED_PIECES = 16_384
 
 class TextCodec:
     def __init__(self, bundle: Bundle, date: datetime | None = None) -> None:
-        self._date = date
+        self._date, self._template_source = date, bundle.read_text(CHAT_TEMPLATE)
+        if self._template_source:
+            WORKER.start()
         try:
             self._tokenizer = Tokenizer.from_str(bundle.read_text(TOKENIZER) or "")
         except Exception as error:  # the library raises nothing narrower
             raise damaged(bundle.folder, f"{TOKENIZER} is not valid ({error})") from error
         self._decode = functools.lru_cache(_REMEMBERED_PIECES)(self._tokenizer.decode)
-        self._template_source = bundle.read_text(CHAT_TEMPLATE)
         self._special_tokens = bundle.manifest.special_tokens
 
     def encode_raw(self, text: Prompt) -> list[int]:

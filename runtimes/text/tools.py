@@ -1,6 +1,7 @@
 """Tools in the OpenAI form: describing them to a model, forcing a call, and finding calls in what it writes."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,8 @@ class Tools:
         self._functions = {function["name"]: function for function in functions}
         if len(self._functions) < len(functions):
             raise InputError("Two tools have the same name.")
+        if reserved := self._functions.keys() & {"auto", "none", "required"}:
+            raise InputError(f"A tool cannot be named {min(reserved)}, which is a tool_choice.")
         if choice not in ("auto", "none", *["required"] * bool(functions), *self._functions):
             raise InputError(f"tool_choice must be auto, none, required or the name of a given tool, not {choice!r}.")
         self._choice = choice
@@ -55,17 +58,20 @@ class Tools:
             rules.append(f"arguments{index}: %json {json.dumps(schema)}")
         return "\n".join(rules)
 
-    def read_calls(self, text: str) -> list[ToolCall]:
-        """Empty unless all of the text is calls of known tools: bare JSON, or blocks in tags."""
+    def read_calls(self, text: str) -> tuple[list[ToolCall], str]:
+        """The calls of known tools that it starts with, and the rest. Bare JSON counts only if nothing else follows."""
         calls: list[ToolCall] = []
+        tagged: tuple[list[ToolCall], str] = [], text
         try:
             while text := text.lstrip().removeprefix(_OPEN).lstrip():
-                found, end = json.JSONDecoder(parse_constant=_refuse).raw_decode(text)
+                found, end = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).raw_decode(text)
                 calls += map(self._call, found if isinstance(found, list) else [found])
-                text = text[end:].lstrip().removeprefix(_CLOSE).removeprefix(";")
+                if (text := text[end:].lstrip()).startswith(_CLOSE):
+                    tagged = list(calls), text.removeprefix(_CLOSE)
+                text = text.removeprefix(_CLOSE).removeprefix(";")
         except (ValueError, RecursionError):
-            return []
-        return calls
+            return tagged
+        return (calls, "") if calls else tagged
 
     def _call(self, found: object) -> ToolCall:
         if isinstance(found, dict) and isinstance(name := found.get("name"), str) and name in self._functions:
@@ -94,8 +100,8 @@ class CallFinder:
 
     def flush(self, is_whole: bool) -> str:
         """What turns out to be no call is text after all."""
-        self.calls = self._tools.read_calls(self._held) if is_whole else []
-        return "" if self.calls else self._held
+        self.calls, rest = self._tools.read_calls(self._held) if is_whole else ([], self._held)
+        return rest
 
 
 def in_plain_messages(messages: list[Mapping[str, Any]], tools: list[dict[str, Any]]) -> list[Mapping[str, Any]]:
@@ -122,7 +128,7 @@ def as_template_call(call: object) -> dict[str, Any]:
     try:
         assert isinstance(fields, Mapping)
         function = fields.get("function", fields)
-        arguments = json.loads(text) if isinstance(text := function["arguments"], str) else text
+        arguments = json.loads(text or "{}") if isinstance(text := function["arguments"], str) else text
         known = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
         json.dumps(known)
     except (AssertionError, KeyError, TypeError, ValueError, RecursionError) as error:
@@ -134,13 +140,16 @@ def _function(number: int, tool: object) -> dict[str, Any]:
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
         raise InputError(f"Tool {number} must be a function with a name.")
-    if not isinstance(function.get("parameters") or {}, Mapping):
-        raise InputError(f"The parameters of the tool {function['name']} must be a JSON Schema.")
+    parameters = function.get("parameters") or {}
+    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+        raise InputError(f"The parameters of the tool {function['name']} must be the JSON Schema of an object.")
     try:
         return dict(json.loads(json.dumps(dict(function))))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The tool {function['name']} is not JSON: {error}.") from error
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(constant)
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise ValueError(number)
+    return value

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -53,6 +54,13 @@ def test_packed_weights_arrive_exactly(checkpoints, tmp_path, settings, caplog):
     assert_holds(bundle := export(folder), weights)
     assert bundle.weights[f"{DOWN}.weight"].bits == max(4, settings.get("bits", 4))
     assert bundle.weights["lm_head.weight"].dtype == np.float16 and "scales" not in caplog.text
+
+
+def test_stacked_matrices_keep_their_order_of_inputs(checkpoints, tmp_path):
+    folder, weights = save_packed(checkpoints("phi4"), tmp_path / "in", desc_act=True)
+    edit_tensors(floats := shutil.copytree(checkpoints("phi4"), tmp_path / "floats"), lambda t: t.update(weights))
+    with edgekit.load(export(folder).folder) as model:
+        assert kl_divergence(reference_logits(floats, TOKENS), model.logits(TOKENS)).mean() < 0.003
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("compressed_tensors"), reason="compressed-tensors is not installed")

@@ -12,9 +12,9 @@ from edgekit.exporters.model import Model
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import graph_inputs
 from edgekit.runtimes.reference import kl_divergence
-from support.checkpoints import as_floats, edit_tensors, save_checkpoint
+from support.checkpoints import as_floats, edit_tensors, random_tokens, reference_logits, save_checkpoint
 from support.setups import stand_in
-from support.variants import IDLE_CHANNELS, IDLE_LAYER, NOISE, UNSEEN, divergence, is_sparse, size_of
+from support.variants import IDLE_CHANNELS, IDLE_LAYER, NOISE, QUICK, TEXT, UNSEEN, divergence, is_sparse, size_of
 
 
 def layer_matrices(folder):
@@ -152,3 +152,14 @@ def test_heads_and_trimming_work_on_pruned_layers(variants, export, tmp_path):
     with edgekit.load(folder, backend="cpu") as model:
         texts = [model.generate("Hi", max_tokens=20, draft=name).token_ids for name in ("none", *Bundle(folder).drafts)]
     assert texts == [texts[0]] * 4
+
+
+@pytest.mark.parametrize("family", ["gemma2", "granite4", "phi4"])
+def test_other_families_are_calibrated_pruned_and_trimmed(checkpoints, tmp_path, family):
+    variants = {"int8": {"quant": "int8"}, "narrow": {"quant": "fp32", "prune": "width:0.1"}}
+    options = {"calibrate": TEXT, "vocab_from": TEXT, "draft": "swift", "variants": variants}
+    folder, tokens = edgekit.export(checkpoints(family), tmp_path / "out", **options, **QUICK), random_tokens(40)
+    expected = reference_logits(checkpoints(family), tokens)[:, :256]
+    for name, limit in {"int8": 0.005, "narrow": 0.5}.items():
+        with edgekit.load(folder / name) as model:
+            assert 0 < kl_divergence(expected, model.logits(tokens)[:, :256]).mean() < limit

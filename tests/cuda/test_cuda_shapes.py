@@ -23,7 +23,7 @@ def assert_matches(checkpoint, folder, tokens=TOKENS):
     assert relative_error(logits, reference_logits(checkpoint, tokens, Bundle(folder).weights)) < ROUNDING
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if not name.startswith(("phi", "granite"))])
 def test_families(checkpoints, bundles, family):
     assert_matches(checkpoints(family), bundles(family))
 

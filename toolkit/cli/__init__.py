@@ -8,6 +8,7 @@ import sys
 import typer
 
 from edgekit.cli.bench import bench
+from edgekit.cli.cache import cache
 from edgekit.cli.doctor import doctor
 from edgekit.cli.eval import eval_
 from edgekit.cli.export import export
@@ -26,7 +27,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (run, serve, plan, export, train, bench, eval_, profile, prepare, inspect, doctor):
+for command in (run, serve, plan, export, train, bench, eval_, profile, prepare, inspect, doctor, cache):
     app.command(command.__name__.rstrip("_"))(command)
 
 

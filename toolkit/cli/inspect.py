@@ -36,7 +36,7 @@ def inspect(
     lines = {
         "folder": facts["folder"],
         **{name: value for name, value in facts["source"].items() if value is not None},
-        "parameters": f"{facts['parameters']:,}",
+        "parameters": "not counted" if opened.is_wrapped else f"{facts['parameters']:,}",
         "vocabulary": f"{facts['vocabulary']}{trimmed}",
         "longest context": facts["max_context"],
         "weights": "; ".join(f"{format_size(size)} in {name}" for name, size in facts["weight_bytes"].items()),
@@ -80,7 +80,7 @@ def _tensorrt_line(options: dict[str, Any] | None) -> str:
 
 def _describe(bundle: Bundle) -> dict[str, Any]:
     manifest = bundle.manifest
-    weight_bytes: Counter[str] = Counter()
+    weight_bytes = Counter({"a wrapped ONNX model": bundle.weight_bytes} if bundle.is_wrapped else {})
     for weight in bundle.weights.values():
         weight_bytes[precision_name(weight)] += weight.nbytes
     return {

@@ -51,7 +51,7 @@ def plan(
     from edgekit.exporters.planning.predicting import Assumed
     from edgekit.exporters.planning.subject import Subject
 
-    subject = Subject(model)
+    subject = Subject(model, context)
     drafts = [subject.draft(source) for source in draft or ()]
     assumed = Assumed()
     if acceptance is not None:

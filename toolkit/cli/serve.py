@@ -46,9 +46,8 @@ def serve(
 ) -> None:
     """Serve a model over HTTP, in the OpenAI protocol."""
     try:
-        import uvicorn
-
         from edgekit.server.app import Server, Settings
+        from edgekit.server.draining import DrainingServer
     except ModuleNotFoundError as error:
         raise BackendError(f"The server needs {error.name}: install edgekit with its `serve` extra.") from error
     if api_key == "":
@@ -66,9 +65,8 @@ def serve(
             address, port = listener.getsockname()[:2]
             if not api_key and not ipaddress.ip_address(address).is_loopback:
                 log.warning("Anyone who reaches this machine can use the model. Set EDGEKIT_API_KEY.")
-            app = Server(loaded, session.codec.token_text, settings).app
-            config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=drain_seconds)
-            server = uvicorn.Server(config)
+            service = Server(loaded, session.codec.token_text, settings)
+            server = DrainingServer(service, drain_seconds)
             # uvicorn raises the signal again once it has drained, and that is a clean end.
             signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
             log.info(

@@ -24,6 +24,7 @@ from edgekit.runtimes.decoding.request import PromptTooLongError
 from edgekit.server.metrics import Metrics
 from edgekit.server.reading import Question, Refusal, read_question
 from edgekit.server.replies import Reply
+from edgekit.streams import AsyncStream
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _UPLOAD_SECONDS = 30
@@ -43,8 +44,9 @@ class Settings:
 class Server:
     def __init__(self, model: Model, token_text: Callable[[int], str], settings: Settings) -> None:
         self._model, self._token_text, self._settings = model, token_text, settings
-        self._metrics, self._open, self._started = Metrics(), 0, int(time.time())
-        self._metrics.open.set_function(lambda: self._open)
+        self._metrics, self._started = Metrics(), int(time.time())
+        self._streams: set[AsyncStream] = set()
+        self._metrics.open.set_function(lambda: len(self._streams))
         routes = [
             Route("/health", self._health),
             Route("/metrics", self._report),
@@ -61,24 +63,30 @@ class Server:
             question = read_question(await self._body(request), is_chat=scope["path"].endswith("/chat/completions"))
         except ClientDisconnect:
             return
-        if self._open >= self._settings.most_open:
+        if len(self._streams) >= self._settings.most_open:
             raise Refusal(429, "The queue is full. Try again shortly.", code="queue_full")
-        self._open += 1
-        answering = asyncio.create_task(self._answer(question, scope, receive, send))
+        self._streams.add(stream := self._model.astream(question.prompt, **question.options))
+        answering = asyncio.create_task(self._answer(question, stream, scope, receive, send))
         leaving = asyncio.ensure_future(receive())  # after the body, only the client's leaving can come
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._open -= 1
+            self._streams.remove(stream)
             answering.cancel()
             leaving.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await answering
 
-    async def _answer(self, question: Question, scope: Scope, receive: Receive, send: Send) -> None:
+    def cut_short(self) -> None:
+        """Ends the open answers as if they had reached their length."""
+        for stream in self._streams:
+            stream.cancel()
+
+    async def _answer(
+        self, question: Question, stream: AsyncStream, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         """A stream's status waits for its first piece, so that a refusal can still have its own."""
         reply, has_begun = Reply(question, self._settings.name, self._token_text), False
-        stream = self._model.astream(question.prompt, **question.options)
 
         async def emit(data: str, is_last: bool = False) -> None:
             nonlocal has_begun

@@ -14,6 +14,7 @@ from edgekit.runtimes.backends.cuda.device import Device, Rows
 from edgekit.runtimes.backends.cuda.driver import Driver
 from edgekit.runtimes.backends.cuda.gpu import find_gpu
 from edgekit.runtimes.backends.cuda.sequence import CudaStates
+from edgekit.runtimes.backends.lowering import lower_bundle
 from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, check_gpu_fit
 from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
@@ -51,6 +52,7 @@ class BoundBackend(Backend):
         self._frames: dict[tuple[str, Shape], Frame] = {}
         try:
             with self.device as device:
+                lower_bundle(bundle)  # which checks the shapes that a dialect takes on trust
                 self._check_fit(bundle)
                 self.interfaces = self._load(bundle)
                 self.takes_trees = all(each.form is not CacheForm.GROUPED_CHAINS for each in self.interfaces.values())

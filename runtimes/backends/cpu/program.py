@@ -17,6 +17,7 @@ from edgekit.runtimes.bundle.graph import KEYS, Cache, Graph
 from edgekit.runtimes.bundle.weights import Array
 
 _LONGEST_SPAN = 64  # a longer one would overflow AVX2's 16-bit sums
+_MOST_FLOATS = 1 << 22  # a gibibyte for a step
 
 
 def check_limits(instructions: list[Instruction]) -> None:
@@ -140,9 +141,12 @@ def _assign_buffers(stages: list[list[Instruction]]) -> dict[Value, Array]:
     }
     buffers: dict[Value, Array] = {}
     free: defaultdict[int, list[Array]] = defaultdict(list)
+    total = 0
     for index, stage in enumerate(stages):
         for value in (instruction.output for instruction in stage):
             width = -(-value.width // TILE) * TILE
+            if (total := total + width * (not free[width])) > _MOST_FLOATS:
+                raise BackendError(f"The cpu backend holds at most {_MOST_FLOATS} floats for a token at once.")
             buffers[value] = free[width].pop() if free[width] else _aligned_rows(width)
         for value in dict.fromkeys(value for step in stage for value in (step.output, *step.inputs)):
             if last_stage[value] == index:

@@ -58,6 +58,8 @@ class CudaSequence(Sequence):
         with self._device as device:
             self._keep = kernels.get(MEMORY, "keep")
             self.address = device.allocate(self._bytes_for(capacity) + capacity * _SEEN_BYTES)
+            if self._slot_bytes:  # freed memory may hold another text, and snapshots are whole blocks
+                device.clear(self.address, self._bytes_for(capacity))
         self.seen_address = self.address + self._bytes_for(capacity)
         weakref.finalize(self, device.abandoned.append, self.address)
 

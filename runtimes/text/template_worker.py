@@ -1,0 +1,78 @@
+"""A program that renders chat templates, with the names that transformers gives them: a line of JSON in, and one out.
+
+Jinja's sandbox keeps a template from files and code. Only a process of its own can bound its time and memory too.
+"""
+
+import functools
+import json
+import resource
+import signal
+import sys
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+
+class _GenerationTag(Extension):
+    """Marks the assistant's text for trainers, and changes nothing."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+@functools.lru_cache(8)
+def _compile(source: str) -> tuple[Template, bool]:
+    """Also says whether it refers to tools."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    tree = environment.parse(source)
+    takes_tools = any(name.name == "tools" for name in tree.find_all(nodes.Name))
+    return environment.from_string(tree), takes_tools
+
+
+def _answer(source: str, names: dict[str, Any] | None, date: str | None, longest: int) -> str | bool:
+    template, takes_tools = _compile(source)
+    if names is None:
+        return takes_tools
+    text = template.render(
+        {"strftime_now": (datetime.fromisoformat(date) if date else datetime.now()).strftime} | names
+    )
+    if len(text) > longest:
+        raise TemplateError(f"it writes more than {longest} characters")
+    return text
+
+
+def serve(seconds: float, most_bytes: int) -> None:
+    allowed = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    resource.setrlimit(resource.RLIMIT_DATA, (most_bytes if allowed < 0 else min(most_bytes, allowed), allowed))
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a server that drains still needs it. It ends with its input
+    for line in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # of the processor, so a busy machine refuses nothing
+        try:
+            reply: dict[str, Any] = {"result": _answer(*json.loads(line))}
+        except Exception as error:  # a template can fail as any expression can
+            reply = {"error": f"it needs over {most_bytes >> 20} MiB" if isinstance(error, MemoryError) else str(error)}
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    serve(float(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,104 @@
+"""LoRA adapters, with PEFT running them unmerged as the oracle, and checkpoints in .bin files."""
+
+import shutil
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+
+import edgekit
+from support.checkpoints import (
+    VOCABULARY,
+    byte_tokenizer,
+    edit_json,
+    load_oracle,
+    random_tokens,
+    reference_logits,
+    relative_error,
+)
+
+TOKENS = random_tokens(40)
+PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.1\..*down_proj": 3}}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def save_adapter(base, folder, vocabulary=None, **settings):
+    """Gives its logits for TOKENS and its last token."""
+    model = load_oracle(base)
+    if vocabulary:
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": "all-linear"} | settings))
+    for parameter in (each for each in model.parameters() if each.requires_grad):
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model.eval()(torch.tensor([[*TOKENS, (vocabulary or VOCABULARY) - 1]])).logits[0].detach().numpy()
+
+
+def exported_logits(model, folder, last=VOCABULARY - 1, **options):
+    with edgekit.load(edgekit.export(model, folder, quant="fp32", warm_seconds=0, **options)) as loaded:
+        return loaded.logits([*TOKENS, last])
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama3", {"use_rslora": True, "bias": "all", **PATTERNS}),
+        ("qwen2", {"target_modules": ["q_proj", "v_proj"], "lora_bias": True}),
+        ("phi4", {"use_dora": True}),
+        ("gemma3", {"modules_to_save": ["input_layernorm"]}),
+        ("llama", {"target_modules": ["embed_tokens", "o_proj"]}),  # tied, as are the next two
+        ("llama", {"target_modules": ["lm_head"]}),
+        ("llama", {"modules_to_save": ["lm_head"]}),
+    ],
+    ids=str,
+)
+def test_an_adapter_is_merged(checkpoints, tmp_path, family, settings):
+    expected = save_adapter(checkpoints(family), tmp_path / "adapter", **settings)
+    assert relative_error(exported_logits(tmp_path / "adapter", tmp_path / "out"), expected) < 1e-4
+    assert relative_error(reference_logits(checkpoints(family), TOKENS), expected[:-1]) > 0.02
+
+
+@pytest.mark.parametrize(("family", "saved"), [("llama", None), ("llama3", ["embed_tokens", "lm_head"])])
+def test_added_tokens_and_a_resized_embedding(checkpoints, tmp_path, family, saved):
+    expected = save_adapter(checkpoints(family), adapter := tmp_path / "adapter", 300, modules_to_save=saved)
+    (tokenizer := byte_tokenizer()).add_tokens([f"<new{number}>" for number in range(42)])
+    tokenizer.save(str(adapter / "tokenizer.json"))
+    assert relative_error(exported_logits(adapter, tmp_path / "out", 299), expected) < 1e-4
+    with edgekit.load(tmp_path / "out") as model:
+        assert model.generate("<new41>", raw=True, max_tokens=1).stats.prompt_tokens == 1
+
+
+def test_a_base_that_has_moved_is_named_beside_the_adapter(checkpoints, tmp_path):
+    expected = save_adapter(checkpoints("llama"), adapter := tmp_path / "adapter")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="/gone")
+    with pytest.raises(edgekit.CheckpointError, match=r"(?s)/gone.*--adapter"):
+        edgekit.export(adapter, tmp_path / "out")
+    assert relative_error(exported_logits(checkpoints("llama"), tmp_path / "out", adapter=adapter), expected) < 1e-4
+    with pytest.raises(edgekit.CheckpointError, match=r"lora_B.weight has shape"):
+        edgekit.export(checkpoints("qwen3"), tmp_path / "other", adapter=adapter)
+    for change, message in [({"init_lora_weights": "pissa"}, "init_lora_weights"), ({"peft_type": "IA3"}, "IA3")]:
+        edit_json(adapter / "adapter_config.json", **change)
+        with pytest.raises(edgekit.CheckpointError, match=message):
+            edgekit.export(checkpoints("llama"), tmp_path / "other", adapter=adapter)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_bin_checkpoint_loads_and_its_code_does_not_run(checkpoints, tmp_path, is_zip):
+    folder = shutil.copytree(checkpoints("qwen2"), tmp_path / "in", ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = safetensors.torch.load_file(checkpoints("qwen2") / "model.safetensors")
+    torch.save(tensors, folder / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+    expected = reference_logits(checkpoints("qwen2"), [*TOKENS, VOCABULARY - 1])
+    assert relative_error(exported_logits(folder, tmp_path / "out"), expected) < 1e-4
+    torch.save(tensors | {"x": Trap(tmp_path / "ran")}, folder / "pytorch_model.bin")
+    with pytest.raises(edgekit.CheckpointError, match="holds more than tensors"):
+        edgekit.export(folder, tmp_path / "other")
+    assert not (tmp_path / "ran").exists()

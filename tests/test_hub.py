@@ -1,0 +1,90 @@
+"""The real Hub client against a stand-in on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+import edgekit
+from edgekit.runtimes.bundle import Bundle
+
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+
+
+@pytest.fixture
+def hub(checkpoints, tmp_path, monkeypatch, empty_cache):
+    """It has me/open, me/gated and me/private. Each has Llama on main, and Qwen2 on v2."""
+    folders = {COMMITS["main"]: checkpoints("llama"), COMMITS["v2"]: checkpoints("qwen2")}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            route = r"(/api/models)?/me/(\w+)(?:/(?:revision|resolve)/(\w+))?(?:/([\w.]+))?"
+            is_api, name, revision, file = re.match(route, self.path).groups()
+            commit, has_token = COMMITS.get(revision or "main", revision), "hf_right" in str(self.headers)
+            if not has_token and (name == "private" or (name == "gated" and not is_api)):
+                self.reply(401, b"{}", {"X-Error-Code": "GatedRepo" if name == "gated" else "RepoNotFound"})
+            elif commit not in folders:
+                self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+            elif is_api:
+                files = [{"rfilename": path.name} for path in folders[commit].iterdir()]
+                self.reply(200, json.dumps({"id": f"me/{name}", "sha": commit, "siblings": files}).encode(), {})
+            else:
+                body = (folders[commit] / file).read_bytes()
+                self.reply(200, body, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()})
+
+        do_HEAD = do_GET
+
+        def reply(self, status, body, headers):
+            self.send_response(status)
+            for header in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path / "hub")}
+        for name, value in (settings | {"HF_TOKEN_PATH": str(tmp_path / "token")}).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        yield
+        server.shutdown()
+
+
+def origin(model, folder, **options):
+    source = Bundle(edgekit.export(model, folder, warm_seconds=0, **options)).manifest.source
+    return source["architecture"], source["revision"]
+
+
+def test_revisions_online_and_then_offline(hub, tmp_path, monkeypatch):
+    for place in ("online", "offline"):
+        assert origin("me/open", tmp_path / place / "1") == ("llama", COMMITS["main"])
+        assert origin("me/open", tmp_path / place / "2", revision="v2") == ("qwen2", COMMITS["v2"])
+        assert origin(f"me/open@{COMMITS['v2']}", tmp_path / place / "3") == ("qwen2", COMMITS["v2"])
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(edgekit.CheckpointError, match="offline"):
+        edgekit.export("me/gated", tmp_path / "out")
+    with edgekit.load("me/open") as first, edgekit.load("me/open", revision="v2") as second:
+        assert (first.logits([1]) != second.logits([1])).any()
+
+
+def test_refusals_name_the_remedy_and_a_token_opens_the_way(hub, tmp_path, monkeypatch):
+    for name, message in {"gated": "Accept its terms", "private": "If it is private", "open@v9": "no revision"}.items():
+        with pytest.raises(edgekit.CheckpointError, match=message):
+            edgekit.export(f"me/{name}", tmp_path / "out")
+    with pytest.raises(edgekit.InputError, match="revision applies"):
+        edgekit.export(tmp_path, tmp_path / "out", revision="main")
+    monkeypatch.setenv("HF_TOKEN", "hf_right")
+    for name in ("gated", "private"):
+        assert origin(f"me/{name}", tmp_path / name)[0] == "llama"

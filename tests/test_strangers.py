@@ -1,0 +1,128 @@
+"""A bundle may come from anyone. It runs or is refused, and never reaches outside its folder or its limits."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import safetensors.numpy
+
+import edgekit
+from edgekit.runtimes.text import chat_template
+from edgekit.runtimes.text.chat_template import ChatTemplate
+from support import fuzzing
+from support.checkpoints import edit_json
+
+SEEDS = int(os.environ.get("EDGEKIT_FUZZ_SEEDS", 100))
+FIRST_FORMAT = Path(__file__).parent / "fixtures" / "format-1"
+KERNELS = Path(__file__).parents[1] / "kernels" / "cpu"
+
+
+def test_a_bundle_of_the_first_format_still_writes_its_text(backend):
+    expected = json.loads(FIRST_FORMAT.with_suffix(".json").read_text())
+    with edgekit.load(FIRST_FORMAT, backend=backend) as model:
+        assert model.generate(expected["prompt"], max_tokens=12).token_ids == expected["token_ids"]
+        assert model.generate(expected["prompt"], max_tokens=12, draft="eagle3").token_ids == expected["token_ids"]
+
+
+@pytest.mark.parametrize("change", [fuzzing.change_manifest, fuzzing.change_table])
+def test_fuzzed_manifests_and_tables(change):
+    outcomes = fuzzing.fuzz(FIRST_FORMAT, change, fuzzing.use_as_a_user, range(SEEDS))
+    assert outcomes["ran"] and outcomes["refused"]
+
+
+def test_what_fuzzing_has_found(tmp_path):
+    def assert_refused(message, name, content):
+        folder = shutil.copytree(FIRST_FORMAT, tmp_path / message)
+        (folder / name).write_bytes(content) if name == "edgekit.json" else fuzzing.rewrite(folder, name, content)
+        with pytest.raises(edgekit.BundleError, match=message):
+            fuzzing.use_as_a_user(folder)
+
+    manifest = json.loads((FIRST_FORMAT / "edgekit.json").read_text())
+    manifest["drafts"][0]["method"] = []
+    assert_refused("method", "edgekit.json", json.dumps(manifest).encode())
+    model = onnx.load(FIRST_FORMAT / "target.onnx", load_external_data=False)
+    model.graph.input[-1].type.tensor_type.elem_type = onnx.TensorProto.UINT8
+    assert_refused("is uint8", "target.onnx", model.SerializeToString())
+    table = safetensors.numpy.load_file(FIRST_FORMAT / "corpus.safetensors") | {"suffixes": np.array(1)}
+    assert_refused("wrong type or shape", "corpus.safetensors", safetensors.numpy.save(table))
+
+
+def test_fuzzed_graphs_under_the_sanitisers(bundles, tmp_path):
+    """Only plain C is built, since the other sets share its addressing and take long to compile."""
+    aliases = [f"-Wl,--defsym={name}_kernels=plain_kernels" for name in ("avx512", "avx2", "neon")]
+    flags = ["-shared", "-fPIC", "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    sources = [KERNELS / "isa" / "plain.c", *KERNELS.glob("*.c")]
+    subprocess.run(["gcc", *flags, *aliases, *sources, "-lm", "-o", tmp_path / "kernels.so"], check=True)
+    found = (
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True)
+        for name in ("libasan.so", "libstdc++.so")
+    )
+    environment = {"LD_PRELOAD": " ".join(map(str.strip, found)), "ASAN_OPTIONS": "detect_leaks=0"}
+    command = [sys.executable, fuzzing.__file__, tmp_path / "kernels.so", str(SEEDS), FIRST_FORMAT, bundles("gemma2")]
+    outcomes = json.loads(subprocess.check_output(command, env=os.environ | environment))
+    assert outcomes["ran"] and outcomes["refused"]
+
+
+@pytest.mark.parametrize("name", ["edgekit.json", "weights.bin", "chat_template.jinja"])
+def test_links_and_pipes(bundle, tmp_path, name):
+    (bundle / name).symlink_to((bundle / name).rename(tmp_path / "outside"))
+    with pytest.raises(edgekit.BundleError, match=f"{name} is a link that leaves"):
+        edgekit.load(bundle)
+    (bundle / name).unlink()
+    os.mkfifo(bundle / name)
+    with pytest.raises(edgekit.BundleError, match=f"{name} is not a plain file"):
+        edgekit.load(bundle)
+
+
+def test_a_bundle_in_the_hub_s_cache_opens(bundle, tmp_path):
+    blobs, snapshot = bundle.rename(tmp_path / "blobs"), tmp_path / "snapshots" / "abc"
+    snapshot.mkdir(parents=True)
+    for path in blobs.iterdir():
+        (snapshot / path.name).symlink_to(f"../../blobs/{path.name}")
+    with edgekit.load(snapshot) as model:
+        assert model.generate("Hi", max_tokens=1).token_ids
+
+
+def test_a_function_s_body_cannot_read_another_file(bundle):
+    model = onnx.load(bundle / "target.onnx", load_external_data=False)
+    secret = onnx.TensorProto(
+        dims=[4], data_type=2, data_location=1, external_data=[{"key": "location", "value": "../x"}]
+    )
+    model.functions[0].node.append(onnx.helper.make_node("Constant", [], ["secret"], value=secret))
+    fuzzing.rewrite(bundle, "target.onnx", model.SerializeToString())
+    with pytest.raises(edgekit.BundleError, match=r"names the file \.\./x"):
+        edgekit.load(bundle, backend="ort-cpu")
+
+
+def test_sizes_and_nesting(bundle):
+    os.truncate(bundle / "target.onnx", 65 << 20)
+    with pytest.raises(edgekit.BundleError, match="limit of 64 MiB"):
+        edgekit.load(bundle)
+    edit_json(bundle / "edgekit.json", source={"name": json.loads("[" * 20 + "]" * 20)})
+    with pytest.raises(edgekit.BundleError, match="nested more than 16"):
+        edgekit.load(bundle)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "runs for over 0.3 s"),
+        ("{{ 9 ** (9 ** 9) }}", "runs for over"),
+        ("{{ messages[0].role * 10 ** 10 }}", "needs over 512 MiB"),
+        ("{{ messages[0].role * 10 ** 7 }}", "writes more than"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{% include 'other' %}", "no loader"),
+    ],
+)
+def test_a_template_has_limits_and_the_next_still_works(monkeypatch, source, message):
+    monkeypatch.setattr(chat_template, "MOST_SECONDS", 0.3)
+    monkeypatch.setattr(chat_template, "WORKER", chat_template._Worker())
+    with pytest.raises(edgekit.InputError, match=message):
+        ChatTemplate(source, {}).render([{"role": "user"}], {})
+    assert ChatTemplate("{{ messages | length }}", {}).render([], {}) == "0"

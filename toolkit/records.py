@@ -1,0 +1,145 @@
+"""The records of a file in JSON, JSON Lines, CSV or plain text, as people save them."""
+
+import csv
+import io
+import itertools
+import json
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from edgekit.errors import InputError
+from edgekit.runtimes.text.encodings import encoding_of
+
+PROMPT_KEYS = ("turns", "messages", "conversations", "prompt", "question", "instruction", "text", "input", "content")
+LONGEST_LINE, LARGEST_DOCUMENT = 1 << 24, 1 << 28
+"""In characters. Only a JSON document is ever held whole."""
+_SEPARATORS = ",;\t|"
+_BY_LINES = (".jsonl", ".ndjson")
+_HEADER_LINES = 20
+_STRAY_BYTES = re.compile("[\0\udc80-\udcff]")
+
+
+class Record(NamedTuple):
+    place: str
+    value: Any
+    """A line of plain text is a string, with its newline, and a row of a table is a dictionary."""
+    is_plain: bool = False
+
+
+class RecordFile:
+    """It can be read again and again, even from a pipe."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._file: io.BufferedIOBase = path.open("rb")
+            if not self._file.seekable():
+                with self._file as pipe:
+                    self._file = tempfile.TemporaryFile()  # noqa: SIM115  (closed with this object)
+                    shutil.copyfileobj(pipe, self._file)
+                    self._file.flush()
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        weakref.finalize(self, self._file.close)
+
+    def __iter__(self) -> Iterator[Record]:
+        """A table is known by its suffix. JSON is known by that too, or by how it starts."""
+        suffix = self.path.suffix.lower()
+        if suffix in (".csv", ".tsv"):
+            return self._rows()
+        start = "".join(itertools.islice(filter(str.strip, self._lines()), 2))
+        if suffix not in (".json", *_BY_LINES) and not re.match(r'\s*(\{\s*"|\[\s*[{"])', start):
+            return (Record(self._place(number), line, True) for number, line in enumerate(self._lines(), 1))
+        first, _, second = start.partition("\n")
+        is_by_lines = (second and _is_json(first)) or (suffix in _BY_LINES and first.lstrip()[:1] != "[")
+        return self._json_lines() if is_by_lines or not start else self._document()
+
+    def _place(self, line: int) -> str:
+        return f"{self.path}, line {line}"
+
+    def _lines(self) -> Iterator[str]:
+        descriptor = self._file.fileno()
+        try:
+            os.lseek(descriptor, 0, os.SEEK_SET)
+            encoding = encoding_of(os.pread(descriptor, 2, 0))
+            with open(descriptor, encoding=encoding, errors="surrogateescape", closefd=False) as text:
+                for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
+                    if _STRAY_BYTES.search(line):
+                        raise InputError(f"{self._place(number)}: this is not UTF-8 text. Save it as UTF-8.")
+                    yield line.removeprefix("\ufeff")  # where files have been joined
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
+        except UnicodeError as error:
+            raise InputError(f"{self.path} is not valid UTF-16. Save it as UTF-8.") from error
+
+    def _json_lines(self) -> Iterator[Record]:
+        for number, line in enumerate(self._lines(), 1):
+            if line.strip():
+                yield Record(self._place(number), self._parse(line.rstrip(), number))
+
+    def _document(self) -> Iterator[Record]:
+        """A list, an object that holds one list of records, or one record."""
+        if os.fstat(self._file.fileno()).st_size > LARGEST_DOCUMENT:
+            raise InputError(f"{self.path} is one JSON value of over {LARGEST_DOCUMENT >> 20} MiB. Use JSON Lines.")
+        value = self._parse("".join(self._lines()), 1)
+        if isinstance(value, dict) and not value.keys() & PROMPT_KEYS:
+            lists = [each for each in value.values() if isinstance(each, list)]
+            value = lists[0] if len(lists) == 1 else value
+        if not isinstance(value, list) or (value and all(isinstance(x, dict) and "role" in x for x in value)):
+            yield Record(self._place(1), value)
+        else:
+            yield from (Record(f"{self.path}, item {number}", item) for number, item in enumerate(value, 1))
+
+    def _parse(self, text: str, first_line: int) -> Any:
+        try:
+            return json.loads(text)
+        except json.JSONDecodeError as error:
+            place = f"{self._place(first_line + error.lineno - 1)}, column {error.colno}"
+            raise InputError(f"{place}: this is not valid JSON ({error.msg}).") from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self._place(first_line)}: this JSON is too long or too deep ({error}).") from error
+
+    def _rows(self) -> Iterator[Record]:
+        skipped, separator, names = self._header()
+        rows, line = csv.reader(itertools.islice(self._lines(), skipped, None), delimiter=separator, strict=True), 0
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+        try:
+            for cells in rows:
+                place, line = self._place(skipped + line + 1), rows.line_num
+                if any(cell.strip() for cell in cells[len(names) :]):
+                    raise InputError(
+                        f"{place}: there are more cells than columns. Put quotes around text with {separator!r}."
+                    )
+                if any(map(str.strip, cells)) and _as_names(cells) != names:  # joined files repeat their header
+                    yield Record(place, {name: cell.strip() for name, cell in zip(names, cells, strict=False)})
+        except csv.Error as error:
+            raise InputError(f"{self._place(skipped + line + 1)}: a quote is out of place ({error}).") from error
+
+    def _header(self) -> tuple[int, str, list[str]]:
+        """Its line, the separator and the columns. A title may come before it."""
+        for number, line in enumerate(itertools.islice(self._lines(), _HEADER_LINES), 1):
+            for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
+                names = _as_names(next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), []))
+                if known := [name for name in names if name in PROMPT_KEYS]:
+                    if len(known) > len(set(known)):
+                        raise InputError(f"{self._place(number)}: two columns have the same name. Rename one.")
+                    return number, separator, names
+        raise InputError(f"{self._place(1)}: no column is named prompt, question, instruction or text. Add a header.")
+
+
+def _as_names(cells: list[str]) -> list[str]:
+    return [cell.strip().lower() for cell in cells]
+
+
+def _is_json(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,25 @@
+"""The HTTP server, and how it stops."""
+
+import asyncio
+import socket
+
+import uvicorn
+
+from edgekit.server.app import Server
+
+_GRACE_SECONDS = 10
+
+
+class DrainingServer(uvicorn.Server):
+    """Answers that outlast the drain end properly, before uvicorn would break their connections."""
+
+    def __init__(self, service: Server, drain_seconds: int) -> None:
+        limit = drain_seconds + _GRACE_SECONDS
+        super().__init__(
+            uvicorn.Config(service.app, log_level="warning", lifespan="off", timeout_graceful_shutdown=limit)
+        )
+        self._service, self._drain_seconds = service, drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.cut_short)
+        await super().shutdown(sockets)

@@ -58,9 +58,9 @@ class Original:
     @classmethod
     def of(cls, bundles: list[Bundle], name: str | None) -> "Original":
         """Without a name, it is the hub revision that the bundles were exported from."""
-        adapter = bundles[0].manifest.source.get("adapter") if name is None else None
         source = _recorded_source(bundles) if name is None else Source(name)
-        original = cls(source, adapter and str(adapter), bundles[0].manifest.max_context)
+        adapter = _recorded_adapter(bundles[0]) if source.name == bundles[0].manifest.source.get("name") else None
+        original = cls(source, adapter, bundles[0].manifest.max_context)
         for bundle in bundles:
             tokens = Tokenizer.from_str(bundle.read_text(files.TOKENIZER) or "").get_vocab()
             if bundle.target.vocabulary != original.vocabulary or tokens != original.tokenizer.get_vocab():
@@ -71,14 +71,15 @@ class Original:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        has_own = self._adapter and self._adapter.source.has(files.TOKENIZER)
-        return read_tokenizer(self._adapter.source if self._adapter and has_own else self._base)
+        return read_tokenizer(*self._text_sources)
 
     @cached_property
     def text(self) -> TokenizerFiles:
-        return TokenizerFiles.read(
-            self._base, self._config, self.vocabulary, self._adapter.source if self._adapter else None
-        )
+        return TokenizerFiles.read(self._text_sources, self._config, self.vocabulary)
+
+    @property
+    def _text_sources(self) -> list[Source]:
+        return [self._adapter.source, self._base] if self._adapter else [self._base]
 
     def build(self, as_floats: bool = True) -> Model:
         checkpoint = Checkpoint(self._base)
@@ -106,13 +107,19 @@ class Original:
         return Bundle(folder)
 
 
+def _recorded_adapter(bundle: Bundle) -> str | None:
+    """Without it, the base model would pass for the original."""
+    if (adapter := bundle.manifest.source.get("adapter")) and "@" not in str(adapter):
+        raise InputError(f"{bundle.folder} has the adapter of a folder, {adapter}. Give that one's path with --source.")
+    return str(adapter) if adapter else None
+
+
 def _recorded_source(bundles: list[Bundle]) -> Source:
     origins = [(bundle.manifest.source.get("name"), bundle.manifest.source.get("revision")) for bundle in bundles]
     for bundle, (name, revision) in zip(bundles, origins, strict=True):
+        _recorded_adapter(bundle)
         if not revision:
             raise InputError(f"{bundle.folder} was exported from a folder, {name}. Give its path with --source.")
-        if "@" not in str(adapter := bundle.manifest.source.get("adapter", "@")):
-            raise InputError(f"{bundle.folder} has the adapter of a folder, {adapter}. Give its path with --source.")
         if (name, revision) != origins[0]:
             raise InputError(
                 f"{bundle.folder} and {bundles[0].folder} come from different models or revisions. "

@@ -42,9 +42,9 @@ class Extras(NamedTuple):
     """For the manifest."""
 
 
-def check_context(options: dict[str, Any], longest: int) -> None:
+def check_context(options: dict[str, Any], longest: int, remedy: str = "") -> None:
     if options.get("context", 0) > longest:
-        raise InputError(f"context is {options['context']}, but the model takes at most {longest} tokens.")
+        raise InputError(f"context is {options['context']}, but the model takes at most {longest} tokens.{remedy}")
 
 
 def export_checkpoint(
@@ -117,7 +117,8 @@ def extend_bundle(base: Bundle, folder: Path, extras: Extras, progress: Progress
     additions, tensorrt, warm_seconds, options = extras
     base.manifest = replace(base.manifest, options=base.manifest.options | options)
     extension = Extension(base, additions, WantedDrafts(additions.drafts, list(base.drafts))) if additions else None
-    check_context(options, base.manifest.max_context)
+    remedy = " For LongRoPE's long factors, export the checkpoint again." * base.manifest.has_short_rope
+    check_context(options, base.manifest.max_context, remedy)
     with staged_folder(folder, base.weight_bytes * (1 + (tensorrt.copies if tensorrt else 0))) as staging:
         if extension:
             extension.write(staging, warm_seconds, progress)

@@ -40,7 +40,7 @@ def staged_folder(folder: Path, size: int) -> Iterator[Path]:
                 _sync(path)
             _take_the_name(staging, folder)
     except OSError as error:
-        cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
+        cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror or error
         raise ResourceError(f"Cannot write {folder}: {cause}. Nothing was kept.") from error
 
 

@@ -16,6 +16,7 @@ from edgekit.runtimes.text.chat_template import ChatTemplate
 from edgekit.runtimes.text.encodings import read_text
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_SETTINGS = "tokenizer_config.json"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 log = logging.getLogger("edgekit")
@@ -31,25 +32,26 @@ class TokenizerFiles:
     stop_tokens: list[int]
 
     @classmethod
-    def read(cls, source: Source, config: Config, vocabulary: int, tuned: Source | None = None) -> "TokenizerFiles":
-        """The tokenizer of an adapter, `tuned`, replaces its base model's."""
-        generation = _optional_json(source, "generation_config.json")
-        source = tuned if tuned and tuned.has(TOKENIZER) else source
-        settings = _optional_json(source, "tokenizer_config.json")
-        special_tokens = _special_tokens(_optional_json(source, "special_tokens_map.json")) | _special_tokens(settings)
-        tokenizer = read_tokenizer(source)
+    def read(cls, sources: list[Source], config: Config, vocabulary: int) -> "TokenizerFiles":
+        """An adapter comes before its base model, and overrides whatever it has."""
+        special_tokens: dict[str, str] = {}
+        for source in reversed(sources):
+            for name in ("special_tokens_map.json", _SETTINGS):
+                special_tokens |= _special_tokens(_optional_json(source, name))
+        tokenizer = read_tokenizer(*sources)
         if (size := tokenizer.get_vocab_size()) > vocabulary:
             log.warning("The tokenizer has %d tokens and the model %d. Prompts cannot use the rest.", size, vocabulary)
 
         # Any one of the three may be alone in naming the token that ends a turn.
         stop_tokens = _token_ids(config.values.get("eos_token_id"))
-        stop_tokens += _token_ids(generation.get("eos_token_id"))
+        for source in sources:
+            stop_tokens += _token_ids(_optional_json(source, "generation_config.json").get("eos_token_id"))
         stop_tokens += _token_ids(tokenizer.token_to_id(special_tokens.get("eos_token", "")))
         stop_tokens = sorted({token for token in stop_tokens if 0 <= token < vocabulary})
         if not stop_tokens:
             log.warning("The checkpoint names no end token in its vocabulary, so the model will not stop by itself.")
 
-        if template := _chat_template(source, settings):
+        if template := next(filter(None, map(_chat_template, sources)), None):
             try:
                 ChatTemplate(template, special_tokens)
             except InputError as error:
@@ -76,10 +78,11 @@ def plain_tokens(tokenizer: Tokenizer, text: str, vocabulary: int) -> list[int]:
     return [token for token in tokenizer.encode(text, add_special_tokens=False).ids if token < vocabulary]
 
 
-def read_tokenizer(source: Source) -> Tokenizer:
+def read_tokenizer(*sources: Source) -> Tokenizer:
     """tokenizer.json, with the changes that transformers makes to it for tokenizer_config.json."""
-    settings = _optional_json(source, "tokenizer_config.json")
-    path = source.require("tokenizer.json", "Saving the tokenizer with transformers writes one.")
+    source, owner = (next((x for x in sources if x.has(name)), sources[-1]) for name in (TOKENIZER, _SETTINGS))
+    settings = _optional_json(owner, _SETTINGS)
+    path = source.require(TOKENIZER, "Saving the tokenizer with transformers writes one.")
     try:
         content = read_text(path)
         tokenizer = Tokenizer.from_str(content)
@@ -117,10 +120,10 @@ def _token_ids(value: object) -> list[int]:
     return ids
 
 
-def _chat_template(source: Source, settings: dict[str, Any]) -> str | None:
+def _chat_template(source: Source) -> str | None:
     if path := source.find("chat_template.jinja"):
         return read_text(path)
-    template = settings.get("chat_template")
+    template = _optional_json(source, _SETTINGS).get("chat_template")
     if isinstance(template, list):  # several, by name
         defaults = (item for item in template if isinstance(item, dict) and item.get("name") == "default")
         template = next(defaults, {}).get("template")

@@ -11,6 +11,7 @@ from edgekit.errors import BundleError, CheckpointError
 from edgekit.exporters.bundle_writer import record_new_files
 from edgekit.exporters.checkpoint import has_weights
 from edgekit.exporters.config import Config, read_json
+from edgekit.exporters.pipeline import check_context
 from edgekit.exporters.reference_logits import PROBE_TEXT, as_reference
 from edgekit.exporters.source import CONFIG, Source
 from edgekit.exporters.staging import check_destination, staged_folder
@@ -21,7 +22,7 @@ from edgekit.runtimes.backends.contract import Backend, BackendOptions
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
 from edgekit.runtimes.bundle.graph import TARGET
-from edgekit.runtimes.bundle.manifest import Manifest
+from edgekit.runtimes.bundle.manifest import Manifest, stray_or_large
 from edgekit.runtimes.bundle.onnx_reader import external_files, parse_model
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.bundle.wrapped import wrapped_graph
@@ -40,11 +41,12 @@ def wrap(source: Source, name: str, folder: Path, options: dict[str, object]) ->
     check_destination(folder)
     config, path = Config(read_json(source.require(CONFIG))), source.require(name)
     vocabulary, size = _check(source, name)
-    text = TokenizerFiles.read(source, config, vocabulary)
+    text = TokenizerFiles.read([source], config, vocabulary)
     longest = next((config.integer(key) for key in _LENGTH_KEYS if config.values.get(key)), 2048)
+    check_context(options, longest)
     origin = {"name": source.name, "revision": source.revision, "architecture": config.values.get("model_type")}
     with staged_folder(folder, size) as staging:
-        ir.save(ir.load(path), staging / (TARGET + files.GRAPH_SUFFIX), external_data=files.WEIGHTS)
+        ir.save(_load(path), staging / (TARGET + files.GRAPH_SUFFIX), external_data=files.WEIGHTS)
         text.write(staging)
         manifest = Manifest(origin, options | {files.WRAPPED: True}, longest, text.stop_tokens, text.special_tokens, {})
         manifest = record_new_files(manifest, staging)
@@ -74,6 +76,23 @@ def _check(source: Source, name: str) -> tuple[int, int]:
         ) from error
     paths = [path, *(source.require(str(Path(name).with_name(part)), f"{name} needs it.") for part in parts)]
     return vocabulary, sum(each.stat().st_size for each in paths)
+
+
+def _load(path: Path) -> ir.Model:
+    """onnx-ir follows no link out of a folder, and the Hub's cache is made of those."""
+    model = ir.load(path)
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            data, end = (path.parent / tensor.location).resolve(), (tensor.offset or 0) + tensor.nbytes
+            if fault := stray_or_large(path.parent, str(tensor.location)) or "is cut short" * (
+                data.stat().st_size < end
+            ):
+                raise CheckpointError(f"{path.parent / tensor.location} {fault}.")
+            place = data.name, tensor.offset, tensor.length, tensor.dtype
+            value.const_value = ir.ExternalTensor(
+                *place, shape=tensor.shape, name=str(value.name), base_dir=data.parent
+            )
+    return model
 
 
 def _without_a_cache(backend: Backend, tokens: Array) -> Array:

@@ -8,6 +8,8 @@ import safetensors.torch
 import torch
 
 import edgekit
+from edgekit.exporters.original import Original
+from edgekit.runtimes.bundle import Bundle
 from support.checkpoints import (
     VOCABULARY,
     byte_tokenizer,
@@ -75,12 +77,21 @@ def test_a_base_that_has_moved_is_named_beside_the_adapter(checkpoints, tmp_path
     with pytest.raises(edgekit.CheckpointError, match=r"(?s)/gone.*--adapter"):
         edgekit.export(adapter, tmp_path / "out")
     assert relative_error(exported_logits(checkpoints("llama"), tmp_path / "out", adapter=adapter), expected) < 1e-4
+    with pytest.raises(edgekit.InputError, match="has the adapter of a folder"):  # or it would be trained away
+        Original.of([Bundle(tmp_path / "out")], str(checkpoints("llama")))
     with pytest.raises(edgekit.CheckpointError, match=r"lora_B.weight has shape"):
         edgekit.export(checkpoints("qwen3"), tmp_path / "other", adapter=adapter)
     for change, message in [({"init_lora_weights": "pissa"}, "init_lora_weights"), ({"peft_type": "IA3"}, "IA3")]:
         edit_json(adapter / "adapter_config.json", **change)
         with pytest.raises(edgekit.CheckpointError, match=message):
             edgekit.export(checkpoints("llama"), tmp_path / "other", adapter=adapter)
+
+
+def test_an_adapter_s_template_and_end_token_count_without_its_tokenizer(checkpoints, tmp_path):
+    save_adapter(checkpoints("llama"), adapter := tmp_path / "adapter")
+    (adapter / "tokenizer_config.json").write_text('{"chat_template": "tuned", "eos_token": "</s>"}')
+    bundle = Bundle(edgekit.export(adapter, tmp_path / "out", warm_seconds=0))
+    assert (bundle.read_text("chat_template.jinja"), bundle.manifest.stop_tokens) == ("tuned", [257])
 
 
 class Trap:

@@ -84,9 +84,9 @@ def test_two_first_runs_share_one_cached_export_which_can_be_listed_and_cleaned(
     command = [sys.executable, "-m", "edgekit"]
     runs = [subprocess.Popen([*command, "run", checkpoints("llama"), "Hi", "--max-tokens=9"], stdout=-1) for _ in "ab"]
     assert len({run.communicate()[0] for run in runs}) == 1 and [run.returncode for run in runs] == [0, 0]
-    (empty_cache / "mine").write_text("kept")
+    (empty_cache / "profiles" / "mine.json").write_text("kept")
     model = listed()["models"]
     assert model["bytes"] == sum(path.stat().st_size for path in empty_cache.glob("bundles/*/*/*"))
     assert subprocess.run([*command, "cache", "--clean", "modles"], check=False).returncode == 1
     assert list(listed("--clean", model["name"])) == ["profiles"]
-    assert listed("--clean", "all") == {} and (empty_cache / "mine").exists()
+    assert listed("--clean", "all") == {} and (empty_cache / "profiles" / "mine.json").exists()

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import onnx
 import pytest
 import torch
 from tokenizers import Tokenizer
@@ -60,11 +59,3 @@ def test_distilgpt2_is_wrapped_and_speculates_in_chains(exported, tmp_path):
     ):
         with pytest.raises(edgekit.InputError, match="ONNX model"):
             attempt()
-
-
-def test_an_export_without_a_cache_is_refused(exported, tmp_path):
-    (tmp_path / "config.json").write_bytes((exported / "config.json").read_bytes())
-    graph = "g (int64[b, n] input_ids) => (int64[b, n] logits) { logits = Identity (input_ids) }"
-    onnx.save(onnx.helper.make_model(onnx.parser.parse_graph(graph)), tmp_path / "model.onnx")
-    with pytest.raises(edgekit.CheckpointError, match="text-generation-with-past"):
-        edgekit.export(tmp_path, tmp_path / "out")

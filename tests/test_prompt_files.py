@@ -27,6 +27,7 @@ FILES = [
     *(("a", "\n\n".join(json.dumps(shape(text), ensure_ascii=False) for text in PROMPTS)) for shape in SHAPES.values()),
     *(("a", json.dumps([shape(text) for text in PROMPTS], indent=1)) for shape in SHAPES.values()),
     *(("a.CSV", f"id{mark}prompt\n1{mark}{QUOTED}\n\n2{mark}{PROMPTS[1]}{mark}\n") for mark in ",;\t|"),
+    ("a.csv", f"id, prompt, category\n1, {QUOTED}\n2, {PROMPTS[1]}"),
     ("a.csv", f"sep=;\nOur prompts, May\n;\n Question ;n\n{QUOTED};1\n;\n{PROMPTS[1]}"),
 ]
 
@@ -53,6 +54,7 @@ def test_answers_and_categories(tmp_path):
         ("a", b'[\n{"prompt": "a"},\n]', "line [23]"),
         ("a", b'{"other": "a"}', "line 1: expected"),
         ("a", b'[{"prompt": "a"}, {"prompt": null}]', "item 2: its prompt holds no text"),
+        ("a", b'{"prompt": ["a", "b"]}', "line 1: its prompt is a list"),
         ("a", b"\n\xe9", "line 2: this is not UTF-8"),
         ("a.json", b"[" * 100_000, "too deep"),
         ("a.csv", b"Why?,Because\n", "line 1: no column is named"),

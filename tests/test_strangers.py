@@ -126,3 +126,11 @@ def test_a_template_has_limits_and_the_next_still_works(monkeypatch, source, mes
     with pytest.raises(edgekit.InputError, match=message):
         ChatTemplate(source, {}).render([{"role": "user"}], {})
     assert ChatTemplate("{{ messages | length }}", {}).render([], {}) == "0"
+
+
+def test_python_files_in_the_working_folder_are_not_imported(tmp_path, monkeypatch):
+    for name in ("types", "runpy", "pkgutil", "json"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(3)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(chat_template, "WORKER", chat_template._Worker())
+    assert ChatTemplate("fine", {}).render([], {}) == "fine"

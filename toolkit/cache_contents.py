@@ -1,6 +1,7 @@
 """What the cache folder holds, and removing it. Files that edgekit did not put there are never touched."""
 
 import contextlib
+import re
 import shutil
 import uuid
 from pathlib import Path
@@ -15,6 +16,7 @@ _FOLDERS = {
     "engines": ["engines", "ort-cuda"],
     "profiles": ["profiles", "devices", "rankings", "verified"],
 }
+_OWN_NAME = re.compile(r"(.*-)?[0-9a-f]{20}(\..+)?|sm_\w+\.prepared|\.[0-9a-f]{12,32}\.(partial|removed)")
 MODELS = "models"
 KINDS = (MODELS, *_FOLDERS)
 
@@ -29,8 +31,8 @@ class Entry(NamedTuple):
         """Each is renamed first, so that nobody opens half of it."""
         try:
             for path in self.paths:
-                if path.is_symlink():
-                    path.unlink()
+                if path.is_symlink() or not path.is_dir():
+                    path.unlink(missing_ok=True)
                 else:
                     shutil.rmtree(path.rename(path.with_name(f".{uuid.uuid4().hex}.removed")))
         except OSError as error:
@@ -38,12 +40,15 @@ class Entry(NamedTuple):
 
 
 def cache_entries() -> list[Entry]:
-    root = cache_folder()
-    groups = [(MODELS, _model_name(folder), [folder]) for folder in sorted(root.glob("bundles/*")) if folder.is_dir()]
-    groups += [
-        (kind, "", [root / name for name in names if (root / name).is_dir()]) for kind, names in _FOLDERS.items()
-    ]
+    groups = [(MODELS, _model_name(folder), [folder]) for folder in _own_paths("bundles")]
+    groups += [(kind, "", _own_paths(*folders)) for kind, folders in _FOLDERS.items()]
     return [Entry(kind, name, sum(map(_size, paths)), paths) for kind, name, paths in groups if paths]
+
+
+def _own_paths(*folders: str) -> list[Path]:
+    return sorted(
+        path for name in folders for path in cache_folder().glob(f"{name}/*") if _OWN_NAME.fullmatch(path.name)
+    )
 
 
 def _model_name(folder: Path) -> str:
@@ -53,9 +58,9 @@ def _model_name(folder: Path) -> str:
     return folder.name
 
 
-def _size(folder: Path) -> int:
+def _size(top: Path) -> int:
     total = 0
-    for path in folder.rglob("*"):
+    for path in (top, *top.rglob("*")):
         with contextlib.suppress(OSError):  # another process may be replacing it
             total += path.stat().st_size if path.is_file() else 0
     return total

@@ -11,6 +11,7 @@ from edgekit.records import PROMPT_KEYS, Record, RecordFile
 _CONVERSATION = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
 """Spec-Bench's eight small categories, which it counts as one task."""
 _REFERENCE_KEYS = ("reference", "output", "response", "completion")
+_TURN_KEYS = PROMPT_KEYS[:3]
 _LABELS = {"role", "from", "type", "id", "question_id", "category"}
 _PIECE = 1 << 14
 
@@ -72,10 +73,18 @@ def _question(record: Record) -> Question:
         value = {"prompt": value.strip() if is_plain else value}
     fields = {key.strip().lower(): item for key, item in value.items()}
     key = next((key for key in PROMPT_KEYS if key in fields), None)
+    if (
+        key
+        and key not in _TURN_KEYS
+        and isinstance(items := fields[key], list)
+        and len(items) > 1
+        and isinstance(items[0], str)
+    ):
+        raise InputError(f"{place}: its {key} is a list. Make each prompt a record of its own.")
     if not (text := _first_turn(fields[key]) if key else "").strip():
         example = '{"prompt": "A question"}, or its turns, messages or conversations'
         raise InputError(f"{place}: " + (f"its {key} holds no text from a user." if key else f"expected {example}."))
-    if key == "instruction" and (given := _first_value(fields.get("input"))):
+    if key == "instruction" and (given := _first_value(fields.get("input") or fields.get("context"))):
         text += f"\n\n{given}"
     category = _first_value(fields.get("category")).strip().lower() or "other"
     reference = next(filter(None, (_first_value(fields.get(name)) for name in _REFERENCE_KEYS)), "")

@@ -107,7 +107,8 @@ class RecordFile:
 
     def _rows(self) -> Iterator[Record]:
         skipped, separator, names = self._header()
-        rows, line = csv.reader(itertools.islice(self._lines(), skipped, None), delimiter=separator, strict=True), 0
+        lines, line = itertools.islice(self._lines(), skipped, None), 0
+        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
         try:
             for cells in rows:

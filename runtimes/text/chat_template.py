@@ -16,7 +16,8 @@ from typing import Any
 from edgekit.errors import InputError, ResourceError
 
 MOST_SECONDS, MOST_BYTES, LONGEST_TEXT = 2.0, 512 << 20, 1 << 23
-_RUN_WORKER = "import runpy, sys; sys.path[:] = sys.argv[4:]; runpy.run_path(sys.argv[3], run_name='__main__')"
+_RUN_WORKER = "import sys; sys.path[:] = sys.argv[4:]; import runpy; runpy.run_path(sys.argv[3], run_name='__main__')"
+"""The path comes first, since Python starts with the working folder on it, and that may be a stranger's bundle."""
 
 
 class ChatTemplate:

@@ -1,0 +1,47 @@
+"""Wrapping an ONNX decoder, on a toy with Optimum's interface. test_optimum.py has a real one."""
+
+import os
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+
+import edgekit
+
+TABLE = np.random.default_rng(0).normal(size=(263, 263)).astype(np.float32)
+TOY = """<ir_version: 9, opset_import: ["" : 18]>
+toy (int64[b, n] input_ids, float[b, p, 263] past_key_values_0)
+=> (float[b, n, 263] logits, float[b, t, 263] present_0) {
+    logits = Gather (table, input_ids)
+    present_0 = Concat <axis = 1> (past_key_values_0, logits)
+}"""
+
+
+@pytest.fixture
+def snapshot(checkpoints, tmp_path):
+    """Laid out as the Hub's cache is."""
+    blobs = shutil.copytree(checkpoints("llama"), tmp_path / "blobs", ignore=shutil.ignore_patterns("*.safetensors"))
+    model = onnx.parser.parse_model(TOY)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(TABLE, "table"))
+    onnx.save(model, blobs / "model.onnx", save_as_external_data=True, location="model.onnx_data")
+    (folder := tmp_path / "snapshots" / "abc").mkdir(parents=True)
+    for path in blobs.iterdir():
+        (folder / path.name).symlink_to(f"../../blobs/{path.name}")
+    return folder
+
+
+def test_external_data_in_the_hub_s_cache(snapshot, tmp_path):
+    with edgekit.load(edgekit.export(snapshot, tmp_path / "out")) as model:
+        assert np.array_equal(model.logits([5, 9]), TABLE[[5, 9]])
+
+
+def test_refusals(snapshot, tmp_path):
+    with pytest.raises(edgekit.InputError, match="at most 512 tokens"):
+        edgekit.export(snapshot, tmp_path / "out", context=9999)
+    os.truncate(snapshot / "model.onnx_data", 1000)
+    with pytest.raises(edgekit.CheckpointError, match="onnx_data is cut short"):
+        edgekit.export(snapshot, tmp_path / "out")
+    onnx.save(onnx.parser.parse_model(TOY.replace("present_0", "other")), snapshot / "model.onnx")
+    with pytest.raises(edgekit.CheckpointError, match="text-generation-with-past"):
+        edgekit.export(snapshot, tmp_path / "out")

@@ -8,16 +8,22 @@ CUDA12 := .venv/cuda12
 SPECULATORS := .venv/speculators
 TENSORRT := .venv/tensorrt
 OPTIMUM := .venv/optimum
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
+GPU_BUILDS := tests/cuda/test_cuda_compiling.py tests/engines/test_tensorrt_export.py
 BUILD_INPUTS := pyproject.toml $(shell find kernels/cpu -type f)
 
-.PHONY: demo test test-lite extras-check lint wheel-check gpu-check layout
+.PHONY: demo test test-gpu-code test-lite extras-check lint wheel-check gpu-check layout
 
 demo: .venv/with-ort
 	$(BIN)/edgekit run "$(MODEL)" "$(PROMPT)" --max-tokens 300
 
-test: .venv/with-test $(CUDA12) $(SPECULATORS) $(TENSORRT) $(OPTIMUM)
-	EDGEKIT_TEST_SPECULATORS=$(SPECULATORS) EDGEKIT_TEST_OPTIMUM=$(OPTIMUM) $(BIN)/pytest
-	EDGEKIT_TEST_TENSORRT=$(TENSORRT) $(BIN)/python tests/twin/run.py $(BIN)/pytest --cuda
+test: .venv/with-test $(SPECULATORS) $(OPTIMUM)
+	EDGEKIT_TEST_SPECULATORS=$(SPECULATORS) EDGEKIT_TEST_OPTIMUM=$(OPTIMUM) $(PYTEST) $(addprefix --ignore=,$(GPU_BUILDS))
+
+# The GPU backends, without a GPU: every kernel and engine is built, and their tests run on the host twin.
+test-gpu-code: .venv/with-test $(CUDA12) $(TENSORRT)
+	EDGEKIT_TEST_TENSORRT=$(TENSORRT) $(PYTEST) --dist load $(GPU_BUILDS)
+	EDGEKIT_TEST_TENSORRT=$(TENSORRT) $(BIN)/python tests/twin/run.py $(PYTEST) --cuda
 	EDGEKIT_TEST_CUDA12=1 PYTHONPATH=$(CUDA12) $(BIN)/pytest tests/cuda -k cuda_12
 	PYTHONPATH=$(CUDA12) $(BIN)/python tests/twin/run.py $(BIN)/pytest --cuda -k "test_families and llama3"
 
@@ -25,7 +31,7 @@ test: .venv/with-test $(CUDA12) $(SPECULATORS) $(TENSORRT) $(OPTIMUM)
 test-lite:
 	$(PYTHON_310) -m venv .venv/lite
 	.venv/lite/bin/python -m pip install --quiet ".[test-lite]"
-	.venv/lite/bin/pytest
+	.venv/lite/bin/pytest --numprocesses auto --maxprocesses 4
 
 extras-check: .venv/with-lint
 	bash .ci/extras-check $(BIN)/uv

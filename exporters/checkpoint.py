@@ -163,4 +163,6 @@ def _tensor_files(source: Source, file_names: tuple[str, ...]) -> list[Path]:
             ):
                 raise CheckpointError(f"{index} must have a weight_map that names files beside it.")
             return [source.require(shard, f"{index.name} lists it.") for shard in sorted(set(shards.values()))]
+    if len(file_names) > len(MODEL_FILES):
+        raise CheckpointError(f"{source.name} has none of {', '.join(file_names)}.")
     raise CheckpointError(f"{source.name} has no {' or '.join(file_names)}, whole or in shards.")

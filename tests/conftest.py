@@ -39,9 +39,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if worker := os.environ.get("PYTEST_XDIST_WORKER"):  # on cores of its own, or their thread pools fight
-        cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
-        os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % len(cores) :: count])
     if not config.getoption("--cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that `auto` means the same on every machine
 

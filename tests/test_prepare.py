@@ -21,10 +21,11 @@ backend = use_setup(sys.argv.pop(1), MonkeyPatch())
 def refuse(event, arguments):
     if event in ("socket.connect", "socket.getaddrinfo"):
         raise SystemExit(f"It tried {event}.")
-    if event in ("subprocess.Popen", "os.system") and arguments[0] != "/sbin/ldconfig":  # ctypes asks that
+    # ctypes asks ldconfig, and Python renders the chat template, through a pipe.
+    if event in ("subprocess.Popen", "os.system") and arguments[0] not in ("/sbin/ldconfig", sys.executable):
         raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR) and arguments[0] != os.devnull
-    if writes or event in ("os.mkdir", "os.rename"):
+    if (writes and not isinstance(arguments[0], int)) or event in ("os.mkdir", "os.rename"):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
 if "SEALED" in os.environ:

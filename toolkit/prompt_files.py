@@ -41,7 +41,7 @@ class LongText:
     """Plain text, or all the strings of records of any shape, but for labels such as roles."""
 
     def __init__(self, path: Path) -> None:
-        self._records = RecordFile(path)
+        self._records = RecordFile(path, may_be_log=True)
         if not any(piece.strip() for piece in self.pieces()):
             raise InputError(f"{path} holds no text.")
 
@@ -70,7 +70,7 @@ def _strings_in(value: object) -> Iterator[str]:
 def _question(record: Record) -> Question:
     place, value, is_plain = record
     if not isinstance(value, dict):
-        value = {"prompt": value.strip() if is_plain else value}
+        value = {"prompt": value.removesuffix("\n") if is_plain else value}
     fields = {key.strip().lower(): item for key, item in value.items()}
     key = next((key for key in PROMPT_KEYS if key in fields), None)
     if (

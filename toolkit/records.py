@@ -21,6 +21,7 @@ LONGEST_LINE, LARGEST_DOCUMENT = 1 << 24, 1 << 28
 """In characters. Only a JSON document is ever held whole."""
 _SEPARATORS = ",;\t|"
 _BY_LINES = (".jsonl", ".ndjson")
+_JSON = (".json", *_BY_LINES)
 _HEADER_LINES = 20
 _STRAY_BYTES = re.compile("[\0\udc80-\udcff]")
 
@@ -35,8 +36,9 @@ class Record(NamedTuple):
 class RecordFile:
     """It can be read again and again, even from a pipe."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, may_be_log: bool = False) -> None:
+        """A log mixes lines of JSON with others. A file whose suffix promises JSON is never one."""
+        self.path, self._may_be_log = path, may_be_log
         try:
             self._file: io.BufferedIOBase = path.open("rb")
             if not self._file.seekable():
@@ -54,9 +56,11 @@ class RecordFile:
         if suffix in (".csv", ".tsv"):
             return self._rows()
         start = "".join(itertools.islice(filter(str.strip, self._lines()), 2))
-        if suffix not in (".json", *_BY_LINES) and not re.match(r'\s*(\{\s*"|\[\s*[{"])', start):
+        if suffix not in _JSON and not re.match(r'\s*(\{\s*"|\[\s*[{"])', start):
             return (Record(self._place(number), line, True) for number, line in enumerate(self._lines(), 1))
         first, _, second = start.partition("\n")
+        if self._may_be_log and suffix not in _JSON and _is_json(first) and second:
+            return self._log_lines()
         is_by_lines = (second and _is_json(first)) or (suffix in _BY_LINES and first.lstrip()[:1] != "[")
         return self._json_lines() if is_by_lines or not start else self._document()
 
@@ -82,6 +86,12 @@ class RecordFile:
         for number, line in enumerate(self._lines(), 1):
             if line.strip():
                 yield Record(self._place(number), self._parse(line.rstrip(), number))
+
+    def _log_lines(self) -> Iterator[Record]:
+        for number, line in enumerate(self._lines(), 1):
+            if line.strip():
+                is_json = line.lstrip().startswith(("{", "[")) and _is_json(line)
+                yield Record(self._place(number), json.loads(line) if is_json else line, not is_json)
 
     def _document(self) -> Iterator[Record]:
         """A list, an object that holds one list of records, or one record."""

@@ -11,7 +11,7 @@ from edgekit.exporters.model import LazyWeight
 class Storage:
     stacks: dict[str, dict[str, int]] = field(default_factory=dict)
     """By a layer's stored module: the decoder's modules that lie in it, in order, with their rows."""
-    adjust: Callable[[str, LazyWeight], LazyWeight] = lambda name, weight: weight
+    adjust: Callable[[str, LazyWeight], LazyWeight] = field(default=lambda name, weight: weight, repr=False)
 
     def locate(self, name: str) -> tuple[str, int, int | None]:
         """The stored tensor, the first of its rows that is this one's, and all its rows if it is a stack."""

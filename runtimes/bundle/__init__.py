@@ -33,6 +33,8 @@ def is_bundle(path: Path) -> bool:
 class Bundle:
     matches_files = True
     """False for a copy whose graphs have been changed in memory."""
+    is_wrapped = False
+    kv: str | None = None
 
     def __init__(self, folder: Path, *, rehash: bool = False, kv: str | None = None) -> None:
         """`kv` is a quantized type that replaces that of all the graphs' caches."""

@@ -68,7 +68,7 @@ class _Worker:
                 arguments = map(str, (MOST_SECONDS, MOST_BYTES, script, *filter(None, sys.path)))
                 pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
                 try:  # in its own session, which Ctrl-C does not reach
-                    command = [sys.executable, "-S", "-c", _RUN_WORKER, *arguments]
+                    command = [sys.executable, "-S", "-B", "-c", _RUN_WORKER, *arguments]
                     self._process = subprocess.Popen(command, **pipes, start_new_session=True)
                 except OSError as error:
                     raise ResourceError(f"Cannot start Python for the chat template: {error.strerror}.") from error

@@ -36,7 +36,7 @@ def assert_no_spills(compiler):
         assert cubin.startswith(b"\x7fELF") and "warning" not in messages, messages
         return max(map(int, re.findall(r"(\d+) bytes spill", messages)))
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         spills = dict(zip(VARIANTS, pool.map(spilled_bytes, VARIANTS), strict=True))
     assert {variant: size for variant, size in spills.items() if size} == {}
 
@@ -50,9 +50,9 @@ def test_every_target(target):
     assert_no_spills(Compiler(f"sm_{target}", "install the test extra"))
 
 
-@pytest.mark.skipif("EDGEKIT_TEST_CUDA12" not in os.environ, reason="`make test` runs it with CUDA 12's libraries")
+@pytest.mark.skipif("EDGEKIT_TEST_CUDA12" not in os.environ, reason="`make test-gpu-code` runs it with CUDA 12")
 def test_orin_with_the_nvrtc_of_cuda_12():
-    compiler = Compiler("sm_87", "run make test")
+    compiler = Compiler("sm_87", "run make test-gpu-code")
     assert compiler.version[0] == 12
     assert_no_spills(compiler)
 

@@ -26,7 +26,7 @@ from support.twin_memory import cpu_session
 
 IN_TENSORRT_10_3 = {
     *"Add Cast Concat Cos DequantizeLinear Div Exp Gather Identity MatMul Mul ReduceMean ReduceSum".split(),  # noqa: SIM905
-    *"Reshape Shape Sigmoid Sin Slice Softmax Split Sqrt Sub TopK Transpose".split(),  # noqa: SIM905
+    *"Reshape Shape Sigmoid Sin Slice Softmax Split Sqrt Sub Tanh TopK Transpose".split(),  # noqa: SIM905
 }
 """Those that we use. Each is in onnx-tensorrt's table, and its changelog adds none of them after 10.0."""
 FORMATS = [
@@ -185,7 +185,7 @@ def test_the_format_is_added_to_a_bundle_kept_and_dropped(bundles, tmp_path, cap
     ("options", "message"),
     [
         ({"format": "trt"}, "format must be one of onnx, tensorrt"),
-        ({"context": 128}, "apply only to `--format tensorrt`"),
+        ({"engines": True}, "apply only to `--format tensorrt`"),
         ({"format": "tensorrt", "context": 513}, "takes at most 512"),
         ({"format": "tensorrt", "engines": True}, "needs the Python module tensorrt_rtx. Run `.*tensorrt-rtx`"),
     ],

@@ -41,8 +41,9 @@ def edgekit_runner(name: str, model: Model, weight_bytes: int, draft: str) -> Ru
 
 
 @contextmanager
-def llama_cpp_runner(tools: Path, gguf: Path, threads: int, flags: str) -> Iterator[Runner]:
+def llama_cpp_runner(tools: Path, gguf: Path, threads: int, setting: str) -> Iterator[Runner]:
     """It keeps a prompt's cache between runs, which only shortens the wait."""
+    name, _, flags = setting.partition(":")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     words = [tools / "llama-server", "-m", gguf, "-t", threads, "-c", CONTEXT, "-np", 1, "--port", port, "-cram", 0]
@@ -66,7 +67,7 @@ def llama_cpp_runner(tools: Path, gguf: Path, threads: int, flags: str) -> Itera
                     time.sleep(0.2)
             else:
                 raise SystemExit(f"llama-server does not start with {flags!r}.")
-            yield Runner(f"llama.cpp {flags}", gguf.stat().st_size, answer)
+            yield Runner(f"llama.cpp, {name}", gguf.stat().st_size, answer)
         finally:
             server.kill()
 
@@ -94,7 +95,7 @@ def genai_runner(folder: Path, threads: int) -> Runner:
     return Runner("onnxruntime-genai", sum(path.stat().st_size for path in folder.glob("*.onnx*")), answer)
 
 
-def transformers_runner(name: str, assistant: str, threads: int) -> Runner:
+def transformers_runner(threads: int, name: str, assistant: str) -> Runner:
     import torch
     import transformers
 

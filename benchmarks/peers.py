@@ -5,6 +5,7 @@ import json
 import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -27,7 +28,9 @@ def main() -> None:
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--draft", action="append", default=["none"], help="for edgekit; repeatable")
     parser.add_argument("--llama-cpp", nargs=2, type=Path, metavar=("TOOLS", "GGUF"))
-    parser.add_argument("--flags", action="append", default=[], help="one setting of llama-server; repeatable")
+    parser.add_argument(
+        "--setting", action="append", default=[], metavar="NAME:FLAGS", help="of llama-server; repeatable"
+    )
     parser.add_argument("--genai", type=Path, help="a folder from onnxruntime-genai's builder")
     parser.add_argument("--transformers", nargs=2, metavar=("MODEL", "ASSISTANT"))
     for name, default in {"per-category": 6, "runs": 3, "max-tokens": 128}.items():
@@ -42,9 +45,10 @@ def main() -> None:
     with ExitStack() as stack:
         model = stack.enter_context(Model(session))
         ours = [edgekit_runner(f"edgekit --draft {draft}", model, step_bytes, draft) for draft in arguments.draft]
-        peers = [stack.enter_context(llama_cpp_runner(*arguments.llama_cpp, threads, x)) for x in arguments.flags]  # type: ignore[call-arg]
+        tools, gguf = arguments.llama_cpp or (Path(), Path())
+        peers = [stack.enter_context(llama_cpp_runner(tools, gguf, threads, each)) for each in arguments.setting]
         peers += [genai_runner(arguments.genai, threads)] if arguments.genai else []
-        peers += [transformers_runner(*arguments.transformers, threads)] if arguments.transformers else []  # type: ignore[call-arg]
+        peers += [transformers_runner(threads, *arguments.transformers)] if arguments.transformers else []
         bandwidths, totals = [], defaultdict[str, list[list[tuple[int, float]]]](list)
         for number, prompt in enumerate(prompts, 1):
             for name, runs in take_turns(ours, peers, prompt, arguments.runs, arguments.max_tokens).items():
@@ -75,7 +79,7 @@ def take_turns(
     return results
 
 
-def rate(answers: "list[tuple[int, float]] | tuple[tuple[int, float], ...]") -> float:
+def rate(answers: Sequence[tuple[int, float]]) -> float:
     return sum(tokens for tokens, _ in answers) / (sum(seconds for _, seconds in answers) or 1)
 
 

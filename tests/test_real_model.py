@@ -1,5 +1,9 @@
 """SmolLM2-135M-Instruct, downloaded on first use."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import pytest
 import transformers
 
@@ -60,3 +64,10 @@ def test_drafters_keep_the_text_and_are_accepted(int4, temperature):
             assert [result.token_ids for result in results] == [result.token_ids for result in plain]
             rounds = sum(result.stats.rounds for result in results)
             assert 1 + sum(result.stats.accepted_tokens for result in results) / rounds > floor
+
+
+@pytest.mark.parametrize(("name", "expected"), [("chat", "Paris"), ("extract", "'age': "), ("tools", "thermometer")])
+def test_the_examples_run(int4, monkeypatch, capsys, name, expected):
+    monkeypatch.setattr(sys, "argv", [name, str(int4)])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
+    assert expected in capsys.readouterr().out

@@ -9,6 +9,7 @@ import resource
 import signal
 import sys
 from datetime import datetime
+from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -62,8 +63,10 @@ def _answer(source: str, names: dict[str, Any] | None, date: str | None, longest
 
 
 def serve(seconds: float, most_bytes: int) -> None:
+    # Beyond what is mapped already, which is a great deal under some allocators.
+    limit = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize() + most_bytes
     allowed = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    resource.setrlimit(resource.RLIMIT_DATA, (most_bytes if allowed < 0 else min(most_bytes, allowed), allowed))
+    resource.setrlimit(resource.RLIMIT_DATA, (limit if allowed < 0 else min(limit, allowed), allowed))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a server that drains still needs it. It ends with its input
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, seconds)  # of the processor, so a busy machine refuses nothing

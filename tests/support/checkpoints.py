@@ -147,7 +147,9 @@ def reference_logits(folder, tokens, weights=None):
     """With a bundle's `weights` in place of the checkpoint's, if they are given."""
     model = load_oracle(folder)
     for name, parameter in model.named_parameters() if weights else ():
-        parameter.data = torch.tensor(as_floats(weights[name]))
+        parameter.data = torch.tensor(as_floats(weights[name])) - int(
+            "norm" in name and "gemma" in model.config.model_type
+        )
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
 

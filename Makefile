@@ -74,11 +74,10 @@ $(SPECULATORS): | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --target $@.partial "transformers==5.19.*" datasets loguru openai psutil pydantic-settings
 	mv $@.partial $@
 
-# optimum-onnx needs transformers 4. The link stands for what edgekit's wheel installs there.
+# optimum-onnx needs transformers 4.
 $(OPTIMUM): | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --target $@.partial --no-deps "optimum==2.1.*" "optimum-onnx==0.1.*" \
 	  "transformers==4.57.*" "huggingface-hub<1" "tokenizers<0.23" requests urllib3 charset-normalizer
-	ln -sf ../../../../../toolkit/optimum_command/register_edgekit.py $@.partial/optimum/commands/register/
 	mv $@.partial $@
 
 .venv/with-%: $(BUILD_INPUTS) | $(BIN)/python

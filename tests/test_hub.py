@@ -6,9 +6,9 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.hf_api import api
 
 import edgekit
 from edgekit.runtimes.bundle import Bundle
@@ -56,7 +56,7 @@ def hub(checkpoints, tmp_path, monkeypatch, empty_cache):
         settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path / "hub")}
         for name, value in (settings | {"HF_TOKEN_PATH": str(tmp_path / "token")}).items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        monkeypatch.setattr(api, "endpoint", address)
         monkeypatch.delenv("HF_TOKEN", raising=False)
         yield
         server.shutdown()

@@ -1,4 +1,4 @@
-"""Draws the README's chart from what peers.py has saved."""
+"""Draws a bar chart from what peers.py has saved."""
 
 import argparse
 import json

@@ -82,11 +82,11 @@ def _driver_major() -> int | None:
         return None
 
 
-def _reinstalling(name: str) -> str:
+def _reinstalling(name: str) -> str | None:
     commands = Commands(_driver_major() or 13)
     tensorrt = commands.tensorrt_rtx if importlib.util.find_spec("tensorrt_rtx") else commands.tensorrt
     by_backend = {"cuda": commands.nvrtc, "ort-cuda": commands.onnxruntime_gpu, "tensorrt": tensorrt}
-    return (by_backend | {"cpu": commands.c_compiler, "ort-cpu": commands.onnxruntime})[name]
+    return (by_backend | {"cpu": commands.c_compiler, "ort-cpu": commands.onnxruntime}).get(name)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def expected(tmp_path_factory):
 def test_neon_under_qemu(tmp_path, expected):
     need(shutil.which("aarch64-linux-gnu-gcc"), "gcc-aarch64-linux-gnu")
     need(shutil.which("qemu-aarch64"), "qemu-user")
-    program = build_digest(tmp_path, "aarch64-linux-gnu-gcc", "-O3", "-static")
+    program = build_digest(tmp_path, "aarch64-linux-gnu-gcc", "-O3", "-fno-schedule-insns", "-static")
     assert digests("qemu-aarch64", "-cpu", "cortex-a76", program) == {"neon": expected, "plain": expected}
     assert digests("qemu-aarch64", "-cpu", "cortex-a57", program) == {"plain": expected}
 

@@ -26,8 +26,9 @@ INLINE void store_bytes(int8_t* to, Ints values) {
 INLINE int32_t span_offset(int32_t front, int32_t back) {
   return (int32_t)((uint16_t)(-8 * front) | (uint32_t)(-8 * back) << 16);
 }
-INLINE Ints dot4(Ints sum, Ints nibbles, int32_t word) {
-  __m256i next = _mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)nibbles, _mm256_set1_epi32(word)));
+INLINE Ints dot4(Ints sum, Ints nibbles, const Word* words, int at) {
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)nibbles, _mm256_set1_epi32(words[at]));
+  __m256i next = _mm256_add_epi16((__m256i)sum, pairs);
   __asm__("" : "+x"(next));  // or the compiler reorders the sums and spills them
   return (Ints)next;
 }
@@ -35,8 +36,8 @@ INLINE Ints finish4(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm
 
 // The code's sign moves to the activation: unsigned codes up to 255 would saturate the pair sums.
 INLINE Ints start8(int32_t offset) { return (void)offset, (Ints){0}; }
-INLINE Ints dot8(Ints sum, Ints codes, int32_t word) {
-  const __m256i with_sign = _mm256_sign_epi8(_mm256_set1_epi32(word), (__m256i)codes);
+INLINE Ints dot8(Ints sum, Ints codes, const Word* words, int at) {
+  const __m256i with_sign = _mm256_sign_epi8(_mm256_set1_epi32(words[at]), (__m256i)codes);
   Ints next = sum + finish4((Ints)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)codes), with_sign));
   __asm__("" : "+x"(next));
   return next;

@@ -23,14 +23,16 @@ INLINE void store_bytes(int8_t* to, Ints values) {
 }
 
 INLINE int32_t span_offset(int32_t front, int32_t back) { return -8 * (front + back); }
-INLINE Ints dot4(Ints sum, Ints nibbles, int32_t word) {
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)nibbles, _mm512_set1_epi32(word));
+INLINE Ints dot4(Ints sum, Ints nibbles, const Word* words, int at) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)nibbles, _mm512_set1_epi32(words[at]));
 }
 INLINE Ints finish4(Ints sum) { return sum; }
 
 // The instruction takes unsigned codes, so they gain 128: sixteen times what the offset takes away.
 INLINE Ints start8(int32_t offset) { return splat_int(16 * offset); }
-INLINE Ints dot8(Ints sum, Ints codes, int32_t word) { return dot4(sum, (Ints)((Bits)codes ^ 0x80808080u), word); }
+INLINE Ints dot8(Ints sum, Ints codes, const Word* words, int at) {
+  return dot4(sum, (Ints)((Bits)codes ^ 0x80808080u), words, at);
+}
 
 #define KERNELS avx512_kernels
 #include "../ops/all.h"

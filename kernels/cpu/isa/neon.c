@@ -27,12 +27,18 @@ INLINE void store_bytes(int8_t* to, Ints values) {
 }
 
 INLINE int32_t span_offset(int32_t front, int32_t back) { return -8 * (front + back); }
-INLINE Ints dot4(Ints sum, Ints nibbles, int32_t word) {
-  return (Ints)vdotq_s32(sum, (int8x16_t)nibbles, (int8x16_t)vdupq_n_s32(word));
+INLINE Ints dot4(Ints sum, Ints nibbles, const Word* words, int at) {
+  const int8x16_t codes = (int8x16_t)nibbles, four = vld1q_s8((const int8_t*)(words + at / 4 * 4));
+  switch (at % 4) {  // naming a lane, which must be a literal, spares a load and a vector slot for each word
+    case 0: return (Ints)vdotq_laneq_s32(sum, codes, four, 0);
+    case 1: return (Ints)vdotq_laneq_s32(sum, codes, four, 1);
+    case 2: return (Ints)vdotq_laneq_s32(sum, codes, four, 2);
+    default: return (Ints)vdotq_laneq_s32(sum, codes, four, 3);
+  }
 }
 INLINE Ints finish4(Ints sum) { return sum; }
 INLINE Ints start8(int32_t offset) { return (void)offset, (Ints){0}; }
-INLINE Ints dot8(Ints sum, Ints codes, int32_t word) { return dot4(sum, codes, word); }
+INLINE Ints dot8(Ints sum, Ints codes, const Word* words, int at) { return dot4(sum, codes, words, at); }
 
 #define KERNELS neon_kernels
 #include "../ops/all.h"

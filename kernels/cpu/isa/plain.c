@@ -35,15 +35,15 @@ INLINE Shorts even_bytes(Ints words) { return (Shorts)((ShortBits)words << 8) >>
 INLINE Shorts odd_bytes(Ints words) { return (Shorts)words >> 8; }
 
 INLINE int32_t span_offset(int32_t front, int32_t back) { return -8 * (front + back); }
-INLINE Ints dot4(Ints sum, Ints nibbles, int32_t word) {
-  const Ints words = splat_int(word);
+INLINE Ints dot4(Ints sum, Ints nibbles, const Word* words, int at) {
+  const Ints word = splat_int(words[at]);
   // Activations stop at 127, so two products fit in 16 bits even with 8-bit codes.
-  const Ints pairs = (Ints)(even_bytes(nibbles) * even_bytes(words) + odd_bytes(nibbles) * odd_bytes(words));
+  const Ints pairs = (Ints)(even_bytes(nibbles) * even_bytes(word) + odd_bytes(nibbles) * odd_bytes(word));
   return sum + ((Ints)((Bits)pairs << 16) >> 16) + (pairs >> 16);
 }
 INLINE Ints finish4(Ints sum) { return sum; }
 INLINE Ints start8(int32_t offset) { return (void)offset, (Ints){0}; }
-INLINE Ints dot8(Ints sum, Ints codes, int32_t word) { return dot4(sum, codes, word); }
+INLINE Ints dot8(Ints sum, Ints codes, const Word* words, int at) { return dot4(sum, codes, words, at); }
 
 #define KERNELS plain_kernels
 #include "../ops/all.h"

@@ -1,6 +1,8 @@
-// One tile of a matrix times all rows. The tile comes from memory once, and the next is fetched meanwhile.
+// One tile of a matrix times all rows. The tile comes from memory once, and what follows it is fetched meanwhile.
 #pragma once
 #include "panel.h"
+
+enum { AHEAD = 2048 };  // bytes, in each plane and in the scales
 
 typedef struct {
   const char *scales, *codes;
@@ -9,20 +11,16 @@ typedef struct {
   size_t input_stride, out_stride;  // bytes, floats
   int spans, spans_per_scale_log2;
   size_t plane_bytes;
-  const char* ahead;  // this pass's share of the next tile, in the first plane,
-  int ahead_step;     // and the bytes of each plane to fetch with each span
 } Pass;
 
 // Integer sums are exact, and each span's is added to the output in order: bits do not depend on `rows`.
 INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, const int span, const int shifted) {
-  const char *inputs = pass->inputs, *codes = pass->codes, *ahead = pass->ahead;
+  const char *inputs = pass->inputs, *codes = pass->codes;
   const size_t stride = pass->input_stride, plane = pass->plane_bytes;
   Floats totals[DOT_ROWS][PARTS];
   UNROLL for (int r = 0; r < rows; ++r)
     UNROLL for (int p = 0; p < PARTS; ++p) totals[r][p] = (Floats){0};
-  for (int s = 0; s < pass->spans; ++s, inputs += span + sizeof(SpanEnd), ahead += pass->ahead_step) {
-    for (int at = -(uintptr_t)ahead % LINE; at < pass->ahead_step; at += LINE)
-      UNROLL for (int i = 0; i < PLANES; ++i) __builtin_prefetch(ahead + i * plane + at, 0, 2);
+  for (int s = 0; s < pass->spans; ++s, inputs += span + sizeof(SpanEnd)) {
     Ints sums[DOT_ROWS][PARTS];
     UNROLL for (int r = 0; r < rows; ++r) {
       const int32_t offset = ((const SpanEnd*)(inputs + r * stride + span))->offset;
@@ -31,17 +29,19 @@ INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, cons
     UNROLL for (int word = 0; word < span / 4; ++word) {
       const int line = word * bits / 8;
       const Bits* stored = (const Bits*)(codes + line % PLANES * plane + line / PLANES * LINE);
+      if (word * bits % 8 == 0) __builtin_prefetch((const char*)stored + AHEAD, 0, 2);
       Ints weights[PARTS];
       UNROLL for (int p = 0; p < PARTS; ++p)
         weights[p] = bits == 8 ? (Ints)stored[p] : (Ints)(stored[p] >> word % 2 * 4 & 0x0f0f0f0f);
       UNROLL for (int r = 0; r < rows; ++r) {
-        const int32_t four = ((const Word*)(inputs + r * stride))[word];
+        const Word* words = (const Word*)(inputs + r * stride);
         UNROLL for (int p = 0; p < PARTS; ++p)
-          sums[r][p] = bits == 4 ? dot4(sums[r][p], weights[p], four) : dot8(sums[r][p], weights[p], four);
+          sums[r][p] = bits == 4 ? dot4(sums[r][p], weights[p], words, word) : dot8(sums[r][p], weights[p], words, word);
       }
     }
     codes += span * bits / 32 * LINE / PLANES;
     const char* scales = pass->scales + (s >> pass->spans_per_scale_log2) * (TILE * 2 << shifted);
+    __builtin_prefetch(scales + AHEAD, 0, 2);
     UNROLL for (int p = 0; p < PARTS; ++p) {
       const Floats scale = load_items(scales, p, 16);
       UNROLL for (int r = 0; r < rows; ++r) {
@@ -71,21 +71,18 @@ static void run_pass(const Pass* pass, int rows, int bits, int span, int shifted
 
 static void quantized_tile(const Op* op, int tile, float* out, int rows) {
   const Matrix* matrix = &op->matrix;
-  const int spans = matrix->inputs / op->piece, passes = (rows + DOT_ROWS - 1) / DOT_ROWS;
   Pass pass = {
       .scales = tile_scales(matrix, tile), .codes = tile_line(matrix, tile, 0), .plane_bytes = plane_bytes(matrix),
       .inputs = op->a.data, .out = out,
       .input_stride = op->a.stride, .out_stride = op->out.stride / 4,
-      .spans = spans, .spans_per_scale_log2 = __builtin_ctz(matrix->group / op->piece),
-      .ahead = tile_line(matrix, tile + 1, 0), .ahead_step = (tile_bytes(matrix) / PLANES - 1) / (spans * passes) + 1,
+      .spans = matrix->inputs / op->piece, .spans_per_scale_log2 = __builtin_ctz(matrix->group / op->piece),
   };
-  for (int left = passes; left; --left) {
+  for (int left = (rows + DOT_ROWS - 1) / DOT_ROWS; left; --left) {
     const int count = (rows + left - 1) / left;
     run_pass(&pass, count, matrix->bits, op->piece, matrix->shifted);
     rows -= count;
     pass.inputs += count * pass.input_stride;
     pass.out += count * pass.out_stride;
-    pass.ahead += spans * pass.ahead_step;
   }
 }
 

@@ -29,7 +29,7 @@ INLINE void store_bytes(int8_t* to, Ints values);
 // A span's dot product starts from its offset, which takes the 8 away from each 4-bit code.
 // `front` sums the activations in bytes 0 and 1 of the span's words, and `back` those in bytes 2 and 3.
 INLINE int32_t span_offset(int32_t front, int32_t back);
-INLINE Ints dot4(Ints sum, Ints nibbles, int32_t word);
+INLINE Ints dot4(Ints sum, Ints nibbles, const Word* words, int at);
 INLINE Ints finish4(Ints sum);
 INLINE Ints start8(int32_t offset);
-INLINE Ints dot8(Ints sum, Ints codes, int32_t word);
+INLINE Ints dot8(Ints sum, Ints codes, const Word* words, int at);

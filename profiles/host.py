@@ -26,6 +26,10 @@ def processor_name(root: Path = ROOT) -> str:
     return f"{name} (family {facts['cpu family']}, model {facts.get('model')})" if "cpu family" in facts else name
 
 
+def multiplies_bf16(root: Path = ROOT) -> bool:
+    return "avx512_bf16" in _read_fields(root / "proc/cpuinfo").get("flags", "").split()
+
+
 def default_threads(root: Path = ROOT) -> int:
     """One thread for each physical core in the affinity mask, and no more than the CPU quota pays for."""
     cpus = root / "sys/devices/system/cpu"

@@ -27,6 +27,7 @@ class Pace(NamedTuple):
     """At its peak."""
     samples_in_step: int = 2
     warm_up_steps: int = 30
+    bf16_on_cpu: bool = False
 
 
 class Fitting:
@@ -93,7 +94,8 @@ class Fitting:
         for group in self._optimizer.param_groups:
             group["lr"] = self._pace.rate * min((self.steps + 1) / self._pace.warm_up_steps, time_left)
         stride = _CPU_STRIDE if self._accelerator.device.type == "cpu" else 1
-        loss, _ = self._spread(samples, slice(self.steps % stride, None, stride))
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._pace.bf16_on_cpu):
+            loss, _ = self._spread(samples, slice(self.steps % stride, None, stride))
         self._accelerator.backward(loss)
         if not self._accelerator.clip_grad_norm_(self._student.parameters(), 1.0).isfinite():
             raise NumericalError(f"Training diverged at step {self.steps}. The last saved state is kept.")

@@ -29,6 +29,7 @@ from edgekit.exporters.training.samples import SampleFolder
 from edgekit.exporters.training.student import Anchor, Student
 from edgekit.exporters.training.work_folder import FRESH_HEAD, SAMPLES, STATE, WORK, claim, replacing
 from edgekit.exporters.training.writing import threads_for, write_samples
+from edgekit.profiles.host import multiplies_bf16
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.manifest import TOKENIZER
@@ -91,7 +92,8 @@ class _Run:
         student = Student(draft, weights | draft.weights, target.vocabulary, accelerator.device, anchor)
         rate = _RATES.get(source.method, _RATES["head" if self._source else "fresh"])
         rate *= min(2, (1024 / target.hidden) ** 0.5)
-        fitting = Fitting(accelerator, student, Pace(rate), self._work / STATE, _describe)
+        pace = Pace(rate, bf16_on_cpu=multiplies_bf16())
+        fitting = Fitting(accelerator, student, pace, self._work / STATE, _describe)
         samples = SampleFolder(samples.folder, self._bundle.identity, target.graph)
         with self._progress("Training", recipe.minutes * 60) as advance:
             acceptance = fitting.run(samples.paths(), samples.read, recipe.minutes * 60, advance)

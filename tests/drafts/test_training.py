@@ -16,7 +16,7 @@ from edgekit.exporters.drafts.own_text import Sample
 from edgekit.exporters.drafts.sources import DraftSource
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import Model
-from edgekit.exporters.training import fitting, samples
+from edgekit.exporters.training import fitting, run, samples
 from edgekit.exporters.training.student import Student
 from edgekit.exporters.training.work_folder import claim
 from edgekit.runtimes.bundle import Bundle
@@ -62,9 +62,20 @@ def first_guess_rate(bundle, head, folder):
 
 
 @pytest.mark.parametrize(
-    ("method", "floor"), [("eagle3", 0.5), ("medusa", 0.18), ("hydra", 0.5), ("hydra++", 0.5), ("draft-model", 0.18)]
+    ("method", "floor", "is_bf16"),
+    [
+        ("eagle3", 0.5, False),
+        ("eagle3", 0.5, True),
+        ("medusa", 0.18, False),
+        ("hydra", 0.5, False),
+        ("hydra++", 0.5, False),
+        ("draft-model", 0.18, False),
+    ],
 )
-def test_a_trained_drafter_is_accepted(learnable, checkpoints, tmp_path, counted_time, method, floor):
+def test_a_trained_drafter_is_accepted(
+    learnable, checkpoints, tmp_path, counted_time, monkeypatch, method, floor, is_bf16
+):
+    monkeypatch.setattr(run, "multiplies_bf16", lambda: is_bf16)
     options = {
         "method": method,
         "init": checkpoints("llama3") if method == "draft-model" else None,

@@ -60,6 +60,14 @@ def test_a_required_call_fits_its_tool(roomy, choice, names):
     assert (cut.text, cut.tool_calls, cut.finish_reason) == ('{"nam', [], "length")
 
 
+@pytest.mark.parametrize("more", [{}, {"additionalProperties": True}, {"required": ["on", "level"]}])
+def test_a_forced_call_has_only_listed_arguments_unless_its_schema_allows_more(roomy, more):
+    tool = {"name": "light", "parameters": {"properties": {"on": {"const": 1}}, "required": ["on"]} | more}
+    options = {"tools": [tool], "tool_choice": "light", "temperature": 100, "max_tokens": 45}
+    results = [roomy.generate("Hi", seed=seed, **options) for seed in range(10)]
+    assert all([call.arguments for call in each.tool_calls] == [{"on": 1}] for each in results) == (not more)
+
+
 def test_a_template_gets_the_tools_or_else_they_are_written_into_the_messages(model, tmp_path):
     messages = [
         {"role": "user", "content": "Hi"},

@@ -10,7 +10,7 @@ from edgekit.errors import InputError
 
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """For llguidance. Free white space lets a small model pad for ever, and leaves fewer tokens forced."""
-_NO_ARGUMENTS = {"additionalProperties": False}
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _INSTRUCTIONS = """You can call these functions:
 {tools}
@@ -54,7 +54,7 @@ class Tools:
         starts = (json.dumps(f'{{"name": {json.dumps(each["name"])}, "arguments": ') for each in chosen)
         rules = ["start: " + " | ".join(f'{start} arguments{index} "}}"' for index, start in enumerate(starts))]
         for index, function in enumerate(chosen):
-            schema = {"type": "object", "x-guidance": JSON_STYLE} | dict(function.get("parameters") or _NO_ARGUMENTS)
+            schema = {"type": "object", "x-guidance": JSON_STYLE} | _closed(function.get("parameters") or {})
             rules.append(f"arguments{index}: %json {json.dumps(schema)}")
         return "\n".join(rules)
 
@@ -147,6 +147,14 @@ def _function(number: int, tool: object) -> dict[str, Any]:
         return dict(json.loads(json.dumps(dict(function))))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The tool {function['name']} is not JSON: {error}.") from error
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """A function takes only the arguments that it lists, unless its schema says otherwise."""
+    listed, required = schema.get("properties", {}), schema.get("required", [])
+    is_plain = schema.keys() <= _PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)
+    is_complete = is_plain and all(isinstance(name, str) and name in listed for name in required)
+    return schema | {"additionalProperties": False} if is_complete else schema
 
 
 def _finite(number: str) -> float:

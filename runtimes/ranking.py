@@ -15,6 +15,7 @@ from edgekit.profiles.libraries import installed_libraries
 from edgekit.profiles.profile import Profile
 from edgekit.runtimes.backends import BACKENDS, Refusals, backend_class, closed_on_failure
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, NoDeviceError, UnpreparedError
+from edgekit.runtimes.backends.cpu import CpuBackend
 from edgekit.runtimes.backends.cuda.driver import driver_version
 from edgekit.runtimes.backends.ort_cpu import OrtCpuBackend
 from edgekit.runtimes.bundle import Bundle
@@ -47,7 +48,8 @@ class Ranking:
         profile = closed_on_failure(backend, self._measure)
         is_same_device = self._speeds.get(name, (profile.device,))[0] == profile.device
         self._speeds = (self._speeds if is_same_device else {}) | {name: (profile.device, profile.typical_rate)}
-        if self._speeds != self._saved and any(BACKENDS[each].uses_gpu for each in self._speeds):
+        has_rivals = self._speeds.keys() - {CpuBackend.name, OrtCpuBackend.name}
+        if has_rivals and self._speeds != self._saved:
             save_record(self._path, json.dumps(self._speeds), quietly=True)
             self._saved = self._speeds
         return Opened(backend, profile)

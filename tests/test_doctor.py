@@ -14,6 +14,7 @@ from edgekit.cli.doctor import machine_lines
 from edgekit.doctor.machine import describe_machine
 from edgekit.profiles.board import Board, PowerMode, find_board
 from edgekit.profiles.libraries import Commands
+from edgekit.runtimes.backends import BACKENDS
 from support.machines import fake_root
 
 AGX_MODES = """# comment
@@ -130,7 +131,8 @@ def doctor(*arguments, path=""):
 def test_the_report_of_a_machine_without_a_gpu():
     done = doctor("--json")
     report = json.loads(done.stdout)
-    assert [name for name, found in report["backends"].items() if found["status"] == "works"] == ["cpu", "ort-cpu"]
+    working = [name for name, found in report["backends"].items() if found["status"] == "works"]
+    assert working == [name for name, kind in BACKENDS.items() if not kind.uses_gpu]
     assert "onnxruntime" in report["libraries"] and report["memory_bytes"] > report["available_bytes"]
     assert done.returncode == ("fails" in {found["status"] for found in report["backends"].values()})
 

@@ -55,8 +55,11 @@ def machine(bundles, monkeypatch, empty_cache, caplog):
         with edgekit.load(folder, **options) as model:
             return model.backend
 
-    for name in machine.seconds:
-        monkeypatch.setitem(BACKENDS, name, machine.backend(BACKENDS[name]))
+    for name in list(BACKENDS):
+        if name in machine.seconds:
+            monkeypatch.setitem(BACKENDS, name, machine.backend(BACKENDS[name]))
+        elif name != "ort-cpu":
+            monkeypatch.delitem(BACKENDS, name)
     monkeypatch.setattr(session, "find_profile", profile)
     caplog.set_level(logging.INFO, "edgekit")
     machine.choice, machine.folder = choice, folder

@@ -15,7 +15,7 @@ from edgekit.exporters.model import LazyWeight
 from edgekit.profiles.files import FileRecord
 from edgekit.runtimes.bundle.manifest import Manifest
 
-HAS_TORCH = bool(importlib.util.find_spec("torch"))
+HAS_TORCH = all(map(importlib.util.find_spec, ("torch", "transformers")))
 if HAS_TORCH:
     import torch
     import transformers

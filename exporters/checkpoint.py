@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from edgekit.errors import CheckpointError
+from edgekit.errors import CheckpointError, extra_hint
 from edgekit.exporters.config import read_json
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.source import Source
@@ -135,7 +135,7 @@ def _read_pickle(path: Path) -> Iterator[tuple[str, _Stored]]:
     try:
         import torch
     except ImportError as error:
-        raise CheckpointError(f"Reading {path.name} needs torch: install edgekit with its `train` extra.") from error
+        raise CheckpointError(f"Reading {path.name} needs torch: {extra_hint('train')}") from error
     if torch.__version__ < "2.6":  # its comparison is by version
         raise CheckpointError(
             f"Reading {path.name} needs torch 2.6 or later. In earlier ones, such a file can run code."

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from edgekit.errors import BackendError, InputError
+from edgekit.errors import BackendError, InputError, extra_hint
 from edgekit.exporters.bundle_writer import count_values
 from edgekit.exporters.compression.layers import without_layers
 from edgekit.exporters.compression.store import Store
@@ -47,7 +47,7 @@ def too_small(wanted: int, least: int) -> InputError:
 
 def require_torch() -> None:
     if not importlib.util.find_spec("torch"):
-        raise BackendError("Calibration and pruning need torch: install edgekit with its `train` extra.")
+        raise BackendError(f"Calibration and pruning need torch: {extra_hint('train')}")
 
 
 class Maker:

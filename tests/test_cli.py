@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,10 @@ def run(*arguments, stdin=b"", status=0):
     finished = subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, check=False)
     assert finished.returncode == status, finished.stderr.decode()
     return finished.stdout.decode(), finished.stderr.decode()
+
+
+def test_version():
+    assert run("--version")[0] == f"edgekit {metadata.version('edgekit-llm')}\n"
 
 
 def test_export_inspect_and_run(checkpoints, tmp_path):

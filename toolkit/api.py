@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from edgekit.errors import BackendError, InputError
+from edgekit.errors import BackendError, InputError, extra_hint
 from edgekit.exporters.progress import no_progress
 from edgekit.model import Model
 from edgekit.model_cache import cached_bundle_path, remove_earlier_exports
@@ -142,7 +142,7 @@ def train(
         from edgekit.exporters.training.recovery import recover
         from edgekit.exporters.training.run import train_drafter
     except ModuleNotFoundError as error:
-        raise BackendError(f"Training needs {error.name}: install edgekit with its `train` extra.") from error
+        raise BackendError(f"Training needs {error.name}: {extra_hint('train')}") from error
 
     questions = [] if prompts is None else read_prompts(user_path(prompts))
     kept = None if samples is None else user_path(samples)

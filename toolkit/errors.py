@@ -27,3 +27,8 @@ class ResourceError(EdgekitError):
 
 class NumericalError(EdgekitError):
     """The model computed values that are not finite."""
+
+
+def extra_hint(extra: str) -> str:
+    """`pip install edgekit[...]` would fetch an unrelated project."""
+    return f'install the `{extra}` extra, with `pip install -e ".[{extra}]"` in edgekit\'s clone.'

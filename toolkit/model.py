@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from edgekit.errors import InputError, NumericalError
 from edgekit.runtimes import prefixes
-from edgekit.runtimes.checks import user_path
+from edgekit.runtimes.checks import check_options, user_path
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.decoding.result import Result
 from edgekit.runtimes.decoding.scheduler import Scheduler, Ticket
@@ -56,11 +56,11 @@ class Model:
 
     def count_tokens(self, prompt: Prompt, **options: Any) -> int:
         """Of the prompt as the model gets it. The options are `system`, `raw`, `template_args` and `tools`."""
-        return len(encode_prompt(self._open_session(), prompt, **options))
+        return len(self._encode(prompt, **options))
 
     def save_prefix(self, path: str | os.PathLike[str], prompt: Prompt, **options: Any) -> None:
         """Runs a prompt and saves its cache, for any that starts as it does. It takes the options of `count_tokens`."""
-        tokens = encode_prompt(self._open_session(), prompt, **options)
+        tokens = self._encode(prompt, **options)
         with self._scheduler.alone():
             prefixes.save(self._open_session(), user_path(path), tokens)
 
@@ -95,7 +95,12 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _encode(self, prompt: Prompt, **options: Any) -> list[int]:
+        check_options(encode_prompt, options)
+        return encode_prompt(self._open_session(), prompt, **options)
+
     def _request(self, prompt: Prompt, **options: Any) -> Request:
+        check_options(make_request, options)
         return make_request(self._open_session(), prompt, **options)
 
     def _finish(self, requests: list[Request]) -> list[Result]:

@@ -60,6 +60,7 @@ def try_drafters(
 
 def _report(spec: DraftSpec) -> None:
     if not (acceptance := spec.facts.get("acceptance")):
+        log.info("There was too little time to try %s. Raise --warm-seconds to see how well it guesses.", spec.name)
         return
     log.info("%s guesses right, by depth: %s.", spec.name, ", ".join(f"{share:.0%}" for share in acceptance))
     if acceptance[0] < _SUSPECT_ACCEPTANCE:

@@ -103,7 +103,7 @@ class _Recovery:
         if (after := self._divergence(weights, judge, held_out)) < before:
             facts = {"steps": fitting.steps, "seconds": round(fitting.seconds), "held_out_kl": [before, after]}
             replace_weights(self._bundle, weights, {"recovery": facts}, folder, self._progress)
-            log.info("Recovery took the held-out KL divergence from %.3f to %.3f.", before, after)
+            log.info("Saved %s. Recovery took the held-out KL divergence from %.3f to %.3f.", folder, before, after)
         else:
             replace_weights(self._bundle, {}, {}, folder, self._progress)
             log.warning(

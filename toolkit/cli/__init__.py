@@ -4,6 +4,8 @@ import logging
 import os
 import signal
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -29,6 +31,19 @@ app = typer.Typer(
 )
 for command in (run, serve, plan, export, train, bench, eval_, profile, prepare, inspect, doctor, cache):
     app.command(command.__name__.rstrip("_"))(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"edgekit {metadata.version('edgekit-llm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

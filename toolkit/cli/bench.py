@@ -20,9 +20,7 @@ from edgekit.runtimes.session import Session
 
 def bench(
     model: options.ModelName,
-    prompts: Annotated[
-        Path | None, Option(help="JSON Lines in Spec-Bench's format. Default: built-in prompts.")
-    ] = None,
+    prompts: Annotated[Path | None, Option(help="JSON, JSON Lines, CSV or text. Default: built-in prompts.")] = None,
     per_category: Annotated[int, Option(min=1, help="Use each category's first prompts, up to this many.")] = 6,
     runs: Annotated[int, Option(min=1, help="Report the median of this many.")] = 3,
     max_tokens: Annotated[int, Option(min=2, help="For each answer.")] = 128,

@@ -12,7 +12,7 @@ from edgekit import api
 from edgekit.bench import BUILT_IN, first_of_each_category
 from edgekit.cli import options
 from edgekit.cli.tables import print_table
-from edgekit.errors import BackendError, InputError
+from edgekit.errors import BackendError, InputError, extra_hint
 from edgekit.progress import progress_bar
 from edgekit.prompt_files import LongText, read_questions
 from edgekit.runtimes.backends import check_backend_choice
@@ -26,7 +26,7 @@ def eval_(
     ] = None,
     text: Annotated[Path | None, Option(help="Text to compare predictions on. Default: a built-in one.")] = None,
     tokens: Annotated[int, Option(min=32, help="Score up to this many tokens of it.")] = 4096,
-    questions: Annotated[Path | None, Option(help="JSON Lines with answers, for exact-match accuracy.")] = None,
+    questions: Annotated[Path | None, Option(help="JSON, JSON Lines or CSV with answers, for accuracy.")] = None,
     task: Annotated[
         list[str] | None, Option(metavar="NAME", help="A task of lm-evaluation-harness, or its YAML file. Repeatable.")
     ] = None,
@@ -89,5 +89,5 @@ def _task_runner(names: list[str], limit: int | None) -> Callable[[Session], dic
     try:
         from edgekit.evaluation.harness import Tasks
     except ModuleNotFoundError as error:
-        raise BackendError(f"--task needs {error.name}: install edgekit with its `harness` extra.") from error
+        raise BackendError(f"--task needs {error.name}: {extra_hint('harness')}") from error
     return Tasks(names, limit).run

@@ -93,6 +93,7 @@ def run(
             _chat(loaded, settings, colours)
         elif save_prefix:
             loaded.save_prefix(save_prefix, prompt, system=system, raw=raw, template_args=settings["template_args"])
+            print(f"Saved {save_prefix}.", file=sys.stderr)
         elif as_json:
             print(json.dumps(_report(loaded, gpu, prompt, settings)))
         else:

@@ -11,7 +11,7 @@ from typer import Option
 
 from edgekit import api
 from edgekit.cli import options
-from edgekit.errors import BackendError, InputError
+from edgekit.errors import BackendError, InputError, extra_hint
 from edgekit.model import Model
 from edgekit.profiles.host import available_memory
 from edgekit.runtimes.checks import at_revision, parse_size
@@ -49,7 +49,7 @@ def serve(
         from edgekit.server.app import Server, Settings
         from edgekit.server.draining import DrainingServer
     except ModuleNotFoundError as error:
-        raise BackendError(f"The server needs {error.name}: install edgekit with its `serve` extra.") from error
+        raise BackendError(f"The server needs {error.name}: {extra_hint('serve')}") from error
     if api_key == "":
         raise InputError("The API key is empty.")
     most_bytes = parse_size("max_request_size", max_request_size)

@@ -92,11 +92,13 @@ def export(
     with _path_errors():
         folder = Path(os.path.realpath(user_path(output)))
         base = Bundle(user_path(model)) if is_bundle(user_path(model)) else None
-        if base and (changes_weights or not (additions or format or context or engines or device)):
+        if base and changes_weights:
             raise InputError(
                 f"{model} is already a bundle. Drafters or a format can be added to it, but for another precision "
                 "or for pruning, export from the original checkpoint."
             )
+        if base and not (additions or format or context or engines or device):
+            raise InputError(f"{model} is already a bundle, and runs as it is. Name a drafter or a format to add.")
         inherited = base.manifest.options.get(TENSORRT) if base else None
         tensorrt = tensorrt_options(format, context if device is None else None, engines, inherited)
         extras = Extras(additions, tensorrt, warm_seconds, {} if context is None else {"context": context})

@@ -20,7 +20,8 @@ KERNEL(matmul_split, MatmulArguments, MOST_THREADS) {
   for (int tile = 0; tile < TILES; ++tile) {
     const size_t index = min(int(blockIdx.y * across + warp % across) * TILES + tile, matrix.tiles - 1);
     codes[tile] = matrix.codes + (index * matrix.chunks + begin) * WORDS * 32 + lane;
-    scales[tile] = matrix.scales + (index * matrix.groups + (2 * begin >> matrix.group_shift << SHIFTED)) * 8 + lane / 4;
+    scales[tile] =
+        matrix.scales + (index * matrix.groups + (2 * begin >> matrix.group_shift << SHIFTED)) * 8 + lane / 4;
   }
   // Chunks are fetched in order. Pointers that run along take far fewer instructions than indices.
   auto fetch = [&](Weights(&into)[TILES], int chunk) {

@@ -36,7 +36,8 @@ INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, cons
       UNROLL for (int r = 0; r < rows; ++r) {
         const Word* words = (const Word*)(inputs + r * stride);
         UNROLL for (int p = 0; p < PARTS; ++p)
-          sums[r][p] = bits == 4 ? dot4(sums[r][p], weights[p], words, word) : dot8(sums[r][p], weights[p], words, word);
+          sums[r][p] = bits == 4 ? dot4(sums[r][p], weights[p], words, word)
+                                 : dot8(sums[r][p], weights[p], words, word);
       }
     }
     codes += span * bits / 32 * LINE / PLANES;

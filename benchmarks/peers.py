@@ -49,11 +49,11 @@ def main() -> None:
         peers = [stack.enter_context(llama_cpp_runner(tools, gguf, threads, each)) for each in arguments.setting]
         peers += [genai_runner(arguments.genai, threads)] if arguments.genai else []
         peers += [transformers_runner(threads, *arguments.transformers)] if arguments.transformers else []
-        bandwidths, totals = [], defaultdict[str, list[list[tuple[int, float]]]](list)
+        bandwidths, totals = list[float](), defaultdict[str, list[list[tuple[int, float]]]](list)
+        ours[0] = between_reads(ours[0], session, bandwidths)
         for number, prompt in enumerate(prompts, 1):
             for name, runs in take_turns(ours, peers, prompt, arguments.runs, arguments.max_tokens).items():
                 totals[name].append(runs)
-            bandwidths.append(session.backend.measure_bandwidth())
             print(f"{number} of {len(prompts)} prompts", file=sys.stderr)
 
     speeds = {name: [rate(run) for run in zip(*results, strict=True)] for name, results in totals.items()}
@@ -65,6 +65,18 @@ def main() -> None:
     report(ours, peers, speeds, bandwidth, cached * session.bundle.target.cache_bytes_per_token)
     if arguments.save:
         arguments.save.write_text(json.dumps({name: statistics.median(runs) for name, runs in speeds.items()}))
+
+
+def between_reads(runner: Runner, session: Session, bandwidths: list[float]) -> Runner:
+    """On a shared host the bandwidth changes within minutes, so it is measured on both sides of each answer."""
+
+    def answer(prompt: Prompt, most: int) -> tuple[int, float]:
+        bandwidths.append(session.backend.measure_bandwidth())
+        result = runner.answer(prompt, most)
+        bandwidths.append(session.backend.measure_bandwidth())
+        return result
+
+    return runner._replace(answer=answer)
 
 
 def take_turns(

@@ -54,9 +54,11 @@ static int relax(unsigned spins) {
 static void take_tasks(Pool* pool, int thread) {
   for (int i = 0; i < pool->threads; ++i) {
     Share* share = &pool->shares[(thread + i) % pool->threads];
-    while (atomic_load_explicit(&share->next, memory_order_relaxed) < share->end) {
-      const int index = atomic_fetch_add_explicit(&share->next, 1, memory_order_relaxed);
-      if (index < share->end) pool->task(pool->context, index, thread);
+    for (int left; (left = share->end - atomic_load_explicit(&share->next, memory_order_relaxed)) > 0;) {
+      // Each claim stalls the reads in flight, so claims start large. They shrink so that the threads end together.
+      const int count = left / 4 + 1, first = atomic_fetch_add_explicit(&share->next, count, memory_order_relaxed);
+      for (int index = first; index < first + count && index < share->end; ++index)
+        pool->task(pool->context, index, thread);
     }
   }
 }

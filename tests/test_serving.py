@@ -1,8 +1,10 @@
 """Batches, the prefix cache and asyncio. Whatever a request shares with others, its tokens are its own."""
 
 import asyncio
+import itertools
 import math
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -243,6 +245,37 @@ def test_a_saved_prefix_holds_nothing_of_earlier_texts_and_serves_however_short(
     with edgekit.load(bundles("llama3")) as model:
         model.load_prefix(tmp_path / pin)
         assert model.generate("Hello there", raw=True, max_tokens=1).stats.cached_tokens == 5
+
+
+@pytest.mark.parametrize(
+    "call", [lambda model: cold(model, "b", max_tokens=2), lambda model: model.logits([1]).tolist()]
+)
+def test_an_interrupt_at_any_point_of_taking_turns_leaves_the_model_free(bundles, call):
+    model, same = edgekit.load(bundles("llama3")), []
+    expected, points = call(model), itertools.count()
+
+    def interrupt(frame, event, _):  # Python runs signal handlers as a function starts, and after a native one
+        is_inside = frame.f_code.co_filename.endswith(("scheduler.py", "threading.py", "contextlib.py"))
+        if is_inside and event in ("call", "c_return") and next(points) == 0:
+            raise KeyboardInterrupt
+
+    def try_each_point():
+        nonlocal points
+        for point in range(300):
+            points = itertools.count(-point)
+            sys.setprofile(interrupt)
+            try:
+                call(model)
+            except KeyboardInterrupt:
+                same.append(call(model) == expected)
+            sys.setprofile(None)
+
+    thread = threading.Thread(target=try_each_point, daemon=True)
+    thread.start()
+    thread.join(60)
+    assert not thread.is_alive(), f"it hangs after interrupt {len(same)}"
+    assert 5 < len(same) < 300 and all(same)
+    model.close()
 
 
 def test_an_interrupt_of_the_main_thread_spares_other_threads(model, monkeypatch):

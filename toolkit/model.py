@@ -61,13 +61,11 @@ class Model:
     def save_prefix(self, path: str | os.PathLike[str], prompt: Prompt, **options: Any) -> None:
         """Runs a prompt and saves its cache, for any that starts as it does. It takes the options of `count_tokens`."""
         tokens = self._encode(prompt, **options)
-        with self._scheduler.alone():
-            prefixes.save(self._open_session(), user_path(path), tokens)
+        self._scheduler.alone(lambda: prefixes.save(self._open_session(), user_path(path), tokens))
 
     def load_prefix(self, path: str | os.PathLike[str]) -> None:
         """Holds a saved prefix until the model is closed."""
-        with self._scheduler.alone():
-            prefixes.load(self._open_session(), user_path(path))
+        self._scheduler.alone(lambda: prefixes.load(self._open_session(), user_path(path)))
 
     def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
         """What the model predicts after each token, as [tokens, vocabulary]."""
@@ -75,25 +73,26 @@ class Model:
             ids = [operator.index(token) for token in tokens]
         except TypeError as error:
             raise InputError(f"Logits need a list of token ids: {error}.") from error
-        with self._scheduler.alone():
-            logits = self._open_session().logits(ids)
+        logits = self._scheduler.alone(lambda: self._open_session().logits(ids))
         if not np.isfinite(logits).all():
             raise NumericalError("The model's logits are not finite. Its activations may overflow: try fp32.")
         return logits
 
     def close(self) -> None:
         """Frees the model's memory and threads."""
-        with self._scheduler.alone():
-            self._scheduler.close()
-            if self._session:
-                self._session.backend.close()
-            self._session = None
+        self._scheduler.alone(self._free)
 
     def __enter__(self) -> "Model":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _free(self) -> None:
+        self._scheduler.close()
+        if self._session:
+            self._session.backend.close()
+        self._session = None
 
     def _encode(self, prompt: Prompt, **options: Any) -> list[int]:
         check_options(encode_prompt, options)

@@ -2,9 +2,9 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from edgekit.errors import InputError
 from edgekit.runtimes.decoding.request import Request
@@ -12,6 +12,7 @@ from edgekit.runtimes.decoding.request import Request
 _LOOK_AHEAD = 8
 """Pieces that a stream may gain while its thread is busy with the last, so that it stays in the batch."""
 _LONGEST_STEP = 60.0
+_T = TypeVar("_T")
 
 
 @dataclass(eq=False)
@@ -31,67 +32,76 @@ class Ticket:
 class Scheduler:
     def __init__(self, step: Callable[[list[Request]], None], most_at_once: int, shares_steps: bool) -> None:
         self._step, self._most_at_once, self._shares_steps = step, most_at_once, shares_steps
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        """Taken directly: a condition takes it in Python, where Ctrl-C can leave it held."""
+        self._changed = threading.Condition(self._lock)
         self._tickets: dict[weakref.ref[Ticket], None] = {}
         """In order of arrival. A stream that is dropped leaves."""
-        self._is_busy = self._is_closed = self._has_driver = False
-        self._claims = self._turns = 0
+        self._holder: object = None
+        """Stands for the call that has the turn, so that it can give the turn up wherever Ctrl-C has cut it short."""
+        self._claims: set[object] = set()
+        self._is_closed = self._has_driver = False
+        self._turns = 0
 
     def wait(self, tickets: list[Ticket], is_done: Callable[[], bool]) -> None:
         """Steps, or lets another thread do so, until `is_done`."""
-        with self._changed:
+        with self._lock:
             for ticket in tickets:
                 ticket.thread = threading.get_ident()
                 self._tickets[weakref.ref(ticket)] = None
-        own = set(tickets)
-        while self._take_turn(is_done):
-            try:
-                self._step_all(own)
-            finally:
-                self._end_turn()
+        self._step_until(is_done, set(tickets))
 
     def start(self, ticket: Ticket) -> None:
         """Runs it in the background, on a thread that lasts as long as there are such requests."""
-        with self._changed:
+        with self._lock:
             ticket.is_eager = True
             self._tickets[weakref.ref(ticket)] = None
             if not self._has_driver:
                 self._has_driver = True
                 threading.Thread(target=self._drive, name="edgekit", daemon=True).start()
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Between two steps, ahead of those that wait."""
-        with self._changed:
-            self._claims += 1
-            try:
-                self._changed.wait_for(lambda: not self._is_busy)
-                self._is_busy = True
-            finally:
-                self._claims -= 1
-                self._changed.notify_all()
+    def alone(self, work: Callable[[], _T]) -> _T:
+        """Runs it between two steps, ahead of those that wait."""
+        caller = object()
         try:
-            yield
+            with self._lock:
+                self._claims.add(caller)
+                self._changed.wait_for(lambda: self._holder is None)
+                self._holder = caller
+            result = work()
+            self._end_turn(caller)  # here too, in case Ctrl-C lands in the one below
+            return result
         finally:
-            self._end_turn()
+            self._end_turn(caller)
 
     def close(self) -> None:
         """To be called alone. Unfinished requests fail at their next step."""
         self._is_closed = True
         self._step = lambda requests: None  # which lets go of the model
 
-    def _take_turn(self, is_done: Callable[[], bool]) -> bool:
-        with self._changed:
+    def _step_until(self, is_done: Callable[[], bool], own: set[Ticket]) -> None:
+        caller = object()
+        try:
+            while self._take_turn(caller, is_done):
+                self._step_all(own)
+                self._end_turn(caller)
+        finally:
+            self._end_turn(caller)
+
+    def _take_turn(self, caller: object, is_done: Callable[[], bool]) -> bool:
+        with self._lock:
             while not is_done():
-                if not self._is_busy and not self._claims:
-                    self._is_busy = True
+                if self._holder is None and not self._claims:
+                    self._holder = caller
                     return True
                 self._changed.wait()
         return False
 
-    def _end_turn(self) -> None:
-        with self._changed:
-            self._is_busy = False
+    def _end_turn(self, caller: object) -> None:
+        with self._lock:
+            if self._holder is caller:
+                self._holder = None
+            self._claims.discard(caller)
             self._changed.notify_all()
 
     def _drive(self) -> None:
@@ -99,11 +109,7 @@ class Scheduler:
             self._has_driver = any(ticket.notify for ticket in self._unfinished())
             return not self._has_driver
 
-        while self._take_turn(is_idle):
-            try:
-                self._step_all(set())
-            finally:
-                self._end_turn()
+        self._step_until(is_idle, set())
 
     def _unfinished(self) -> list[Ticket]:
         tickets = [ticket for each in self._tickets if (ticket := each()) and not ticket.request.finish_reason]
@@ -113,7 +119,7 @@ class Scheduler:
 
     def _step_all(self, own: set[Ticket]) -> None:
         thread = threading.get_ident()
-        with self._changed:
+        with self._lock:
             tickets = self._unfinished()
         ready: list[Request] = []
         is_shared = False

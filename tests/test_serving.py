@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 
 import edgekit
-from edgekit.errors import NumericalError
+from edgekit.errors import InputError, NumericalError
 from edgekit.runtimes.decoding.sampling import Sampler
 from edgekit.runtimes.decoding.tree import trim_together
 from edgekit.runtimes.drafters.contract import Node
@@ -247,34 +247,43 @@ def test_a_saved_prefix_holds_nothing_of_earlier_texts_and_serves_however_short(
         assert model.generate("Hello there", raw=True, max_tokens=1).stats.cached_tokens == 5
 
 
-@pytest.mark.parametrize(
-    "call", [lambda model: cold(model, "b", max_tokens=2), lambda model: model.logits([1]).tolist()]
-)
-def test_an_interrupt_at_any_point_of_taking_turns_leaves_the_model_free(bundles, call):
+def refused(model):
+    with pytest.raises(InputError):
+        model.logits([10**6])
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("call", [lambda model: cold(model, "b", max_tokens=2), refused])
+def test_an_interrupt_at_any_point_of_taking_turns_leaves_the_model_free(bundles, monkeypatch, call, is_shared):
     model, same = edgekit.load(bundles("llama3")), []
     expected, points = call(model), itertools.count()
 
     def interrupt(frame, event, _):  # Python runs signal handlers as a function starts, and after a native one
-        is_inside = frame.f_code.co_filename.endswith(("scheduler.py", "threading.py", "contextlib.py"))
-        if is_inside and event in ("call", "c_return") and next(points) == 0:
+        place = frame.f_back if frame.f_code.co_filename.endswith("threading.py") else frame
+        if place.f_code.co_filename.endswith("scheduler.py") and event in ("call", "c_return") and next(points) == 0:
             raise KeyboardInterrupt
 
     def try_each_point():
         nonlocal points
-        for point in range(300):
-            points = itertools.count(-point)
+        for point in range(200):
+            points, other = itertools.count(-point), model.stream("a", max_tokens=9, draft="none")
+            if is_shared:
+                pool.submit(next, other).result()
             sys.setprofile(interrupt)
             try:
                 call(model)
             except KeyboardInterrupt:
                 same.append(call(model) == expected)
             sys.setprofile(None)
+        same.append("ended")
 
     thread = threading.Thread(target=try_each_point, daemon=True)
-    thread.start()
-    thread.join(60)
-    assert not thread.is_alive(), f"it hangs after interrupt {len(same)}"
-    assert 5 < len(same) < 300 and all(same)
+    monkeypatch.setattr(threading, "main_thread", lambda: thread)
+    with ThreadPoolExecutor(1) as pool:
+        thread.start()
+        thread.join(50)
+    assert same[-1] == "ended", f"it hangs or fails after interrupt {len(same)}"
+    assert 5 < len(same) < 200 and all(same)
     model.close()
 
 

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import TypeVar
 
 from edgekit.errors import InputError
@@ -33,8 +34,8 @@ class Scheduler:
     def __init__(self, step: Callable[[list[Request]], None], most_at_once: int, shares_steps: bool) -> None:
         self._step, self._most_at_once, self._shares_steps = step, most_at_once, shares_steps
         self._lock = threading.Lock()
-        """Taken directly: a condition takes it in Python, where Ctrl-C can leave it held."""
-        self._changed = threading.Condition(self._lock)
+        self._sleepers: list[SimpleQueue[None]] = []
+        """In place of a Condition, which is written in Python, where Ctrl-C can leave its lock held."""
         self._tickets: dict[weakref.ref[Ticket], None] = {}
         """In order of arrival. A stream that is dropped leaves."""
         self._holder: object = None
@@ -57,21 +58,21 @@ class Scheduler:
             ticket.is_eager = True
             self._tickets[weakref.ref(ticket)] = None
             if not self._has_driver:
-                self._has_driver = True
                 threading.Thread(target=self._drive, name="edgekit", daemon=True).start()
+                self._has_driver = True
 
     def alone(self, work: Callable[[], _T]) -> _T:
         """Runs it between two steps, ahead of those that wait."""
         caller = object()
         try:
-            with self._lock:
-                self._claims.add(caller)
-                self._changed.wait_for(lambda: self._holder is None)
-                self._holder = caller
-            result = work()
-            self._end_turn(caller)  # here too, in case Ctrl-C lands in the one below
-            return result
-        finally:
+            try:
+                with self._lock:
+                    self._claims.add(caller)
+                self._take_turn(caller, lambda: False)
+                return work()
+            finally:
+                self._end_turn(caller)
+        finally:  # in case Ctrl-C has landed in the first
             self._end_turn(caller)
 
     def close(self) -> None:
@@ -89,20 +90,25 @@ class Scheduler:
             self._end_turn(caller)
 
     def _take_turn(self, caller: object, is_done: Callable[[], bool]) -> bool:
-        with self._lock:
-            while not is_done():
-                if self._holder is None and not self._claims:
+        while True:
+            with self._lock:
+                if is_done():
+                    return False
+                if self._holder is None and (caller in self._claims or not self._claims):
                     self._holder = caller
                     return True
-                self._changed.wait()
-        return False
+                alarm: SimpleQueue[None] = SimpleQueue()
+                self._sleepers.append(alarm)
+            alarm.get()
 
     def _end_turn(self, caller: object) -> None:
         with self._lock:
             if self._holder is caller:
                 self._holder = None
             self._claims.discard(caller)
-            self._changed.notify_all()
+            for alarm in self._sleepers:
+                alarm.put(None)
+            self._sleepers.clear()
 
     def _drive(self) -> None:
         def is_idle() -> bool:
@@ -157,18 +163,19 @@ class Scheduler:
 
     def _step_beyond_signals(self, requests: list[Request]) -> None:
         """Their handlers run on the main thread, and one that raises must not cut short other threads' requests."""
-        done = threading.Event()
+        claim, done = threading.Lock(), SimpleQueue[None]()
 
         def step() -> None:
-            try:
-                self._step_or_fail(requests)
-            finally:
-                done.set()
+            if claim.acquire(blocking=False):
+                try:
+                    self._step_or_fail(requests)
+                finally:
+                    claim.release()
+                    done.put(None)
 
-        helper = threading.Thread(target=step, name="edgekit", daemon=True)
         try:
-            helper.start()
-            done.wait()
+            threading.Thread(target=step, name="edgekit", daemon=True).start()
+            done.get()
         except BaseException:
-            done.wait(_LONGEST_STEP)
+            claim.acquire(timeout=_LONGEST_STEP)  # the step has then ended, or will never start
             raise

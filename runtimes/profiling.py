@@ -13,7 +13,7 @@ from edgekit.profiles.profile import Profile, load_profile, save_profile
 from edgekit.runtimes.backends.contract import Backend, Segment, Sequence
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
-from edgekit.runtimes.reference import check_against_reference
+from edgekit.runtimes.reference import check_backend
 
 _TREE_SIZES = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 32)
 """Close together where kernels move to another pass over the weights."""
@@ -38,9 +38,10 @@ def find_profile(bundle: Bundle, backend: Backend, *, redo: bool = False) -> Pro
     log.info("Measuring this model's speed on this device. The result is saved.")
     tuning = backend.tune()
     backend.use_tuning(tuning)
-    check_against_reference(backend, bundle)
+    check_backend(backend, bundle)
     profile = replace(_measure(bundle, backend, context, tuning), conditions=conditions)
-    save_profile(key, profile)
+    if not backend.is_debugging:
+        save_profile(key, profile)
     return profile
 
 

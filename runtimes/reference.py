@@ -1,10 +1,11 @@
-"""Logits stored at export, against which each backend is checked before it is first used on a device."""
+"""The check of a backend before its first use on a device, and the logits stored at export for it."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from edgekit.errors import BackendError
+from edgekit.runtimes.agreement import check_agreement
 from edgekit.runtimes.backends.contract import Backend, Segment, Sequence
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
@@ -18,25 +19,37 @@ PROBE_PARENTS = [*range(-1, _PREFILL_ROWS - 1), *(_PREFILL_ROWS + parent for par
 _TREE_ROWS = range(_PREFILL_ROWS, len(PROBE_PARENTS))
 
 MAX_DIVERGENCE = 0.05
-"""In nats, for the median row of the chain and of the tree. Rounding activations to INT8 costs a typical row 0.01,
-but a text's first token, whose activations are huge, up to 0.9."""
-_INT4_CACHE_DIVERGENCE = 0.25
+"""In nats, for the median row of the chain and of the tree. Rounding activations to INT8 costs a typical row 0.01."""
+_FIRST_ROW_FACTOR = 3
+"""A text's first token has huge activations, and rounding those to INT8 costs it up to 0.9."""
+_CACHE_LIMITS = {"int8": (MAX_DIVERGENCE, 1.0), "int4": (0.25, 2.0)}
+"""For the median row and for any row. The logits of another position are 1 to 10 nats away."""
+
+
+def check_backend(backend: Backend, bundle: Bundle) -> None:
+    """All that a backend must pass before it first runs a bundle on a device."""
+    backend.check_kernels()  # first, since it can name the kernel
+    check_against_reference(backend, bundle)
+    if backend.is_exact:
+        check_agreement(backend, bundle.read_arrays(REFERENCE)["tokens"].tolist())
 
 
 def check_against_reference(backend: Backend, bundle: Bundle) -> None:
-    reference, rows = bundle.read_arrays(REFERENCE), len(PROBE_PARENTS)
+    reference, count = bundle.read_arrays(REFERENCE), len(PROBE_PARENTS)
     shapes = {name: array.shape for name, array in reference.items()}
-    if shapes != {"tokens": (rows,), "log_probabilities": (rows, bundle.target.vocabulary)}:
+    if shapes != {"tokens": (count,), "log_probabilities": (count, bundle.target.vocabulary)}:
         raise damaged(bundle.folder, f"{REFERENCE} does not fit the model")
-    expected, runs = reference["log_probabilities"], _probe_runs(backend, reference["tokens"].tolist())
-    divergence = np.max([np.median(kl_divergence(expected[rows], logits)) for rows, logits in runs])
-    limit = _INT4_CACHE_DIVERGENCE if bundle.kv == "int4" else MAX_DIVERGENCE
-    if not divergence <= limit:
-        remedy = f"Its keys may be too uneven for an {bundle.kv} cache." if bundle.kv else "Try another backend."
-        raise BackendError(
-            f"The {backend.name} backend ({backend.kernels}) does not reproduce the logits that this bundle was "
-            f"exported with: KL divergence {divergence:.3f}, limit {limit}. {remedy}"
-        )
+    typical, worst = _CACHE_LIMITS.get(bundle.kv or "", (MAX_DIVERGENCE, backend.row_divergence))
+    limits = np.array([worst * _FIRST_ROW_FACTOR, *[worst] * (count - 1)])
+    for rows, logits in _probe_runs(backend, reference["tokens"].tolist()):
+        divergences = kl_divergence(reference["log_probabilities"][rows], logits)
+        for divergence, limit in [(np.median(divergences), typical), *zip(divergences, limits[rows], strict=True)]:
+            if not divergence <= limit:
+                cause = f"Its keys may be too uneven for an {bundle.kv} cache." if bundle.kv else "Try another backend."
+                raise BackendError(
+                    f"The {backend.name} backend ({backend.kernels}) does not reproduce the logits that this bundle "
+                    f"was exported with: KL divergence {divergence:.3f}, limit {limit:g}. {cause}"
+                )
 
 
 def log_softmax(logits: Array) -> Array:

@@ -1,166 +1,176 @@
 // Attention for trees and for prefill. A block takes 16 queries that share a key head, counted through rows and heads.
 //
-// Positions are dealt out in tiles of 16: first to a block's four warps, then to `parts`. Warps are merged in order,
-// and then parts. That depends on positions alone, so a row gets the same bits in any tree and any chunk of a prompt.
-// Grid: (tiles of queries, sections of key heads, parts). With many rows, one block takes all parts in turn.
-#include "attention_tile.cuh"
+// A row's spans fall into parts, which are summed apart and then merged in order. The one or two spans that hold its
+// last 17 positions are recent, and each is a part by itself. The older ones are dealt out among `parts` others.
+// That depends on the row's position alone, so it gets the same bits in any tree and any chunk of a prompt.
+//
+// The rows of a tree differ in their recent spans, so each row has its own blocks for those. They share the old ones.
+// Grid: (tiles of queries, key heads, old parts and then two for each row). For a prompt, one block takes all in turn.
+#include "attention_span.cuh"
 
-constexpr int WARPS = 4;
-constexpr int RECORD = OWN_STRIPS * 8 + 1;  // float4 for a query: its sums, then its peak and total
+constexpr int RECENT_PARTS = 2, RECENT_ANCESTORS = 16;
+
+// A part's result, on its way to the block that merges.
+struct Record {
+  float4 sums[QUERIES][STRIPS][8];
+  float2 peaks_and_totals[QUERIES];
+
+  DEVICE void write(int query, const Softmax& softmax) {
+    if (threadIdx.x % 4 == 0 && threadIdx.x < 32) peaks_and_totals[query] = {softmax.peak, softmax.total};
+#pragma unroll
+    for (int i = 0; i < OWN_STRIPS * 2; ++i) {
+      const float* four = softmax.sums[i / 2] + i % 2 * 4;
+      if (has_strip(i / 2))
+        sums[query][own_strip(i / 2)][i % 2 * 4 + threadIdx.x % 4] = {four[0], four[1], four[2], four[3]};
+    }
+  }
+
+  DEVICE Softmax read(int query) const {
+    const float2 both = __ldcg(peaks_and_totals + query);
+    Softmax softmax = {{}, both.x, both.y};
+#pragma unroll
+    for (int i = 0; i < OWN_STRIPS * 2; ++i) {
+      const float4 got = __ldcg(sums[query][readable_strip(i / 2)] + i % 2 * 4 + threadIdx.x % 4);
+      float* four = softmax.sums[i / 2] + i % 2 * 4;
+      four[0] = got.x, four[1] = got.y, four[2] = got.z, four[3] = got.w;
+    }
+    return softmax;
+  }
+};
 
 struct AttentionArguments {
   Heads heads;
   Output output;
-  float4* records;  // [tile of queries][section][part][query]
+  Record* records;  // [tile of queries][key head][part]
   int* arrivals;
-  int window, sinks, bidirectional, parts;
-  float scale, cap;  // both to powers of two
+  int window, bidirectional, parts;
+  Scoring scoring;
 };
 
-// An eighth of one query's softmax over some of the positions.
-struct Merged {
-  float peak = NEVER, total = 0;
-  float4 sums[OWN_STRIPS] = {};
-
-  DEVICE void add(const Merged& other) {
-    if (other.total == 0) return;
-    const float highest = fmaxf(peak, other.peak), own = exp2f(peak - highest), theirs = exp2f(other.peak - highest);
-    auto mix = [&](float a, float b) { return fmaf(a, own, b * theirs); };
-    peak = highest, total = mix(total, other.total);
-#pragma unroll
-    for (int strip = 0; strip < OWN_STRIPS; ++strip) {
-      const float4 a = sums[strip], b = other.sums[strip];
-      sums[strip] = {mix(a.x, b.x), mix(a.y, b.y), mix(a.z, b.z), mix(a.w, b.w)};
-    }
-  }
-
-  template <class Load> static DEVICE Merged read(const float4* record, Load load) {
-    const float4 last = load(record + RECORD - 1);
-    Merged merged = {last.x, last.y};
-#pragma unroll
-    for (int strip = 0; strip < OWN_STRIPS; ++strip) merged.sums[strip] = load(record + strip * 8 + threadIdx.x % 8);
-    return merged;
-  }
-
-  DEVICE void write(float4* record) const {
-    if (threadIdx.x % 8 == 0) record[RECORD - 1] = {peak, total};
-#pragma unroll
-    for (int strip = 0; strip < OWN_STRIPS; ++strip) record[strip * 8 + threadIdx.x % 8] = sums[strip];
-  }
-};
-
-DEVICE Merged merge_warps(const RunningSoftmax& softmax) {
-  float4* records = reinterpret_cast<float4*>(dynamic_shared());
-  const int warp = threadIdx.x / 32, r = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    float4* record = records + (warp * TILE + 8 * side + r) * RECORD;
-    float total = softmax.total[side];
-    total += __shfl_xor_sync(ALL_LANES, total, 1);
-    total += __shfl_xor_sync(ALL_LANES, total, 2);
-    if (c == 0) record[RECORD - 1] = {softmax.peak[side], total};
-#pragma unroll
-    for (int i = 0; i < OWN_STRIPS * 2; ++i) {
-      const auto& sums = softmax.sums[i / 2];
-      const int e = 2 * side + i % 2;
-      record[i / 2 * 8 + 2 * c + i % 2] = {sums[0][e], sums[1][e], sums[2][e], sums[3][e]};
-    }
-  }
-  __syncthreads();
-  Merged merged;
-#pragma unroll 1
-  for (int from = 0; from < WARPS; ++from)
-    merged.add(Merged::read(records + (from * TILE + threadIdx.x / 8) * RECORD, [](const float4* at) { return *at; }));
-  __syncthreads();
-  return merged;
-}
-
-// A query sees the path of `row`, from position `first` on.
-struct Sight {
-  Row row;
-  int first;
-};
+DEVICE int old_spans(int position) { return max(position - RECENT_ANCESTORS, 0) / SPAN; }
 
 DEVICE Sight sight_of(const AttentionArguments& args, int index) {
   const Step& step = *args.heads.step;
-  if (index >= step.rows) return {{nullptr, nullptr, nullptr, 0, -1}, 0};
   const Row& own = step.row(index);
   return {args.bidirectional ? step.row(own.last) : own, args.window ? own.position - args.window + 1 : 0};
 }
 
-// Queries share a pass over a tile if they see the same keys in it. So a tile of tree nodes is gathered for each path.
-DEVICE void attend_to_tile(const AttentionArguments& args, RunningSoftmax& softmax, const Query (&queries)[2],
-                           const Sight (&sights)[TILE], int start) {
-  const Row& own = sights[threadIdx.x % TILE].row;
-  const bool in_window = sights[threadIdx.x % TILE].first < start + TILE;
-  const bool sees_tile = start <= own.position && (in_window || start < args.sinks);
-  for (unsigned waiting = __ballot_sync(ALL_LANES, sees_tile) & 0xffff; waiting;) {
-    const Row& leader = sights[__ffs(waiting) - 1].row;
-    const bool on_same_path = own.slot == leader.slot || min(own.trunk, leader.trunk) >= start + TILE;
-    const unsigned members = waiting & __ballot_sync(ALL_LANES, own.cache == leader.cache && on_same_path);
-    softmax.add_tile(queries, members, {args.heads, leader, start}, args.sinks, args.scale, args.cap);
-    waiting &= ~members;
+// Sums one part for the queries in `wanted`. Those that find the same keys in a span take it together.
+// `part` counts from the first recent one, so it is negative for an old one.
+DEVICE void attend(Softmax (&softmax)[2], Shared& shared, const AttentionArguments& args, int part, unsigned wanted) {
+  const Sight& sight = shared.sights[threadIdx.x % QUERIES];
+  const int old = old_spans(sight.row.position);
+  int span = part + (part < 0 ? args.parts : old);
+  const int end = !(wanted >> threadIdx.x % 32 & 1) ? 0 : part < 0 ? old : min(span, sight.row.position / SPAN) + 1;
+  softmax[0] = softmax[1] = Softmax::empty();
+  for (;;) {
+    while (span < end && (span + 1) * SPAN <= sight.first && span * SPAN >= args.scoring.sinks) span += args.parts;
+    const unsigned waiting = __ballot_sync(ALL_LANES, span < end);
+    if (!waiting) return;
+    const Row& leader = shared.sights[__ffs(waiting) - 1].row;
+    const int taken = __shfl_sync(ALL_LANES, span, __ffs(waiting) - 1);
+    const bool on_same_path = sight.row.slot == leader.slot | min(sight.row.trunk, leader.trunk) >= (taken + 1) * SPAN;
+    const bool joins = span == taken & sight.row.cache == leader.cache & on_same_path;
+    const unsigned members = __ballot_sync(ALL_LANES, joins) & waiting;
+    if (joins) span += args.parts;
+    add_span(softmax, shared, args.heads, leader, taken, members, args.scoring);
   }
 }
 
-KERNEL(attention, AttentionArguments, 32 * WARPS) {
+// A block's queries and its share of their parts. It lies in shared memory, since registers are short.
+struct Work {
+  int rows[QUERIES], heads[QUERIES];
+  int count;        // of the queries. Beyond it the last one is repeated, and never written
+  unsigned wanted;  // a bit for each query that this block sums for
+  int old_parts;    // that have spans. Parts are indexed in the order of merging: these, and then the recent ones
+  int blocks;       // that take part, if the parts are spread
+};
+
+DEVICE Record* records_of(const AttentionArguments& args) {
+  return args.records + (blockIdx.x * gridDim.y + blockIdx.y) * (args.parts + RECENT_PARTS);
+}
+
+// Several records are fetched together, since each is a trip to L2. One beyond the last counts for nothing.
+DEVICE void merge_records(Softmax (&results)[2], const Record* records, const Work& work) {
+  constexpr int TOGETHER = 4;
+  const int count = work.old_parts + RECENT_PARTS;
+#pragma unroll 1
+  for (int index = 0; index < count; index += TOGETHER) {
+#pragma unroll
+    for (int i = 0; i < 2 * TOGETHER; ++i) {
+      Softmax part = records[min(index + i / 2, count - 1)].read(min(query_on(i % 2), work.count - 1));
+      if (index + i / 2 >= count) part.peak = Softmax::empty().peak;
+      results[i % 2].merge(part);
+    }
+  }
+}
+
+// Four blocks on an SM leave a thread 128 registers.
+KERNEL_SHARING_SM(attention, AttentionArguments, 32 * WARPS, STRIPS > 4 ? 2 : 4) {
   let_next_kernel_start();
+  __shared__ Shared shared;
+  __shared__ Work work;
+  __shared__ Softmax merged[2][32 * WARPS];
   const Heads& heads = args.heads;
-  const int group = heads.query_heads / heads.key_heads, row_count = heads.step->rows;
-  auto row_of = [&](int query) { return int(blockIdx.x * TILE + query) / group; };
-  auto head_of = [&](int query) { return int(blockIdx.y / SECTIONS * group + (blockIdx.x * TILE + query) % group); };
-  if (row_of(0) >= row_count) return;
+  const int group = heads.query_heads / heads.key_heads, first = blockIdx.x * QUERIES;
+  const int count = min(heads.step->rows * group - first, QUERIES);
+  const int first_row = first / group, rows = (first + count - 1) / group - first_row + 1;
+  const int recent = blockIdx.z - args.parts;  // negative in a block for old parts
+  const bool is_spread = gridDim.z > 1;
+  if (count <= 0 || recent >= RECENT_PARTS * rows) return;
 
-  __shared__ Sight sights[TILE];
-  if (threadIdx.x < TILE) sights[threadIdx.x] = sight_of(args, row_of(threadIdx.x));
+  if (threadIdx.x < 32) {
+    const int query = threadIdx.x % QUERIES, counted = first + min(query, count - 1), row = counted / group;
+    const Sight sight = sight_of(args, row);
+    const int old_parts = min(args.parts, old_spans(warp_max(sight.row.position)));
+    const unsigned wanted = __ballot_sync(ALL_LANES, recent < 0 || row == first_row + recent / RECENT_PARTS);
+    if (threadIdx.x < QUERIES)
+      shared.sights[query] = sight, work.rows[query] = row, work.heads[query] = blockIdx.y * group + counted % group;
+    if (threadIdx.x == 0) {
+      work.count = count, work.wanted = wanted & (1 << count) - 1;
+      work.old_parts = old_parts, work.blocks = old_parts + RECENT_PARTS * rows;
+    }
+  }
   __syncthreads();
-  int last = 0;
-  for (const Sight& sight : sights) last = max(last, sight.row.position);
-  const int parts = min(args.parts, last / (WARPS * TILE) + 1);
-  if (blockIdx.z >= parts) return;
-
-  Query queries[2];
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const int query = 8 * side + threadIdx.x % 32 / 4, index = row_of(query) * heads.query_heads + head_of(query);
-    const uint4* vector = reinterpret_cast<const uint4*>(heads.queries) + index * STRIPS * 4 + threadIdx.x % 4;
-    queries[side] = {row_of(query) < row_count ? vector : nullptr, sights[query].first, sights[query].row.position};
-  }
-  wait_for_previous_kernel();
-
-  const int query = threadIdx.x / 8;
-  const bool is_live = row_of(query) < row_count, is_spread = gridDim.z > 1 && parts > 1;
-  auto record_of = [&](int part) {
-    return args.records + (((blockIdx.x * gridDim.y + blockIdx.y) * args.parts + part) * TILE + query) * RECORD;
+  if (is_spread && recent < 0 && blockIdx.z >= work.old_parts) return;
+  merged[0][threadIdx.x] = merged[1][threadIdx.x] = Softmax::empty();
+  auto vector_on = [&](int side) {
+    const int index = work.rows[query_on(side)] * heads.query_heads + work.heads[query_on(side)];
+    return reinterpret_cast<const uint4*>(heads.queries) + index * STRIPS * 4 + threadIdx.x % 4;
   };
-  // In shared memory, since registers are short.
-  Merged& so_far = reinterpret_cast<Merged*>(dynamic_shared() + WARPS * TILE * RECORD)[threadIdx.x];
-  so_far = {};
-  for (int part = blockIdx.z; part < parts; part += gridDim.z) {
-    RunningSoftmax softmax;
-    for (int start = (part * WARPS + threadIdx.x / 32) * TILE; start <= last; start += args.parts * WARPS * TILE)
-      attend_to_tile(args, softmax, queries, sights, start);
-    const Merged merged = merge_warps(softmax);
-    if (!is_spread) so_far.add(merged);
-    else if (is_live) merged.write(record_of(part));
-  }
-  if (is_spread && !arrives_last(args.arrivals + blockIdx.x * gridDim.y + blockIdx.y, parts)) return;
-  if (!is_live) return;
-  Merged result = so_far;
-  if (is_spread) {
-#pragma unroll 4
-    for (int part = 0; part < parts; ++part)
-      result.add(Merged::read(record_of(part), [](const float4* at) { return __ldcg(at); }));
-  }
+  const uint4 *upper_vector = vector_on(0), *lower_vector = vector_on(1);
 
-  const float inverse = 1 / result.total;
+  wait_for_previous_kernel();
+  for (int strip = threadIdx.x / 32; strip < STRIPS; strip += WARPS) {
+    const uint4 upper = upper_vector[strip * 4], lower = lower_vector[strip * 4];
+    shared.queries[strip][0][threadIdx.x % 32] = {upper.x, lower.x, upper.y, lower.y};
+    shared.queries[strip][1][threadIdx.x % 32] = {upper.z, lower.z, upper.w, lower.w};
+  }
+  __syncthreads();
+
+  int index = recent < 0 ? blockIdx.z : work.old_parts + recent % RECENT_PARTS;
+  do {
+    Softmax softmax[2];
+    attend(softmax, shared, args, index - (index < work.old_parts ? args.parts : work.old_parts), work.wanted);
 #pragma unroll
-  for (int strip = 0; strip < OWN_STRIPS; ++strip) {
-    const int dimension = (blockIdx.y % SECTIONS * OWN_STRIPS + strip) * STRIP + threadIdx.x % 8 * 4;
-    const float sums[4] = {result.sums[strip].x, result.sums[strip].y, result.sums[strip].z, result.sums[strip].w};
+    for (int side = 0; side < 2; ++side) {
+      if (!is_spread) merged[side][threadIdx.x].merge(softmax[side]);
+      else if (work.wanted >> query_on(side) & 1) records_of(args)[index].write(query_on(side), softmax[side]);
+    }
+  } while (!is_spread && ++index < work.old_parts + RECENT_PARTS);
+  int* arrivals = args.arrivals + blockIdx.x * gridDim.y + blockIdx.y;
+  if (is_spread && !arrives_last(arrivals, work.blocks)) return;
+  if (!has_strip(0)) return;
+
+  Softmax results[2] = {merged[0][threadIdx.x], merged[1][threadIdx.x]};
+  if (is_spread) merge_records(results, records_of(args), work);
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      if (dimension < heads.size)
-        args.output.put(row_of(query), head_of(query) * heads.size + dimension + i, sums[i] * inverse);
+  for (int i = 0; i < 2 * OWN_STRIPS; ++i) {
+    const int side = i % 2, dimension = own_strip(i / 2) * STRIP + threadIdx.x % 4 * 8;
+    if (query_on(side) >= work.count || dimension >= heads.size) continue;
+    const float inverse = 1 / results[side].total;
+    float(&sums)[8] = results[side].sums[i / 2];
+    for (float& sum : sums) sum *= inverse;
+    args.output.put_eight(work.rows[query_on(side)], work.heads[query_on(side)] * heads.size + dimension, sums);
   }
 }

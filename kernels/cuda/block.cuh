@@ -16,11 +16,16 @@ DEVICE bool follow_with_row(const int* rows) {
   return has_row;
 }
 
+template <class T, class Combine> DEVICE T warp_reduce(T value, Combine combine) {
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  return value;
+}
+
 // Every thread gets the result. The order of combining depends on the block's size alone.
 template <class T, class Combine> DEVICE T block_reduce(T value, Combine combine) {
   __shared__ T of_warp[32];
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  value = warp_reduce(value, combine);
   if (blockDim.x == 32) return value;
   __syncthreads();  // the last reduction may still be read
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
@@ -30,13 +35,18 @@ template <class T, class Combine> DEVICE T block_reduce(T value, Combine combine
   return value;
 }
 
-template <class T> DEVICE T block_sum(T value) {
-  return block_reduce(value, [](T a, T b) { return a + b; });
-}
+struct Sum {
+  template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
+};
 
-template <class T> DEVICE T block_max(T value) {
-  return block_reduce(value, [](T a, T b) { return a > b ? a : b; });
-}
+struct Larger {
+  template <class T> DEVICE T operator()(T a, T b) const { return a > b ? a : b; }
+};
+
+template <class T> DEVICE T warp_sum(T value) { return warp_reduce(value, Sum()); }
+template <class T> DEVICE T warp_max(T value) { return warp_reduce(value, Larger()); }
+template <class T> DEVICE T block_sum(T value) { return block_reduce(value, Sum()); }
+template <class T> DEVICE T block_max(T value) { return block_reduce(value, Larger()); }
 
 // True in the last of `blocks` to get here, which may then read the others' results past L1, with __ldcg.
 DEVICE bool arrives_last(int* arrivals, int blocks) {

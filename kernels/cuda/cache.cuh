@@ -12,12 +12,17 @@ constexpr int STRIP = 32;
 constexpr int slot_stride(int bits) { return STRIP * bits / 128; }
 constexpr int strip_stride(int bits) { return CACHE_BLOCK * slot_stride(bits) + (bits < 16 ? CACHE_BLOCK / 8 : 0); }
 
-DEVICE uint4* cache_at(uint4* cache, int bits, int all_strips, int strip, int slot) {
-  const size_t strips_before = size_t(slot / CACHE_BLOCK) * all_strips + strip;
-  return cache + strips_before * strip_stride(bits) + slot % CACHE_BLOCK * slot_stride(bits);
+// How far a slot lies from slot 0 of the same strip, in slots.
+DEVICE unsigned place_of(int bits, unsigned all_strips, unsigned slot) {
+  const unsigned scales = bits == 16 ? 0 : bits == 8 ? CACHE_BLOCK / 16 : CACHE_BLOCK / 8;  // the slots that they fill
+  return slot / CACHE_BLOCK * all_strips * (CACHE_BLOCK + scales) + slot % CACHE_BLOCK;
 }
 
-DEVICE Half* scale_at(uint4* cache, int bits, int all_strips, int strip, int slot) {
+DEVICE uint4* cache_at(uint4* cache, int bits, unsigned all_strips, unsigned strip, unsigned slot) {
+  return cache + strip * strip_stride(bits) + size_t(place_of(bits, all_strips, slot)) * slot_stride(bits);
+}
+
+DEVICE Half* scale_at(uint4* cache, int bits, unsigned all_strips, unsigned strip, unsigned slot) {
   uint4* codes = cache_at(cache, bits, all_strips, strip, slot - slot % CACHE_BLOCK);
   return reinterpret_cast<Half*>(codes + CACHE_BLOCK * slot_stride(bits)) + slot % CACHE_BLOCK;
 }

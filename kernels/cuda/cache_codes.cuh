@@ -46,40 +46,26 @@ DEVICE void put_codes(const Heads& heads, int row, int cached_head, const float*
   }
 }
 
-// One slot of one head. Without an address it reads as zeros.
-template <int WIDTH> struct CachedHead {
-  const uint4* first_strip;
-  Half2 scale;
+// Eight dimensions of a strip as they are stored, from 8 * index on. Codes leave some of the words unused.
+template <int WIDTH> DEVICE uint4 read_eight(const uint4* strip, int index) {
+  if (WIDTH == 16) return strip[index];
+  if (WIDTH == 4) return {reinterpret_cast<const unsigned*>(strip)[index]};
+  const uint2 words = reinterpret_cast<const uint2*>(strip)[index];
+  return {words.x, words.y};
+}
 
-  template <class T> DEVICE T read(int strip, int index) const {
-    return first_strip ? reinterpret_cast<const T*>(first_strip + strip * strip_stride(WIDTH))[index] : T{};
-  }
+// Four, from 4 * index on.
+template <int WIDTH> DEVICE uint2 read_four(const uint4* strip, int index) {
+  if (WIDTH == 16) return reinterpret_cast<const uint2*>(strip)[index];
+  return {reinterpret_cast<const unsigned*>(strip)[index * WIDTH / 8]};
+}
 
-  DEVICE uint4 widened(unsigned first, unsigned second) const {
-    const unsigned words[2] = {first, second};
-    return unpack<WIDTH, false>(words, scale, 0);
-  }
+template <int WIDTH> DEVICE uint4 eight_halves(uint4 stored, Half2 scale) {
+  const unsigned words[4] = {stored.x, stored.y, stored.z, stored.w};
+  return unpack<WIDTH, false>(words, scale, 0);
+}
 
-  // The strip's dimensions from 8 * index on.
-  DEVICE uint4 eight(int strip, int index) const {
-    if constexpr (WIDTH == 16) {
-      return read<uint4>(strip, index);
-    } else if constexpr (WIDTH == 8) {
-      const uint2 words = read<uint2>(strip, index);
-      return widened(words.x, words.y);
-    } else {
-      return widened(read<unsigned>(strip, index), 0);
-    }
-  }
-
-  // From 4 * index on.
-  DEVICE uint2 four(int strip, int index) const {
-    if constexpr (WIDTH == 16) {
-      return read<uint2>(strip, index);
-    } else {
-      const unsigned word = read<unsigned>(strip, index * WIDTH / 8) >> (WIDTH == 4 ? index % 2 * 8 : 0);
-      const uint4 halves = widened(word, 0);
-      return {halves.x, halves.y};
-    }
-  }
-};
+template <int WIDTH> DEVICE uint2 four_halves(uint2 stored, int index, Half2 scale) {
+  const uint4 halves = eight_halves<WIDTH>({stored.x >> (WIDTH == 4 ? index % 2 * 8 : 0), stored.y}, scale);
+  return {halves.x, halves.y};
+}

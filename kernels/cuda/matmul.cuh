@@ -8,6 +8,7 @@
 #pragma once
 #include "cache.cuh"
 #include "matrix.cuh"
+#include "trailing_norm.cuh"
 
 constexpr int WORDS = BITS / 4;
 constexpr int GROUP_VALUES = SCALES << SHIFTED;  // scales and shifts in a chunk
@@ -24,6 +25,7 @@ struct MatmulArguments {
   const float* addend;  // for STORE: shaped like the output, or null
   Output output;
   Heads heads;
+  TrailingNorm norm;  // for STORE, with at most 8 rows
   int splits, epilogue, gates_with_gelu;
 };
 

@@ -66,4 +66,6 @@ KERNEL(matmul_split, MatmulArguments, MOST_THREADS) {
     }
   }
   finish_block(args, sums, across, args.splits, tokens);
+  if (TOKEN_TILES == 1 && args.norm.weight && arrives_last(args.norm.arrivals, gridDim.y))
+    args.norm.run(args.output.floats, tokens);
 }

@@ -14,8 +14,23 @@ struct Output {
   DEVICE void put(unsigned row, unsigned column, float value) const {
     if (column >= width) return;
     if (floats) floats[size_t(row) * width + column] = value;
+    if (operand) *in_operand(row, column) = narrow(value, 0);
+  }
+
+  // Where the column and the width are multiples of 8.
+  DEVICE void put_eight(unsigned row, unsigned column, const float (&x)[8]) const {
+    if (floats) {
+      float4* to = reinterpret_cast<float4*>(floats + size_t(row) * width + column);
+      to[0] = {x[0], x[1], x[2], x[3]}, to[1] = {x[4], x[5], x[6], x[7]};
+    }
+    if (operand)
+      *reinterpret_cast<uint4*>(in_operand(row, column)) = {narrow(x[0], x[1]), narrow(x[2], x[3]), narrow(x[4], x[5]),
+                                                            narrow(x[6], x[7])};
+  }
+
+  DEVICE Half* in_operand(unsigned row, unsigned column) const {
     const int fragment = (column / CHUNK * (OPERAND_ROWS / 8) + row / 8) * 2 + column / SLAB % 2;
-    if (operand) operand[(fragment * 8 + row % 8) * SLAB + column % SLAB] = narrow(value, 0);
+    return operand + (fragment * 8 + row % 8) * SLAB + column % SLAB;
   }
 };
 

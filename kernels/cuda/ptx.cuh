@@ -1,8 +1,9 @@
 // All inline PTX. tests/twin/ptx.cuh does the same on the host, so that the other files run unchanged without a GPU.
 #pragma once
 
-#define KERNEL(name, Arguments, most_threads) \
-  extern "C" __global__ void __launch_bounds__(most_threads, 1) name(const __grid_constant__ Arguments args)
+#define KERNEL_SHARING_SM(name, Arguments, most_threads, blocks) \
+  extern "C" __global__ void __launch_bounds__(most_threads, blocks) name(const __grid_constant__ Arguments args)
+#define KERNEL(name, Arguments, most_threads) KERNEL_SHARING_SM(name, Arguments, most_threads, 1)
 #define DEVICE __device__ __forceinline__
 
 using Half = unsigned short;
@@ -23,6 +24,12 @@ DEVICE Half2 narrow(float first, float second) {
   Half2 both;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(second), "f"(first));
   return both;
+}
+
+// Results below 2^-126 become zero, which saves three instructions.
+DEVICE float exp2_flushed(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 DEVICE Half2 half2_fma(Half2 a, Half2 b, Half2 c) {

@@ -231,6 +231,12 @@ class Backend(ABC):
     quantizes_caches: ClassVar[bool] = False
     warm_up_runs: ClassVar[int] = 0
     """Of each shape, before it runs at full speed."""
+    run_sizes: ClassVar[tuple[int, ...]] = (16,)
+    """Numbers of rows, all selected, that between them reach the kernels which one row and a prompt do not."""
+    row_divergence: ClassVar[float] = 1.0
+    """The most, in nats, that its rounding may cost any one row of the stored logits. INT8 activations need this."""
+    is_debugging = False
+    """Then its times mean nothing, and are not saved."""
     takes_trees = True
     """Or else the provisional rows of a graph with a cache must form a chain."""
 
@@ -290,6 +296,9 @@ class Backend(ABC):
 
     def use_tuning(self, tuning: dict[str, str]) -> None:  # noqa: B027
         """Ignores entries that it does not know."""
+
+    def check_kernels(self) -> None:  # noqa: B027
+        """Raises a BackendError if a kernel that it would use departs from a reference of its own."""
 
     def compile_all(self) -> None:  # noqa: B027
         """Does now, and saves, what would otherwise be compiled when a run first needs it."""

@@ -56,7 +56,7 @@ def test_tilings_are_timed_once_and_saved_in_the_profile(tmp_path, empty_cache, 
         backend = model._session.backend
         for shape, selected in backend.programs[TARGET].matmuls():
             for rows in ROW_BUCKETS[: -1 if selected else None]:
-                assert str(backend._tuning.tiling(shape, rows)) == saved[case_name(shape, rows)]
+                assert str(backend.tuning.tiling(shape, rows)) == saved[case_name(shape, rows)]
 
 
 @pytest.mark.twin

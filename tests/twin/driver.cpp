@@ -2,6 +2,7 @@
 // Work is queued until it is waited for, and fresh memory holds NaN. TWIN_* variables describe the GPU.
 #include <dlfcn.h>
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -16,13 +17,15 @@
 namespace {
 
 enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_CONTEXT = 201, NOT_FOUND = 500,
-              LAUNCH_FAILED = 719, CAPTURE_UNSUPPORTED = 900, UNKNOWN = 999 };
+              NOT_READY = 600, LAUNCH_FAILED = 719, CAPTURE_UNSUPPORTED = 900, UNKNOWN = 999 };
 using Work = std::vector<std::function<void()>>;
 
 struct Stream {
   Work work, captured;
   bool capturing = false;
 };
+
+using Event = std::chrono::steady_clock::time_point;
 
 struct LaunchConfig {
   Index grid, block;
@@ -84,13 +87,17 @@ int launch(twin::Launch shape, Index block, Stream* stream, void** parameters) {
   const char* first = static_cast<char*>(parameters[0]);
   return enqueue(stream, [shape, arguments = std::vector<char>(first, first + shape.kernel->argument_bytes)] {
     if (const char* fault = twin::run(shape, arguments.data())) {
-      fprintf(stderr, "twin: %s\n", fault);
+      fprintf(stderr, "twin: in %s, %s\n", shape.kernel->name, fault);
       lasting_failure = LAUNCH_FAILED;
     }
   });
 }
 
 }  // namespace
+
+bool twin::is_global(const void* address) {
+  return is_allocated(const_cast<char*>(static_cast<const char*>(address)), 1);
+}
 
 #define IN_CONTEXT                         \
   std::lock_guard guard(lock);             \
@@ -225,6 +232,27 @@ int cuDevSmResourceSplitByCount(unsigned* parts, unsigned*, void*, void*, unsign
 int cuStreamSynchronize(Stream* stream) {
   IN_CONTEXT;
   return finish(stream);
+}
+
+int cuEventCreate(Event** event, unsigned) {
+  IN_CONTEXT;
+  return ++objects, *event = new Event, SUCCESS;
+}
+
+int cuEventDestroy(Event* event) {
+  IN_CONTEXT;
+  return --objects, delete event, SUCCESS;
+}
+
+int cuEventRecord(Event* event, Stream* stream) {
+  IN_CONTEXT;
+  return *event = {}, enqueue(stream, [=] { *event = Event::clock::now(); });
+}
+
+int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+  IN_CONTEXT;
+  if (*start == Event() || *end == Event()) return NOT_READY;
+  return *milliseconds = std::chrono::duration<float, std::milli>(*end - *start).count(), SUCCESS;
 }
 
 int cuStreamBeginCapture(Stream* stream, int) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "arithmetic.h"
+#include "races.h"
 #include "switch.h"
 
 Index threadIdx, blockIdx, blockDim, gridDim;
@@ -36,6 +37,8 @@ struct Warp {
   Fragments fragments[32];
 };
 
+char* const stacks = static_cast<char*>(
+    mmap(nullptr, 1024 * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 Thread threads[1024];
 Warp warps[32];
 std::vector<unsigned> at_barrier;
@@ -63,6 +66,7 @@ void switch_from(void** own_stack) {
     if (at_barrier.size() == unfinished) {
       for (unsigned thread : at_barrier) make_ready(thread);
       at_barrier.clear();
+      races::pass_barrier();
     }
     const unsigned first = random_below(warp_count);
     for (unsigned i = 0; i < warp_count; ++i)
@@ -95,9 +99,16 @@ void meet_warp(Warp& warp, bool multiplies) {
   pause();
 }
 
+const uint64_t* values_of_warp(uint64_t value) {
+  Warp& warp = warps[threadIdx.x / 32];
+  uint64_t* values = warp.values[warp.turn];
+  values[threadIdx.x % 32] = value;
+  meet_warp(warp, false);
+  return values;
+}
+
 void run_block() {
-  static char* stacks = static_cast<char*>(
-      mmap(nullptr, 1024 * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  races::begin_block();
   at_barrier.clear();
   for (unsigned thread = 0; thread < blockDim.x; ++thread) {
     threads[thread].stack = fresh_stack(stacks + (thread + 1) * STACK_BYTES, run_thread);
@@ -116,6 +127,7 @@ const char* run(const Launch& launch, const void* launch_arguments) {
   kernel = launch.kernel, arguments = launch_arguments;
   gridDim = launch.grid, blockDim = {launch.threads, 1, 1};
   fault = nullptr, has_waited = false;
+  races::begin_launch(launch.overlapping, stacks, stacks + 1024 * STACK_BYTES);
   shared = static_cast<uint4*>(malloc(launch.shared_bytes));
   std::vector<unsigned> order(gridDim.x * gridDim.y * gridDim.z);
   std::iota(order.begin(), order.end(), 0);
@@ -125,6 +137,7 @@ const char* run(const Launch& launch, const void* launch_arguments) {
     blockIdx = {block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y};
     memset(shared, 0xff, launch.shared_bytes);
     run_block();
+    if (races::found()) fault = races::found();
   }
   free(shared);
   return launch.overlapping && !has_waited && !fault ? "a kernel that overlaps never waited" : fault;
@@ -135,12 +148,13 @@ void block_barrier() {
   pause();
 }
 
-const uint64_t* exchange(uint64_t value) {
-  Warp& warp = warps[threadIdx.x / 32];
-  uint64_t* values = warp.values[warp.turn];
-  values[threadIdx.x % 32] = value;
-  meet_warp(warp, false);
-  return values;
+uint64_t exchange(uint64_t value, unsigned lane) { return values_of_warp(value)[lane]; }
+
+unsigned ballot(bool vote) {
+  const uint64_t* votes = values_of_warp(vote);
+  unsigned all = 0;
+  for (int lane = 0; lane < 32; ++lane) all |= unsigned(votes[lane]) << lane;
+  return all;
 }
 
 void mma(float* c, uint4 a, unsigned b0, unsigned b1) {
@@ -160,11 +174,16 @@ void commit_copies() { ++threads[threadIdx.x].commits; }
 void wait_for_copies(int unfinished_commits) {
   Thread& thread = threads[threadIdx.x];
   auto copy = thread.copies.begin();
-  for (; copy != thread.copies.end() && copy->commit < thread.commits - unfinished_commits; ++copy)
+  for (; copy != thread.copies.end() && copy->commit < thread.commits - unfinished_commits; ++copy) {
+    races::access(copy->to, sizeof(uint4), true);
     *copy->to = *copy->from;
+  }
   thread.copies.erase(thread.copies.begin(), copy);
 }
 
-void wait_for_previous_kernel() { has_waited = true; }
+void wait_for_previous_kernel() {
+  has_waited = true;
+  races::wait_for_previous_kernel();
+}
 
 }  // namespace twin

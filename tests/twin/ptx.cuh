@@ -2,15 +2,18 @@
 #pragma once
 #include <math.h>
 
+#include "races.h"
 #include "twin.h"
 
 #define KERNEL(name, Arguments, most_threads)                                                     \
   static void name##_body(const Arguments& args);                                                 \
   extern "C" {                                                                                    \
   __attribute__((visibility("default"))) twin::Kernel name##_kernel = {                           \
-      [](const void* args) { name##_body(*static_cast<const Arguments*>(args)); }, sizeof(Arguments), most_threads}; \
+      [](const void* args) { name##_body(*static_cast<const Arguments*>(args)); }, sizeof(Arguments),     \
+      most_threads, #name};                                                                       \
   }                                                                                               \
   static void name##_body(const Arguments& args)
+#define KERNEL_SHARING_SM(name, Arguments, most_threads, blocks) KERNEL(name, Arguments, most_threads)
 #define DEVICE inline
 #define __shared__ static
 
@@ -28,8 +31,12 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline void __syncthreads() { twin::block_barrier(); }
-inline void __threadfence() {}
-inline int atomicAdd(int* to, int amount) { return (*to += amount) - amount; }
+inline void __threadfence() { twin::races::fence(); }
+
+__attribute__((no_sanitize("thread"), noinline)) inline int atomicAdd(int* to, int amount) {
+  twin::races::atomic(to);
+  return (*to += amount) - amount;
+}
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const uint64_t bytes = uint64_t(high) << 32 | low;
@@ -37,23 +44,24 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return pick(0) | pick(1) | pick(2) | pick(3);
 }
 
-template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
+template <class T> T __shfl_sync(unsigned, T value, int lane) {
   uint64_t bits = 0;
   __builtin_memcpy(&bits, &value, sizeof value);
-  __builtin_memcpy(&value, twin::exchange(bits) + (threadIdx.x % 32 ^ distance), sizeof value);
+  bits = twin::exchange(bits, lane % 32);
+  __builtin_memcpy(&value, &bits, sizeof value);
   return value;
 }
 
-inline unsigned __ballot_sync(unsigned, bool vote) {
-  const uint64_t* votes = twin::exchange(vote);
-  unsigned all = 0;
-  for (int lane = 0; lane < 32; ++lane) all |= unsigned(votes[lane]) << lane;
-  return all;
+template <class T> T __shfl_xor_sync(unsigned lanes, T value, int distance) {
+  return __shfl_sync(lanes, value, threadIdx.x ^ distance);
 }
+
+inline unsigned __ballot_sync(unsigned, bool vote) { return twin::ballot(vote); }
 
 using twin::commit_copies, twin::dynamic_shared, twin::half2_fma, twin::narrow, twin::widen;
 using twin::wait_for_previous_kernel;
 
+inline float exp2_flushed(float x) { return x < -126 ? 0 : exp2f(x); }
 inline Half2 half2_subtract(Half2 a, Half2 b) { return half2_fma(b, 0xbc00bc00, a); }
 inline Half2 half2_multiply(Half2 a, Half2 b) { return half2_fma(a, b, 0x80008000); }
 template <unsigned MASK, unsigned SET> unsigned mask_and_set(unsigned bits) { return (bits & MASK) | SET; }

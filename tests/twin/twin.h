@@ -14,6 +14,7 @@ struct Kernel {
   void (*body)(const void* arguments);
   size_t argument_bytes;
   unsigned most_threads;
+  const char* name;
   unsigned shared_limit = 48 << 10;
 };
 
@@ -27,9 +28,13 @@ struct Launch {
 // Null, or what went wrong.
 const char* run(const Launch& launch, const void* arguments);
 
+// Whether an address lies in the device's memory, and so is neither shared memory nor a thread's own.
+bool is_global(const void* address);
+
 void block_barrier();
-// Gives the values of all 32 lanes.
-const uint64_t* exchange(uint64_t value);
+// Gives the value of another lane.
+uint64_t exchange(uint64_t value, unsigned lane);
+unsigned ballot(bool vote);
 void mma(float* c, uint4 a, unsigned b0, unsigned b1);
 uint4* dynamic_shared();
 void copy_async(uint4* to, const uint4* from);

@@ -1,48 +1,74 @@
 """The CUDA backend. One graph launch runs a whole step."""
 
 import itertools
+import os
 import time
 from array import array
-from bisect import bisect_left
-from typing import Any
+from typing import Any, NamedTuple
 
 from edgekit.errors import BackendError
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Scores, Segment, Sequence
-from edgekit.runtimes.backends.cuda.activations import MAX_ROWS, ROW_BUCKETS, SELECTED_BUCKETS
+from edgekit.runtimes.backends.cuda.activations import BUCKET_OF, MAX_ROWS, ROW_BUCKETS, SELECTED_BUCKETS
 from edgekit.runtimes.backends.cuda.arena import Arena
 from edgekit.runtimes.backends.cuda.arguments import MAX_SELECTED
+from edgekit.runtimes.backends.cuda.audit import Audit, AuditedSequence, check_choices
 from edgekit.runtimes.backends.cuda.choosing import DeviceLogits
 from edgekit.runtimes.backends.cuda.compiler import Compiler
-from edgekit.runtimes.backends.cuda.device import Device
+from edgekit.runtimes.backends.cuda.device import Device, Launch
 from edgekit.runtimes.backends.cuda.driver import Driver
 from edgekit.runtimes.backends.cuda.fusion import fuse
 from edgekit.runtimes.backends.cuda.gpu import find_gpu
 from edgekit.runtimes.backends.cuda.kernels import Kernels
 from edgekit.runtimes.backends.cuda.packing import PackedWeights
 from edgekit.runtimes.backends.cuda.program import Program
+from edgekit.runtimes.backends.cuda.self_test import run_every_kernel
 from edgekit.runtimes.backends.cuda.sequence import CudaSequence, CudaStates, bytes_per_token
 from edgekit.runtimes.backends.cuda.step import Step
-from edgekit.runtimes.backends.cuda.tuning import Tuning, case_name, fastest_tiling, measure_bandwidth
+from edgekit.runtimes.backends.cuda.tuning import (
+    FUSED_NORMS,
+    FUSED_ROWS,
+    Stopwatch,
+    Tuning,
+    case_name,
+    measure_bandwidth,
+    trials,
+)
 from edgekit.runtimes.backends.lowering import lower_bundle
 from edgekit.runtimes.backends.memory import check_gpu_fit
 from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.checks import check_choice
 
 _OLDEST = (8, 0)
 _DRIVER_BYTES = 64 << 20
 """An allowance for kernels, graphs and the driver's rounding. The context is made before memory is counted."""
-_BUCKET_OF = [0, *(ROW_BUCKETS[bisect_left(ROW_BUCKETS, rows)] for rows in range(1, MAX_ROWS + 1))]
+_DEBUG = "EDGEKIT_CUDA_DEBUG"
+
+
+class _Graph(NamedTuple):
+    """What a captured graph is for."""
+
+    name: str
+    rows: int
+    selected: int
+    fuses_norms: bool = False
 
 
 class CudaBackend(Backend):
     name = "cuda"
     max_rows = MAX_ROWS
     max_selected = MAX_SELECTED
+    run_sizes = SELECTED_BUCKETS
+    row_divergence = 0.1
     uses_gpu = shares_passes = quantizes_caches = True
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)
+        debug = os.environ.get(_DEBUG) or "0"
+        check_choice(_DEBUG, debug, ["0", "1", "faults"])
+        self.is_debugging = debug != "0"
         driver = Driver()
         gpu = find_gpu(driver, options.gpu or 0)
         if gpu.capability < _OLDEST:
@@ -55,10 +81,12 @@ class CudaBackend(Backend):
         self.device_name = gpu.description
         self.kernels = f"{gpu.architecture}, {compiler.name}"
         self.build = fingerprint(compiler.build, driver.version)
-        self._tuning = Tuning(gpu.processors, {})
-        self._captured: dict[tuple[str, int, int], Any] = {}
-        self.device = Device(driver, gpu)
+        self.tuning = Tuning(gpu.processors, {})
+        self._captured: dict[_Graph, Any] = {}
+        self._bundle = bundle
+        self.device = Device(driver, gpu, single_steps=self.is_debugging)
         self.library = Kernels(self.device, compiler)
+        self._audit = Audit(self.device, bundle, is_complete=True) if debug == "1" else None
         try:
             with self.device:
                 self._load(bundle)
@@ -70,35 +98,45 @@ class CudaBackend(Backend):
         return CudaStates(self.device, rows, width)
 
     def tune(self) -> dict[str, str]:
-        choices = {}
+        cases = {
+            case_name(shape, rows): (rows, trials(self.library, shape, rows, matmuls))
+            for program in reversed(self.programs.values())
+            for (shape, selected), matmuls in program.matmuls().items()
+            for rows in (SELECTED_BUCKETS if selected else ROW_BUCKETS)
+        }
+        choices, stopwatch = {}, Stopwatch(self.device)
         with self.device as device:
-            for program in self.programs.values():
-                for (shape, selected), matmuls in program.matmuls().items():
-                    for rows in SELECTED_BUCKETS if selected else ROW_BUCKETS:
-                        if case_name(shape, rows) in choices:
-                            continue
-                        self.step.send_words(array("I", [rows, rows]))
-                        device.wait()
-                        choices[case_name(shape, rows)] = str(fastest_tiling(self.library, shape, rows, matmuls))
-        return choices
+            usual = [launch for graph in self._usual_graphs() for launch in self._launches(graph)]
+            self.library.prepare([*usual, *(run[0] for _, runs in cases.values() for run in runs.values())])
+            for name, (rows, runs) in cases.items():
+                self.step.send_words(array("I", [rows, rows]))
+                device.wait()
+                seconds = stopwatch.best_times(list(runs.values()))
+                choices[name] = str(list(runs)[seconds.index(min(seconds))])
+            fused_rows = self._fused_rows(Tuning(device.gpu.processors, choices), stopwatch)
+        return choices | {FUSED_NORMS: str(fused_rows)}
 
     def use_tuning(self, tuning: dict[str, str]) -> None:
         """Also builds the graphs that decoding uses, so that no request waits for a compiler."""
-        self._tuning = Tuning(self.device.gpu.processors, tuning)
+        self.tuning = Tuning(self.device.gpu.processors, tuning)
         with self.device as device:
             while self._captured:
                 device.discard(self._captured.popitem()[1])
-            for name in self.programs:
-                for rows in ROW_BUCKETS:
-                    for selected in (ROW_BUCKETS[0], rows if rows in SELECTED_BUCKETS else 0):
-                        self._graph(name, rows, selected)
+            self._capture(self._usual_graphs())
 
     def compile_all(self) -> None:
+        sizes = itertools.product(self.programs, ROW_BUCKETS, (0, *SELECTED_BUCKETS))
         with self.device:
-            for name, rows, selected in itertools.product(self.programs, ROW_BUCKETS, (0, *SELECTED_BUCKETS)):
-                if selected <= rows:
-                    self._graph(name, rows, selected)
+            self._capture([_Graph(name, rows, selected) for name, rows, selected in sizes if selected <= rows])
         self._compiler.note_complete()
+
+    def check_kernels(self) -> None:
+        usual, self._audit = self._audit, Audit(self.device, self._bundle, is_complete=False)
+        try:
+            for name, program in self.programs.items():
+                run_every_kernel(self, name, program.attention.full_length, self.tuning.fused_rows)
+        finally:
+            self._audit = usual
 
     def measure_bandwidth(self) -> float:
         with self.device:
@@ -131,26 +169,60 @@ class CudaBackend(Backend):
         }
 
     def _new_sequence(self, graph: str, capacity: int) -> Sequence:
-        return CudaSequence(self.library, self.graphs[graph], capacity)
+        return (AuditedSequence if self._audit else CudaSequence)(self.library, self.graphs[graph], capacity)
 
-    def _graph(self, name: str, rows: int, selected: int) -> Any:
-        key = name, rows, selected
-        if key not in self._captured:
-            self._captured[key] = self.device.capture(self.programs[name].launches(rows, selected, self._tuning))
-        return self._captured[key]
+    def _fused_rows(self, tuning: Tuning, stopwatch: Stopwatch) -> int:
+        """One block does a fused norm for all rows, so it wins up to some number of them."""
+        steps = [self.programs[TARGET].launches(ROW_BUCKETS[0], 0, tuning, fuses) for fuses in (False, True)]
+        sequence, most = self.new_sequence(TARGET, FUSED_ROWS[-1]), 0
+        for rows in FUSED_ROWS if len(steps[1]) < len(steps[0]) else ():
+            sequence.truncate(0)
+            sequence.append(segment := Segment.chain(sequence, [0] * rows, []), 1)
+            self.step.send([segment], rows)
+            apart, fused = stopwatch.best_times(steps)
+            if fused >= apart:
+                break
+            most = rows
+        return most
+
+    def _usual_graphs(self) -> list[_Graph]:
+        least = ROW_BUCKETS[0]
+        sizes = [(rows, selected) for rows in ROW_BUCKETS for selected in (least, rows * (rows in SELECTED_BUCKETS))]
+        graphs = [_Graph(name, *size) for name in self.programs for size in dict.fromkeys(sizes)]
+        return graphs + [_Graph(name, least, least, True) for name in self.programs if self.tuning.fused_rows]
+
+    def _launches(self, graph: _Graph) -> list[Launch]:
+        return self.programs[graph.name].launches(graph.rows, graph.selected, self.tuning, graph.fuses_norms)
+
+    def _capture(self, graphs: list[_Graph]) -> None:
+        missing = {graph: self._launches(graph) for graph in graphs if graph not in self._captured}
+        self.library.prepare(itertools.chain(*missing.values()))
+        for graph, launches in missing.items():
+            self._captured[graph] = self.device.capture(launches)
 
     def _run(self, graph: str, segments: list[Segment]) -> list[Scores]:
         rows = selected = 0
         for segment in segments:
             rows += len(segment.tokens)
             selected += len(segment.selected)
+        key = _Graph(graph, BUCKET_OF[rows], BUCKET_OF[selected], rows <= self.tuning.fused_rows)
         with self.device as device:
-            captured = self._graph(graph, _BUCKET_OF[rows], _BUCKET_OF[selected])
+            if key not in self._captured and not self._audit:
+                self._capture([key])
             try:
                 self.step.send(segments, rows)
                 start = time.perf_counter()
-                device.start(captured)
+                if self._audit:
+                    stages = list(self.programs[graph].stages(key.rows, key.selected, self.tuning, key.fuses_norms))
+                    self.library.prepare(stage.launch for stage in stages)
+                    self._audit.run(self.programs[graph], stages, segments)
+                else:
+                    device.start(self._captured[key])
             finally:  # whatever happens, the table must have left before the next is written
-                device.wait()
+                if device.is_open:
+                    device.wait()
             self.busy_seconds += time.perf_counter() - start
-        return self.step.receive(segments, self._logits[graph])
+        scores = self.step.receive(segments, self._logits[graph])
+        if self._audit:
+            check_choices(segments, scores)
+        return scores

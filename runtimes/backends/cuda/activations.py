@@ -1,5 +1,6 @@
 """Device memory for a graph's values. A value's memory is used again after its last reader."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from edgekit.runtimes.backends.lowering import Value
 ROW_BUCKETS = (8, 16, 32, 64, 512)
 """A step runs the graph of the first that holds its rows."""
 MAX_ROWS = ROW_BUCKETS[-1]
+BUCKET_OF = [0, *(ROW_BUCKETS[bisect_left(ROW_BUCKETS, rows)] for rows in range(1, MAX_ROWS + 1))]
 SELECTED_BUCKETS = tuple(rows for rows in ROW_BUCKETS if rows <= MAX_SELECTED)
 
 

@@ -65,12 +65,23 @@ class Heads(ctypes.Structure):
     )
 
 
+class TrailingNorm(ctypes.Structure):
+    _fields_ = (
+        *_pointers("weight"),
+        ("output", Output),
+        *_pointers("arrivals"),
+        *_integers("threads"),
+        *_floats("epsilon"),
+    )
+
+
 class MatmulArguments(ctypes.Structure):
     _fields_ = (
         ("matrix", Matrix),
         *_pointers("operand rows bias addend"),
         ("output", Output),
         ("heads", Heads),
+        ("norm", TrailingNorm),
         *_integers("splits epilogue gates_with_gelu"),
     )
 
@@ -80,7 +91,7 @@ class AttentionArguments(ctypes.Structure):
         ("heads", Heads),
         ("output", Output),
         *_pointers("records arrivals"),
-        *_integers("window sinks bidirectional parts"),
+        *_integers("window bidirectional parts sinks"),
         *_floats("scale cap"),
     )
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from edgekit.errors import BackendError
 from edgekit.runtimes.backends.cuda.activations import MAX_ROWS
 from edgekit.runtimes.backends.cuda.arena import Arena
-from edgekit.runtimes.backends.cuda.arguments import STRIP, AttentionArguments, Heads, Output
+from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, MAX_SELECTED, STRIP, AttentionArguments, Heads, Output
 from edgekit.runtimes.backends.cuda.compiler import Variant
 from edgekit.runtimes.backends.cuda.device import Launch
 from edgekit.runtimes.backends.cuda.kernels import Kernels, blocks_for
@@ -17,10 +17,9 @@ from edgekit.runtimes.bundle.graph import Cache, Graph
 
 MAX_HEAD_SIZE = 256
 
-_TILE, _WARPS = 16, 4
-_MOST_PARTS = 16
-_BUSY_BLOCKS = 2
-"""For each SM. With as many, spreading the parts over more blocks gains nothing."""
+_QUERIES, _THREADS = 16, 128
+_MOST_PARTS, _RECENT_PARTS = 16, 2
+_BLOCKS_ON_AN_SM = 4
 
 
 def attention_variant(head_size: int, bits: int) -> Variant:
@@ -45,12 +44,11 @@ class _Layer(NamedTuple):
         return cls(attention.output.width // size, attention.keys.heads, size)
 
     @property
-    def sections(self) -> int:
-        return 2 if head_strips(self.size) > 4 else 1
+    def group(self) -> int:
+        return self.query_heads // self.key_heads
 
-    @property
-    def record_bytes(self) -> int:
-        return (head_strips(self.size) // self.sections * 8 + 1) * 16
+    def tiles(self, rows: int) -> int:
+        return blocks_for(rows * self.group, _QUERIES)
 
 
 class AttentionLayers:
@@ -63,10 +61,15 @@ class AttentionLayers:
             layer: arena.share(MAX_ROWS * layer.query_heads * head_strips(layer.size) * STRIP * 2, layer)
             for layer in map(_Layer.of, layers)
         }
-        spread_blocks = _BUSY_BLOCKS * processors
-        records = max((self._parts(layer) * _TILE * layer.record_bytes for layer in self._queries), default=0)
-        self._records = arena.share(spread_blocks * records, "records")
-        self._arrivals = arena.share(spread_blocks * 4, "arrivals")
+        tiles = {layer: layer.tiles(MAX_SELECTED) * layer.key_heads for layer in self._queries}
+        records = (count * self._record_bytes(layer) for layer, count in tiles.items())
+        self._records = arena.share(max(records, default=0), "records")
+        self._arrivals = arena.share(4 * max(tiles.values(), default=0), "arrivals")
+
+    @property
+    def full_length(self) -> int:
+        """The tokens after which some part sums more than one span, so that no longer text takes another path."""
+        return (max(map(self._parts, self._queries), default=0) + _RECENT_PARTS) * CACHE_BLOCK
 
     def heads(self, attention: Instruction, step: int, query_angles: int = 0, key_angles: int = 0) -> Heads:
         layer = _Layer.of(attention)
@@ -75,19 +78,20 @@ class AttentionLayers:
 
     def launch(self, kernels: Kernels, attention: Instruction, step: int, output: Output, rows: int) -> Launch:
         layer = _Layer.of(attention)
-        tiles = blocks_for(rows * layer.query_heads // layer.key_heads, _TILE)
-        sections, parts = layer.key_heads * layer.sections, self._parts(layer)
-        grid = tiles, sections, parts if tiles * sections <= _BUSY_BLOCKS * self._processors else 1
+        parts, rows_in_tile = self._parts(layer), blocks_for(_QUERIES - 1, layer.group) + 1
+        is_prompt = rows > MAX_SELECTED  # its rows alone fill the GPU
+        grid = layer.tiles(rows), layer.key_heads, 1 if is_prompt else parts + _RECENT_PARTS * rows_in_tile
         memory = self._records.address, self._arrivals.address
-        scores = attention.factor * math.log2(math.e), attention.cap * math.log2(math.e)
-        sight = attention.window, attention.sinks, attention.bidirectional
-        arguments = AttentionArguments(self.heads(attention, step), output, *memory, *sight, parts, *scores)
-        own_merge = ((layer.record_bytes - 16) // 8 + 16) * 32 * _WARPS
-        shared_bytes = _WARPS * _TILE * layer.record_bytes + own_merge
-        return Launch(
-            kernels.get(attention_variant(layer.size, self._bits)), grid, 32 * _WARPS, arguments, shared_bytes
-        )
+        sight = attention.window, attention.bidirectional, parts, attention.sinks
+        scale, cap, to_powers_of_two = attention.factor, attention.cap, math.log2(math.e)
+        scoring = (scale / cap, cap * to_powers_of_two) if cap else (scale * to_powers_of_two, 0)
+        arguments = AttentionArguments(self.heads(attention, step), output, *memory, *sight, *scoring)
+        return Launch(kernels.get(attention_variant(layer.size, self._bits)), grid, _THREADS, arguments)
 
     def _parts(self, layer: _Layer) -> int:
-        """Enough to give every SM a block for one token. It sets the order of summing, and so ignores the rows."""
-        return max(1, min(_MOST_PARTS, self._processors // (layer.key_heads * layer.sections)))
+        """Enough for one token to fill every SM. It sets the order of summing, and so ignores the rows."""
+        return max(1, min(_MOST_PARTS, _BLOCKS_ON_AN_SM * self._processors // layer.key_heads))
+
+    def _record_bytes(self, layer: _Layer) -> int:
+        """For all parts of a tile of queries."""
+        return (self._parts(layer) + _RECENT_PARTS) * _QUERIES * 4 * (head_strips(layer.size) * STRIP + 2)

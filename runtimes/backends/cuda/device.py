@@ -1,9 +1,10 @@
 """A context and a stream on one GPU, and everything that has been made in them."""
 
 import ctypes
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from edgekit.runtimes.backends.cuda.driver import Driver
 from edgekit.runtimes.backends.cuda.gpu import Gpu
 from edgekit.runtimes.bundle.weights import Array
 
+if TYPE_CHECKING:
+    from edgekit.runtimes.backends.cuda.kernels import Kernel
+
 MAX_SHARED_BYTES = 99 << 10
 """For a block, on every supported GPU."""
 
@@ -19,7 +23,7 @@ _Owned = dict[tuple[str, int], Any]
 
 
 class Launch(NamedTuple):
-    function: Any
+    kernel: "Kernel"
     grid: tuple[int, int, int]
     threads: int
     arguments: ctypes.Structure
@@ -35,8 +39,9 @@ class Rows(NamedTuple):
 class Device:
     """Use it in a `with` block, which makes its context the calling thread's."""
 
-    def __init__(self, driver: Driver, gpu: Gpu) -> None:
-        self.driver, self.gpu = driver, gpu
+    def __init__(self, driver: Driver, gpu: Gpu, single_steps: bool = False) -> None:
+        """With `single_steps` no graph is made, and each kernel is waited for."""
+        self.driver, self.gpu, self._single_steps = driver, gpu, single_steps
         self.abandoned: list[int] = []
         """Memory to free when the device is next entered: a finalizer may run in any thread and at any time."""
         self._api = driver.api
@@ -66,11 +71,15 @@ class Device:
     def __exit__(self, *exception: object) -> None:
         self._api.cuCtxPopCurrent()
 
+    @property
+    def is_open(self) -> bool:
+        return self._release.alive
+
     def close(self) -> None:
         self._release()
 
     def call(self, function: str, *arguments: Any) -> Any:
-        if not self._release.alive:
+        if not self.is_open:
             raise BackendError(self._closed_because)
         try:
             return self.driver.call(function, *arguments)
@@ -145,11 +154,27 @@ class Device:
         self.call("cuFuncSetAttribute", function, limit, MAX_SHARED_BYTES - fixed)
         return function
 
-    def launch(self, launch: Launch, overlapping: bool = False) -> None:
+    def launch(self, launch: Launch) -> None:
+        if self._single_steps:
+            self.launch_alone(launch, str(launch.kernel))
+        else:
+            self._enqueue(launch)
+
+    def launch_alone(self, launch: Launch, name: str) -> None:
+        """Waits before and after it, so that a fault can be laid to this kernel."""
+        launch.kernel.load()  # a failure to compile is not a fault
+        self.wait()
+        try:
+            self._enqueue(launch)
+            self.wait()
+        except BackendError as error:
+            raise BackendError(f"The kernel {name} faulted. {error.__cause__}") from error
+
+    def _enqueue(self, launch: Launch, overlapping: bool = False) -> None:
         api, pointers = self._api, ctypes.c_void_p(ctypes.addressof(launch.arguments))
         if not overlapping:
             shape = (*launch.grid, launch.threads, 1, 1, launch.shared_bytes)
-            self.call("cuLaunchKernel", launch.function, *shape, self.stream, ctypes.addressof(pointers), 0)
+            self.call("cuLaunchKernel", launch.kernel.load(), *shape, self.stream, ctypes.addressof(pointers), 0)
             return
         attribute = api.CUlaunchAttribute()
         attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -159,15 +184,19 @@ class Device:
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes, config.hStream = launch.shared_bytes, self.stream
         config.attrs, config.numAttrs = [attribute], 1
-        self.call("cuLaunchKernelEx", config, launch.function, ctypes.addressof(pointers), 0)
+        self.call("cuLaunchKernelEx", config, launch.kernel.load(), ctypes.addressof(pointers), 0)
 
     def capture(self, launches: Iterable[Launch]) -> Any:
         """A graph for `start`. Its first kernel waits for all earlier work."""
         launches = list(launches)
+        if self._single_steps:
+            return launches
+        for launch in launches:
+            launch.kernel.load()  # now, and not during the capture
         self._begin_capture()
         try:
             for index, launch in enumerate(launches):
-                self.launch(launch, overlapping=index > 0 and self.gpu.overlaps_kernels)
+                self._enqueue(launch, overlapping=index > 0 and self.gpu.overlaps_kernels)
         finally:  # also after Ctrl-C, or the stream would go on capturing
             graph = self._own("cuGraphDestroy", self.call("cuStreamEndCapture", self.stream))
         return self._instantiate(graph)
@@ -188,10 +217,27 @@ class Device:
         return None
 
     def start(self, graph: Any) -> None:
-        self.call("cuGraphLaunch", graph, self.stream)
+        if self._single_steps:
+            for launch in graph:
+                self.launch(launch)
+        else:
+            self.call("cuGraphLaunch", graph, self.stream)
 
     def discard(self, graph: Any) -> None:
-        self._give_up("cuGraphExecDestroy", graph)
+        if not self._single_steps:
+            self._give_up("cuGraphExecDestroy", graph)
+
+    def time_graphs(self, graphs: list[Any]) -> list[float]:
+        """Seconds for each, by the GPU's own clock. They are queued together, so that it never waits for the host."""
+        events = [self._own("cuEventDestroy", self.call("cuEventCreate", 0)) for _ in range(len(graphs) + 1)]
+        for graph, event in zip([graphs[-1], *graphs], events, strict=True):  # the first only gives the host a lead
+            self.start(graph)
+            self.call("cuEventRecord", event, self.stream)
+        self.wait()
+        seconds = [self.call("cuEventElapsedTime", *pair) / 1e3 for pair in itertools.pairwise(events)]
+        for event in events:
+            self._give_up("cuEventDestroy", event)
+        return seconds
 
     def _begin_capture(self) -> None:
         self.call("cuStreamBeginCapture", self.stream, self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)

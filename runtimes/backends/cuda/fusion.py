@@ -60,6 +60,19 @@ def fuse(instructions: list[Instruction], weights: dict[str, Weight]) -> list[Op
     return operations[::-1]
 
 
+def placing(operation: Operation) -> PlaceHeads | None:
+    if isinstance(operation, Matmul):
+        return operation.heads
+    return operation if isinstance(operation, PlaceHeads) else None
+
+
+def trailing_norm(matmul: Matmul, following: Operation | None) -> Instruction | None:
+    """The next operation, if it is a norm that the matmul's last block can do."""
+    if not isinstance(following, Instruction) or following.kind != "norm" or following.inputs != (matmul.output,):
+        return None
+    return following if following.piece == matmul.output.width and following.piece % 8 == 0 else None
+
+
 def floats_read_by(operation: Operation) -> list[Value]:
     """A matmul also reads its input, as an operand."""
     if isinstance(operation, Matmul):

@@ -1,11 +1,16 @@
-"""The kernels of one device, compiled and loaded when first asked for."""
+"""The kernels of one device, compiled and loaded when first launched."""
 
-from typing import Any
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
+from edgekit.profiles.host import default_threads
 from edgekit.runtimes.backends.cuda.compiler import Compiler, Variant
-from edgekit.runtimes.backends.cuda.device import Device
+from edgekit.runtimes.backends.cuda.device import Device, Launch
 
 ROWS, MEMORY, RANK, SAMPLE = (Variant(f"{name}.cu") for name in ("rows", "memory", "rank", "sample"))
+
+_MOST_COMPILERS = 8
 
 
 def blocks_for(count: int, size: int) -> int:
@@ -17,6 +22,20 @@ def threads_for(count: int, most: int = 1024) -> int:
     return min(most, blocks_for(count, 32) * 32)
 
 
+class Kernel(NamedTuple):
+    library: "Kernels"
+    variant: Variant
+    name: str
+
+    def load(self) -> Any:
+        """The driver's handle."""
+        return self.library.function(self.variant, self.name)
+
+    def __str__(self) -> str:
+        defines = ", ".join(f"{name}={value}" for name, value in self.variant.defines)
+        return f"{self.name} ({defines})" if defines else self.name
+
+
 class Kernels:
     def __init__(self, device: Device, compiler: Compiler) -> None:
         self.device = device
@@ -24,11 +43,25 @@ class Kernels:
         self._modules: dict[Variant, Any] = {}
         self._functions: dict[tuple[Variant, str], Any] = {}
 
-    def get(self, variant: Variant, name: str = "") -> Any:
+    def get(self, variant: Variant, name: str = "") -> Kernel:
         """Without a name, the kernel that is called like its file."""
+        return Kernel(self, variant, name or variant.file.removesuffix(".cu"))
+
+    def prepare(self, launches: Iterable[Launch]) -> None:
+        """Compiles side by side all that these launches lack."""
+        missing = list({launch.kernel.variant for launch in launches} - self._modules.keys())
+        if len(missing) < 2:
+            return
+        pool = ThreadPoolExecutor(min(default_threads(), _MOST_COMPILERS))
+        try:
+            for variant, cubin in zip(missing, pool.map(self._compiler.cubin, missing), strict=True):
+                self._modules[variant] = self.device.load_module(cubin)
+        finally:  # after Ctrl-C, nothing more is begun
+            pool.shutdown(cancel_futures=True)
+
+    def function(self, variant: Variant, name: str) -> Any:
         if variant not in self._modules:
             self._modules[variant] = self.device.load_module(self._compiler.cubin(variant))
         if (variant, name) not in self._functions:
-            module = self._modules[variant]
-            self._functions[variant, name] = self.device.function(module, name or variant.file.removesuffix(".cu"))
+            self._functions[variant, name] = self.device.function(self._modules[variant], name)
         return self._functions[variant, name]

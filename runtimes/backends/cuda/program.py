@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from edgekit.runtimes.backends.cuda.activations import Activations
 from edgekit.runtimes.backends.cuda.arena import Arena, Block
@@ -14,11 +15,12 @@ from edgekit.runtimes.backends.cuda.arguments import (
     MatmulArguments,
     PlaceArguments,
     RowArguments,
+    TrailingNorm,
 )
 from edgekit.runtimes.backends.cuda.attention import AttentionLayers
 from edgekit.runtimes.backends.cuda.choosing import Chooser
 from edgekit.runtimes.backends.cuda.device import Launch
-from edgekit.runtimes.backends.cuda.fusion import Matmul, Operation, PlaceHeads
+from edgekit.runtimes.backends.cuda.fusion import Matmul, Operation, PlaceHeads, placing, trailing_norm
 from edgekit.runtimes.backends.cuda.kernels import ROWS, Kernels, blocks_for, threads_for
 from edgekit.runtimes.backends.cuda.packing import PackedMatrix, PackedWeights, Projection, Shape
 from edgekit.runtimes.backends.cuda.step import Step
@@ -28,10 +30,14 @@ from edgekit.runtimes.backends.lowering import Instruction, Value
 from edgekit.runtimes.bundle.graph import LOGITS, Graph
 
 
-def _placing(operation: Operation) -> PlaceHeads | None:
-    return (
-        operation.heads if isinstance(operation, Matmul) else operation if isinstance(operation, PlaceHeads) else None
-    )
+class Stage(NamedTuple):
+    launch: Launch
+    operations: tuple[Operation, ...] = ()
+    """What it computes. Ranking and sampling are no part of the graph, and have none."""
+
+
+def _norm_threads(norm: Instruction) -> int:
+    return threads_for(blocks_for(norm.piece, 4))
 
 
 class Program:
@@ -49,30 +55,40 @@ class Program:
         self._operations, self._weights, self._step, self._kernels = operations, weights, step, kernels
         self._processors = kernels.device.gpu.processors
         self._result = Value(LOGITS, graph.vocabulary, selected=True)
-        self._activations = Activations(arena, operations, self._result)
-        layers = [place.attention for operation in operations if (place := _placing(operation))]
-        self._attention = AttentionLayers(arena, graph, layers, self._processors)
+        self.activations = Activations(arena, operations, self._result)
+        layers = [place.attention for operation in operations if (place := placing(operation))]
+        self.attention = AttentionLayers(arena, graph, layers, self._processors)
         self._chooser = Chooser(arena, graph.vocabulary) if graph.vocabulary else None
+        self._arrivals = arena.share(4, "arrivals")
         for operation in operations:
             self._reserve_weights(operation)
 
     @property
     def logits(self) -> int:
-        return self._activations.floats(self._result)
+        return self.activations.floats(self._result)
 
-    def launches(self, rows: int, selected: int, tuning: Tuning) -> Iterator[Launch]:
-        for operation in self._operations:
+    def stages(self, rows: int, selected: int, tuning: Tuning, fuses_norms: bool = False) -> Iterator[Stage]:
+        """`fuses_norms` is for the smallest bucket."""
+        norm = None
+        for operation, following in zip(self._operations, [*self._operations[1:], None], strict=True):
             if isinstance(operation, PlaceHeads):
-                yield self._place_heads(operation, rows)
-            elif not (count := selected if operation.output.selected else rows):
+                yield Stage(self._place_heads(operation, rows), (operation,))
+            elif operation is norm or not (count := selected if operation.output.selected else rows):
                 continue
             elif isinstance(operation, Matmul):
-                shape = self._matrix(operation).shape
-                yield tuning.tiling(shape, count).launch(self._kernels, shape, count, self._matmul(operation))
+                shape, norm = (
+                    self._matrix(operation).shape,
+                    trailing_norm(operation, following) if fuses_norms else None,
+                )
+                launch = tuning.tiling(shape, count).launch(self._kernels, shape, count, self._matmul(operation, norm))
+                yield Stage(launch, (operation, norm) if norm else (operation,))
             else:
-                yield self._instruction(operation, count)
+                yield Stage(self._instruction(operation, count), (operation,))
         if selected and self._chooser:
-            yield from self._chooser.launches(self._kernels, self._step, self.logits, selected)
+            yield from map(Stage, self._chooser.launches(self._kernels, self._step, self.logits, selected))
+
+    def launches(self, rows: int, selected: int, tuning: Tuning, fuses_norms: bool = False) -> list[Launch]:
+        return [stage.launch for stage in self.stages(rows, selected, tuning, fuses_norms)]
 
     def matmuls(self) -> dict[tuple[Shape, bool], list[MatmulArguments]]:
         """By their shape, and whether they run on the selected rows alone."""
@@ -104,12 +120,12 @@ class Program:
     def _vector(self, instruction: Instruction | None) -> Block:
         return self._weights.vector(instruction.weight) if instruction and instruction.weight else Block(0)
 
-    def _heads(self, place: PlaceHeads) -> Heads:
-        angles = (self._activations.floats(head.angles) for head in (place.inputs[0], place.inputs[-2]))
-        return self._attention.heads(place.attention, self._step.table.address, *angles)
+    def heads(self, place: PlaceHeads) -> Heads:
+        angles = (self.activations.floats(head.angles) for head in (place.inputs[0], place.inputs[-2]))
+        return self.attention.heads(place.attention, self._step.table.address, *angles)
 
-    def _matmul(self, matmul: Matmul) -> MatmulArguments:
-        matrix, activations = self._matrix(matmul), self._activations
+    def _matmul(self, matmul: Matmul, norm: Instruction | None = None) -> MatmulArguments:
+        matrix, activations = self._matrix(matmul), self.activations
         return MatmulArguments(
             matrix=matrix.describe(),
             operand=activations.operand(matmul.input),
@@ -117,23 +133,28 @@ class Program:
             bias=matrix.bias.address,
             addend=activations.floats(matmul.addend),
             output=activations.output(matmul.output),
-            heads=self._heads(matmul.heads) if matmul.heads else Heads(),
+            heads=self.heads(matmul.heads) if matmul.heads else Heads(),
+            norm=self._trailing(norm) if norm else TrailingNorm(),
             splits=splits_for(matrix.shape, self._processors),
             epilogue=matmul.epilogue,
             gates_with_gelu=matmul.gates_with_gelu,
         )
 
+    def _trailing(self, norm: Instruction) -> TrailingNorm:
+        memory = self._vector(norm).address, self.activations.output(norm.output), self._arrivals.address
+        return TrailingNorm(*memory, _norm_threads(norm), norm.factor)
+
     def _place_heads(self, place: PlaceHeads, rows: int) -> Launch:
         sources = [
             HeadSource(
-                self._activations.floats(source) + 4 * offset,
+                self.activations.floats(source) + 4 * offset,
                 self._vector(norm).address,
                 source.width,
                 norm.factor if norm else 0,
             )
             for source, offset, norm, _ in place.inputs
         ]
-        heads = self._heads(place)
+        heads = self.heads(place)
         grid = rows, heads.query_heads + 2 * heads.key_heads, 1
         return Launch(
             self._kernels.get(ROWS, "place_heads"), grid, 32, PlaceArguments(heads, sources[0], *sources[-2:])
@@ -141,9 +162,9 @@ class Program:
 
     def _instruction(self, instruction: Instruction, rows: int) -> Launch:
         kernels, step, width = self._kernels, self._step.table.address, instruction.output.width
-        output = self._activations.output(instruction.output)
+        output = self.activations.output(instruction.output)
         if instruction.kind == "attention":
-            return self._attention.launch(kernels, instruction, step, output, rows)
+            return self.attention.launch(kernels, instruction, step, output, rows)
         if instruction.kind == "embed":
             embed = EmbedArguments(step, self._table(instruction).describe(), output)
             return Launch(kernels.get(ROWS, "embed"), (rows, 1, 1), threads_for(blocks_for(width, 4)), embed)
@@ -152,8 +173,8 @@ class Program:
         arguments = RowArguments(
             step=step,
             rows=self._step.count_address(instruction.output.selected),
-            first=self._activations.floats(first),
-            second=self._activations.floats(second) or self._vector(instruction).address,
+            first=self.activations.floats(first),
+            second=self.activations.floats(second) or self._vector(instruction).address,
             first_stride=first.width if first else 0,
             second_stride=second.width if second else 0,
             output=output,
@@ -161,7 +182,7 @@ class Program:
             factor=instruction.factor,
         )
         if instruction.kind == "norm":
-            grid, threads = (rows, width // instruction.piece, 1), threads_for(blocks_for(instruction.piece, 4))
+            grid, threads = (rows, width // instruction.piece, 1), _norm_threads(instruction)
             return Launch(kernels.get(ROWS, "norm_rows"), grid, threads, arguments)
         if instruction.kind == "put_out":
             return Launch(

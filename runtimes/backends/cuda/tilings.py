@@ -44,9 +44,9 @@ class Tiling(NamedTuple):
         return max(sums, _STAGES * stage if self.form == "staged" else 0)
 
     def launch(self, kernels: Kernels, shape: Shape, rows: int, arguments: MatmulArguments) -> Launch:
-        function, splits = kernels.get(self.variant(shape.format)), arguments.splits
+        kernel, splits = kernels.get(self.variant(shape.format)), arguments.splits
         threads = 32 * self.across * self.layers(splits)
-        return Launch(function, self.blocks(shape, rows), threads, arguments, self.shared_bytes(shape.format, splits))
+        return Launch(kernel, self.blocks(shape, rows), threads, arguments, self.shared_bytes(shape.format, splits))
 
 
 def splits_for(shape: Shape, processors: int) -> int:
@@ -69,7 +69,7 @@ def candidates(form: Format, splits: int, rows: int) -> list[Tiling]:
         found += [Tiling("staged", 4, 2, min(rows, 64)), Tiling("staged", 8, 2, min(rows, 64))]
     if 8 < rows <= 32:
         found += [Tiling("staged", 4, 4, rows)]
-    return [tiling for tiling in found if tiling.shared_bytes(form, splits) <= MAX_SHARED_BYTES]
+    return [tiling for tiling in found if tiling.shared_bytes(form, splits) < MAX_SHARED_BYTES]
 
 
 def default_tiling(shape: Shape, processors: int, rows: int) -> Tiling:

@@ -1,0 +1,137 @@
+"""Runs kernels one at a time, and names the first that faults or departs from its reference."""
+
+import ctypes
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from edgekit.errors import BackendError
+from edgekit.runtimes.backends.contract import Draw, Scores, Segment
+from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK
+from edgekit.runtimes.backends.cuda.device import Device
+from edgekit.runtimes.backends.cuda.fusion import Matmul, PlaceHeads
+from edgekit.runtimes.backends.cuda.program import Program, Stage
+from edgekit.runtimes.backends.cuda.readback import strip_bytes
+from edgekit.runtimes.backends.cuda.references import Comparison, References
+from edgekit.runtimes.backends.cuda.sequence import CudaSequence
+from edgekit.runtimes.backends.ort_cpu import rank
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.weights import Array
+from edgekit.runtimes.decoding.sampling import Sampler
+
+TOLERANCE = 0.02
+"""Of a row's largest value. One kernel's rounding stays below 0.002 of it."""
+_LEAST_HALF = 2.0**-24
+_NUDGES = (1, 0.999, 1.001)
+"""The device draws in fp32, and NumPy in fp64. At a near-tie, NumPy agrees under slightly different settings."""
+
+
+class Audit:
+    def __init__(self, device: Device, bundle: Bundle, is_complete: bool) -> None:
+        """Unless it `is_complete`, it samples large outputs, and compares one of each set of like launches."""
+        self._device, self._bundle, self._is_complete = device, bundle, is_complete
+        self._compared: set[object] = set()
+
+    def run(self, program: Program, stages: list[Stage], segments: list[Segment]) -> None:
+        references = References(self._device, self._bundle, program, segments, samples=not self._is_complete)
+        for stage in stages:
+            launch, operations = stage
+            kind = launch.kernel.variant, launch.kernel.name, launch.grid, launch.threads, _settings(launch.arguments)
+            if kind in self._compared and not self._is_complete:
+                operations = ()
+            self._compared.add(kind)
+            operand = next((references.operand(each.input) for each in operations if isinstance(each, Matmul)), None)
+            self._device.launch_alone(launch, _describe(stage))
+            with np.errstate(all="ignore"):
+                for comparison in itertools.chain(*(references.comparisons(each, operand) for each in operations)):
+                    _compare(_describe(stage), comparison)
+
+
+class AuditedSequence(CudaSequence):
+    def _move(self, path: list[int]) -> None:
+        kept = len(self.tokens)
+        before = self._slots([kept + row for row in path])
+        super()._move(path)
+        if (wrong := (self._slots(list(range(kept, kept + len(path)))) != before).any(axis=1)).any():
+            raise _departure("keep", int(wrong.argmax()), "it is not a copy of the accepted row")
+
+    def _slots(self, slots: list[int]) -> Array:
+        """Each one's bytes in all strips: its values, or its codes and scales."""
+        blocks, offsets = np.divmod(slots, CACHE_BLOCK)
+        stored = np.empty((blocks[-1] + 1 - blocks[0], self._strips, strip_bytes(self._bits)), np.uint8)
+        with self._device as device:
+            device.download(self.address + int(blocks[0]) * stored[0].nbytes, stored)
+        parts = np.split(stored, [-2 * CACHE_BLOCK] if self._bits < 16 else 1, axis=-1)
+        by_slot = [part.reshape(*stored.shape[:2], CACHE_BLOCK, -1)[blocks - blocks[0], :, offsets] for part in parts]
+        return np.concatenate(by_slot, axis=-1).reshape(len(slots), -1)
+
+
+class _SamplerAfter(Sampler):
+    """The request's sampler as it would be had these drafts been chosen."""
+
+    def __init__(self, draw: Draw, drafts: list[int]) -> None:
+        super().__init__(draw.settings, [])
+        self._position, seen = draw.known + len(drafts), list(draw.seen or ())
+        for token, times in [*zip(seen[::2], seen[1::2], strict=True), *((token, 1) for token in drafts)]:
+            self._count(token, times)
+
+
+def check_choices(segments: list[Segment], results: list[Scores]) -> None:
+    for segment, scores in zip(segments, results, strict=True):
+        logits = scores.logits
+        expected = rank(logits)
+        for index in np.flatnonzero(np.isfinite(logits).all(axis=1)).tolist():
+            chances = scores.chances[index], expected.chances[index]
+            if scores.candidates[index] != expected.candidates[index] or not np.allclose(*chances, TOLERANCE, 1e-30):
+                raise _departure("rank", index, "its best tokens or their probabilities differ")
+            if scores.chosen and not _could_choose(segment, expected, index, scores.chosen[index]):
+                raise _departure("sample", index, f"it chose the token {scores.chosen[index]}")
+
+
+def _could_choose(segment: Segment, scores: Scores, index: int, token: int) -> bool:
+    sequence, draw = segment.sequence, segment.draw
+    assert draw
+    path, row = [], len(sequence.parents) - len(segment.tokens) + segment.selected[index]
+    while row >= 0:
+        path.insert(0, sequence.provisional[row])
+        row = sequence.parents[row]
+    drafts, usual = path[draw.known - len(sequence.tokens) :], draw.settings
+    for warmer, wider in itertools.product(_NUDGES, repeat=2):
+        top_p = min(usual.top_p * wider, 1) if usual.top_p < 1 else 1
+        settings = replace(usual, temperature=min(usual.temperature * warmer, 1000), top_p=top_p)
+        if _SamplerAfter(draw._replace(settings=settings), drafts).choose(scores, index) == token:
+            return True
+    return False
+
+
+def _compare(name: str, comparison: Comparison) -> None:
+    """A row that should not be finite is the model's overflow, and no fault of a kernel."""
+    expected, actual = (rows.reshape(len(rows), -1) for rows in comparison[:2])
+    largest, errors = np.abs(expected).max(axis=1), np.abs(actual - expected).max(axis=1)
+    allowed = (TOLERANCE + comparison.step) * largest + _LEAST_HALF * (1 + 1 / (comparison.step or 1))
+    if (wrong := np.isfinite(largest) & ~(errors <= allowed)).any():
+        row = int(wrong.argmax())
+        raise _departure(name, row, f"it is off by {errors[row]:.3g}, where the largest value is {largest[row]:.3g}")
+
+
+def _departure(name: str, row: int, how: str) -> BackendError:
+    return BackendError(f"The kernel {name} departs from the reference in row {row}: {how}.")
+
+
+def _describe(stage: Stage) -> str:
+    if not stage.operations:
+        return str(stage.launch.kernel)
+    operation = stage.operations[0]
+    output = (operation.attention if isinstance(operation, PlaceHeads) else operation).output
+    reads_packed = isinstance(operation, Matmul) or stage.launch.kernel.name == "embed"
+    return f"{stage.launch.kernel} for {output.name}" + ", or pack for its weights," * reads_packed
+
+
+def _settings(arguments: ctypes.Structure) -> tuple[object, ...]:
+    """All that sets a kernel's path through its code: whether it has each pointer, but not where the layer lies."""
+    fields = [(getattr(arguments, name), kind) for name, kind, *_ in arguments._fields_ if name != "first_strip"]
+    return tuple(
+        _settings(value) if isinstance(value, ctypes.Structure) else bool(value) if kind is ctypes.c_uint64 else value
+        for value, kind in fields
+    )

@@ -1,0 +1,50 @@
+"""Reads activations and caches back from the device as floats, undoing their layouts."""
+
+import numpy as np
+
+from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, CHUNK, OPERAND_ROWS, STRIP, Heads
+from edgekit.runtimes.backends.cuda.device import Device
+from edgekit.runtimes.backends.cuda.kernels import blocks_for
+from edgekit.runtimes.bundle.weights import Array, unpack_nibbles
+
+_NIBBLE_OF_INPUT = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+def read_floats(device: Device, address: int, rows: int, width: int) -> Array:
+    return device.download(address, np.empty((rows, width), np.float32))
+
+
+def read_operand(device: Device, address: int, rows: int, width: int) -> Array:
+    chunks = blocks_for(width, CHUNK)
+    stored = device.download(address, np.empty((chunks, OPERAND_ROWS // 8, 2, 8, CHUNK // 2), np.float16))
+    in_rows = stored[:, : blocks_for(rows, 8)].transpose(1, 3, 0, 2, 4).reshape(-1, chunks * CHUNK)
+    return in_rows[:rows, :width].astype(np.float32)
+
+
+def read_queries(device: Device, heads: Heads, rows: int) -> Array:
+    """[rows, heads, whole strips]"""
+    stored = np.empty((rows, heads.query_heads, heads.strips * STRIP), np.float16)
+    return device.download(heads.queries, stored).astype(np.float32)
+
+
+def read_cache(device: Device, address: int, heads: Heads, slots: range) -> Array:
+    """One layer's [slots, key heads and then value heads, whole strips], as the kernels take them."""
+    blocks, count = range(slots.start // CACHE_BLOCK, blocks_for(slots.stop, CACHE_BLOCK)), 2 * heads.key_heads
+    stored = np.empty((len(blocks), count, heads.strips, strip_bytes(heads.bits)), np.uint8)
+    for block, into in zip(blocks, stored, strict=True):
+        device.download(address + (block * heads.all_strips + heads.first_strip) * stored.shape[-1], into)
+    shape = (*stored.shape[:3], CACHE_BLOCK, STRIP)
+    if heads.bits == 16:
+        values = stored.view(np.float16).reshape(shape).astype(np.float32)
+    else:
+        codes, scales = (np.ascontiguousarray(part) for part in np.split(stored, [-2 * CACHE_BLOCK], axis=-1))
+        codes = unpack_nibbles(codes).reshape(-1, 8)[:, _NIBBLE_OF_INPUT] if heads.bits == 4 else codes
+        centred = codes.reshape(shape).astype(np.float16) - 2 ** (heads.bits - 1)
+        values = (centred * scales.view(np.float16)[:, :, :1, :, None]).astype(np.float32)
+    by_slot = values.transpose(0, 3, 1, 2, 4).reshape(-1, count, heads.strips * STRIP)
+    return by_slot[slots.start % CACHE_BLOCK :][: len(slots)]
+
+
+def strip_bytes(bits: int) -> int:
+    """For a block of slots."""
+    return CACHE_BLOCK * (STRIP * bits // 8 + 2 * (bits < 16))

@@ -1,0 +1,187 @@
+"""What each kernel should give, in NumPy. It starts from the inputs that the device holds, so errors do not add up."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from edgekit.runtimes.backends.contract import Segment
+from edgekit.runtimes.backends.cuda.arguments import STRIP, Epilogue, Heads
+from edgekit.runtimes.backends.cuda.device import Device
+from edgekit.runtimes.backends.cuda.fusion import HeadInput, Matmul, Operation, PlaceHeads
+from edgekit.runtimes.backends.cuda.packing import Projection
+from edgekit.runtimes.backends.cuda.program import Program
+from edgekit.runtimes.backends.cuda.readback import read_cache, read_floats, read_operand, read_queries
+from edgekit.runtimes.backends.cuda.sequence import CudaSequence
+from edgekit.runtimes.backends.lowering import Instruction, Value
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.functions import FUNCTIONS, rotate
+from edgekit.runtimes.bundle.graph import KEY_POSITIONS, POSITIONS, VISIBLE, graph_inputs
+from edgekit.runtimes.bundle.weights import Array, as_floats
+
+_OUTPUTS_AT_ONCE, _QUERIES_AT_ONCE = 512, 64
+_SAMPLED_OUTPUTS = 1024
+
+
+class Comparison(NamedTuple):
+    """Rows of both, in the same columns."""
+
+    expected: Array
+    actual: Array
+    step: float = 0.0
+    """Of a quantized cache's codes, as a share of the largest value."""
+
+
+class References:
+    """For one step. A kernel never overwrites its own inputs, but a matmul's trailing norm may."""
+
+    def __init__(
+        self, device: Device, bundle: Bundle, program: Program, segments: list[Segment], samples: bool
+    ) -> None:
+        """With `samples`, only some of a large matmul's outputs are computed."""
+        self._device, self._bundle, self._program, self._samples = device, bundle, program, samples
+        self._segments = segments
+        self._trees = [graph_inputs(len(s.sequence.tokens), s.tokens, s.sequence.parents, []) for s in segments]
+        self._positions = np.concatenate([tree[POSITIONS] for tree in self._trees])
+        self._starts = np.cumsum([0, *(len(segment.tokens) for segment in segments)])
+        self._selected = [start + row for start, s in zip(self._starts, segments, strict=False) for row in s.selected]
+
+    def operand(self, value: Value) -> Array:
+        return read_operand(self._device, self._program.activations.operand(value), self._rows(value), value.width)
+
+    def comparisons(self, operation: Operation, operand: Array | None) -> Iterator[Comparison]:
+        """After the kernel has run. `operand` is a matmul's, from before."""
+        if isinstance(operation, PlaceHeads):
+            sources = [self._floats(head.source)[:, head.offset :] for head in operation.inputs]
+            yield from self._placed(operation, sources)
+        elif isinstance(operation, Matmul):
+            assert operand is not None
+            yield from self._matmul(operation, operand)
+        elif operation.kind == "put_out":
+            yield from self._put_out(operation)
+        else:
+            yield from self._stored(operation.output, self._instruction(operation), slice(None))
+
+    def _rows(self, value: Value) -> int:
+        return len(self._selected if value.selected else self._positions)
+
+    def _floats(self, value: Value) -> Array:
+        return read_floats(self._device, self._program.activations.floats(value), self._rows(value), value.width)
+
+    def _vector(self, name: str) -> Array:
+        return as_floats(self._bundle.weights[name])
+
+    def _stored(self, value: Value, expected: Array, columns: slice | Array) -> Iterator[Comparison]:
+        if self._program.activations.floats(value):
+            yield Comparison(expected, self._floats(value)[:, columns])
+        if self._program.activations.operand(value):
+            yield Comparison(_as_halves(expected), self.operand(value)[:, columns])
+
+    def _instruction(self, instruction: Instruction) -> Array:
+        kind, piece, width = instruction.kind, instruction.piece, instruction.output.width
+        if kind == "attention":
+            return np.vstack(list(self._attention(instruction)))
+        if kind == "embed":
+            tokens = [token for segment in self._segments for token in segment.tokens]
+            return as_floats(self._bundle.weights[instruction.weight or ""][tokens])
+        if kind == "columns":
+            states = [segment.reads[0].read(segment.reads[1]) for segment in self._segments if segment.reads]
+            return np.vstack([rows[:, piece : piece + width] for rows in states])
+        inputs = [*map(self._floats, instruction.inputs), *map(self._vector, filter(None, [instruction.weight]))]
+        if kind == "angles":
+            angles = self._positions.astype(np.float32)[:, None] * inputs[0]
+            return np.hstack([np.cos(angles), np.sin(angles)])
+        if kind == "gather_rows":
+            return inputs[0][self._selected]
+        if kind == "rotary":
+            return rotate(inputs[0], *np.split(inputs[1], 2, axis=1))
+        return FUNCTIONS[kind.capitalize()](*inputs, *[instruction.factor] * (kind in ("norm", "softcap")))
+
+    def _matmul(self, matmul: Matmul, operand: Array) -> Iterator[Comparison]:
+        if matmul.heads:
+            yield from self._placed(matmul.heads, [self._product(operand, each) for each in matmul.projections])
+            return
+        width, is_stacked = matmul.output.width, len(matmul.projections) > 1 and matmul.epilogue == Epilogue.STORE
+        stride = width // _SAMPLED_OUTPUTS | 1 if self._samples and not is_stacked else 1  # odd, to reach every lane
+        columns = np.arange(width)[::-stride][::-1]
+        products = [self._product(operand, each, None if is_stacked else columns) for each in matmul.projections]
+        if matmul.epilogue == Epilogue.GATE:
+            expected = FUNCTIONS["Gelu" if matmul.gates_with_gelu else "Silu"](products[0]) * products[1]
+        else:
+            expected = np.hstack(products) + (self._floats(matmul.addend)[:, columns] if matmul.addend else 0)
+        yield from self._stored(matmul.output, expected, columns)
+
+    def _product(self, operand: Array, projection: Projection, outputs: Array | None = None) -> Array:
+        weight = self._bundle.weights[projection.weight]
+        outputs = np.arange(weight.shape[0]) if outputs is None else outputs
+        parts = np.array_split(outputs, len(outputs) // _OUTPUTS_AT_ONCE + 1)
+        product = np.hstack([operand @ as_floats(weight[part]).T for part in parts])
+        self._bundle.weight_file.release_pages()
+        return product + self._vector(projection.bias)[outputs] if projection.bias else product
+
+    def _placed(self, place: PlaceHeads, sources: list[Array]) -> Iterator[Comparison]:
+        heads, rows = self._program.heads(place), len(self._positions)
+        counts = [heads.query_heads, heads.key_heads, heads.key_heads][-len(sources) :]
+        *queries, keys, values = (
+            self._as_placed(heads, head, source[:, : count * heads.size], is_value=head is place.inputs[-1])
+            for head, source, count in zip(place.inputs, sources, counts, strict=True)
+        )
+        if queries:
+            yield Comparison(_as_halves(queries[0]), read_queries(self._device, heads, rows))
+        is_coded = heads.bits < 16
+        width = None if is_coded else heads.size  # the padding of halves is never written
+        written = [self._cache(heads, segment, -len(segment.tokens)) for segment in self._segments]
+        for expected, actual in zip((keys, values), np.split(np.vstack(written), 2, axis=1), strict=True):
+            yield Comparison(_as_halves(expected[..., :width]), actual[..., :width], 2.0 ** (1 - heads.bits) * is_coded)
+
+    def _as_placed(self, heads: Heads, head: HeadInput, x: Array, is_value: bool) -> Array:
+        """The dimensions that rotate together lie side by side, and for a quantized cache they are mixed."""
+        if head.norm and head.norm.weight:
+            x = FUNCTIONS["Norm"](x, self._vector(head.norm.weight), head.norm.factor)
+        if head.angles:
+            x = rotate(x, *np.split(self._floats(head.angles), 2, axis=1))
+        x = x if is_value else x.reshape(len(x), -1, 2, heads.size // 2).swapaxes(2, 3)
+        x = np.pad(x.reshape(len(x), -1, heads.size), [(0, 0), (0, 0), (0, heads.strips * STRIP - heads.size)])
+        return x if is_value or heads.bits == 16 else _hadamard(x)
+
+    def _cache(self, heads: Heads, segment: Segment, first: int = 0) -> Array:
+        """A negative `first` counts from the last provisional row."""
+        sequence = segment.sequence
+        assert isinstance(sequence, CudaSequence)
+        slots = range(len(sequence.tokens) + len(sequence.provisional))[first:]
+        return read_cache(self._device, sequence.address, heads, slots)
+
+    def _attention(self, attention: Instruction) -> Iterator[Array]:
+        heads = self._program.attention.heads(attention, 0)
+        queries = np.split(read_queries(self._device, heads, len(self._positions)), self._starts[1:-1])
+        for segment, tree, own in zip(self._segments, self._trees, queries, strict=True):
+            keys, values = np.split(self._cache(heads, segment), 2, axis=1)
+            positions, key_positions = tree[POSITIONS], tree[KEY_POSITIONS]
+            is_near = positions[:, None] - key_positions < (attention.window or np.inf)
+            visible = tree[VISIBLE][-1 if attention.bidirectional else slice(None)]
+            visible = visible & (is_near | (key_positions < attention.sinks))
+            for rows in (slice(first, first + _QUERIES_AT_ONCE) for first in range(0, len(own), _QUERIES_AT_ONCE)):
+                sight = positions[rows], key_positions, visible[rows]
+                mixed = FUNCTIONS["Attention"](own[rows], keys, values, *sight, attention.factor, attention.cap, 0, 0)
+                yield mixed[..., : heads.size].reshape(len(mixed), -1)
+
+    def _put_out(self, put: Instruction) -> Iterator[Comparison]:
+        sources = np.split(self._floats(put.inputs[0]), self._starts[1:-1])
+        for segment, expected in zip(self._segments, sources, strict=True):
+            if segment.writes:
+                states, first = segment.writes
+                rows = states.read(list(range(first, first + len(expected))))
+                yield Comparison(expected, rows[:, put.piece : put.piece + expected.shape[1]])
+
+
+def _as_halves(x: Array) -> Array:
+    return x.astype(np.float16).astype(np.float32)
+
+
+def _hadamard(x: Array) -> Array:
+    """Within runs of the largest power of two that divides the last axis."""
+    matrix = np.ones((1, 1), np.float32)
+    while x.shape[-1] % (2 * len(matrix)) == 0:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]]) * 0.5**0.5
+    mixed: Array = (x.reshape(-1, len(matrix)) @ matrix).reshape(x.shape)
+    return mixed

@@ -1,0 +1,62 @@
+"""Runs that between them launch every kernel and tiling of a graph, on random tokens, states and caches."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from edgekit.runtimes.backends.contract import Segment
+from edgekit.runtimes.backends.cuda.activations import ROW_BUCKETS
+from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, MAX_SELECTED
+from edgekit.runtimes.backends.cuda.kernels import blocks_for
+from edgekit.runtimes.backends.cuda.readback import strip_bytes
+from edgekit.runtimes.backends.cuda.sequence import CudaSequence, all_strips, cache_bits
+from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.decoding.sampling import Sampler, Sampling
+
+if TYPE_CHECKING:
+    from edgekit.runtimes.backends.cuda import CudaBackend
+
+_SAMPLINGS = (
+    Sampling(temperature=3, top_k=30, seed=1),
+    Sampling(temperature=2, top_p=0.5, seed=2),
+    Sampling(temperature=3, min_p=0.3, seed=3),
+    Sampling(temperature=1, repetition_penalty=1.3, presence_penalty=-9, frequency_penalty=4, seed=4),
+)
+"""Each is so strong that a kernel which ignored it would choose other tokens."""
+
+
+def run_every_kernel(backend: "CudaBackend", name: str, cached: int, fused_rows: int) -> None:
+    """A full run of each bucket, after as many of `cached` tokens as the context allows."""
+    graph, random = backend.graphs[name], np.random.default_rng(0)
+    sequence = backend.new_sequence(name, cached + ROW_BUCKETS[-1])
+    assert isinstance(sequence, CudaSequence)
+    sizes = list(dict.fromkeys(min(rows, sequence.capacity) for rows in (fused_rows, *ROW_BUCKETS) if rows))
+    source = backend.new_states(sizes[-1], graph.input_width) if graph.input_width else None
+    sink = backend.new_states(sizes[-1], graph.output_width) if graph.output_width else None
+    sequence.fill(sequence.capacity)
+    with backend.device as device:
+        if source:
+            device.upload(source.address, random.standard_normal((source.rows, source.width), np.float32))
+        # As codes these bytes are arbitrary, and as scales they bring those to about 1 again.
+        bits, block = cache_bits(graph), all_strips(graph) * strip_bytes(cache_bits(graph)) // 2
+        halves = random.standard_normal(block + sequence.capacity, np.float32) / (1 if bits == 16 else 2 ** (bits - 1))
+        halves = halves.astype(np.float16)
+        for index in range(blocks_for(sequence.capacity, CACHE_BLOCK) if block else 0):
+            device.upload(sequence.address + 2 * block * index, halves[index : index + block])
+
+    for index, rows in enumerate(sizes):
+        sequence.truncate(min(cached, sequence.capacity - rows))
+        tokens = random.integers(min(graph.token_limit, graph.vocabulary or graph.token_limit), size=rows).tolist()
+        is_tree = rows <= MAX_SELECTED
+        parents = [(row - 1) // 2 if is_tree else row - 1 for row in range(rows)]
+        selected = list(range(rows))[-(rows if is_tree else ROW_BUCKETS[0]) :] if graph.vocabulary else []
+        draw = None
+        if name == TARGET:  # the rows after the first selected one count as drafts
+            text = np.resize(tokens, len(sequence.tokens) + selected[0] + 1).tolist()
+            draw = Sampler(_SAMPLINGS[index % len(_SAMPLINGS)], text).draw()
+        states = (source, list(range(rows))) if source else None, (sink, 0) if sink else None
+        backend.run(name, [Segment(sequence, tokens, parents, selected, draw, *states)])
+        path = [rows - 1]
+        while path[0] > 0:
+            path.insert(0, parents[path[0]])
+        sequence.keep(path if graph.caches else [])

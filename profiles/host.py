@@ -1,6 +1,7 @@
 """The processor and memory that this process may use, within its affinity and its container's limits."""
 
 import contextlib
+import grp
 import math
 import os
 import platform
@@ -17,6 +18,17 @@ def board_name(root: Path = ROOT) -> str:
 
 def device_tree(root: Path, entry: str) -> str:
     return read_text(root / "proc/device-tree" / entry) or read_text(root / "sys/firmware/devicetree/base" / entry)
+
+
+def is_wsl(root: Path = ROOT) -> bool:
+    return "microsoft" in read_text(root / "proc/sys/kernel/osrelease").lower()
+
+
+def groups_lacking(*names: str) -> list[str]:
+    """Those of these groups that exist, and that this process is not in. Root lacks none."""
+    own = {os.getegid(), *os.getgroups()}
+    lacking = [group.gr_name for group in grp.getgrall() if group.gr_name in names and group.gr_gid not in own]
+    return lacking if os.geteuid() else []
 
 
 def processor_name(root: Path = ROOT) -> str:

@@ -1,4 +1,4 @@
-"""Checks that an exact backend gives a token the same logits in a prompt, in a tree and alone. It needs no reference."""
+"""Checks that an exact backend gives a token the same logits in a prompt, in a tree and alone."""
 
 import numpy as np
 

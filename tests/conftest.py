@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ import edgekit
 from edgekit.exporters.planning import probing
 from edgekit.runtimes import profiling
 from edgekit.runtimes.backends import BACKENDS, CudaBackend, bound
+from edgekit.runtimes.backends.cuda import tuning
 from support.checkpoints import HAS_TORCH, save_checkpoint
 from support.setups import GPU_SETUPS, ON_TWIN, use_setup
 
@@ -31,6 +33,7 @@ if not HAS_TORCH:
 settings.register_profile("edgekit", deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("edgekit")
 
+GPU_TEST = re.compile(r"mark\.(cuda|twin)|\bNATIVE\b|def test_\w+\([^)]*\bbackend\b")
 HOST_BACKENDS = [name for name in BACKENDS if not BACKENDS[name].uses_gpu]
 
 
@@ -43,7 +46,22 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that `auto` means the same on every machine
 
 
+def has_gpu_tests(path):
+    return bool(GPU_TEST.search(path.read_text(encoding="utf-8")))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A machine with a GPU need not have what the other tests import."""
+    if config.getoption("--cuda") and collection_path.match("test_*.py") and not has_gpu_tests(collection_path):
+        return True
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
+    marked = {item.path for item in items if item.get_closest_marker("cuda") or item.get_closest_marker("twin")}
+    if hidden := [path.name for path in marked if not has_gpu_tests(path)]:
+        raise pytest.UsageError(f"--cuda would leave out {hidden}: extend GPU_TEST in conftest.py")
+
     def is_wanted(item):
         if item.get_closest_marker("twin"):
             return config.getoption("--cuda") and ON_TWIN
@@ -54,10 +72,14 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def no_timing_on_the_twin(request, monkeypatch):
-    """Its times mean nothing, and take long to get."""
+def brief_first_loads_on_the_twin(request, monkeypatch):
+    """Its times mean nothing, and take long to get. So does checking the same kernels again for each tiny model."""
+    if ON_TWIN and not request.node.get_closest_marker("checks"):
+        monkeypatch.setattr(CudaBackend, "check_kernels", lambda backend: None)
+        monkeypatch.setattr(CudaBackend, "run_sizes", (8,))
     if ON_TWIN and not request.node.get_closest_marker("tunes"):
         monkeypatch.setattr(CudaBackend, "tune", lambda backend: {})
+        monkeypatch.setattr(tuning, "_WARM_UP_SECONDS", 0)
         monkeypatch.setattr(bound, "BANDWIDTH_TEST_BYTES", 1 << 20)
         monkeypatch.setattr(profiling, "_TREE_SIZES", (1, 8, 32))
         monkeypatch.setattr(profiling, "_MOST_REPEATS", 0)

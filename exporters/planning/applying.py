@@ -4,6 +4,7 @@ import copy
 import logging
 from dataclasses import replace
 
+from edgekit.errors import InputError
 from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.making import require_torch
 from edgekit.exporters.pipeline import Extras
@@ -22,8 +23,14 @@ def choose_for(
     device_name: str, model: str, variants: dict[str, Variant], extras: Extras, context: int | None, progress: Progress
 ) -> tuple[dict[str, Variant], Extras]:
     """Variants share the shortest of their contexts, and the first one's draft vocabulary."""
-    subject, device = Subject(model, context), find_device(device_name, progress)
-    vocab = extras.additions.draft_vocab
+    device = find_device(device_name, progress)
+    if extras.tensorrt and extras.tensorrt.engines and device.shares_memory:
+        raise InputError(
+            f"--engines builds for RTX cards, and {device.name} cannot load those engines. Export with `--format "
+            "tensorrt` alone, copy the bundle to the device, and build them there: `edgekit prepare BUNDLE --backend "
+            "tensorrt`."
+        )
+    subject, vocab = Subject(model, context), extras.additions.draft_vocab
     chosen: dict[str, Variant] = {}
     contexts = []
     for name, variant in variants.items():

@@ -151,7 +151,7 @@ DEVICE void add_span(Softmax (&softmax)[2], Shared& shared, const Heads& heads, 
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   KeysAndValues held = {};
   held.load(heads, row, span);
-  float x[2][4], highest[2];
+  float x[2][4], fade[2];
   score_tile(x, shared, held, span, scoring);
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
@@ -164,9 +164,11 @@ DEVICE void add_span(Softmax (&softmax)[2], Shared& shared, const Heads& heads, 
 
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
-    highest[side] = softmax[side].peak;
-    for (const float peak : shared.peaks[query_on(side)]) highest[side] = fmaxf(highest[side], peak);
-    for (float& score : x[side]) score = exp2_flushed(score - highest[side]);
+    float highest = softmax[side].peak;
+    for (const float peak : shared.peaks[query_on(side)]) highest = fmaxf(highest, peak);
+    for (float& score : x[side]) score = exp2_flushed(score - highest);
+    fade[side] = exp2_flushed(softmax[side].peak - highest);
+    if (members >> query_on(side) & 1) softmax[side].peak = highest;  // also in warps that have no strip
   }
   shared.weights[warp][lane] = {narrow(x[0][0], x[0][1]), narrow(x[1][0], x[1][1]), narrow(x[0][2], x[0][3]),
                                 narrow(x[1][2], x[1][3])};
@@ -199,10 +201,9 @@ DEVICE void add_span(Softmax (&softmax)[2], Shared& shared, const Heads& heads, 
   for (int side = 0; side < 2; ++side) {
     if (!(members >> query_on(side) & 1)) continue;
     Softmax& own = softmax[side];
-    const float fade = exp2_flushed(own.peak - highest[side]);
-    own.peak = highest[side], own.total = fmaf(own.total, fade, totals[2 * side]);
+    own.total = fmaf(own.total, fade[side], totals[2 * side]);
 #pragma unroll
     for (int i = 0; i < OWN_STRIPS * 8; ++i)
-      own.sums[i / 8][i % 8] = fmaf(own.sums[i / 8][i % 8], fade, products[i / 8][i % 4][2 * side + i % 8 / 4]);
+      own.sums[i / 8][i % 8] = fmaf(own.sums[i / 8][i % 8], fade[side], products[i / 8][i % 4][2 * side + i % 8 / 4]);
   }
 }

@@ -1,5 +1,6 @@
 """Every kernel that the backend can ask for compiles with the real NVRTC, and keeps its values in registers."""
 
+import operator
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +13,9 @@ from edgekit.runtimes.backends.cuda.activations import ROW_BUCKETS
 from edgekit.runtimes.backends.cuda.attention import MAX_HEAD_SIZE, attention_variant
 from edgekit.runtimes.backends.cuda.compiler import SOURCES, Compiler, Variant
 from edgekit.runtimes.backends.cuda.packing import Format
-from edgekit.runtimes.backends.cuda.tilings import candidates
+from edgekit.runtimes.backends.cuda.tilings import Tiling, candidates
 from edgekit.runtimes.bundle.weights import GROUP_SIZES
+from support.machine_code import Cost, cost_of
 
 FORMATS = [Format(16, 0), *(Format(bits, size) for bits in (4, 8) for size in GROUP_SIZES)]
 FORMATS += [Format(4, size, shifted=True) for size in GROUP_SIZES]
@@ -34,6 +36,8 @@ def assert_no_spills(compiler):
     def spilled_bytes(variant):
         cubin, messages = compiler.compile(variant, "--ptxas-options=-v")
         assert cubin.startswith(b"\x7fELF") and "warning" not in messages, messages
+        if variant.file == "attention.cu" and dict(variant.defines)["STRIPS"] <= 4:
+            assert int(re.search(r"Used (\d+) registers", messages)[1]) <= 128
         return max(map(int, re.findall(r"(\d+) bytes spill", messages)))
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -55,6 +59,32 @@ def test_orin_with_the_nvrtc_of_cuda_12():
     compiler = Compiler("sm_87", "run make test-gpu-code")
     assert compiler.version[0] == 12
     assert_no_spills(compiler)
+
+
+def matmul_variant(*tiling):
+    return Tiling(*tiling).variant(Format(4, 64))
+
+
+BUDGETS = {
+    attention_variant(64, 16): Cost(registers=128, loop=720, usual_pass=310),
+    attention_variant(128, 16): Cost(128, 750, 360),
+    attention_variant(128, 8): Cost(128, 1060, 670),
+    attention_variant(128, 4): Cost(128, 1120, 710),
+    attention_variant(256, 16): Cost(255, 920, 460),
+    matmul_variant("split", 1, 1, 8): Cost(80, 360, 360),
+    matmul_variant("split", 1, 2, 16): Cost(128, 665, 665),
+    matmul_variant("staged", 4, 2, 16): Cost(96, 215, 165),
+    matmul_variant("staged", 4, 2, 64): Cost(224, 275, 230),
+}
+"""Instructions are about 8% above what NVRTC 13.5 gives. Registers are the most that keep as many blocks on an SM."""
+
+
+@pytest.mark.parametrize("target", [87, 90])
+def test_registers_and_inner_loops_stay_within_their_budgets(target):
+    compiler = Compiler(f"sm_{target}", "install the test extra")
+    costs = {variant: cost_of(compiler.compile(variant)[0]) for variant in BUDGETS}
+    assert {variant: cost for variant, cost in costs.items() if any(map(operator.gt, cost, BUDGETS[variant]))} == {}
+    assert all(cost.usual_pass > BUDGETS[variant].usual_pass / 2 for variant, cost in costs.items()), "a wrong loop?"
 
 
 def test_a_failure_names_the_file_and_gives_the_compiler_s_words():

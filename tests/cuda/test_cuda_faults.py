@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import grp
 import os
 import shutil
 import sys
@@ -10,15 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import edgekit
-from edgekit.profiles import host
+from edgekit.profiles import board, host
 from edgekit.profiles.cache import cache_folder
 from edgekit.runtimes.backends import cuda, memory
-from edgekit.runtimes.backends.cuda import gpu
+from edgekit.runtimes.backends.cuda import driver, gpu
 from edgekit.runtimes.backends.cuda.compiler import Compiler
 from edgekit.runtimes.backends.cuda.driver import Driver
 from edgekit.runtimes.bundle.graph import TARGET
 from support.checkpoints import save_checkpoint
 from support.cuda import open_cuda
+from support.machines import fake_root
 
 pytestmark = pytest.mark.twin
 
@@ -48,6 +50,13 @@ def answer(model):
     return model.generate("Hi", max_tokens=4).token_ids
 
 
+def pretend(folder, monkeypatch, kernel_release):
+    root = fake_root(folder, {"proc/sys/kernel/osrelease": kernel_release})
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(driver, "find_board", lambda: board.find_board(root))
+    monkeypatch.setattr(driver, "is_wsl", lambda: host.is_wsl(root))
+
+
 def assert_refused(folder, caplog, error, message):
     """By name it is an error. `auto` goes on to the CPU, and says why."""
     with pytest.raises(error, match=message) as refusal:
@@ -73,6 +82,36 @@ def assert_refused(folder, caplog, error, message):
 def test_gpus_and_libraries_that_do_not_fit(folder, monkeypatch, caplog, variable, value, message):
     monkeypatch.setenv(variable, str(value))
     assert_refused(folder, caplog, edgekit.BackendError, message)
+
+
+@pytest.mark.parametrize("status", [100, 801])
+@pytest.mark.parametrize(
+    ("release", "groups", "message"),
+    [
+        ("5.15.148-tegra", [44], r"video and render groups.*log in again.*`sudo usermod -aG render \$USER`"),
+        ("5.15.148-tegra", [44, 104], r"--runtime nvidia.*`sudo reboot`"),
+        ("6.6.87.2-microsoft-standard-WSL2", [], r"update it in Windows.*`wsl.exe --shutdown`"),
+    ],
+)
+def test_a_jetson_and_wsl_have_their_own_remedies(
+    folder, tmp_path, monkeypatch, caplog, status, release, groups, message
+):
+    pretend(tmp_path, monkeypatch, release)
+    known = [grp.struct_group((name, "x", number, [])) for name, number in [("video", 44), ("render", 104), ("a", 1)]]
+    for module, name, value in [(grp, "getgrall", known), (os, "getgroups", groups), (os, "geteuid", 1000)]:
+        monkeypatch.setattr(module, name, lambda value=value: value)
+    monkeypatch.setenv("TWIN_INIT_STATUS", str(status))
+    assert "nvidia_uvm" not in assert_refused(folder, caplog, edgekit.BackendError, message)
+
+
+def test_a_jetson_that_fails_to_allocate_free_memory_says_what_helps(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("TWIN_MEMORY", "100000")
+    monkeypatch.setenv("TWIN_REPORTED_FREE", str(8 << 30))
+    with pytest.raises(edgekit.ResourceError, match=r"cuMemAlloc\. Close other programs"):
+        edgekit.load(folder, backend="cuda")
+    pretend(tmp_path, monkeypatch, "5.15.148-tegra")
+    with pytest.raises(edgekit.ResourceError, match=r"while memory seems free.*NvMap.*drop_caches.*reboot"):
+        edgekit.load(folder, backend="cuda")
 
 
 def test_a_failure_is_forgotten_with_a_new_driver(folder, monkeypatch, caplog):
@@ -138,11 +177,11 @@ def test_a_jetson_budgets_from_available_memory_and_is_named_by_its_board(folder
 def test_whichever_allocation_fails_everything_is_freed(folder, twin, empty_cache, monkeypatch):
     call, before, left = Driver.call, twin.twin_live_objects(), [0]
 
-    def failing(driver, function, *arguments):
+    def failing(self, function, *arguments):
         left[0] -= function in ("cuMemAlloc", "cuMemHostAlloc")
         if left[0] < 0 and function in ("cuMemAlloc", "cuMemHostAlloc"):
             arguments = (1 << 50, *arguments[1:])
-        return call(driver, function, *arguments)
+        return call(self, function, *arguments)
 
     monkeypatch.setattr(Driver, "call", failing)
     refusals = []

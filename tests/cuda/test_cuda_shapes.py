@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import edgekit
+from edgekit.runtimes.backends.contract import Segment
 from edgekit.runtimes.backends.cuda import fusion, packing
-from edgekit.runtimes.backends.cuda.tuning import Tuning
+from edgekit.runtimes.backends.cuda.tuning import FUSED_NORMS
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
 from support.checkpoints import FAMILIES, random_tokens, reference_logits, relative_error, save_checkpoint
@@ -70,9 +71,46 @@ def test_matrices_of_different_formats_are_not_stacked(checkpoints, bundles):
 
 @pytest.mark.parametrize(("family", "in_layer"), [("llama3", 7), ("qwen3", 8)])
 def test_kernels_in_a_step(bundles, family, in_layer):
-    with open_cuda(bundles(family)) as backend, backend.device as device:
-        launches = list(backend.programs[TARGET].launches(8, 8, Tuning(device.gpu.processors, {})))
-    assert len(launches) == 2 * in_layer + 7
+    with open_cuda(bundles(family)) as backend:
+        apart, fused = (len(backend.programs[TARGET].launches(8, 8, backend.tuning, fuses)) for fuses in (False, True))
+    assert (apart, fused) == (2 * in_layer + 7, 2 * (in_layer - 2) + 8)  # the first and the last norm follow no matmul
+
+
+@pytest.mark.parametrize("sizes", [{}, {"hidden_size": 4160, "num_attention_heads": 1, "intermediate_size": 64}])
+def test_norms_inside_matmuls_change_no_bit(tmp_path, sizes):
+    checkpoint = save_checkpoint(tmp_path / "in", "qwen3", **sizes)
+    with open_cuda(edgekit.export(checkpoint, tmp_path / "out", warm_seconds=0)) as backend:
+        expected = all_logits(backend, TOKENS[:8])
+        backend.use_tuning({FUSED_NORMS: "8"})
+        for count in (1, 3, 8):
+            assert all_logits(backend, TOKENS[:count]).tobytes() == expected[:count].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("llama", {"num_key_value_heads": 4}),
+        ("llama", {"hidden_size": 192, "num_attention_heads": 6}),
+        ("mistral", {"sliding_window": 150}),
+    ],
+    ids=str,
+)
+def test_deep_trees_in_a_long_text_have_the_bits_of_a_prompt(tmp_path, family, sizes):
+    """Parts hold several spans, the tree crosses the end of one, and its long branch reaches back into an old one."""
+    sizes |= {"num_hidden_layers": 1, "max_position_embeddings": 2048}
+    checkpoint = save_checkpoint(tmp_path / "in", family, **sizes)
+    with open_cuda(edgekit.export(checkpoint, tmp_path / "out", warm_seconds=0), 2048) as backend:
+        tokens = random_tokens(backend.programs[TARGET].attention.full_length + 30)
+        sequence = backend.new_sequence(TARGET)
+        expected = backend.extend(TARGET, sequence, tokens)[-40:]
+        sequence.truncate(len(tokens) - 40)
+        tree = Segment(sequence, [7, *tokens[-40:]], [-1, -1, *range(1, 40)], list(range(1, 41)))
+        assert backend.run(TARGET, [tree])[0].logits.tobytes() == expected.tobytes()
+        sequence.truncate(len(tokens) - 70)
+        prompt = Segment.chain(sequence, tokens[-70:], list(range(30, 70)))
+        assert backend.run(TARGET, [prompt])[0].logits.tobytes() == expected.tobytes()
+    reference = reference_logits(checkpoint, tokens, Bundle(tmp_path / "out").weights)
+    assert relative_error(expected, reference[-40:]) < ROUNDING
 
 
 def test_weights_go_up_in_parts_and_their_pages_are_released(bundles, monkeypatch):

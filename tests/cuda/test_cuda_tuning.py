@@ -1,13 +1,17 @@
 """Tuning changes speed and never bits."""
 
+import threading
+
 import pytest
 
 import edgekit
 from edgekit.runtimes.backends import CudaBackend
+from edgekit.runtimes.backends.cuda import kernels
 from edgekit.runtimes.backends.cuda.activations import ROW_BUCKETS
+from edgekit.runtimes.backends.cuda.compiler import Compiler
 from edgekit.runtimes.backends.cuda.packing import Format, Shape
 from edgekit.runtimes.backends.cuda.tilings import candidates, default_tiling, splits_for
-from edgekit.runtimes.backends.cuda.tuning import Tuning, case_name
+from edgekit.runtimes.backends.cuda.tuning import Stopwatch, Tuning, case_name
 from edgekit.runtimes.bundle.graph import TARGET
 from support.checkpoints import random_tokens, save_checkpoint
 from support.cuda import logits_in_one_run, open_cuda
@@ -57,6 +61,26 @@ def test_tilings_are_timed_once_and_saved_in_the_profile(tmp_path, empty_cache, 
         for shape, selected in backend.programs[TARGET].matmuls():
             for rows in ROW_BUCKETS[: -1 if selected else None]:
                 assert str(backend.tuning.tiling(shape, rows)) == saved[case_name(shape, rows)]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("winning", "chosen"), [(0, "0"), (2, "2"), (4, "8")])
+def test_norms_are_fused_for_as_many_rows_as_that_is_faster(bundles, monkeypatch, winning, chosen):
+    times = iter([[2, 1]] * winning + [[1, 2]])
+    monkeypatch.setattr(Stopwatch, "best_times", lambda *_: next(times))
+    with open_cuda(bundles("llama")) as backend, backend.device as device:
+        assert str(backend._fused_rows(backend.tuning, Stopwatch(device))) == chosen
+
+
+@pytest.mark.cuda
+def test_kernels_are_compiled_side_by_side(bundles, monkeypatch):
+    two_at_once, cubin = threading.Barrier(2, timeout=600), Compiler.cubin
+    waiting = iter([two_at_once.wait] * 2)
+    monkeypatch.setattr(kernels, "default_threads", lambda: 2)
+    with open_cuda(bundles("llama")) as backend:
+        monkeypatch.setattr(Compiler, "cubin", lambda *arguments: (next(waiting, int)(), cubin(*arguments))[1])
+        backend.use_tuning({})
+    assert next(waiting, None) is None and not two_at_once.broken
 
 
 @pytest.mark.twin

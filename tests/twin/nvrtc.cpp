@@ -20,6 +20,14 @@ struct Program {
   std::string log, library;
 };
 
+// So that a change to one header leaves the libraries that do not use it.
+void add_with_includes(const Program& program, const std::string& file, std::string& sources) {
+  const std::string& text = program.files.at(file);
+  sources += text;
+  for (auto& [name, _] : program.files)
+    if (text.find("#include \"" + name + '"') != text.npos) add_with_includes(program, name, sources);
+}
+
 int give_size(const std::string& text, size_t* size) { return *size = text.size() + 1, SUCCESS; }
 int give(const std::string& text, char* into) { return strcpy(into, text.c_str()), SUCCESS; }
 
@@ -48,7 +56,7 @@ int nvrtcCompileProgram(Program* program, int count, char** options) {
   std::string command = getenv("TWIN_COMPILER"), sources;
   for (int i = 0; i < count; ++i)
     if (!strncmp(options[i], "-D", 2)) command += std::string(" ") + options[i];
-  for (auto& [name, text] : program->files) sources += text;
+  add_with_includes(*program, "kernel.cpp", sources);
   const std::string name = std::to_string(std::hash<std::string>()(command + sources)) + ".so";
   program->library = fs::path(getenv("TWIN_FOLDER")) / name;
   if (fs::exists(program->library)) return SUCCESS;

@@ -76,10 +76,8 @@ class Program:
             elif operation is norm or not (count := selected if operation.output.selected else rows):
                 continue
             elif isinstance(operation, Matmul):
-                shape, norm = (
-                    self._matrix(operation).shape,
-                    trailing_norm(operation, following) if fuses_norms else None,
-                )
+                shape = self._matrix(operation).shape
+                norm = trailing_norm(operation, following) if fuses_norms else None
                 launch = tuning.tiling(shape, count).launch(self._kernels, shape, count, self._matmul(operation, norm))
                 yield Stage(launch, (operation, norm) if norm else (operation,))
             else:

@@ -2,8 +2,11 @@ PYTHON ?= python3
 PYTHON_310 ?= python3.10
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain how it works.
+PATIENCE ?= 1
+REPORT ?= build/gpu-check.txt
 
 BIN := .venv/bin
+BARE := .venv/bare
 CUDA12 := .venv/cuda12
 SPECULATORS := .venv/speculators
 TENSORRT := .venv/tensorrt
@@ -12,7 +15,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 GPU_BUILDS := tests/cuda/test_cuda_compiling.py tests/engines/test_tensorrt_export.py
 BUILD_INPUTS := pyproject.toml $(shell find kernels/cpu -type f)
 
-.PHONY: demo test test-gpu-code test-lite extras-check lint wheel-check gpu-check layout
+.PHONY: demo test test-gpu-code test-lite extras-check lint wheel-check gpu-check gpu-kit gpu-check-rehearsal layout
 
 demo: .venv/with-ort
 	$(BIN)/edgekit run "$(MODEL)" "$(PROMPT)" --max-tokens 300
@@ -36,9 +39,17 @@ test-lite:
 extras-check: .venv/with-lint
 	bash .ci/extras-check $(BIN)/uv
 
-# It takes the checkout's sources and an environment that already has the test extra's packages.
+# It takes the checkout's sources, and downloads and builds nothing. PARTS names some of its parts.
 gpu-check: layout
-	PYTHONPATH="$(CURDIR)/build/layout" bash benchmarks/gpu-check $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+	PYTHONPATH="$(CURDIR)/build/layout:$(CURDIR)/benchmarks" $(firstword $(wildcard $(BIN)/python) $(PYTHON)) \
+	  -m gpu_check $(PARTS) --patience $(PATIENCE) --report "$(REPORT)" $(GPU_CHECK_FLAGS)
+
+# What gpu-check needs on a machine without a network, in build/gpu-kit.
+gpu-kit: .venv/with-ort
+	PYTHONPATH=benchmarks $(BIN)/python -m gpu_check.pack $(GPU_KIT_FLAGS)
+
+gpu-check-rehearsal: .venv/with-ort $(BARE)
+	bash .ci/gpu-rehearsal "$(CURDIR)/$(BIN)/python" "$(CURDIR)/$(BARE)/bin/python"
 
 # The package as it is installed, which mypy and import-linter need too.
 layout:
@@ -57,6 +68,13 @@ wheel-check: .venv/with-lint
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+# All that gpu-check expects of a GPU machine.
+$(BARE): | $(BIN)/python
+	$(PYTHON) -m venv $@.partial
+	$@.partial/bin/python -m pip install --quiet "torch==2.13.0" "cuda-bindings==13.*" "nvidia-cuda-nvrtc==13.*" \
+	  onnx onnx-ir onnxruntime pytest tokenizers
+	mv $@.partial $@
 
 # JetPack 6's versions. They cannot be installed beside CUDA 13's.
 $(CUDA12): | $(BIN)/python

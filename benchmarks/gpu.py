@@ -13,6 +13,7 @@ from shapes import SHAPES
 from edgekit.cli.tables import print_table
 from edgekit.errors import BackendError
 from edgekit.exporters.planning.random_bundle import RandomBundle
+from edgekit.runtimes.agreement import check_agreement
 from edgekit.runtimes.backends.contract import BackendOptions, Segment
 from edgekit.runtimes.backends.cuda import CudaBackend
 from edgekit.runtimes.bundle import Bundle
@@ -24,6 +25,7 @@ from edgekit.runtimes.decoding.sampling import Sampling
 from edgekit.runtimes.drafters import DRAFTERS
 from edgekit.runtimes.profiling import time_tree
 from edgekit.runtimes.text.detokenizer import Detokenizer
+from gpu_check.jobs import run
 
 CACHED = 512
 CONTEXT = 1024
@@ -51,7 +53,7 @@ class Figure(NamedTuple):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["8B", "3B"])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1B", "3B", "8B"])
     parser.add_argument("--runs", type=int, default=30)
     parser.add_argument("--gpu", type=int)
     arguments = parser.parse_args()
@@ -60,8 +62,11 @@ def main() -> None:
             bundle = RandomBundle(SHAPES[shape], *settings)
             with closing(CudaBackend(bundle, BackendOptions(CONTEXT, 1, gpu=arguments.gpu))) as backend:
                 backend.use_tuning(backend.tune())
+                backend.check_kernels()
+                check_agreement(backend, list(range(100)))
                 bandwidth = backend.measure_bandwidth() / 1e9
                 print(f"\n{shape}, {form}\n{backend.device_name}, {backend.kernels}, reads at {bandwidth:.0f} GB/s")
+                print(f"Every kernel matches NumPy. Norms are fused for up to {backend.tuning.fused_rows} rows.")
                 rows = [figure.cells(index == 0) for figure in measure(shape, bundle, backend, arguments.runs)]
             print_table(["", "measured", "target", ""], rows)
 
@@ -119,4 +124,4 @@ def time_host(bundle: Bundle, backend: CudaBackend, prompt: list[int]) -> float 
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

@@ -36,6 +36,7 @@ def bytes_per_second_and_sm(backend: CudaBackend, rows: int) -> float:
 
 
 def _time(device: Device, launches: list[Launch]) -> float:
+    launches[0].kernel.load()
     device.wait()
     start = time.perf_counter()
     for launch in launches:

@@ -9,10 +9,13 @@ from shapes import SHAPES
 
 from edgekit.cli.tables import print_table
 from edgekit.exporters.planning.random_bundle import RandomBundle
+from edgekit.exporters.reference_logits import make_reference
 from edgekit.runtimes.backends import open_backend
-from edgekit.runtimes.backends.contract import BackendOptions, NotInstalledError
+from edgekit.runtimes.backends.contract import BackendOptions
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.profiling import time_tree
+from edgekit.runtimes.reference import compare_with
+from gpu_check.jobs import run
 
 ORT_ON_H200 = {"8B": {1: 2.71, 16: 5.42}, "3B": {1: 1.83, 16: 3.84}}
 """Milliseconds for a bare graph of these shapes with a tree mask. ort-cuda should come within 10% of them."""
@@ -25,12 +28,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=30)
     arguments = parser.parse_args()
     bundle = RandomBundle(SHAPES[arguments.shape], 128, 4, signed=False)
-    try:
-        opened = open_backend(arguments.backend, bundle, BackendOptions(CONTEXT, 1))
-    except NotInstalledError as error:
-        print(f"Not measured. {error}")
-        return
-    with closing(opened) as backend:
+    with closing(open_backend(arguments.backend, bundle, BackendOptions(CONTEXT, 1))) as backend:
+        compare_with(make_reference(bundle, list(range(100)), lambda values: None), backend)
         sequence = backend.new_sequence(TARGET)
         sequence.fill(CACHED)
         sweeps = [{size: time_tree(backend, sequence, size) for size in (1, 8, 16, 32)} for _ in range(arguments.runs)]
@@ -45,4 +44,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

@@ -39,13 +39,17 @@ def check_against_reference(backend: Backend, bundle: Bundle) -> None:
     shapes = {name: array.shape for name, array in reference.items()}
     if shapes != {"tokens": (count,), "log_probabilities": (count, bundle.target.vocabulary)}:
         raise damaged(bundle.folder, f"{REFERENCE} does not fit the model")
-    typical, worst = _CACHE_LIMITS.get(bundle.kv or "", (MAX_DIVERGENCE, backend.row_divergence))
-    limits = np.array([worst * _FIRST_ROW_FACTOR, *[worst] * (count - 1)])
+    compare_with(reference, backend, bundle.kv)
+
+
+def compare_with(reference: dict[str, Array], backend: Backend, kv: str | None = None) -> None:
+    typical, worst = _CACHE_LIMITS.get(kv or "", (MAX_DIVERGENCE, backend.row_divergence))
+    limits = np.array([worst * _FIRST_ROW_FACTOR, *[worst] * (len(PROBE_PARENTS) - 1)])
     for rows, logits in _probe_runs(backend, reference["tokens"].tolist()):
         divergences = kl_divergence(reference["log_probabilities"][rows], logits)
         for divergence, limit in [(np.median(divergences), typical), *zip(divergences, limits[rows], strict=True)]:
             if not divergence <= limit:
-                cause = f"Its keys may be too uneven for an {bundle.kv} cache." if bundle.kv else "Try another backend."
+                cause = f"Its keys may be too uneven for an {kv} cache." if kv else "Try another backend."
                 raise BackendError(
                     f"The {backend.name} backend ({backend.kernels}) does not reproduce the logits that this bundle "
                     f"was exported with: KL divergence {divergence:.3f}, limit {limit:g}. {cause}"

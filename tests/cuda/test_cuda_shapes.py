@@ -1,14 +1,21 @@
 """The kernels on every family and on awkward sizes, against transformers."""
 
+import ctypes
+from contextlib import closing
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import edgekit
-from edgekit.runtimes.backends.contract import Segment
+from edgekit.exporters.planning.random_bundle import RandomBundle, llama_shape
+from edgekit.runtimes.backends import CudaBackend
+from edgekit.runtimes.backends.contract import BackendOptions, Segment
 from edgekit.runtimes.backends.cuda import fusion, packing
 from edgekit.runtimes.backends.cuda.tuning import FUSED_NORMS
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.profiling import time_tree
 from support.checkpoints import FAMILIES, random_tokens, reference_logits, relative_error, save_checkpoint
 from support.cuda import all_logits, logits_in_one_run, open_cuda
 
@@ -111,6 +118,22 @@ def test_deep_trees_in_a_long_text_have_the_bits_of_a_prompt(tmp_path, family, s
         assert backend.run(TARGET, [prompt])[0].logits.tobytes() == expected.tobytes()
     reference = reference_logits(checkpoint, tokens, Bundle(tmp_path / "out").weights)
     assert relative_error(expected, reference[-40:]) < ROUNDING
+
+
+@pytest.mark.twin
+@pytest.mark.parametrize("cached", [500, 512, 560])
+def test_no_warp_of_attention_has_more_to_do_for_a_tree_than_for_one_token(monkeypatch, cached):
+    monkeypatch.setenv("TWIN_PROCESSORS", "132")
+    longest_chain, chains = ctypes.CDLL("libcuda.so.1").twin_longest_chain, []
+    bundle = RandomBundle(replace(llama_shape(1, 192, 64, 3, 1, 64), head_size=128), 64, 8)
+    with closing(CudaBackend(bundle, BackendOptions(1024, 1))) as backend:
+        sequence = backend.new_sequence(TARGET)
+        sequence.fill(cached)
+        for size in (1, 16, 32):
+            longest_chain(b"attention")
+            time_tree(backend, sequence, size)
+            chains.append(longest_chain(b"attention"))
+    assert chains == [36] * 3  # one span: 16 products for a tile's scores, and 20 for a strip's values and the totals
 
 
 def test_weights_go_up_in_parts_and_their_pages_are_released(bundles, monkeypatch):

@@ -4,7 +4,10 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <numeric>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "arithmetic.h"
@@ -31,7 +34,7 @@ struct Thread {
 };
 
 struct Warp {
-  unsigned ready[32], ready_count, arrived, turn;
+  unsigned ready[32], ready_count, arrived, turn, products;
   bool multiplies;
   uint64_t values[2][32];  // a lane may enter the next exchange before another has read this one
   Fragments fragments[32];
@@ -49,6 +52,7 @@ void* host_stack;
 uint4* shared;
 const Kernel* kernel;
 const void* arguments;
+std::map<std::string, unsigned> most_products;  // by kernel
 
 unsigned random_below(unsigned count) {
   static uint64_t state = getenv("TWIN_SEED") ? atoll(getenv("TWIN_SEED")) : 0;
@@ -93,6 +97,7 @@ void meet_warp(Warp& warp, bool multiplies) {
   warp.multiplies = multiplies;
   if (++warp.arrived == 32) {
     if (multiplies && !fault) multiply_fragments(warp.fragments);
+    if (multiplies) most_products[kernel->name] = std::max(most_products[kernel->name], ++warp.products);
     warp.arrived = 0, warp.turn ^= 1;
     for (unsigned lane = 0; lane < 32; ++lane) make_ready(threadIdx.x / 32 * 32 + lane);
   }
@@ -113,7 +118,7 @@ void run_block() {
   for (unsigned thread = 0; thread < blockDim.x; ++thread) {
     threads[thread].stack = fresh_stack(stacks + (thread + 1) * STACK_BYTES, run_thread);
     threads[thread].copies.clear();
-    warps[thread / 32].arrived = 0;
+    warps[thread / 32].arrived = warps[thread / 32].products = 0;
     at_barrier.push_back(thread);
   }
   unfinished = blockDim.x;
@@ -142,6 +147,9 @@ const char* run(const Launch& launch, const void* launch_arguments) {
   free(shared);
   return launch.overlapping && !has_waited && !fault ? "a kernel that overlaps never waited" : fault;
 }
+
+// The most products that one warp of this kernel has made since the last call. It stands for the kernel's latency.
+extern "C" unsigned twin_longest_chain(const char* name) { return std::exchange(most_products[name], 0); }
 
 void block_barrier() {
   at_barrier.push_back(threadIdx.x);

@@ -92,7 +92,8 @@ def check_choices(segments: list[Segment], results: list[Scores]) -> None:
 def _could_choose(segment: Segment, scores: Scores, index: int, token: int) -> bool:
     sequence, draw = segment.sequence, segment.draw
     assert draw
-    path, row = [], len(sequence.parents) - len(segment.tokens) + segment.selected[index]
+    path: list[int] = []
+    row = len(sequence.parents) - len(segment.tokens) + segment.selected[index]
     while row >= 0:
         path.insert(0, sequence.provisional[row])
         row = sequence.parents[row]

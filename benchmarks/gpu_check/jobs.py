@@ -1,0 +1,132 @@
+"""The checks that run on the GPU. Each has a process of its own, so a fault in one spares the others."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from edgekit.doctor.machine import describe_machine
+from edgekit.doctor.tiny_model import export_tiny_model
+from edgekit.errors import EdgekitError, ResourceError
+from edgekit.exporters.planning.random_bundle import RandomBundle, llama_shape
+from edgekit.model import Model
+from edgekit.runtimes.agreement import check_agreement
+from edgekit.runtimes.backends.contract import BackendOptions, NoDeviceError, SetupError
+from edgekit.runtimes.backends.cuda import CudaBackend
+from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, STRIP, KeepArguments
+from edgekit.runtimes.backends.cuda.compiler import Compiler
+from edgekit.runtimes.backends.cuda.device import Device, Launch
+from edgekit.runtimes.backends.cuda.driver import Driver
+from edgekit.runtimes.backends.cuda.gpu import find_gpu
+from edgekit.runtimes.backends.cuda.kernels import MEMORY, Kernels
+from edgekit.runtimes.backends.cuda.tuning import FUSED_NORMS
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.decoding.engine import Engine
+from edgekit.runtimes.decoding.planner import FixedPlanner
+from edgekit.runtimes.reference import MAX_DIVERGENCE, kl_divergence
+from edgekit.runtimes.session import Session
+from gpu_check import NOT_RUN_STATUS, ROOT, kit
+
+_PROMPT = "Write a Python function that checks whether a number is prime, and explain how it works."
+_NEW_TOKENS = 16 if "TWIN_FOLDER" in os.environ else 128
+_TREE_SIZE = 16
+
+
+def require(holds: object, fault: str) -> None:
+    if not holds:
+        sys.exit(fault)
+
+
+def kernel(scratch: Path) -> None:
+    """Moves one slot of a cache."""
+    print(json.dumps(describe_machine()))
+    gpu = find_gpu(driver := Driver(), 0)
+    compiler = Compiler(gpu.architecture, driver.commands.nvrtc, gpu.shares_memory)
+    print(f"{gpu.description}, {gpu.architecture}, {compiler.name}, dependent launch: {gpu.overlaps_kernels}")
+    cache = np.arange(CACHE_BLOCK * STRIP, dtype=np.uint16).reshape(CACHE_BLOCK, STRIP)
+    with closing(Device(driver, gpu)) as device, device:
+        device.upload(address := device.allocate(cache.nbytes), cache)
+        move = KeepArguments(address, bits=16, all_strips=1, first_slot=2, count=1, slots=(5,))
+        device.launch_alone(Launch(Kernels(device, compiler).get(MEMORY, "keep"), (1, 1, 1), 128, move), "keep")
+        cache[2] = cache[5]
+        require(np.array_equal(device.download(address, np.empty_like(cache)), cache), "The kernel gave wrong values.")
+
+
+def tiny_model(scratch: Path, mode: str) -> None:
+    os.environ |= {"EDGEKIT_CUDA_DEBUG": str(int(mode == "debug"))}
+    compare_texts(Session(export_tiny_model(scratch), "cuda", redo_profile=True), "one two one two one", 16, raw=True)
+
+
+def packed_model(scratch: Path) -> None:
+    kit.join(scratch)
+    session, expected = Session(scratch / kit.BUNDLE, "cuda", redo_profile=True), np.load(scratch / kit.EXPECTED)
+    print(f"{session.bundle.manifest.source.get('name')}, with {', '.join(session.bundle.drafts)}")
+    logits = session.logits(expected["tokens"].tolist())
+    divergences = kl_divergence(expected["logits"], logits)
+    same = np.count_nonzero(logits.argmax(axis=1) == expected["logits"].argmax(axis=1))
+    print(f"KL divergence from cpu: median {np.median(divergences):.4f}, most {divergences.max():.4f}", end="; ")
+    print(f"the same best token in {same} of {len(logits)} rows")
+    require(np.median(divergences) <= MAX_DIVERGENCE, f"The median is above {MAX_DIVERGENCE}.")
+    compare_texts(session, _PROMPT, _NEW_TOKENS)
+
+
+def compare_texts(session: Session, prompt: str, count: int, raw: bool = False) -> None:
+    """The planner may find that drafts do not pay, so the last runs fill their trees whatever that costs."""
+    model = Model(session)
+
+    def write(label: str, draft: str, temperature: float) -> list[int]:
+        options = {"temperature": temperature, "seed": 1, "max_tokens": count, "raw": raw, "remember": False}
+        result = model.generate(prompt, draft=draft, **options)
+        stats = result.stats
+        print(f"{label}: {stats.tokens_per_second:.1f} tokens/s, {stats.tokens_per_round:.2f} a round", end=", ")
+        print(f"{stats.drafted_tokens} drafted. {result.text[:60]!a}")
+        require(stats.drafted_tokens or not label.startswith("full"), "Nothing was drafted.")
+        return result.token_ids
+
+    with model:
+        greedy, sampled = write("plain", "none", 0), write("plain, sampled", "none", 0.8)
+        require(write("as planned", "auto", 0) == greedy, "Drafts changed the text.")
+        session.planner = FixedPlanner(_TREE_SIZE)
+        session.engine = Engine(session.bundle, session.backend, session.planner)
+        require(write("full trees", "auto", 0) == greedy, "Drafts changed the text.")
+        require(write("full trees, sampled", "auto", 0.8) == sampled, "Drafts changed the sampled text.")
+
+
+def every_kernel(scratch: Path) -> None:
+    """For a sanitiser: each kernel alone and then in graphs, with a draft head, a quantized cache and large heads."""
+    released = ROOT / "tests" / "fixtures" / "format-1"
+    wide = [replace(llama_shape(1, 128, 128, 2, 1, 5000), head_size=size) for size in (128, 256)]
+    for bundle in (Bundle(released), Bundle(released, kv="int4"), *(RandomBundle(shape, 64, 8) for shape in wide)):
+        with closing(CudaBackend(bundle, BackendOptions(256, 1))) as backend:
+            backend.use_tuning({FUSED_NORMS: "2"})
+            backend.check_kernels()
+            check_agreement(backend, list(range(100)))
+
+
+def library(scratch: Path, name: str) -> None:
+    with closing(Session(export_tiny_model(scratch), name, redo_profile=True).backend) as backend:
+        print(f"{backend.kernels} on {backend.device_name}")
+
+
+def run(job: Callable[[], None]) -> None:
+    """Ends with the status for "not run" if the machine lacks what the job needs."""
+    try:
+        job()
+    except (NoDeviceError, SetupError, ResourceError, kit.MissingError) as error:
+        print(error)
+        sys.exit(NOT_RUN_STATUS)
+    except EdgekitError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    jobs: list[Callable[..., None]] = [kernel, tiny_model, packed_model, every_kernel, library]
+    chosen = next(job for job in jobs if job.__name__ == sys.argv[1].replace("-", "_"))
+    with tempfile.TemporaryDirectory() as folder:
+        run(lambda: chosen(Path(folder), *sys.argv[2:]))

@@ -48,7 +48,7 @@ template <class T> DEVICE T warp_max(T value) { return warp_reduce(value, Larger
 template <class T> DEVICE T block_sum(T value) { return block_reduce(value, Sum()); }
 template <class T> DEVICE T block_max(T value) { return block_reduce(value, Larger()); }
 
-// True in the last of `blocks` to get here, which may then read the others' results past L1, with __ldcg.
+// True in the last of `blocks` to get here, which may then read the others' results.
 DEVICE bool arrives_last(int* arrivals, int blocks) {
   __shared__ bool is_last;
   __threadfence();

@@ -109,7 +109,7 @@ def _could_choose(segment: Segment, scores: Scores, index: int, token: int) -> b
 def _compare(name: str, comparison: Comparison) -> None:
     """A row that should not be finite is the model's overflow, and no fault of a kernel."""
     expected, actual = (rows.reshape(len(rows), -1) for rows in comparison[:2])
-    largest, errors = np.abs(expected).max(axis=1), np.abs(actual - expected).max(axis=1)
+    largest, errors = np.maximum(np.abs(expected).max(axis=1), comparison.terms), np.abs(actual - expected).max(axis=1)
     allowed = (TOLERANCE + comparison.step) * largest + _LEAST_HALF * (1 + 1 / (comparison.step or 1))
     if (wrong := np.isfinite(largest) & ~(errors <= allowed)).any():
         row = int(wrong.argmax())

@@ -30,6 +30,8 @@ class Comparison(NamedTuple):
     actual: Array
     step: float = 0.0
     """Of a quantized cache's codes, as a share of the largest value."""
+    terms: Array | float = 0.0
+    """Each row's largest, where the result is a sum. A model's last layer cancels huge values in the residual."""
 
 
 class References:
@@ -106,10 +108,12 @@ class References:
         columns = np.arange(width)[::-stride][::-1]
         products = [self._product(operand, each, None if is_stacked else columns) for each in matmul.projections]
         if matmul.epilogue == Epilogue.GATE:
-            expected = FUNCTIONS["Gelu" if matmul.gates_with_gelu else "Silu"](products[0]) * products[1]
+            product = FUNCTIONS["Gelu" if matmul.gates_with_gelu else "Silu"](products[0]) * products[1]
         else:
-            expected = np.hstack(products) + (self._floats(matmul.addend)[:, columns] if matmul.addend else 0)
-        yield from self._stored(matmul.output, expected, columns)
+            product = np.hstack(products)
+        expected = product + self._floats(matmul.addend)[:, columns] if matmul.addend else product
+        for comparison in self._stored(matmul.output, expected, columns):
+            yield comparison._replace(terms=np.abs(product).max(axis=1))
 
     def _product(self, operand: Array, projection: Projection, outputs: Array | None = None) -> Array:
         weight = self._bundle.weights[projection.weight]

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgekit.errors import BundleError, InputError, ResourceError
-from edgekit.runtimes.backends.scratch import locked_scratch
+from edgekit.profiles.writing import locked_scratch, sync
 from edgekit.runtimes.bundle.manifest import MANIFEST, RECYCLING_TABLE, Manifest
 from edgekit.runtimes.checks import format_size
 
@@ -37,7 +37,7 @@ def staged_folder(folder: Path, size: int) -> Iterator[Path]:
                 )
             yield staging
             for path in (*staging.rglob("*"), staging):
-                _sync(path)
+                sync(path)
             _take_the_name(staging, folder)
     except OSError as error:
         cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror or error
@@ -66,12 +66,3 @@ def _models_in(folder: Path) -> dict[Path, object]:
             files = {name: record for name, record in manifest.files.items() if name != RECYCLING_TABLE}
             found[path.relative_to(folder)] = replace(manifest, files=files, drafts=[])
     return found
-
-
-def _sync(path: Path) -> None:
-    """Or a power cut could leave the new name on files that never reached the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

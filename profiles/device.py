@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from edgekit.profiles.cost import ENGINES, Cost, Engine, Rates, Workload, step_cost
+from edgekit.profiles.writing import UserFile
 
 FORMAT_VERSION = 1
 MEASURED = "measured"
+DEVICE_FILE = UserFile("a device's profile", rb'\{\s*"format_version": \d+,\s*"name": .*"shares_memory": ')
 _MOST_FILE_BYTES = 1 << 20
 
 

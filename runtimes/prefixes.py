@@ -7,7 +7,7 @@ from edgekit.errors import InputError
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.bundle.manifest import TOKENIZER
 from edgekit.runtimes.decoding.caches import Prefix
-from edgekit.runtimes.decoding.prefix_files import Origin, read_prefix, write_prefix
+from edgekit.runtimes.decoding.prefix_files import PREFIX_FILE, Origin, read_prefix, write_prefix
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.decoding.sampling import Sampling
 from edgekit.runtimes.session import Session
@@ -16,6 +16,7 @@ log = logging.getLogger("edgekit")
 
 
 def save(session: Session, path: Path, tokens: list[int]) -> None:
+    PREFIX_FILE.check(path)
     write_prefix(path, _compute(session, tokens), _origin(session))
 
 

@@ -141,8 +141,8 @@ def test_bad_input_is_named(checkpoints, bundles, tmp_path):
         ([], "Give its path with --source"),
         (["--source", other], "has other tokens than other"),
         (["--source", source, "--text", tmp_path / "short"], "need 48 tokens"),
-        (["--source", source, "--html", tmp_path / "short"], "must end in .html"),
-        (["--source", source, "--html", tmp_path / "absent" / "page.html"], "Cannot write"),
+        (["--source", source, "--html", tmp_path / "short"], "is not a page that"),
+        (["--source", source, "--html", tmp_path / "short" / "page.html"], "Cannot write"),
     ]:
         with pytest.raises(InputError, match=message):
             evaluate(bundles("llama3"), *arguments)

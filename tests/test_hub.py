@@ -54,7 +54,9 @@ def hub(checkpoints, tmp_path, monkeypatch, empty_cache):
         address = f"http://127.0.0.1:{server.server_port}"
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path / "hub")}
-        for name, value in (settings | {"HF_TOKEN_PATH": str(tmp_path / "token")}).items():
+        for name, value in (
+            settings | {"HF_TOKEN_PATH": str(tmp_path / "token"), "HF_ASSETS_CACHE": str(tmp_path / "assets")}
+        ).items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(api, "endpoint", address)
         monkeypatch.delenv("HF_TOKEN", raising=False)

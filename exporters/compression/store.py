@@ -12,7 +12,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from edgekit.errors import InputError, ResourceError
-from edgekit.exporters.training.work_folder import replacing
+from edgekit.profiles.writing import replacing
 from edgekit.runtimes.bundle.weights import Array
 
 _LOCK = "lock"

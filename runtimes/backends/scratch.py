@@ -1,45 +1,11 @@
-"""Folders for large work in progress. One that a killed process has left is removed by the next."""
+"""The folder in which a backend rewrites a model."""
 
-import contextlib
-import fcntl
-import glob
-import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from edgekit.errors import ResourceError
-
-
-@contextmanager
-def locked_scratch(parent: Path, prefix: str) -> Iterator[Path]:
-    """Within `parent`, since the system's temporary folder is often in memory. The block may rename it."""
-    parent.mkdir(parents=True, exist_ok=True)
-    for earlier in parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 12}.partial"):
-        with contextlib.suppress(OSError), _locked(earlier):
-            if any(earlier.iterdir()):  # an empty one may be about to be locked
-                shutil.rmtree(earlier)
-    folder = parent / f"{prefix}{uuid.uuid4().hex[:12]}.partial"
-    folder.mkdir()
-    try:
-        with _locked(folder, is_own=True):
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def _locked(folder: Path, is_own: bool = False) -> Iterator[None]:
-    """Where folders cannot be locked, as on NFS, work goes on and nothing is removed."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(*[OSError] * is_own):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if is_own else fcntl.LOCK_NB))
-        yield
-    finally:
-        os.close(descriptor)
+from edgekit.profiles.writing import locked_scratch
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from edgekit.errors import InputError
-from edgekit.profiles.cache import replace_file
+from edgekit.profiles.writing import UserFile
 from edgekit.runtimes.backends.contract import Snapshot
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.decoding.caches import Prefix
@@ -17,6 +17,7 @@ from edgekit.runtimes.drafters.contract import DraftState
 
 FORMAT_VERSION = 1
 _KEY, _TARGET = "edgekit_prefix", ""
+PREFIX_FILE = UserFile("a saved prefix", rb'.{8}\{"__metadata__":\{("sha256":"\w+",)?"edgekit_prefix":')
 
 
 class Origin(NamedTuple):
@@ -34,16 +35,15 @@ def write_prefix(path: Path, prefix: Prefix, origin: Origin) -> None:
         "caches": {name: [each.tokens, len(each.cache)] for name, each in snapshots.items()},
         "texts": {name: state.text for name, state in prefix.drafts.items()},
     }
-    try:
-        if path.exists() and _KEY.encode() not in _start_of(path):
-            raise InputError(f"{path} exists and is not a saved prefix. Name another file, or delete it.")
-        metadata = {_KEY: json.dumps(facts), "sha256": _digest(json.dumps(facts), arrays)}
-        replace_file(path, safetensors.numpy.save(arrays, metadata))
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    metadata = {_KEY: json.dumps(facts), "sha256": _digest(json.dumps(facts), arrays)}
+    PREFIX_FILE.write(path, safetensors.numpy.save(arrays, metadata))
 
 
 def read_prefix(path: Path) -> tuple[Prefix, Origin]:
+    try:
+        path.open("rb").close()  # safetensors calls any file that it cannot open missing
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -70,8 +70,3 @@ def _digest(facts: str, arrays: dict[str, Array]) -> str:
     for name in sorted(arrays):
         digest.update(np.ascontiguousarray(arrays[name]).data)
     return digest.hexdigest()
-
-
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(256)

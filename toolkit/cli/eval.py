@@ -1,7 +1,6 @@
 """edgekit eval"""
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +11,7 @@ from edgekit import api
 from edgekit.bench import BUILT_IN, first_of_each_category
 from edgekit.cli import options
 from edgekit.cli.tables import print_table
-from edgekit.errors import BackendError, InputError, extra_hint
+from edgekit.errors import BackendError, extra_hint
 from edgekit.progress import progress_bar
 from edgekit.prompt_files import LongText, read_questions
 from edgekit.runtimes.backends import check_backend_choice
@@ -47,13 +46,13 @@ def eval_(
     # Imported here because the ONNX libraries take over a second, and other commands need none of them.
     from edgekit.evaluation.answers import read_answered
     from edgekit.evaluation.fidelity import built_in_text
-    from edgekit.evaluation.page import render_page
+    from edgekit.evaluation.page import PAGE_FILE, render_page
     from edgekit.evaluation.report import Plan, evaluate
     from edgekit.evaluation.table import method, tabulate
 
     check_backend_choice(backend, gpu)
     if html:
-        _check_page_path(html)
+        PAGE_FILE.check(html)
     plan = Plan(
         source=source,
         text=LongText(text).pieces() if text else built_in_text(),
@@ -75,14 +74,7 @@ def eval_(
         print_table(*tabulate(report))
         print("", *method(report), sep="\n", flush=True)
     if html:  # last, so that a failure here loses no figures
-        html.write_text(render_page(report), encoding="utf-8", errors="replace")
-
-
-def _check_page_path(path: Path) -> None:
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"The page's name must end in .html, so that {path} is not replaced by mistake.")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(f"Cannot write {path}. Choose a file in a folder that exists and can be written to.")
+        PAGE_FILE.write(html, render_page(report).encode(errors="replace"))
 
 
 def _task_runner(names: list[str], limit: int | None) -> Callable[[Session], dict[str, dict[str, float]]]:

@@ -11,8 +11,8 @@ from edgekit import api
 from edgekit.cli import options
 from edgekit.cli.devices_display import print_device, print_step_chart
 from edgekit.errors import InputError
-from edgekit.profiles.cache import replace_file
 from edgekit.profiles.conditions import changes, find_conditions
+from edgekit.profiles.device import DEVICE_FILE
 from edgekit.profiles.profile import Profile, saved_profiles
 from edgekit.progress import progress_bar
 from edgekit.runtimes.backends import BACKENDS
@@ -55,26 +55,17 @@ def _show_device(
 ) -> None:
     from edgekit.exporters.planning.devices import ThisMachine
 
-    if output and output.exists() and not (output.is_file() and _may_replace(output)):
-        raise InputError(f"{output} exists and is not a device's profile. Name another file, or delete it.")
+    if output:
+        DEVICE_FILE.check(output)
     device = ThisMachine(backend, threads, gpu).profile(progress_bar, redo)
     if output:
-        try:
-            replace_file(output.resolve(), json.dumps(device.to_dict(), indent=1) + "\n")
-        except OSError as error:
-            raise InputError(f"Cannot write {output}: {error.strerror}. The measurement is saved.") from error
+        DEVICE_FILE.write(output, f"{json.dumps(device.to_dict(), indent=1)}\n".encode())
     if as_json:
         print(json.dumps(device.to_dict()))
         return
     print_device(device)
     print("\nMeasured steps of a test network in INT4:\n")
     print_step_chart([int(size) for size in device.steps], list(device.steps.values()))
-
-
-def _may_replace(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(4096)
-    return not start or b'"shares_memory"' in start
 
 
 def _show_profiles(profiles: list[Profile], as_json: bool) -> None:

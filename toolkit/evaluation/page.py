@@ -8,7 +8,12 @@ import jinja2
 
 from edgekit.evaluation.report import Report
 from edgekit.evaluation.table import method, tabulate
+from edgekit.profiles.writing import UserFile
 
+PAGE_FILE = UserFile(
+    "a page that `edgekit eval` wrote",
+    rb'\s*<!doctype html>\n<html lang="en">\n.{,200}<title>Variants of [^<]*</title>\n<style>\n  :root ',
+)
 _MOST_INTERVALS = 5
 
 

@@ -48,7 +48,6 @@ def record_new_files(manifest: Manifest, folder: Path) -> Manifest:
     for path in sorted([*folder.iterdir(), *folder.glob(f"{files.TENSORRT}/*")]):
         if path.is_file() and (name := str(path.relative_to(folder))) not in (files.MANIFEST, *records):
             records[name] = FileRecord.of(path)
-            records[name].note_verified(path)
     manifest = replace(manifest, files=records)
     manifest.write(folder)
     return manifest

@@ -7,6 +7,8 @@ from typing import Any
 
 from edgekit.errors import CheckpointError
 
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+
 
 def read_json(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
@@ -14,7 +16,9 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, RecursionError) as error:
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} cannot be read as JSON: {error}.") from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object.")
@@ -24,7 +28,7 @@ def read_json(path: Path) -> dict[str, Any]:
 class Config:
     """A null value counts as absent. Without a default, an absent value is an error."""
 
-    def __init__(self, values: dict[str, Any], file: str = "config.json") -> None:
+    def __init__(self, values: dict[str, Any], file: str = CONFIG) -> None:
         self.values, self._file = values, file
 
     def with_defaults(self, **defaults: Any) -> "Config":

@@ -7,9 +7,9 @@ import numpy as np
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters.checkpoint import Checkpoint, Tensors
-from edgekit.exporters.config import Config, read_json
+from edgekit.exporters.config import ADAPTER_CONFIG, Config, read_json
 from edgekit.exporters.model import LazyWeight
-from edgekit.exporters.source import ADAPTER_CONFIG, Source
+from edgekit.exporters.source import Source
 from edgekit.runtimes.bundle.weights import Array
 
 _PREFIX = "base_model.model."

@@ -10,7 +10,7 @@ from edgekit.errors import CheckpointError, InputError
 from edgekit.exporters import architectures
 from edgekit.exporters.bundle_writer import record_new_files, write_model
 from edgekit.exporters.checkpoint import Checkpoint, has_weights
-from edgekit.exporters.config import Config, read_json
+from edgekit.exporters.config import ADAPTER_CONFIG, CONFIG, Config, read_json
 from edgekit.exporters.drafts.heads import WHOLE_MODEL_PREFIX
 from edgekit.exporters.lora import Adapted, Adapter
 from edgekit.exporters.model import Model
@@ -18,7 +18,7 @@ from edgekit.exporters.packed_layouts import layout_of
 from edgekit.exporters.precision import Precision, apply_precision
 from edgekit.exporters.prequantized import import_model, quantization_settings
 from edgekit.exporters.progress import Progress
-from edgekit.exporters.source import ADAPTER_CONFIG, CONFIG, Source
+from edgekit.exporters.source import Source
 from edgekit.exporters.tokenizer_files import TokenizerFiles, read_tokenizer
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files

@@ -10,10 +10,10 @@ import safetensors.numpy
 from edgekit.errors import BundleError, CheckpointError
 from edgekit.exporters.bundle_writer import record_new_files
 from edgekit.exporters.checkpoint import has_weights
-from edgekit.exporters.config import Config, read_json
+from edgekit.exporters.config import CONFIG, Config, read_json
 from edgekit.exporters.pipeline import check_context
 from edgekit.exporters.reference_logits import PROBE_TEXT, as_reference
-from edgekit.exporters.source import CONFIG, Source
+from edgekit.exporters.source import Source
 from edgekit.exporters.staging import check_destination, staged_folder
 from edgekit.exporters.tokenizer_files import TokenizerFiles
 from edgekit.profiles.host import default_threads

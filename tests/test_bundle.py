@@ -25,7 +25,7 @@ def test_a_truncated_or_missing_file(bundle, name):
     with pytest.raises(edgekit.BundleError, match=f"damaged: {name}"):
         edgekit.load(bundle)
     (bundle / name).unlink()
-    with pytest.raises(edgekit.BundleError, match=f"damaged: {name} cannot be read"):
+    with pytest.raises(edgekit.BundleError, match=f"damaged: {name} is missing"):
         edgekit.load(bundle)
 
 

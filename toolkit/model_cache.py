@@ -4,24 +4,43 @@ import re
 import shutil
 from pathlib import Path
 
+from edgekit.exporters.config import ADAPTER_CONFIG, CONFIG, read_json
 from edgekit.profiles.cache import cache_folder, fingerprint
+from edgekit.profiles.files import content_hash
 from edgekit.runtimes.checks import user_path
 
-_CHECKPOINT_SUFFIXES = (".json", ".jinja", ".safetensors", ".bin", ".onnx", ".onnx_data")
+_CHECKPOINT_SUFFIXES = (".json", ".jinja", ".safetensors", ".bin")
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 def cached_bundle_path(model: str) -> Path:
     """A folder is exported again when its files change. A hub id is not, so its text stays and it works offline."""
-    folder, stamps = user_path(model), []
+    folder, hashes = user_path(model), []
     if folder.is_dir():
         model = str(folder.resolve())
-        files = sorted(path for path in folder.iterdir() if path.suffix in _CHECKPOINT_SUFFIXES and path.is_file())
-        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        hashes = [(path.name, content_hash(path)) for each in (folder, *_base_of(folder)) for path in _inputs(each)]
     name = re.sub(r"[^A-Za-z0-9]+", "-", Path(model).name)[:80]
-    return cache_folder() / "bundles" / f"{name}-{fingerprint(model)}" / fingerprint(stamps)
+    return cache_folder() / "bundles" / f"{name}-{fingerprint(model)}" / fingerprint(hashes)
 
 
 def remove_earlier_exports(bundle: Path) -> None:
     for earlier in bundle.parent.glob("[!.]*"):
         if earlier != bundle:
             shutil.rmtree(earlier, ignore_errors=True)
+
+
+def _base_of(folder: Path) -> list[Path]:
+    """An adapter's base model, if that is a folder."""
+    name = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    return [user_path(name)] if isinstance(name, str) and name and user_path(name).is_dir() else []
+
+
+def _inputs(folder: Path) -> list[Path]:
+    """Every file that an export of it may read, but for a trainer's state, which is large and may be private."""
+    if not any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
+        return []
+    if (folder / CONFIG).is_file() and not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
+        paths = [*folder.iterdir(), *folder.glob("onnx/*")]  # an ONNX model's data can have any name
+    else:
+        paths = [path for path in folder.iterdir() if path.suffix in _CHECKPOINT_SUFFIXES]
+    return sorted(path for path in paths if path.is_file() and not path.name.startswith(("optimizer", "training_args")))

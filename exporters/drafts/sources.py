@@ -9,12 +9,12 @@ from tokenizers import Tokenizer
 from edgekit.errors import CheckpointError
 from edgekit.exporters import architectures
 from edgekit.exporters.checkpoint import MODEL_FILES, Checkpoint
-from edgekit.exporters.config import Config, read_json
+from edgekit.exporters.config import CONFIG, Config, read_json
 from edgekit.exporters.drafts import dflash, eagle, heads
 from edgekit.exporters.drafts.draft import Draft, Reading
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.drafts.vocabulary import trim_draft
-from edgekit.exporters.source import CONFIG, Source
+from edgekit.exporters.source import Source
 from edgekit.exporters.tokenizer_files import read_tokenizer
 from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.bundle.graph import TARGET

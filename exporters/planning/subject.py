@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from edgekit.errors import CheckpointError
-from edgekit.exporters.config import Config, read_json
+from edgekit.exporters.config import CONFIG, Config, read_json
 from edgekit.exporters.drafts.bundled import as_draft_model
 from edgekit.exporters.drafts.draft import Draft, Reading
 from edgekit.exporters.drafts.eagle import read_eagle3
@@ -19,7 +19,7 @@ from edgekit.exporters.model import Model
 from edgekit.exporters.original import Original
 from edgekit.exporters.planning.shapes import ShapesOnly
 from edgekit.exporters.precision import Format, Precision, apply_precision
-from edgekit.exporters.source import CONFIG, Source
+from edgekit.exporters.source import Source
 from edgekit.exporters.tokenizer_files import read_tokenizer
 from edgekit.runtimes.bundle import Bundle, is_bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec

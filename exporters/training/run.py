@@ -15,13 +15,13 @@ from tokenizers import Tokenizer
 
 from edgekit.errors import InputError
 from edgekit.exporters.checkpoint import SAFETENSORS
+from edgekit.exporters.config import CONFIG
 from edgekit.exporters.drafts import vocabulary
 from edgekit.exporters.drafts.running import with_graphs
 from edgekit.exporters.drafts.sources import FILES, DraftSource
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import Model
 from edgekit.exporters.progress import Progress, no_progress
-from edgekit.exporters.source import CONFIG
 from edgekit.exporters.training.fitting import Fitting, Pace
 from edgekit.exporters.training.fresh import FRESH, tapped_layers
 from edgekit.exporters.training.recipe import DRAFT_METHODS, Recipe

@@ -19,6 +19,7 @@ from edgekit.runtimes.bundle.manifest import (
     Manifest,
     damaged,
     stray_or_large,
+    unreadable,
 )
 from edgekit.runtimes.bundle.onnx_reader import parse_model, read_graph
 from edgekit.runtimes.bundle.weights import Array, Weight, WeightFile
@@ -141,5 +142,9 @@ class Bundle:
         """Opening leaves out the derived files, since a backend does without those or replaces them."""
         for name in names:
             record = self.manifest.files[name]
-            if fault := stray_or_large(self.folder, name) or record.fault(self.folder / name, rehash=rehash):
+            try:
+                fault = stray_or_large(self.folder, name) or record.damage(self.folder / name, rehash=rehash)
+            except OSError as error:
+                raise unreadable(self.folder / name, error) from error
+            if fault:
                 raise damaged(self.folder, f"{name} {fault}")

@@ -87,8 +87,10 @@ class Manifest:
                     f"{FORMAT_VERSION}. Upgrade edgekit, or export the model again."
                 )
             return cls._from_json(content)
+        except FileNotFoundError as error:
+            raise damaged(folder, f"{MANIFEST} is missing") from error
         except OSError as error:
-            raise damaged(folder, f"{MANIFEST} cannot be read ({error.strerror})") from error
+            raise unreadable(folder / MANIFEST, error) from error
         except KeyError as error:
             raise damaged(folder, f"{MANIFEST} lacks {error}") from error
         except (ValueError, TypeError, RecursionError) as error:
@@ -127,3 +129,7 @@ def stray_or_large(folder: Path, name: str) -> str | None:
 
 def damaged(folder: Path, cause: str) -> BundleError:
     return BundleError(f"The bundle {folder} is damaged: {cause}. Delete it, and copy or export it again.")
+
+
+def unreadable(path: Path, error: OSError) -> BundleError:
+    return BundleError(f"Cannot read {path}: {error.strerror}.")

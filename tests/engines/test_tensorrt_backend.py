@@ -74,7 +74,7 @@ def replace_engine(path, content):
     [
         (lambda path: os.truncate(path, 500), "target.engine has 500 bytes"),
         (lambda path: path.write_bytes(path.read_bytes()[::-1]), "target.engine does not match its hash"),
-        (Path.unlink, "target.engine cannot be read"),
+        (Path.unlink, "target.engine is missing"),
         (lambda path: path.with_name("engines.json").write_text("[1"), "engines.json is not valid"),
         (lambda path: replace_engine(path, b"foreign"), "refuses target.engine on this GPU. The engine plan file"),
         (lambda path: replace_engine(path, path.read_bytes().replace(b"chances", b"chancez")), "of another graph"),

@@ -22,8 +22,7 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Describe a bundle, and check its files."""
-    folder = next(filter(is_bundle, (user_path(bundle), cached_bundle_path(bundle))), None)
-    if not folder:
+    if not is_bundle(folder := user_path(bundle)) and not is_bundle(folder := cached_bundle_path(bundle)):
         raise BundleError(f"{bundle} is not a bundle. `edgekit export` makes one.")
     opened = Bundle(folder, rehash=verify)
     opened.check_files([name for name in opened.manifest.files if "/" in name], verify)

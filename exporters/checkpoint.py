@@ -1,7 +1,11 @@
 """A checkpoint's tensors. Each must be used, and have the shape that the config implies."""
 
+import hashlib
+import json
+import math
 import zipfile
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -13,12 +17,16 @@ from edgekit.errors import CheckpointError, extra_hint
 from edgekit.exporters.config import read_json
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.source import Source
+from edgekit.profiles.cache import fingerprint
+from edgekit.profiles.files import remembered_digest
 from edgekit.runtimes.bundle.weights import Array
 
 SAFETENSORS = "model.safetensors"
 MODEL_FILES = (SAFETENSORS, "pytorch_model.bin")
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _INDEX = ".index.json"
+_VALUES_AT_ONCE = 1 << 20
 _IGNORED = ".rotary_emb.inv_freq"  # old checkpoints saved this buffer
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
@@ -44,12 +52,23 @@ class Checkpoint:
     def __init__(self, source: Source, file_names: tuple[str, ...] = MODEL_FILES) -> None:
         """It reads the first of these files that there is, whole or in shards."""
         self._tensors: dict[str, _Stored] = {}
-        for path in _tensor_files(source, file_names):
-            for name, tensor in _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path):
+        self._paths = _tensor_files(source, file_names)
+        for path in self._paths:
+            for name, tensor in _read_tensors(path):
                 if name in self._tensors:
                     raise CheckpointError(f"The tensor {name} is in more than one of the checkpoint's files.")
                 self._tensors[name] = tensor
         self._unused = {name for name in self._tensors if not name.endswith(_IGNORED)}
+
+    @cached_property
+    def identity(self) -> str:
+        """Of every value, and so the same in other shards, in another format or in a wider type."""
+        digests: dict[str, str] = {}
+        for path in self._paths:
+            digests |= json.loads(remembered_digest(path, "tensors", _digest_tensors))
+        if digests.get(HEAD) == digests.get(EMBEDDING):  # some formats store a tied head again
+            digests.pop(HEAD, None)
+        return fingerprint(sorted(digests.items()))
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -119,6 +138,23 @@ def _as_array(rows: Any) -> Array:
         rows if isinstance(rows, np.ndarray) else (rows.float() if rows.is_floating_point() else rows).numpy()
     )
     return result
+
+
+def _digest_tensors(path: Path) -> str:
+    digests = {}
+    for name, tensor in _read_tensors(path):
+        if tensor.shape and not name.endswith(_IGNORED):
+            digest, rows = hashlib.sha256(repr(tensor.shape).encode()), tensor.shape[0]
+            step = max(1, _VALUES_AT_ONCE // (math.prod(tensor.shape[1:]) or 1))
+            for start in range(0, rows, step):
+                values = _as_array(tensor.values[start : min(start + step, rows)])
+                digest.update(values.astype("<f4" if tensor.dtype in _FLOAT_TYPES else "<i8", "C").data)
+            digests[name] = digest.hexdigest()
+    return json.dumps(digests)
+
+
+def _read_tensors(path: Path) -> Iterator[tuple[str, _Stored]]:
+    return _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
 
 
 def _read_safetensors(path: Path) -> Iterator[tuple[str, _Stored]]:

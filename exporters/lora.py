@@ -6,14 +6,14 @@ from collections.abc import Callable
 import numpy as np
 
 from edgekit.errors import CheckpointError
-from edgekit.exporters.checkpoint import Checkpoint, Tensors
+from edgekit.exporters.checkpoint import EMBEDDING, HEAD, Checkpoint, Tensors
 from edgekit.exporters.config import ADAPTER_CONFIG, Config, read_json
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.source import Source
+from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.bundle.weights import Array
 
 _PREFIX = "base_model.model."
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _NOT_MERGEABLE = ("layer_replication", "alora_invocation_tokens", "target_parameters", "trainable_token_indices")
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 """The other ways of starting an adapter, such as PiSSA, also change the base model."""
@@ -31,8 +31,18 @@ class Adapter:
             raise CheckpointError(f"The {unmergeable[0]} of {source.name} is not supported. Merge it with PEFT first.")
         self.tensors = Checkpoint(source, ("adapter_model.safetensors", "adapter_model.bin"))
 
-    def base(self) -> Source:
+    @property
+    def identity(self) -> str:
+        """Of its tensors, and of the settings that scale them."""
+        settings = self._settings
+        alphas = settings.number("lora_alpha", 8), settings.section("alpha_pattern")
+        return fingerprint(self.tensors.identity, *alphas, settings.flag("use_rslora", False))
+
+    def base(self, recorded: str = "") -> Source:
+        """If it is the hub model that a bundle has `recorded`, then at the same commit."""
         name, revision = (self._settings.values.get(key) for key in ("base_model_name_or_path", "revision"))
+        if recorded.startswith(f"{name}@"):
+            revision = recorded.partition("@")[2]
         try:
             return Source(f"{name}@{revision}" if revision else str(name))
         except CheckpointError as error:
@@ -44,7 +54,7 @@ class Adapter:
     @property
     def vocabulary(self) -> int | None:
         """If it brings an embedding, which may have been resized."""
-        return self.tensors.shape(name)[0] if (name := self.replacement(_EMBEDDING)) else None
+        return self.tensors.shape(name)[0] if (name := self.replacement(EMBEDDING)) else None
 
     def replacement(self, name: str) -> str | None:
         module, _, kind = name.rpartition(".")
@@ -64,7 +74,7 @@ class Adapter:
             return base
         up, down = factors
         scale, magnitude = self._scale(module, len(down)), f"{stem}magnitude_vector"
-        is_dora = magnitude in self.tensors and name != _EMBEDDING
+        is_dora = magnitude in self.tensors and name != EMBEDDING
         lengths = self.tensors.take(magnitude, len(up)).whole() if is_dora else None
 
         def rows(start: int, stop: int) -> Array:
@@ -103,10 +113,10 @@ class Adapted:
 
     def __init__(self, base: Checkpoint, adapter: Adapter, is_tied: bool) -> None:
         self._base, self._adapter = base, adapter
-        self._unties = is_tied and _HEAD not in base and any(map(adapter.touches, (_EMBEDDING, _HEAD)))
+        self._unties = is_tied and HEAD not in base and any(map(adapter.touches, (EMBEDDING, HEAD)))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._base or (name == _HEAD and self._unties)
+        return name in self._base or (name == HEAD and self._unties)
 
     def check_all_used(self) -> None:
         self._base.check_all_used()
@@ -115,8 +125,8 @@ class Adapted:
     def take(self, name: str, *shape: int) -> LazyWeight:
         adapter, stored = self._adapter, name
         source: Tensors = self._base
-        if name == _HEAD and self._unties:
-            stored = _EMBEDDING
+        if name == HEAD and self._unties:
+            stored = EMBEDDING
         own = adapter.replacement(name)
         if not own and stored != name and adapter.vocabulary not in (None, self._base.shape(stored)[0]):
             own = adapter.replacement(stored)  # a resized table stays tied

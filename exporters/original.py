@@ -18,6 +18,7 @@ from edgekit.exporters.packed_layouts import layout_of
 from edgekit.exporters.precision import Precision, apply_precision
 from edgekit.exporters.prequantized import import_model, quantization_settings
 from edgekit.exporters.progress import Progress
+from edgekit.exporters.provenance import ADAPTER_ID, WEIGHTS_ID, difference
 from edgekit.exporters.source import Source
 from edgekit.exporters.tokenizer_files import TokenizerFiles, read_tokenizer
 from edgekit.runtimes.bundle import Bundle
@@ -26,21 +27,21 @@ from edgekit.runtimes.bundle.manifest import Manifest
 
 
 class Original:
-    def __init__(self, source: Source, adapter: str | None = None, context: int | None = None) -> None:
+    def __init__(self, source: Source, adapter: str | None = None, context: int | None = None, base: str = "") -> None:
         """Reads only configs and an adapter, so that a model can be refused before its weights are downloaded.
 
-        `source` may itself be an adapter. `context` matters only to LongRoPE.
+        `source` may itself be an adapter, whose `base` a bundle has recorded. `context` matters only to LongRoPE.
         """
         self.source = self._base = source
         self._adapter = Adapter(Source(adapter)) if adapter else None
         self._origin: dict[str, Any] = {"name": source.name, "revision": source.revision}
         if self._adapter:
-            own = self._adapter.source
-            self._origin["adapter"] = f"{own.name}@{own.revision}" if own.revision else own.name
+            self._origin["adapter"] = self._adapter.source.label
         elif source.has(ADAPTER_CONFIG):
             self._adapter = Adapter(source)
             if not has_weights(source):
-                self._base = self._adapter.base()
+                self._base = self._adapter.base(base)
+                self._origin["base"] = self._base.label
         self._config = Config(read_json(self._base.require(CONFIG)))
         if self._adapter and (vocabulary := self._adapter.vocabulary):
             self._config.values["vocab_size"] = vocabulary
@@ -57,17 +58,28 @@ class Original:
 
     @classmethod
     def of(cls, bundles: list[Bundle], name: str | None) -> "Original":
-        """Without a name, it is the hub revision that the bundles were exported from."""
-        source = _recorded_source(bundles) if name is None else Source(name)
-        adapter = _recorded_adapter(bundles[0]) if source.name == bundles[0].manifest.source.get("name") else None
-        original = cls(source, adapter, bundles[0].manifest.max_context)
+        """Without a name, it is the hub revision that the bundles were exported from. Another model is refused."""
+        source, record = _recorded_source(bundles) if name is None else Source(name), bundles[0].manifest.source
+        # Without a record, a source of another name may have the adapter merged in, and its weights then tell.
+        is_base = not source.has(ADAPTER_CONFIG) and (WEIGHTS_ID in record or source.name == record.get("name"))
+        adapter = _recorded_adapter(bundles[0]) if is_base else None
+        original = cls(source, adapter, bundles[0].manifest.max_context, str(record.get("base", "")))
         for bundle in bundles:
             tokens = Tokenizer.from_str(bundle.read_text(files.TOKENIZER) or "").get_vocab()
             if bundle.target.vocabulary != original.vocabulary or tokens != original.tokenizer.get_vocab():
+                raise InputError(f"{bundle.folder} has other tokens than {source.name}, so they cannot be compared.")
+            if cause := difference(bundle, original.build(), original.identity, bool(original.quant_method)):
                 raise InputError(
-                    f"{bundle.folder} has other tokens than {original.source.name}, so they cannot be compared."
+                    f"{name or source.label} is not the model that {bundle.folder} was exported from: {cause}. "
+                    "Name that one with --source."
                 )
         return original
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """For the manifest."""
+        adapter = {ADAPTER_ID: self._adapter.identity} if self._adapter else {}
+        return {WEIGHTS_ID: Checkpoint(self._base).identity} | adapter
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -95,7 +107,7 @@ class Original:
         write_model(model, folder, progress)
         text = self.text
         text.write(folder)
-        origin = self._origin | {"architecture": self._config.values["model_type"]}
+        origin = self._origin | self.identity | {"architecture": self._config.values["model_type"]}
         manifest = Manifest(origin | model.facts, options, model.max_context, text.stop_tokens, text.special_tokens, {})
         record_new_files(manifest, folder)
         return Bundle(folder)

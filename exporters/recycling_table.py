@@ -1,10 +1,10 @@
 """Asks the model what follows its most frequent tokens, so that token recycling starts warm."""
 
-import time
 from collections.abc import Callable
 
 import numpy as np
 
+from edgekit.exporters.timing import timed_steps
 from edgekit.runtimes.backends.contract import CANDIDATES, Backend, Segment
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.weights import Array
@@ -12,6 +12,7 @@ from edgekit.runtimes.bundle.weights import Array
 CONTEXT_TEXT = "Answer:\n"
 """It matters little: other contexts, and a choice among several, move tokens per round by about 1%."""
 MAX_TOKENS = 16_384
+LEAST_BATCHES = 1
 
 
 def most_table_bytes(vocabulary: int) -> int:
@@ -29,8 +30,9 @@ def make_recycling_table(
     tokens: list[int] = []
     candidates: list[list[int]] = []
     chances: list[list[float]] = []
-    while seconds > 0 and (count := min(backend.max_selected, min(vocabulary, MAX_TOKENS) - len(tokens))):
-        start = time.perf_counter()
+    for _ in timed_steps(seconds, LEAST_BATCHES, advance):
+        if not (count := min(backend.max_selected, min(vocabulary, MAX_TOKENS) - len(tokens))):
+            break
         batch = np.argpartition(frequency, -count)[-count:].tolist()
         (scores,) = backend.run(TARGET, [Segment(sequence, batch, [-1] * count, list(range(count)))])
         sequence.keep([])
@@ -39,8 +41,6 @@ def make_recycling_table(
         tokens += batch
         candidates += scores.candidates
         chances += scores.chances
-        seconds -= (taken := time.perf_counter() - start)
-        advance(taken)
     return {
         "tokens": np.array(tokens, np.int32),
         "candidates": np.array(candidates, np.int32),

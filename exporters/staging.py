@@ -1,7 +1,8 @@
-"""Makes a folder appear whole or not at all."""
+"""Makes a folder appear whole or not at all, and keeps the work towards it for a run that resumes."""
 
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from edgekit.errors import BundleError, InputError, ResourceError
 from edgekit.profiles.writing import locked_scratch, sync
 from edgekit.runtimes.bundle.manifest import MANIFEST, RECYCLING_TABLE, Manifest
 from edgekit.runtimes.checks import format_size
+
+_LOCK = "lock"
 
 
 def check_destination(folder: Path) -> None:
@@ -42,6 +45,29 @@ def staged_folder(folder: Path, size: int) -> Iterator[Path]:
     except OSError as error:
         cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror or error
         raise ResourceError(f"Cannot write {folder}: {cause}. Nothing was kept.") from error
+
+
+@contextmanager
+def work_folder(work: Path, output: Path) -> Iterator[None]:
+    """For one run at a time. It is removed if the block succeeds, or has put nothing in it."""
+    if work.exists() and any(work.iterdir()) and not (work / _LOCK).exists():
+        raise InputError(f"{work} is in the way, and edgekit did not make it. Move it, or choose another output.")
+    work.mkdir(parents=True, exist_ok=True)
+    with (work / _LOCK).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise InputError(f"Another run is writing {output}.") from error
+        is_done = False
+        try:
+            yield
+            is_done = True
+        finally:
+            parts = [path for path in work.iterdir() if path.name != _LOCK]
+            if is_done or not any(path.is_file() for part in parts for path in (part, *part.rglob("*"))):
+                for part in parts:  # the lock goes last, since it marks what a kill leaves as ours
+                    shutil.rmtree(part) if part.is_dir() else part.unlink()
+                shutil.rmtree(work)
 
 
 def _take_the_name(staging: Path, folder: Path) -> None:

@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 from edgekit.errors import CheckpointError, InputError
 from edgekit.exporters.config import Config, read_json
 from edgekit.exporters.source import Source
+from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, TOKENIZER
 from edgekit.runtimes.text.chat_template import ChatTemplate
 from edgekit.runtimes.text.encodings import read_text
@@ -57,6 +58,10 @@ class TokenizerFiles:
             except InputError as error:
                 log.warning("%s", error)
         return cls(tokenizer, vocabulary, template, special_tokens, stop_tokens)
+
+    @property
+    def identity(self) -> str:
+        return fingerprint(self.tokenizer.to_str(), self.chat_template, self.special_tokens, self.stop_tokens)
 
     def write(self, folder: Path) -> None:
         (folder / TOKENIZER).write_bytes(self.tokenizer.to_str().encode())

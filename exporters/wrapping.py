@@ -12,10 +12,13 @@ from edgekit.exporters.bundle_writer import record_new_files
 from edgekit.exporters.checkpoint import has_weights
 from edgekit.exporters.config import CONFIG, Config, read_json
 from edgekit.exporters.pipeline import check_context
+from edgekit.exporters.provenance import WEIGHTS_ID
 from edgekit.exporters.reference_logits import PROBE_TEXT, as_reference
 from edgekit.exporters.source import Source
 from edgekit.exporters.staging import check_destination, staged_folder
 from edgekit.exporters.tokenizer_files import TokenizerFiles
+from edgekit.profiles.cache import fingerprint
+from edgekit.profiles.files import content_hash
 from edgekit.profiles.host import default_threads
 from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import Backend, BackendOptions
@@ -40,12 +43,13 @@ def optimum_file(source: Source) -> str | None:
 def wrap(source: Source, name: str, folder: Path, options: dict[str, object]) -> None:
     check_destination(folder)
     config, path = Config(read_json(source.require(CONFIG))), source.require(name)
-    vocabulary, size = _check(source, name)
+    vocabulary, paths = _check(source, name)
     text = TokenizerFiles.read([source], config, vocabulary)
     longest = next((config.integer(key) for key in _LENGTH_KEYS if config.values.get(key)), 2048)
     check_context(options, longest)
     origin = {"name": source.name, "revision": source.revision, "architecture": config.values.get("model_type")}
-    with staged_folder(folder, size) as staging:
+    origin[WEIGHTS_ID] = fingerprint(*map(content_hash, paths))
+    with staged_folder(folder, sum(each.stat().st_size for each in paths)) as staging:
         ir.save(_load(path), staging / (TARGET + files.GRAPH_SUFFIX), external_data=files.WEIGHTS)
         text.write(staging)
         manifest = Manifest(origin, options | {files.WRAPPED: True}, longest, text.stop_tokens, text.special_tokens, {})
@@ -62,8 +66,8 @@ def wrap(source: Source, name: str, folder: Path, options: dict[str, object]) ->
             check_against_reference(backend, Bundle(staging))
 
 
-def _check(source: Source, name: str) -> tuple[int, int]:
-    """Fetches its data. Returns its vocabulary and its bytes."""
+def _check(source: Source, name: str) -> tuple[int, list[Path]]:
+    """Fetches its data. Returns its vocabulary and its files."""
     path = source.require(name)
     try:
         model = parse_model(path)
@@ -74,8 +78,8 @@ def _check(source: Source, name: str) -> tuple[int, int]:
         raise CheckpointError(
             f"{path} cannot be wrapped: {error}. Export a decoder with `--task text-generation-with-past`."
         ) from error
-    paths = [path, *(source.require(str(Path(name).with_name(part)), f"{name} needs it.") for part in parts)]
-    return vocabulary, sum(each.stat().st_size for each in paths)
+    data = [source.require(str(Path(name).with_name(part)), f"{name} needs it.") for part in sorted(parts)]
+    return vocabulary, [path, *data]
 
 
 def _load(path: Path) -> ir.Model:

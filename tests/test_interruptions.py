@@ -3,17 +3,16 @@
 import json
 import multiprocessing
 import os
-import random
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
 import edgekit
 from edgekit.runtimes.bundle import Bundle
 from support.checkpoints import HAS_TORCH
+from support.counting import LEAST
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["edgekit.exporters.pipeline", "edgekit.exporters.training.recovery", "torch._dynamo"])
@@ -24,42 +23,59 @@ def start(work, *arguments, **options):
     return process
 
 
-def kill_at_random(count, work, model, folder, **options):
-    """Yields each run's output folder, after killing it somewhere in the time that a whole run takes."""
-    for name in ("warm", "timed"):
-        began = time.monotonic()
-        start(work, model, folder / name, **options).join()
-    seconds = time.monotonic() - began
-    for number in range(count):
-        process = start(work, model, output := folder / str(number), **options)
-        process.join(seconds * (number + random.random()) / count)
-        process.kill()
-        process.join()
-        assert process.exitcode in (0, -signal.SIGKILL)
+def die_at_change(number, changes, work, *arguments, **options):
+    """Counts the changes to files in the output's parent, and is killed just before this one."""
+    parent = str(arguments[1].parent)
+
+    def count(event, details):
+        is_change = event in ("os.mkdir", "os.rename", "shutil.rmtree") or (event == "open" and details[2] & os.O_CREAT)
+        if is_change and str(details[0]).startswith(parent):
+            if changes.value == number:
+                os.kill(os.getpid(), signal.SIGKILL)
+            changes.value += 1
+
+    sys.addaudithook(count)
+    work(*arguments, **options)
+
+
+def kill_throughout(places, work, model, folder, **options):
+    """Yields each run's output folder. `places` picks from the changes that a whole run makes those to die at."""
+    whole = FORKS.RawValue("i")
+    start(die_at_change, -1, whole, work, model, folder / "whole", **options).join()
+    for number in places(range(whole.value)):
+        output, changes = folder / str(number), FORKS.RawValue("i")
+        (process := start(die_at_change, number, changes, work, model, output, **options)).join()
+        assert process.exitcode == -signal.SIGKILL
         yield output
 
 
 def test_a_killed_export(checkpoints, tmp_path):
     unfinished = 0
-    for output in kill_at_random(12, edgekit.export, checkpoints("llama"), tmp_path, warm_seconds=0):
+    for output in kill_throughout(list, edgekit.export, checkpoints("llama"), tmp_path, warm_seconds=0):
         if not output.exists():
             unfinished += 1
             edgekit.export(checkpoints("llama"), output, warm_seconds=0)
-        assert Bundle(output, rehash=True).manifest.files == Bundle(tmp_path / "timed").manifest.files
-    assert unfinished and not list(tmp_path.glob(".*/*"))
+            assert not list(tmp_path.glob(".*"))
+        assert Bundle(output, rehash=True).manifest.files == Bundle(tmp_path / "whole").manifest.files
+    assert unfinished > 5
 
 
 @pytest.mark.skipif(not HAS_TORCH, reason="trains")
 def test_a_killed_training_run(bundles, tmp_path):
-    options, unfinished = {"method": "medusa", "minutes": 0.003, "data_minutes": 0.003, "threads": 1}, 0
-    for output in kill_at_random(5, edgekit.train, bundles("llama"), tmp_path, **options):
+    def places(changes):
+        """Early in its text, and from the saved state to the head's last file."""
+        return [changes[2], changes[9], *changes[-23:-8:6], *changes[-8:-3]]
+
+    options, half_delivered = {"method": "medusa", "minutes": LEAST, "data_minutes": LEAST, "threads": 1}, 0
+    for output in kill_throughout(places, edgekit.train, bundles("llama"), tmp_path, **options):
         if not (output / "config.json").exists():
-            unfinished += 1
+            half_delivered += any(output.glob("*.safetensors"))
             with pytest.raises(edgekit.CheckpointError):
                 edgekit.export(bundles("llama"), tmp_path / "early", draft=output)
             edgekit.train(bundles("llama"), output, **options)
+            assert sorted(path.name for path in output.iterdir()) == ["config.json", "medusa_lm_head.safetensors"]
         assert Bundle(edgekit.export(bundles("llama"), f"{output}.with", draft=output, warm_seconds=0)).drafts
-    assert unfinished
+    assert half_delivered
 
 
 def test_two_exports_at_once_both_succeed(checkpoints, tmp_path, monkeypatch):
@@ -82,7 +98,14 @@ def test_two_first_runs_share_one_cached_export_which_can_be_listed_and_cleaned(
         }
 
     command = [sys.executable, "-m", "edgekit"]
-    runs = [subprocess.Popen([*command, "run", checkpoints("llama"), "Hi", "--max-tokens=9"], stdout=-1) for _ in "ab"]
+    runs = [
+        subprocess.Popen(
+            [*command, "run", checkpoints("llama"), "Hi", "--max-tokens=9"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+        )
+        for _ in "ab"
+    ]
     assert len({run.communicate()[0] for run in runs}) == 1 and [run.returncode for run in runs] == [0, 0]
     (empty_cache / "profiles" / "mine.json").write_text("kept")
     model = listed()["models"]

@@ -12,6 +12,7 @@ from edgekit.bench import BUILT_IN
 from edgekit.exporters.source import Source
 from edgekit.runtimes.reference import kl_divergence
 from support.checkpoints import reference_logits, relative_error
+from support.counting import count_steps
 from support.drafting import use_drafter
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,7 +26,9 @@ def fp32(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def int4(tmp_path_factory):
-    return edgekit.export(NAME, tmp_path_factory.mktemp("int4"), warm_seconds=3)
+    with pytest.MonkeyPatch.context() as patch:
+        count_steps(patch)
+        return edgekit.export(NAME, tmp_path_factory.mktemp("int4"), warm_seconds=16)
 
 
 @pytest.fixture(scope="module")

@@ -28,13 +28,15 @@ from edgekit.runtimes.bundle.weights import Array
 _VERSION = 1
 """Of what the store holds."""
 _TABLE_TOKENS = 1024
+_ROWS_AT_ONCE = 1024
 
 
 def identify(model: Model) -> str:
-    """Cheaply: any training changes the first row of some weight."""
-    digest = hashlib.sha256(repr((_VERSION, model.graphs)).encode())
+    """By every value, since an adapter or a training run may change any few of them."""
+    digest = hashlib.sha256(repr((_VERSION, model.graphs, model.max_context)).encode())
     for weight in model.weights.values():
-        digest.update(weight.floats(0, 1 if len(weight.shape) > 1 else weight.shape[0]).tobytes())
+        for start in range(0, weight.shape[0], _ROWS_AT_ONCE):
+            digest.update(weight.floats(start, min(start + _ROWS_AT_ONCE, weight.shape[0])).tobytes())
     return digest.hexdigest()[:20]
 
 
@@ -120,7 +122,7 @@ class Compressor:
             options[name] = [Option(*each) for each in zip(weights.values(), sizes, harms, strict=True)]
         vectors = least_bytes({name: count for name, count in counts.items() if name not in options}, {})
         found = self._store.remembered(
-            f"search.{key}.{size}",
+            f"search.{fingerprint(key, counts, size)}",
             lambda: budget.search_factors(network, options, size - vectors, self._batches, self._progress),
         )
         factors = {name: float(factor[0]) for name, factor in found.items()}

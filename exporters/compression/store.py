@@ -1,7 +1,5 @@
 """The results of a calibration's steps, in files that are each whole or absent. A run that is cut short resumes."""
 
-import fcntl
-import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,11 +9,10 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from edgekit.errors import InputError, ResourceError
+from edgekit.errors import ResourceError
+from edgekit.exporters.staging import work_folder
 from edgekit.profiles.writing import replacing
 from edgekit.runtimes.bundle.weights import Array
-
-_LOCK = "lock"
 
 
 class Store:
@@ -72,18 +69,6 @@ class Store:
 
 @contextmanager
 def store_beside(output: Path) -> Iterator[Store]:
-    """A hidden folder for one run at a time. It is removed if the block succeeds, or has put nothing in it."""
-    folder = Store.beside(output).folder
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _LOCK).open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise InputError(f"Another run is writing {output}.") from error
-        is_done = False
-        try:
-            yield Store(folder)
-            is_done = True
-        finally:
-            if is_done or [path.name for path in folder.iterdir()] == [_LOCK]:
-                shutil.rmtree(folder)
+    store = Store.beside(output)
+    with work_folder(store.folder, output):
+        yield store

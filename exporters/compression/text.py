@@ -14,6 +14,7 @@ from edgekit.exporters.original import Original
 from edgekit.exporters.progress import Progress
 from edgekit.exporters.tokenizer_files import TokenizerFiles, opening_tokens, plain_tokens
 from edgekit.exporters.variant import LEAST_CALIBRATION_TOKENS
+from edgekit.profiles.cache import fingerprint
 
 _PASSAGE, _OWN_PASSAGE = 512, 384
 _TOKENS_FOR_EACH_WRITER, _MOST_WRITERS = 1024, 32
@@ -65,6 +66,7 @@ def first_tokens(passages: Iterable[list[int]], count: int) -> list[list[int]]:
 
 
 def own_passages(original: Original, wanted: int, store: Store, progress: Progress) -> list[list[int]]:
+    store = store.within(fingerprint(original.text.identity, wanted))
     saved = store.read(_TEXT)
     passages = [saved[str(index)].tolist() for index in range(len(saved))]
     if (written := sum(map(len, passages))) < wanted:

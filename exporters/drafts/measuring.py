@@ -1,7 +1,6 @@
 """What an export learns by running the model. It affects only speed, so a model that cannot run here goes without."""
 
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,9 +11,11 @@ from edgekit.exporters.drafts.own_text import Sample, Writer
 from edgekit.exporters.drafts.running import CONTEXT, open_for_export
 from edgekit.exporters.drafts.survey import survey
 from edgekit.exporters.progress import Progress
+from edgekit.exporters.timing import timed_steps
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
 
+LEAST_STEPS = 16
 _TEXTS_AT_ONCE = 16
 _MOST_SAMPLES = 400
 _SUSPECT_ACCEPTANCE = 0.05
@@ -37,10 +38,11 @@ def write_own_text(bundle: Bundle, scratch: Path, seconds: float, progress: Prog
         open_for_export(bundle, scratch, min(CONTEXT, bundle.manifest.max_context)) as backend,
         progress("Letting the model write", seconds) as advance,
     ):
-        writer, end = Writer(bundle, backend, [], 0, _TEXTS_AT_ONCE), time.monotonic() + seconds
-        while (start := time.monotonic()) < end and len(samples) < _MOST_SAMPLES:
+        writer = Writer(bundle, backend, [], 0, _TEXTS_AT_ONCE)
+        for _ in timed_steps(seconds, LEAST_STEPS, advance):
             samples += [replace(sample, features=sample.features[:, :0].copy()) for sample in writer.step()]
-            advance(time.monotonic() - start)
+            if len(samples) >= _MOST_SAMPLES:
+                break
         samples += writer.unfinished()
     return samples
 

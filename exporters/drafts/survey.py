@@ -1,20 +1,21 @@
 """Tries a drafter on the target's own text, beside the training-free ones."""
 
-import itertools
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from edgekit.exporters.drafts.own_text import Sample, new_request
+from edgekit.exporters.timing import timed_steps
 from edgekit.runtimes.backends.contract import Backend
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import FixedPlanner
+from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.decoding.sampling import Sampling
 from edgekit.runtimes.drafters import DRAFTERS, make_drafter
 from edgekit.runtimes.drafters.network import NetworkDrafter
 
+LEAST_ROUNDS = 32
 _NODES = 8
 _OPENING, _TOKENS = 32, 96
 _FEWEST_TRIES = 20
@@ -29,19 +30,21 @@ def survey(
     advance: Callable[[float], None],
 ) -> DraftSpec:
     """The spec with the gains and the acceptance at each depth that were measured, if there were enough tries."""
-    planner, end = FixedPlanner(_NODES), time.monotonic() + seconds
+    planner = FixedPlanner(_NODES)
     engine, drafter = Engine(bundle, backend, planner), make_drafter(spec.name, bundle, backend, planner)
     assert isinstance(drafter, NetworkDrafter)
-    for sample in itertools.takewhile(lambda _: time.monotonic() < end, samples):
-        start = time.monotonic()
-        opening = sample.tokens[: len(sample.tokens) - len(sample.candidates) + _OPENING][:-1].tolist() or [0]
-        drafters = [*(make(bundle) for make in DRAFTERS.values()), drafter]
-        request = new_request(
-            bundle, (opening, 2), min(len(opening) + _TOKENS, backend.options.context), Sampling(), drafters
-        )
-        while not request.finish_reason and time.monotonic() < end:
-            engine.step([request])
-        advance(time.monotonic() - start)
+
+    def rounds() -> Iterator[Request]:
+        for sample in samples:
+            opening = sample.tokens[: len(sample.tokens) - len(sample.candidates) + _OPENING][:-1].tolist() or [0]
+            drafters = [*(make(bundle) for make in DRAFTERS.values()), drafter]
+            context = min(len(opening) + _TOKENS, backend.options.context)
+            request = new_request(bundle, (opening, 2), context, Sampling(), drafters)
+            while not request.finish_reason:
+                yield request
+
+    for _, request in zip(timed_steps(seconds, LEAST_ROUNDS, advance), rounds(), strict=False):
+        engine.step([request])
     account = drafter.account
     acceptance = [
         round(hits / tries, 3)

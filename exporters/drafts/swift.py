@@ -1,6 +1,5 @@
 """The target as its own drafter, with the sublayers that it misses least left out."""
 
-import time
 from collections.abc import Callable
 
 import numpy as np
@@ -12,11 +11,13 @@ from edgekit.exporters.drafts.own_text import Sample
 from edgekit.exporters.drafts.running import open_for_export, with_graphs
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.interpreter import evaluate
+from edgekit.exporters.timing import timed_steps
 from edgekit.runtimes.backends.contract import Backend, Scores, Segment
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.bundle.graph import TARGET, graph_inputs
 
+LEAST_ROUNDS = 1
 _DEFAULT_SHARE = 0.45
 _RIVALS = 8
 _TEXTS, _TOKENS, _RUN = 3, 32, 4
@@ -48,16 +49,16 @@ def search(
     samples = sorted(samples, key=lambda sample: -len(sample.candidates))[:_TEXTS]
     order = _least_turning_first(target, samples[0].tokens[-_TOKENS:].tolist() if samples else [0, 1, 2, 3])
     best = set(order[: min(max(1, round(share * len(order))), len(order) - 1)])
-    random, end = np.random.default_rng(0), time.monotonic() + seconds
+    random = np.random.default_rng(0)
     with optional("The layers to skip will not be searched further."):
-        while samples and (start := time.monotonic()) < end:
+        for _ in timed_steps(seconds, LEAST_ROUNDS, advance) if samples else ():
             rivals = [best, *_rivals(best, order, random)]
             graphs = {str(index): target.without(skipped) for index, skipped in enumerate(rivals)}
             rivalry = with_graphs(bundle, {TARGET: target.without(set()), **graphs})
             with open_for_export(rivalry, None, 2 * _TOKENS) as backend:
-                scores = [_agreement(backend, list(graphs), sample) for sample in samples if time.monotonic() < end]
+                in_time = zip(timed_steps(seconds, 1, lambda _: None), samples, strict=False)
+                scores = [_agreement(backend, list(graphs), sample) for _, sample in in_time]
             best = rivals[np.argmax(np.sum(scores, axis=0))]
-            advance(time.monotonic() - start)
     graph = f"{name}.skipping"
     draft = Draft(DraftSpec(name, "swift", None, [graph]), {graph: target.without(best)}, {})
     return draft.noting(skips=[f"{'mlp' if index % 2 else 'attention'} {index // 2}" for index in sorted(best)])

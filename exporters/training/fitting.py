@@ -12,9 +12,11 @@ from edgekit.errors import InputError, NumericalError
 from edgekit.exporters.drafts.own_text import Sample
 from edgekit.exporters.progress import Advance
 from edgekit.exporters.training.torch_graph import Tensor
-from edgekit.exporters.training.work_folder import replacing
+from edgekit.profiles.cache import fingerprint
+from edgekit.profiles.writing import replacing
 
 SAVE_SECONDS = 120.0
+LEAST_STEPS = 4
 _HELD_OUT, _MOST_HELD_OUT = 20, 24
 _EVALUATIONS = 10
 _EVALUATING_SHARE = 0.05  # of the time, at most
@@ -41,20 +43,28 @@ class Fitting:
         vectors = [tensor for tensor in student.parameters() if tensor.ndim == 1]
         groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
         optimizer = torch.optim.AdamW(groups, pace.rate, betas=(0.9, 0.98), fused=True)
-        self.steps, self.seconds = 0, 0.0
+        self.steps, self.seconds, self._samples = 0, 0.0, ""
         if state_path.exists():
             try:
                 state = torch.load(state_path, map_location="cpu", weights_only=True)
                 student.load_state_dict(state["student"])
+            except PermissionError as error:
+                raise InputError(f"Cannot read {state_path}: {error.strerror}.") from error
             except Exception as error:  # of pickle, zip or torch
                 raise InputError(f"{state_path} is damaged. Delete it to train from the start.") from error
             optimizer.load_state_dict(state["optimizer"])
-            self.steps, self.seconds = state["steps"], state["seconds"]
+            self.steps, self.seconds, self._samples = state["steps"], state["seconds"], state["samples"]
         self._spread, self._optimizer = accelerator.prepare(student, optimizer)
 
     def run(self, paths: list[Path], read: Callable[[Path], Sample], seconds: float, advance: Advance) -> list[float]:
         """Gives the score on the samples that are held out."""
-        held_out = [read(path) for path in held_out_of(paths)]
+        samples = fingerprint([path.name for path in paths])  # which are the hashes of their texts
+        if self._samples not in ("", samples):
+            raise InputError(
+                f"The samples in {paths[0].parent} have changed since this run began. "
+                f"Put them back, or delete {self._state_path} to train from the start."
+            )
+        self._samples, held_out = samples, [read(path) for path in held_out_of(paths)]
         paths = paths[len(held_out) :]
         advance(self.seconds)
         try:
@@ -75,10 +85,10 @@ class Fitting:
     ) -> None:
         accelerator, count = self._accelerator, self._pace.samples_in_step
         saved, evaluation_due = self.seconds, self.seconds + seconds / _EVALUATIONS
-        while self.seconds < seconds:
+        while seconds and (done := min(self.seconds / seconds, self.steps / LEAST_STEPS)) < 1:
             start = time.monotonic()
             first = (self.steps * accelerator.num_processes + accelerator.process_index) * count
-            self._step([read(_nth(paths, first + index)) for index in range(count)], 1 - self.seconds / seconds)
+            self._step([read(_nth(paths, first + index)) for index in range(count)], 1 - done)
             note = self._describe(score(self._student, held_out)) if self.seconds >= evaluation_due else ""
             # All processes keep one clock, so that they stop at the same step.
             taken = accelerator.reduce(torch.tensor(time.monotonic() - start, device=accelerator.device), "mean").item()
@@ -90,9 +100,9 @@ class Fitting:
                 self._save()
                 saved = self.seconds
 
-    def _step(self, samples: list[Sample], time_left: float) -> None:
+    def _step(self, samples: list[Sample], share_left: float) -> None:
         for group in self._optimizer.param_groups:
-            group["lr"] = self._pace.rate * min((self.steps + 1) / self._pace.warm_up_steps, time_left)
+            group["lr"] = self._pace.rate * min((self.steps + 1) / self._pace.warm_up_steps, share_left)
         stride = _CPU_STRIDE if self._accelerator.device.type == "cpu" else 1
         with torch.autocast("cpu", torch.bfloat16, enabled=self._pace.bf16_on_cpu):
             loss, _ = self._spread(samples, slice(self.steps % stride, None, stride))
@@ -106,7 +116,7 @@ class Fitting:
         if self._accelerator.is_main_process:
             state = {"student": self._student.state_dict(), "optimizer": self._optimizer.state_dict()}
             with replacing(self._state_path) as partial:
-                torch.save(state | {"steps": self.steps, "seconds": self.seconds}, partial)
+                torch.save(state | {"steps": self.steps, "seconds": self.seconds, "samples": self._samples}, partial)
 
 
 def held_out_of(paths: list[Path]) -> list[Path]:

@@ -34,6 +34,11 @@ class Recipe:
         if self.init if self.method == RECOVER else self.source:
             raise InputError(f"--source applies only to the method {RECOVER}, and --init only to the others.")
 
+    def as_facts(self) -> dict[str, object]:
+        """The options that a resumed run of any method must repeat, beside its inputs."""
+        samples = self.samples and str(self.samples.resolve())
+        return {"samples": samples, "minutes": float(self.minutes), "data_minutes": float(self.writing_minutes)}
+
     @property
     def writing_minutes(self) -> float:
         """Recovery trains the whole model, and so reads its text more slowly."""

@@ -28,7 +28,7 @@ from edgekit.exporters.staging import check_destination
 from edgekit.exporters.training.adapters import Addition, Healing, Rescaling
 from edgekit.exporters.training.fitting import Fitting, Pace, held_out_of, score
 from edgekit.exporters.training.recipe import Recipe
-from edgekit.exporters.training.samples import SampleFolder
+from edgekit.exporters.training.samples import SampleFolder, text_origin
 from edgekit.exporters.training.work_folder import SAMPLES, STATE
 from edgekit.exporters.training.writing import threads_for, write_samples
 from edgekit.exporters.variant import CALIBRATION_TOKENS
@@ -73,13 +73,14 @@ class _Recovery:
     def run(self, store: Store, folder: Path) -> None:
         accelerator, recipe = self._accelerator, self._recipe
         torch.set_num_threads(threads_for(accelerator, recipe))
-        store = store.within(identify(self._original.build()))
+        store = store.within(fingerprint(identify(self._original.build()), self._original.text.identity))
         with accelerator.main_process_first():
             teacher = self._original.fast_copy(store.folder / "teacher", self._progress)
         recorded = Target(Model.of(teacher))
         recorded.put_out(recorded.layers)
-        samples = SampleFolder(recipe.samples or store.folder / SAMPLES, teacher.identity, recorded.graph)
-        state = store.folder / f"{fingerprint(self._bundle.identity, samples.folder.resolve())}.{STATE}"
+        origin = text_origin(teacher, recipe.prompts)
+        samples = SampleFolder(recipe.samples or store.folder / SAMPLES / fingerprint(origin), origin, recorded.graph)
+        state = store.folder / f"{fingerprint(self._bundle.identity, origin, recipe.as_facts())}.{STATE}"
         write_samples(
             accelerator, recipe, teacher, recorded.graph, samples, state.exists(), self._progress, is_varied=True
         )

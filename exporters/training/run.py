@@ -25,11 +25,22 @@ from edgekit.exporters.progress import Progress, no_progress
 from edgekit.exporters.training.fitting import Fitting, Pace
 from edgekit.exporters.training.fresh import FRESH, tapped_layers
 from edgekit.exporters.training.recipe import DRAFT_METHODS, Recipe
-from edgekit.exporters.training.samples import SampleFolder
+from edgekit.exporters.training.samples import SampleFolder, text_origin
 from edgekit.exporters.training.student import Anchor, Student
-from edgekit.exporters.training.work_folder import FRESH_HEAD, SAMPLES, STATE, WORK, claim, replacing
+from edgekit.exporters.training.work_folder import (
+    FINISHED_HEAD,
+    FRESH_HEAD,
+    SAMPLES,
+    STATE,
+    WORK,
+    claim,
+    deliver,
+    note_recipe,
+)
 from edgekit.exporters.training.writing import threads_for, write_samples
+from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.host import multiplies_bf16
+from edgekit.profiles.writing import replacing
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.manifest import TOKENIZER
@@ -68,16 +79,20 @@ class _Run:
         if recipe.method not in (None, self._method):
             raise InputError(f"{recipe.init} is a {self._method} drafter, and the method is {recipe.method}.")
         self._recorded = self._recorded_target()
-        samples = recipe.samples and str(recipe.samples.resolve())
-        self.facts: dict[str, object] = {"bundle": bundle.identity, "method": self._method, "init": recipe.init}
-        self.facts |= {"draft_vocab": recipe.draft_vocab, "samples": samples}
+        self._origin = text_origin(bundle, recipe.prompts)
+        start = self._source and fingerprint(self._source.checkpoint.identity, self._source.config.values)
+        self.facts: dict[str, object] = {**self._origin, "method": self._method, "init": start}
+        self.facts |= {"draft_vocab": recipe.draft_vocab, **recipe.as_facts()}
 
     def run(self) -> None:
         accelerator, recipe, recorded = self._accelerator, self._recipe, self._recorded
         torch.set_num_threads(threads_for(accelerator, recipe))
-        samples = SampleFolder(recipe.samples or self._work / SAMPLES, self._bundle.identity, recorded.graph)
+        own_samples = self._work / SAMPLES / fingerprint(self._origin, recorded.graph.outputs)
+        samples = SampleFolder(recipe.samples or own_samples, self._origin, recorded.graph)
         has_begun = (self._work / STATE).exists()
         write_samples(accelerator, recipe, self._bundle, recorded.graph, samples, has_begun, self._progress)
+        if accelerator.is_main_process:
+            note_recipe(self._folder, self.facts)
         ids = self._commonest_tokens(samples)
         with accelerator.main_process_first():
             source = self._source or self._fresh_source(ids)
@@ -94,7 +109,7 @@ class _Run:
         rate *= min(2, (1024 / target.hidden) ** 0.5)
         pace = Pace(rate, bf16_on_cpu=multiplies_bf16())
         fitting = Fitting(accelerator, student, pace, self._work / STATE, _describe)
-        samples = SampleFolder(samples.folder, self._bundle.identity, target.graph)
+        samples = SampleFolder(samples.folder, self._origin, target.graph)
         with self._progress("Training", recipe.minutes * 60) as advance:
             acceptance = fitting.run(samples.paths(), samples.read, recipe.minutes * 60, advance)
         accelerator.wait_for_everyone()
@@ -124,7 +139,7 @@ class _Run:
         counts = vocabulary.TokenCounts(
             bundle.target.vocabulary, vocabulary.special_tokens(self._tokenizer, bundle.manifest.stop_tokens)
         )
-        tokens_only = SampleFolder(samples.folder, bundle.identity, replace(bundle.target, outputs=()))
+        tokens_only = SampleFolder(samples.folder, self._origin, replace(bundle.target, outputs=()))
         for path in samples.paths():
             counts.add_sample(tokens_only.read(path))
         return counts.commonest(self._recipe.draft_vocab)
@@ -132,7 +147,6 @@ class _Run:
     def _fresh_source(self, ids: Array) -> DraftSource:
         folder = self._work / FRESH_HEAD
         if not (folder / CONFIG).exists():
-            folder.mkdir(exist_ok=True)
             _save_head(folder, self._method.removesuffix("++"), *FRESH[self._method](self._bare_target(), ids))
         return DraftSource(str(folder))
 
@@ -141,10 +155,12 @@ class _Run:
         tensors = {
             name: trained[name] if name in trained else source.checkpoint.as_stored(name) for name in source.checkpoint
         }
+        finished = self._work / FINISHED_HEAD
         if source.method == "draft-model":
-            with replacing(self._folder / TOKENIZER) as partial:
+            with replacing(finished / TOKENIZER) as partial:
                 partial.write_bytes(self._tokenizer.to_str().encode())
-        _save_head(self._folder, source.method, source.config.values | {"edgekit": facts}, tensors)
+        _save_head(finished, source.method, source.config.values | {"edgekit": facts}, tensors)
+        deliver(self._folder)
 
 
 def _save_head(folder: Path, method: str, config: dict[str, Any], tensors: dict[str, Array]) -> None:

@@ -1,8 +1,8 @@
 """The target's own texts and hidden states, in a folder of files that are each whole or absent."""
 
 import hashlib
+import itertools
 import shutil
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,31 +13,47 @@ from safetensors import SafetensorError, safe_open
 
 from edgekit.errors import InputError, ResourceError
 from edgekit.exporters.drafts.own_text import Sample, Writer
-from edgekit.exporters.training.work_folder import replacing
+from edgekit.exporters.timing import timed_steps
+from edgekit.profiles.cache import fingerprint
+from edgekit.profiles.writing import replacing
+from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import Graph
 from edgekit.runtimes.checks import format_size
 
 TEXTS_AT_ONCE = 32
 _SPARE_BYTES = 2 << 30
 _SHORTEST = 8
+LEAST_STEPS = 48
+"""Of writing. They give several texts even where each long prompt takes a dozen."""
+
+
+def text_origin(bundle: Bundle, prompts: list[str]) -> dict[str, str]:
+    """All that a model's text is made from."""
+    return {"bundle": bundle.identity, "prompts": fingerprint(prompts), "chat template": bundle.text_identity}
 
 
 class SampleFolder:
-    def __init__(self, folder: Path, identity: str, target: Graph) -> None:
+    def __init__(self, folder: Path, origin: dict[str, str], target: Graph) -> None:
         """Samples are read with the features that `target` puts out, and may hold more."""
-        self.folder, self._identity, self._outputs = folder, identity, [output.name for output in target.outputs]
+        self.folder, self._origin, self._outputs = folder, origin, [output.name for output in target.outputs]
 
     def paths(self) -> list[Path]:
         return sorted(self.folder.glob("*.safetensors"))
 
     def seconds_spent(self) -> float:
-        """On writing the samples that are there. Raises if they are not of this bundle."""
+        """On writing the samples that are there. Raises if they have another origin."""
         seconds = 0.0
         for path in self.paths():
             with _open(path) as file:
-                facts = file.metadata() or {}
-                if facts.get("bundle") != self._identity or not set(self._outputs) <= set(file.keys()):
+                # Those that record only their bundle pass for its own questions.
+                facts = self._origin | {"bundle": "", "prompts": fingerprint([])} | (file.metadata() or {})
+                if facts["bundle"] != self._origin["bundle"] or not set(self._outputs) <= set(file.keys()):
                     raise InputError(f"{path} was written by another model, or lacks the layers that this head reads.")
+                if key := next((key for key, value in self._origin.items() if facts[key] != value), None):
+                    raise InputError(
+                        f"{path} was written by a run that differs from this one in its {key}. "
+                        "Repeat that, or name another folder with --samples."
+                    )
                 seconds += float(facts["seconds"])
         return seconds
 
@@ -46,15 +62,19 @@ class SampleFolder:
     ) -> None:
         """`recorded` is the writer's graph. `sharers` processes are writing at the same time."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        end = (last := time.monotonic()) + seconds
-        is_last = False
-        while not is_last:
-            is_last = (start := time.monotonic()) >= end
-            for sample in writer.unfinished() if is_last else writer.step():
+        unrecorded = 0.0  # seconds since the last sample
+
+        def count(taken: float) -> None:
+            nonlocal unrecorded
+            unrecorded += taken
+            advance(taken)
+
+        steps = (writer.step for _ in timed_steps(seconds, LEAST_STEPS, count))
+        for step in itertools.chain(steps, [writer.unfinished]):
+            for sample in step():
                 if len(sample.candidates) >= _SHORTEST:
-                    self._save(sample, recorded, (time.monotonic() - last) / sharers)
-                    last = time.monotonic()
-            advance(time.monotonic() - start)
+                    self._save(sample, recorded, unrecorded / sharers)
+                    unrecorded = 0.0
 
     def read(self, path: Path) -> Sample:
         with _open(path) as file:
@@ -77,11 +97,12 @@ class SampleFolder:
         with replacing(
             self.folder / f"{hashlib.sha256(sample.tokens.tobytes()).hexdigest()[:16]}.safetensors"
         ) as partial:
-            safetensors.numpy.save_file(arrays, partial, {"bundle": self._identity, "seconds": str(seconds)})
+            safetensors.numpy.save_file(arrays, partial, self._origin | {"seconds": str(seconds)})
 
 
 def _open(path: Path) -> Any:
+    path.open("rb").close()  # safetensors calls any file that it cannot open missing
     try:
         return safe_open(path, "numpy")
     except SafetensorError as error:
-        raise InputError(f"The sample {path} is damaged ({error}). Delete it, and run again.") from error
+        raise InputError(f"{path} is damaged, or is no sample ({error}). Move it away, and run again.") from error

@@ -1,54 +1,72 @@
-"""A training run's hidden folder, from which it resumes, and files that appear whole or not at all."""
+"""A training run's output folder, and the hidden one within it from which the run resumes."""
 
-import fcntl
 import json
-import os
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from edgekit.errors import InputError
-from edgekit.exporters.config import read_json
+from edgekit.exporters.checkpoint import SAFETENSORS
+from edgekit.exporters.config import CONFIG, read_json
+from edgekit.exporters.drafts.sources import FILES
+from edgekit.exporters.staging import work_folder
+from edgekit.profiles.files import content_hash
+from edgekit.profiles.writing import replacing, sync
+from edgekit.runtimes.bundle.manifest import TOKENIZER
 
 WORK = ".training"
-STATE, FRESH_HEAD, SAMPLES = "state.pt", "fresh", "samples"
+STATE, FRESH_HEAD, SAMPLES, FINISHED_HEAD = "state.pt", "fresh", "samples", "finished"
+_RECIPE, _DELIVERED = "recipe.json", "delivered.json"
+_HEAD_FILES = (SAFETENSORS, *FILES.values(), TOKENIZER, CONFIG)
+"""The config goes last, so that a folder that has one is whole."""
 
 
 @contextmanager
 def claim(folder: Path, recipe: dict[str, object]) -> Iterator[None]:
     """Holds `folder` for one run, and removes its work if the block succeeds."""
-    work, record = folder / WORK, folder / WORK / "recipe.json"
-    is_taken = folder.exists() and (not folder.is_dir() or any(path != work for path in folder.iterdir()))
-    if is_taken and not record.exists():
+    work = folder / WORK
+    if folder.exists() and not work.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder. Choose another, or remove it.")
-    work.mkdir(parents=True, exist_ok=True)
-    with (work / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise InputError(f"Another run is training in {folder}.") from error
-        begun = read_json(record) if (work / FRESH_HEAD).exists() or (work / STATE).exists() else {}
-        for key, value in begun.items():
-            if recipe.get(key) != value:
-                raise InputError(
-                    f"{folder} holds an unfinished run with another {key}: {value}. Repeat it, or use another folder."
-                )
-        with replacing(record) as partial:
-            partial.write_text(json.dumps(recipe), encoding="utf-8")
+    with work_folder(work, folder):
+        _check_nothing_in_the_way(folder)
+        if (work / STATE).exists():
+            begun = read_json(work / _RECIPE)
+            for key, value in recipe.items():
+                if begun.get(key) != value:
+                    raise InputError(
+                        f"{folder} holds an unfinished run, which differs from this one in its {key}. "
+                        f"Repeat that run, use another folder, or delete {work} to start again."
+                    )
+        else:
+            shutil.rmtree(work / FRESH_HEAD, ignore_errors=True)  # it has learnt nothing, and may be another run's
         yield
-        shutil.rmtree(work)
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which then takes the place of `path`."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def note_recipe(folder: Path, recipe: dict[str, object]) -> None:
+    """As training begins, for `claim` to compare a later run's with."""
+    _write_json(folder / WORK / _RECIPE, recipe)
+
+
+def deliver(folder: Path) -> None:
+    """Moves the finished head out of the work. A run that is killed halfway knows its own files by their hashes."""
+    _check_nothing_in_the_way(folder)
+    work = folder / WORK
+    paths = [path for name in _HEAD_FILES if (path := work / FINISHED_HEAD / name).exists()]
+    hashes = {content_hash(path): path.name for path in paths}
+    _write_json(work / _DELIVERED, read_json(work / _DELIVERED) | hashes)
+    for path in paths:
+        path.replace(folder / path.name)
+    sync(folder)
+
+
+def _check_nothing_in_the_way(folder: Path) -> None:
+    delivered = read_json(folder / WORK / _DELIVERED)
+    for path in (folder / name for name in _HEAD_FILES):
+        if path.is_symlink() or (path.exists() and not (delivered and content_hash(path) in delivered)):
+            raise InputError(f"{path} is in the way, and this run did not write it. Move it, or use another folder.")
+
+
+def _write_json(path: Path, content: object) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(content), encoding="utf-8")

@@ -15,6 +15,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET, Graph
 
 _CONTEXT, _CONTEXT_WITH_PROMPTS = 384, 1024
+_LEAST_SAMPLES = 2  # one is held out
 
 
 def threads_for(accelerator: Any, recipe: Recipe) -> int:
@@ -33,9 +34,10 @@ def write_samples(
 ) -> None:
     """Once training has begun it writes no more, since that would change the held-out samples."""
     wanted = 60 * recipe.writing_minutes
-    seconds, seed = wanted - samples.seconds_spent(), len(samples.paths()) * 1024 + accelerator.process_index
+    seconds, seed = max(0.0, wanted - samples.seconds_spent()), len(samples.paths()) * 1024 + accelerator.process_index
+    is_short = seconds > wanted / 100 or (wanted > 0 and len(samples.paths()) < _LEAST_SAMPLES)
     accelerator.wait_for_everyone()
-    if seconds > wanted / 100 and not has_begun:
+    if is_short and not has_begun:
         bundle = with_graphs(bundle, {TARGET: recorded})
         context = min(_CONTEXT_WITH_PROMPTS if recipe.prompts else _CONTEXT, bundle.manifest.max_context)
         gpu = accelerator.local_process_index if accelerator.num_processes > 1 and torch.cuda.is_available() else None
@@ -46,5 +48,5 @@ def write_samples(
             writer = Writer(bundle, backend, recipe.prompts, seed, TEXTS_AT_ONCE, is_varied)
             samples.fill(writer, recorded, seconds, accelerator.num_processes, advance)
     accelerator.wait_for_everyone()
-    if len(samples.paths()) < 2:
+    if len(samples.paths()) < _LEAST_SAMPLES:
         raise InputError("The model has written too little to train on. Give it more time with --data-minutes.")

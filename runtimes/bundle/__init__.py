@@ -10,6 +10,7 @@ from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.bundle.graph import TARGET, Graph
 from edgekit.runtimes.bundle.limits import check_tables
 from edgekit.runtimes.bundle.manifest import (
+    CHAT_TEMPLATE,
     DRAFT_VOCABULARIES,
     GRAPH_SUFFIX,
     MANIFEST,
@@ -85,6 +86,13 @@ class Bundle:
         """The same for every copy of these graphs and weights."""
         hashes = [self.manifest.files[name].sha256 for name in (WEIGHTS, *self._graph_files())]
         return fingerprint(*hashes, *filter(None, [self.kv]))
+
+    @property
+    def text_identity(self) -> str:
+        """The same for its tokenizer, its chat template and the tokens that they rely on."""
+        manifest = self.manifest
+        texts = [manifest.files.get(name) for name in (TOKENIZER, CHAT_TEMPLATE)]
+        return fingerprint(*texts, manifest.special_tokens, manifest.stop_tokens)
 
     @property
     def cache_holders(self) -> list[Graph]:

@@ -51,7 +51,7 @@ _SHAPE = {
 @dataclass(frozen=True)
 class Manifest:
     source: dict[str, Any]
-    """For people to read: the checkpoint's name, revision, architecture and RoPE settings."""
+    """The checkpoint's name, revision, architecture and RoPE settings, and the identity of its weights."""
     options: dict[str, Any]
     max_context: int
     stop_tokens: list[int]

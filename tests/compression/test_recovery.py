@@ -3,16 +3,16 @@
 import functools
 import itertools
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import edgekit
-from edgekit.exporters.training import fitting, recovery, samples
+from edgekit.exporters.training import fitting, recovery
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.weights import precision_name
 from support.checkpoints import as_floats
+from support.counting import count_training_steps
 from support.packing import save_packed
 from support.variants import NOISE, divergence, is_sparse
 
@@ -25,9 +25,8 @@ def text(tmp_path_factory):
 
 @pytest.fixture
 def recover(original, text, tmp_path, monkeypatch):
-    for module in (fitting, samples):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=itertools.count().__next__))
-    options = {"source": original, "samples": text, "minutes": 1.5, "data_minutes": 25, "progress": False}
+    count_training_steps(monkeypatch)
+    options = {"source": original, "samples": text, "minutes": 1.5, "data_minutes": 8, "progress": False}
     return functools.partial(edgekit.train, output=tmp_path / "healed", method="recover", **options)
 
 

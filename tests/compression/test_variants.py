@@ -13,6 +13,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import graph_inputs
 from edgekit.runtimes.reference import kl_divergence
 from support.checkpoints import as_floats, edit_tensors, random_tokens, reference_logits, save_checkpoint
+from support.counting import LEAST, count_steps
 from support.setups import stand_in
 from support.variants import IDLE_CHANNELS, IDLE_LAYER, NOISE, QUICK, TEXT, UNSEEN, divergence, is_sparse, size_of
 
@@ -130,7 +131,8 @@ def test_every_backend_runs_mixed_precisions_and_uneven_layers(variants, backend
         assert model.generate("abcabcabc", max_tokens=12).token_ids
 
 
-def test_a_pruned_copy_drafts_for_its_original_and_shares_its_weights(variants, tmp_path):
+def test_a_pruned_copy_drafts_for_its_original_and_shares_its_weights(variants, tmp_path, monkeypatch):
+    count_steps(monkeypatch, 0.004)
     folder = edgekit.export(variants["int4"], tmp_path / "out", draft=variants["depth"], warm_seconds=0.5)
     bundle = Bundle(folder)
     assert bundle.weight_bytes == Bundle(variants["int4"]).weight_bytes
@@ -142,7 +144,7 @@ def test_a_pruned_copy_drafts_for_its_original_and_shares_its_weights(variants, 
 
 def test_heads_and_trimming_work_on_pruned_layers(variants, export, tmp_path):
     """A head that was trained for the whole model names layers that the pruned one has lost."""
-    quick = {"minutes": 0.005, "data_minutes": 0.01, "progress": False}
+    quick = {"minutes": LEAST, "data_minutes": LEAST, "progress": False}
     heads = [
         edgekit.train(variants[name], tmp_path / method, method=method, **quick)
         for name, method in (("int4", "eagle3"), ("all", "hydra++"))

@@ -1,21 +1,20 @@
 """Trimmed heads, the corpus, and what an export measures."""
 
-import itertools
 import json
 import logging
 import os
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import edgekit
-from edgekit.exporters.drafts import corpus, measuring, survey, swift
+from edgekit.exporters.drafts import corpus, swift
 from edgekit.exporters.drafts.vocabulary import TokenCounts
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.drafters.contract import Node, recent_tokens
 from edgekit.runtimes.reference import log_softmax
 from support.checkpoints import VOCABULARY, byte_tokenizer, edit_tensors, save_checkpoint
+from support.counting import count_steps
 from support.draft_heads import KEPT
 from support.drafting import ask_always, record_guesses
 
@@ -31,9 +30,7 @@ def text_file(tmp_path):
 
 @pytest.fixture
 def counted_time(monkeypatch):
-    """Each look at the clock takes 2 ms, so that what an export measures does not depend on the machine."""
-    for module in (measuring, survey, swift):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=itertools.count(0, 0.002).__next__))
+    count_steps(monkeypatch, 0.004)
 
 
 @pytest.mark.parametrize("kind", ["eagle", "eagle3-specforge", "medusa", "medusa-2", "hydra", "dflash", "draft-model"])

@@ -11,6 +11,7 @@ import pytest
 
 import edgekit
 from edgekit.runtimes.reference import log_softmax
+from support.counting import LEAST
 from support.drafting import ScriptedDrafter, ask_always, record_guesses
 
 SCRIPT = Path(__file__).parents[1] / "oracles" / "speculators_logits.py"
@@ -26,7 +27,7 @@ def test_depths_one_to_three(deep_checkpoint, deep_bundles, tmp_path, monkeypatc
         answer = model.generate(PROMPT, raw=True, max_tokens=24).token_ids
         text = model._session.codec.encode_raw(PROMPT) + answer
     if kind == "load":
-        edgekit.train(base, folder, minutes=0.02, data_minutes=0.02, draft_vocab=200)
+        edgekit.train(base, folder, minutes=LEAST, data_minutes=LEAST, draft_vocab=200)
     environment = os.environ | {"PYTHONPATH": PACKAGES, "TORCHDYNAMO_DISABLE": "1"}
     subprocess.run(
         [sys.executable, SCRIPT, deep_checkpoint, folder, json.dumps(text), kind], check=True, env=environment

@@ -1,11 +1,9 @@
 """Training on a tiny model. Where a test depends on how much is learnt, a clock that counts steps sets the budget."""
 
-import itertools
 import json
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,10 +19,11 @@ from edgekit.exporters.training.student import Student
 from edgekit.exporters.training.work_folder import claim
 from edgekit.runtimes.bundle import Bundle
 from support.checkpoints import VOCABULARY, byte_tokenizer, edit_tensors, random_tokens, save_checkpoint
+from support.counting import LEAST, count_training_steps
 from support.draft_heads import KEPT
 from support.drafting import ask_always
 
-QUICK = {"minutes": 0.01, "data_minutes": 0.01, "progress": False, "threads": 1}
+QUICK = {"minutes": LEAST, "data_minutes": LEAST, "progress": False, "threads": 1}
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +43,7 @@ def learnable(tmp_path_factory):
 
 @pytest.fixture
 def counted_time(monkeypatch):
-    """Each training step takes a second, and so does each step of writing."""
-    for module in (fitting, samples):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    count_training_steps(monkeypatch)
 
 
 def facts_of(folder):
@@ -81,7 +78,7 @@ def test_a_trained_drafter_is_accepted(
         "init": checkpoints("llama3") if method == "draft-model" else None,
         "samples": tmp_path / "text",
     }
-    untrained = edgekit.train(learnable, tmp_path / "untrained", minutes=0, data_minutes=24, threads=1, **options)
+    untrained = edgekit.train(learnable, tmp_path / "untrained", minutes=0, data_minutes=8, threads=1, **options)
     trained = edgekit.train(learnable, tmp_path / "trained", minutes=5, data_minutes=0, threads=1, **options)
     assert first_guess_rate(learnable, untrained, tmp_path / "a") < floor / 2
     assert first_guess_rate(learnable, trained, tmp_path / "b") > floor
@@ -137,7 +134,7 @@ def test_a_run_that_is_cut_short_resumes_to_the_same_weights(
     learnable, tmp_path, counted_time, monkeypatch, ending, saved
 ):
     options = {"minutes": 0.5, "data_minutes": 0, "samples": tmp_path / "text", "method": "medusa", "threads": 1}
-    whole = edgekit.train(learnable, tmp_path / "whole", **options | {"data_minutes": 5})
+    whole = edgekit.train(learnable, tmp_path / "whole", **options | {"data_minutes": 2})
     monkeypatch.setattr(fitting, "SAVE_SECONDS", 10)
     step, steps = fitting.Fitting._step, []
 
@@ -150,7 +147,7 @@ def test_a_run_that_is_cut_short_resumes_to_the_same_weights(
     monkeypatch.setattr(fitting.Fitting, "_step", dying)
     with pytest.raises(ending):
         edgekit.train(learnable, tmp_path / "cut", **options)
-    with pytest.raises(edgekit.InputError, match="unfinished run with another method"):
+    with pytest.raises(edgekit.InputError, match="unfinished run, which differs from this one in its method"):
         edgekit.train(learnable, tmp_path / "cut", **options | {"method": "hydra"})
     resumed = edgekit.train(learnable, tmp_path / "cut", **options)
     assert steps == [*range(15), *range(saved, 30)]
@@ -160,7 +157,7 @@ def test_a_run_that_is_cut_short_resumes_to_the_same_weights(
 def test_the_user_s_prompts_are_what_it_answers(learnable, tmp_path):
     (tmp_path / "prompts.txt").write_text("first question\n\n" + "a long one " * 50)
     edgekit.train(learnable, tmp_path / "head", prompts=tmp_path / "prompts.txt", samples=tmp_path / "text", **QUICK)
-    folder = samples.SampleFolder(tmp_path / "text", "", Bundle(learnable).target)
+    folder = samples.SampleFolder(tmp_path / "text", {}, Bundle(learnable).target)
     texts = [byte_tokenizer().decode(folder.read(path).tokens.tolist()) for path in folder.paths()]
     assert {text.startswith("user:first question\nassistant:") for text in texts} == {True, False}
     assert all("a long one \nassistant:" in text or "first question" in text for text in texts)
@@ -178,7 +175,7 @@ def test_two_processes_through_accelerate(learnable, tmp_path):
         "-m",
         "edgekit",
     ]
-    options = ["train", learnable, "-o", tmp_path / "head", "--minutes", "0.05", "--data-minutes", "0.02"]
+    options = ["train", learnable, "-o", tmp_path / "head", "--minutes", str(LEAST), "--data-minutes", str(LEAST)]
     done = subprocess.run(
         [*launch, *options], env=os.environ | {"ACCELERATE_USE_CPU": "1"}, capture_output=True, text=True
     )

@@ -1,0 +1,118 @@
+"""Whether a bundle was made from a model: by the bundle's record of its source, or else by its weights."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from edgekit.exporters.drafts.target import Target
+from edgekit.exporters.interpreter import evaluate
+from edgekit.exporters.model import LazyWeight, Model
+from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import TARGET, graph_inputs, only_used
+from edgekit.runtimes.bundle.manifest import REFERENCE
+from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, Weight, as_floats, unpack_nibbles
+from edgekit.runtimes.reference import PROBE_PARENTS, kl_divergence
+
+WEIGHTS_ID, ADAPTER_ID = "weights_id", "adapter_id"
+
+_ROWS_AT_ONCE = 1024
+_SLACK = 1e-5
+"""Of the largest value, for another machine's arithmetic in merging an adapter."""
+_ROW_SCALED = ("v_proj.weight", "up_proj.weight")
+_LEAST_SAME_SIGNS = 0.75
+"""Unrelated weights have a half."""
+_MOST_WRAPPED_DIVERGENCE = 0.5
+
+
+def difference(bundle: Bundle, model: Model, identity: dict[str, Any], is_quantized: bool) -> str | None:
+    """Why `model`, whose checkpoint has this identity, is not the bundle's source. None if it is."""
+    record = bundle.manifest.source
+    if bundle.is_wrapped:
+        return None if _predicts_alike(bundle, model) else "it predicts other tokens"
+    if record.get("rope") != model.facts["rope"]:
+        return "its RoPE settings differ"
+    # The float model of an imported bundle is another checkpoint than the recorded one.
+    if WEIGHTS_ID in record and (is_quantized or "imported" not in bundle.manifest.options):
+        for key, part in ((WEIGHTS_ID, "weights"), (ADAPTER_ID, "adapter")):
+            if (recorded := record.get(key, "none")) != (found := identity.get(key, "none")):
+                return f"the bundle records the {part} {recorded}, and this has {found}"
+        return None
+    if record.get("layers", 0) + len(record.get("dropped_layers", ())) != model.facts["layers"]:
+        return "it has another number of layers"
+    name = _first_unlike(bundle, model)
+    return name and f"its {name} differs"
+
+
+def _first_unlike(bundle: Bundle, model: Model) -> str | None:
+    """The more that an export has changed a weight, the less can be asked of it."""
+    options, graph, own = bundle.manifest.options, bundle.target, Target(Model.of(bundle))
+    is_retrained = bool(options.keys() & {"imported", "recovery"}) or any(
+        not way.startswith("depth") for way in options.get("prune", ())
+    )
+    is_only_rounded = not is_retrained and "calibration" not in options
+    reordered = {call.output for call in graph.calls if call.function == "Spread"}
+    skipped = {call.inputs[1] for call in graph.calls if call.function == "Linear" and call.inputs[0] in reordered}
+    pairs = [(name, name) for name in only_used(bundle.weights, {TARGET: graph}) if name not in skipped]
+    for name, source_name in dict.fromkeys([*pairs, (own.head, Target(model).head)]):
+        stored, source = bundle.weights[name], model.weights.get(source_name)
+        is_table = name in (own.embedding, own.head)
+        if not source or source.shape != stored.shape:  # it has been added, narrowed or trimmed
+            is_alike = not source or is_retrained or is_table
+        elif is_only_rounded or (is_table and "imported" not in options):
+            is_alike = _rounds_to(source, stored)
+        elif len(stored.shape) == 1:  # calibration has moved its factors into these
+            continue
+        else:
+            values, rows = source.floats(0, min(source.shape[0], _ROWS_AT_ONCE)), stored[:_ROWS_AT_ONCE]
+            is_loose = is_retrained or name.endswith(_ROW_SCALED)
+            is_alike = _has_the_signs(values, rows) and (is_loose or _a_column_rounds_to(values, rows))
+        if not is_alike:
+            return source_name
+    return None
+
+
+def _rounds_to(source: LazyWeight, stored: Weight) -> bool:
+    for start in range(0, source.shape[0], _ROWS_AT_ONCE):
+        stop = min(start + _ROWS_AT_ONCE, source.shape[0])
+        values, (low, high) = source.floats(start, stop), _unrounded_range(stored[start:stop])
+        if not ((low <= values) & (values <= high)).all():
+            return False
+    return True
+
+
+def _a_column_rounds_to(values: Array, stored: Weight) -> bool:
+    """Calibration scales each column, and compensates in all but the one that it rounds first."""
+    low, high = _unrounded_range(stored)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        least = np.where(values == 0, 0, np.where(values > 0, low, high) / values).max(axis=0)
+        most = np.where(values == 0, np.inf, np.where(values > 0, high, low) / values).min(axis=0)
+    return bool((least <= most).any())
+
+
+def _has_the_signs(values: Array, stored: Weight) -> bool:
+    products = np.sign(values) * np.sign(as_floats(stored))
+    return bool((products > 0).sum() >= _LEAST_SAME_SIGNS * np.count_nonzero(products))
+
+
+def _unrounded_range(stored: Weight) -> tuple[Array, Array]:
+    """Of the values that round to each of these."""
+    values = as_floats(stored)
+    slack = _SLACK * np.abs(values).max()
+    if not isinstance(stored, QuantizedMatrix):
+        half = np.spacing(np.abs(stored)).astype(np.float32) / 2 + slack
+        return values - half, values + half
+    scales = stored.scales.astype(np.float32).repeat(stored.group_size, axis=1)
+    codes = (unpack_nibbles(stored.codes) if stored.bits == 4 else stored.codes).reshape(values.shape)
+    is_first, is_last, half = codes == 0, codes == 2**stored.bits - 1, np.abs(scales) / 2 + slack
+    # The end codes also stand for whatever was clipped, and a scale too small for fp16 for anything.
+    has_no_floor, has_no_ceiling = np.where(scales > 0, [is_first, is_last], [is_last, is_first]) | (scales == 0)
+    return np.where(has_no_floor, -np.inf, values - half), np.where(has_no_ceiling, np.inf, values + half)
+
+
+def _predicts_alike(bundle: Bundle, model: Model) -> bool:
+    """A wrapped model's weights are laid out in Optimum's way, so its stored logits stand for them."""
+    reference = bundle.read_arrays(REFERENCE)
+    inputs = graph_inputs(0, reference["tokens"].tolist(), PROBE_PARENTS, list(range(len(PROBE_PARENTS))))
+    ((_, _, logits),) = deque(evaluate(model.graphs[TARGET], model.weights, inputs), maxlen=1)
+    return bool(np.median(kl_divergence(reference["log_probabilities"], logits)) <= _MOST_WRAPPED_DIVERGENCE)

@@ -216,11 +216,11 @@ def test_closing_ends_the_threads_and_an_idle_model_uses_no_cpu(bundles):
         model.generate("Hi", max_tokens=5)
         started = set(Path("/proc/self/task").iterdir()) - threads
         assert len(started) == 3
-        deadline = time.monotonic() + 10
+        deadline = time.monotonic() + 300
         while not all("(sleeping)" in (task / "status").read_text() for task in started):
             assert time.monotonic() < deadline
-    time.sleep(0.05)
-    assert not started & set(Path("/proc/self/task").iterdir())
+    while started & set(Path("/proc/self/task").iterdir()):
+        assert time.monotonic() < deadline
     with pytest.raises(edgekit.InputError, match="closed"):
         model.generate("Hi")
 

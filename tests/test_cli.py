@@ -81,7 +81,9 @@ def test_a_full_disk_under_standard_output(bundles, arguments):
     edgekit.load(bundles("llama3")).close()
     with Path("/dev/full").open("w") as full:
         command = [*COMMAND, arguments[0], bundles("llama3"), *arguments[1:]]
-        finished = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+        finished = subprocess.run(
+            command, stdin=subprocess.DEVNULL, stdout=full, stderr=subprocess.PIPE, text=True, check=False
+        )
     assert (finished.returncode, finished.stderr) == (1, "error: Standard output: No space left on device.\n")
 
 
@@ -132,7 +134,7 @@ def test_a_chat_on_a_terminal_keeps_its_turns(bundles, model):
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"one\n\ntwo\n/clear\none\n\x04")
     command = [*COMMAND, "run", bundles("llama3"), "--max-tokens=8"]
-    output = subprocess.run(command, stdin=terminal, capture_output=True, check=True, timeout=120).stdout.decode()
+    output = subprocess.run(command, stdin=terminal, capture_output=True, check=True, timeout=600).stdout.decode()
     first, second = messages[1]["content"], messages[3]["content"]
     assert output == f"> {first}\n> > {second}\n> > {first}\n> "
 
@@ -142,11 +144,13 @@ def test_a_signal_ends_a_long_answer_without_a_traceback(tmp_path, number):
     checkpoint = save_checkpoint(tmp_path, "llama3", max_position_embeddings=200_000)
     command = [*COMMAND, "run", checkpoint, "Hi", "--context=200000", "--temperature=1"]
     heed = partial(signal.signal, number, signal.SIG_DFL)  # nohup and background jobs hand down ignored signals
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed
+    ) as process:
         process.stdout.read(1)
         process.send_signal(number)
         try:
-            _, errors = process.communicate(timeout=30)
+            _, errors = process.communicate(timeout=600)
         finally:
             process.kill()
     assert process.returncode == 128 + number

@@ -1,8 +1,8 @@
 """Joules per token, from fake sensors."""
 
 import json
-import time
 from functools import partial
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from edgekit import metering
 from edgekit.cli import app
+from edgekit.profiles import energy
 from edgekit.profiles.energy import Sensor, board_sensor, gpu_sensor
 from support.machines import fake_root
 
@@ -38,14 +39,15 @@ def test_no_rail_is_counted_twice(tmp_path, milliamps, watts):
     assert (sensor and sensor.watts()) == watts
 
 
-def test_a_running_total_is_preferred_and_a_silent_sensor_gives_nothing():
-    sensors = [Sensor("", lambda: 5.0, lambda: 100 * time.perf_counter()), Sensor("", lambda: 5.0, lambda: 3.0)]
-    found = []
+def test_a_running_total_is_preferred_and_a_silent_sensor_gives_nothing(monkeypatch):
+    clock, found = [0.0], []
+    monkeypatch.setattr(energy, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    sensors = [Sensor("", lambda: 5.0, lambda: 100 * clock[0]), Sensor("", lambda: 5.0, lambda: 3.0)]
     for sensor in (*sensors, Sensor("", lambda: None)):
         with sensor.watch() as reading:
-            time.sleep(0.2)
+            clock[0] += 2
         found.append(reading.watts)
-    assert found == [pytest.approx(100, rel=0.3), 5.0, None]
+    assert found == [100, 5.0, None]
 
 
 def test_nvml_reads_the_card_that_cuda_uses(monkeypatch):

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 import edgekit
 from edgekit.runtimes.bundle import Bundle
 from support.checkpoints import load_oracle, relative_error
+from support.drafting import use_drafter
 
 MODEL = "distilbert/distilgpt2"
 pytestmark = pytest.mark.skipif("EDGEKIT_TEST_OPTIMUM" not in os.environ, reason="`make test` installs Optimum")
@@ -42,6 +43,7 @@ def test_distilgpt2_is_wrapped_and_speculates_in_chains(exported, tmp_path):
     tokens = Tokenizer.from_file(str(exported / "tokenizer.json")).encode(prompt).ids
     expected = oracle.generate(torch.tensor([tokens]), max_new_tokens=70, do_sample=False)
     with edgekit.load(edgekit.export(exported, tmp_path / "out")) as model:
+        use_drafter(model)
         plain, drafted = (model.generate(prompt, raw=True, max_tokens=70, draft=kind) for kind in ("none", "auto"))
         sampled = [
             model.generate(prompt, raw=True, max_tokens=30, temperature=0.8, seed=1, draft=kind)

@@ -40,7 +40,7 @@ def edgekit(setup, *arguments, **environment):
     command = [sys.executable, "-c", SEALED, setup, *map(str, arguments)]
     search = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     variables = os.environ | {"PYTHONPATH": search} | {name: str(value) for name, value in environment.items()}
-    return subprocess.run(command, env=variables, capture_output=True, text=True)
+    return subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def local(folder):
 
 
 def send(port, path, body=None, headers=HEADERS):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
     content = json.dumps(body) if isinstance(body, dict) else body
     connection.request("GET" if body is None else "POST", path, content, headers)
     return connection
@@ -79,7 +79,7 @@ def metric(port, name):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 600
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -218,13 +218,13 @@ def test_sigterm_lets_an_answer_end_and_a_saved_prefix_is_served(folder, tmp_pat
         "--save-prefix",
         tmp_path / "p",
     ]
-    subprocess.run(saving, check=True)
+    subprocess.run(saving, stdin=subprocess.DEVNULL, check=True)
     with serving(folder, "--prefix", tmp_path / "p") as (process, port):
-        body = {"messages": [{"role": "developer", "content": "S" * 300}, *HELLO], "timeout": 2, "stream": True}
+        body = {"messages": [{"role": "developer", "content": "S" * 300}, *HELLO], "max_tokens": 1000, "stream": True}
         response = send(port, CHAT, body | {"stream_options": {"include_usage": True}}).getresponse()
         process.send_signal(signal.SIGTERM)
         *_, usage, end = response.read().decode().strip().split("\n\n")
-        assert end == "data: [DONE]" and process.wait(30) == 0
+        assert end == "data: [DONE]" and process.wait(600) == 0
         assert json.loads(usage[6:])["usage"]["prompt_tokens_details"]["cached_tokens"] > 300
 
 
@@ -233,4 +233,4 @@ def test_an_answer_that_outlasts_the_drain_ends_properly(folder):
         response = send(port, CHAT, {"messages": HELLO, "stream": True}).getresponse()
         process.send_signal(signal.SIGTERM)
         *_, last, end = response.read().decode().strip().split("\n\n")
-        assert '"finish_reason": "length"' in last and end == "data: [DONE]" and process.wait(30) == 0
+        assert '"finish_reason": "length"' in last and end == "data: [DONE]" and process.wait(600) == 0

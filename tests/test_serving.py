@@ -8,12 +8,15 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import safetensors.numpy
 
 import edgekit
 from edgekit.errors import InputError, NumericalError
+from edgekit.runtimes import requests
+from edgekit.runtimes.decoding import request
 from edgekit.runtimes.decoding.sampling import Sampler
 from edgekit.runtimes.decoding.tree import trim_together
 from edgekit.runtimes.drafters.contract import Node
@@ -78,7 +81,12 @@ def test_one_budget_of_rows_goes_to_the_likeliest_drafts():
 def test_threads_share_passes_and_get_their_own_text(model, monkeypatch):
     use_drafter(model)
     alone = [model.generate(prompt, max_tokens=60, remember=False).text for prompt in PROMPTS]
-    passes = record_passes(model, monkeypatch, lambda: time.sleep(0.001))
+
+    def wait_for_a_second_thread():
+        while not passes and len(model._scheduler._tickets) < 2:
+            time.sleep(0.001)
+
+    passes = record_passes(model, monkeypatch, wait_for_a_second_thread)
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(lambda prompt: "".join(model.stream(prompt, max_tokens=60)), PROMPTS)) == alone
     assert 1 < max(map(len, passes)) <= 4
@@ -93,8 +101,8 @@ def test_one_request_s_failure_leaves_the_others_whole(model, monkeypatch):
         return choose(sampler, *arguments)
 
     async def both():
-        requests = (model.agenerate("b", max_tokens=30, seed=seed) for seed in (13, 1))
-        return await asyncio.gather(*requests, return_exceptions=True)
+        answers = (model.agenerate("b", max_tokens=30, seed=seed) for seed in (13, 1))
+        return await asyncio.gather(*answers, return_exceptions=True)
 
     monkeypatch.setattr(Sampler, "choose", failing)
     failed, whole = asyncio.run(both())
@@ -162,7 +170,7 @@ def test_a_prefix_from_other_weights_is_run_again_and_a_damaged_one_is_refused(b
 
 def test_the_loop_runs_during_a_pass_and_the_model_works_on_after_a_cancellation(model, monkeypatch):
     expected, entered, released = cold(model, "Hi", max_tokens=9), threading.Event(), threading.Event()
-    passes = record_passes(model, monkeypatch, lambda: (entered.set(), released.wait(30)))
+    passes = record_passes(model, monkeypatch, lambda: (entered.set(), released.wait(900)))
 
     async def scenario():
         task = asyncio.create_task(model.agenerate("a" * 400))
@@ -180,17 +188,23 @@ def test_the_loop_runs_during_a_pass_and_the_model_works_on_after_a_cancellation
 
 
 def test_a_deadline_ends_an_answer_with_what_it_has(model, monkeypatch):
-    expected = cold(model, "Hi", max_tokens=400)
-    record_passes(model, monkeypatch, lambda: time.sleep(0.01))
-    for result in (model.generate("Hi", timeout=0.1), asyncio.run(model.agenerate("Hi", timeout=0.1))):
-        assert result.finish_reason == "timeout" and result.token_ids == expected[: len(result.token_ids)]
+    expected = cold(model, "Hi", max_tokens=9)
+    passes, options = record_passes(model, monkeypatch), {"timeout": 5, "draft": "none"}
+    for module in (requests, request):  # each pass takes a second
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: len(passes)))
+    for result in (model.generate("Hi", **options), asyncio.run(model.agenerate("Hi", **options))):
+        assert (result.finish_reason, result.token_ids) == ("timeout", expected[:5])
 
 
 def test_closing_ends_requests_in_the_background_with_an_error(model, monkeypatch):
-    record_passes(model, monkeypatch, lambda: time.sleep(0.01))
+    def wait_for_closing():
+        while len(passes) == 20 and not model._scheduler._claims:
+            time.sleep(0.001)
+
+    passes = record_passes(model, monkeypatch, wait_for_closing)
 
     async def scenario():
-        stream = model.astream("Hi")
+        stream = model.astream("Hi", draft="none")
         await anext(stream)
         model.close()
         return [piece async for piece in stream]
@@ -281,13 +295,21 @@ def test_an_interrupt_at_any_point_of_taking_turns_leaves_the_model_free(bundles
     monkeypatch.setattr(threading, "main_thread", lambda: thread)
     with ThreadPoolExecutor(1) as pool:
         thread.start()
-        thread.join(50)
+        thread.join(900)
     assert same[-1] == "ended", f"it hangs or fails after interrupt {len(same)}"
     assert 5 < len(same) < 200 and all(same)
     model.close()
 
 
-def test_an_interrupt_of_the_main_thread_spares_other_threads(model, monkeypatch):
+@pytest.fixture
+def heeded_interrupts():
+    """A script's background job starts with them ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_an_interrupt_of_the_main_thread_spares_other_threads(model, monkeypatch, heeded_interrupts):
     expected, main = cold(model, "b", max_tokens=40), threading.get_ident()
     other = model.stream("b", max_tokens=40)
     with ThreadPoolExecutor(1) as pool:

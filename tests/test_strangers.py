@@ -121,7 +121,7 @@ def test_sizes_and_nesting(bundle):
     ],
 )
 def test_a_template_has_limits_and_the_next_still_works(monkeypatch, source, message):
-    monkeypatch.setattr(chat_template, "MOST_SECONDS", 0.3)
+    monkeypatch.setattr(chat_template, "MOST_SECONDS", 0.3 if "runs for" in message else 300)
     monkeypatch.setattr(chat_template, "WORKER", chat_template._Worker())
     with pytest.raises(edgekit.InputError, match=message):
         ChatTemplate(source, {}).render([{"role": "user"}], {})

@@ -15,6 +15,7 @@ from edgekit.prompt_files import read_questions
 from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import FixedPlanner
 from edgekit.runtimes.decoding.result import Stats
+from edgekit.runtimes.decoding.sampling import GREEDY
 from edgekit.runtimes.session import Session
 
 _DEPTH = 3
@@ -40,7 +41,9 @@ def main() -> None:
         for index, question in enumerate(questions):
             texts, first = set(), (run + index) % len(timed)  # they take turns at going first
             for folder, draft in timed[first:] + timed[:first]:
-                result = Model(sessions[folder]).generate(question.text, max_tokens=128, draft=draft, remember=False)
+                result = Model(sessions[folder]).generate(
+                    question.text, max_tokens=128, draft=draft, remember=False, **GREEDY
+                )
                 stats[folder, draft][run].append(result.stats)
                 texts.add(tuple(result.token_ids))
             if len(texts) > 1:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgekit.model import Model
+from edgekit.runtimes.decoding.sampling import GREEDY
 
 CONTEXT = 2048
 
@@ -34,7 +35,7 @@ class Runner(NamedTuple):
 
 def edgekit_runner(name: str, model: Model, weight_bytes: int, draft: str) -> Runner:
     def answer(prompt: Prompt, most: int) -> tuple[int, float]:
-        stats = model.generate(prompt.text, max_tokens=most, draft=draft, remember=False).stats
+        stats = model.generate(prompt.text, max_tokens=most, draft=draft, remember=False, **GREEDY).stats
         return stats.generated_tokens - 1, stats.decode_seconds
 
     return Runner(name, weight_bytes, answer)

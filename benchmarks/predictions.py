@@ -31,7 +31,7 @@ FILL_THE_CONTEXT = """
 import sys, edgekit
 from edgekit.profiles.host import peak_memory
 with edgekit.load(sys.argv[1], context=int(sys.argv[2])) as model:
-    model.generate(" one two three four" * (model.context // 4 - 8), raw=True)
+    model.generate(" one two three four" * (model.context // 4 - 8), raw=True, temperature=0, repetition_penalty=1)
 print(peak_memory())
 """
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import edgekit
 from edgekit.bench import BUILT_IN
 from edgekit.prompt_files import read_questions
+from edgekit.runtimes.decoding.sampling import GREEDY
 
 RUNS, BATCH, TOKENS, PREFIX_TOKENS = 3, 4, 128, 2000
 TICK = 0.01
@@ -36,9 +37,9 @@ def report(what: str, figures: list[float]) -> None:
 def batch_gain(model: edgekit.Model, draft: str) -> float:
     """By the clock, prefill included."""
     prompts, start = [question.text for question in BUILT_IN[:BATCH]], time.perf_counter()
-    alone = [model.generate(prompt, max_tokens=TOKENS, draft="none", remember=False) for prompt in prompts]
+    alone = [model.generate(prompt, max_tokens=TOKENS, draft="none", remember=False, **GREEDY) for prompt in prompts]
     middle = time.perf_counter()
-    together = model.generate_batch(prompts, max_tokens=TOKENS, draft=draft, remember=False)
+    together = model.generate_batch(prompts, max_tokens=TOKENS, draft=draft, remember=False, **GREEDY)
     if [result.token_ids for result in alone] != [result.token_ids for result in together]:
         raise SystemExit("The batch's texts differ.")
     return (middle - start) / (time.perf_counter() - middle)

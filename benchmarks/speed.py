@@ -14,6 +14,7 @@ from llama_cpp_tools import LlamaCpp
 from edgekit.cli.tables import print_table
 from edgekit.model import Model
 from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.decoding.sampling import GREEDY
 from edgekit.runtimes.profiling import time_tree
 from edgekit.runtimes.session import Session
 
@@ -68,7 +69,10 @@ def prompt_of(tokens: int) -> str:
 
 def time_plain(model: Model, cached: int) -> float:
     """Through the public API, so that it includes Python's share."""
-    runs = [model.generate(prompt_of(cached), raw=True, draft="none", max_tokens=STEPS + 1).stats for _ in range(3)]
+    runs = [
+        model.generate(prompt_of(cached), raw=True, draft="none", max_tokens=STEPS + 1, **GREEDY).stats
+        for _ in range(3)
+    ]
     assert all((stats.prompt_tokens, stats.rounds) == (cached, STEPS) for stats in runs), "the prompt does not suit"
     return statistics.median(1 / stats.tokens_per_second for stats in runs)
 
@@ -80,13 +84,16 @@ def time_verify(session: Session, size: int) -> float:
 
 
 def time_prefill(model: Model) -> float:
-    return model.generate(prompt_of(CACHED), raw=True, max_tokens=1, remember=False).stats.time_to_first_token
+    return model.generate(prompt_of(CACHED), raw=True, max_tokens=1, remember=False, **GREEDY).stats.time_to_first_token
 
 
 def time_first_token(bundle: Path) -> float:
     command = [sys.executable, "-m", "edgekit", "run", str(bundle), "Why is the sky blue?", "--max-tokens=2"]
+    command += ["--temperature=0", "--repetition-penalty=1"]
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
         assert process.stdout and process.stdout.read(1), "edgekit run failed"
         seconds = time.perf_counter() - start
         process.stdout.read()

@@ -9,6 +9,7 @@ from typing import Any
 import jsonschema
 
 import edgekit
+from edgekit.runtimes.decoding.sampling import GREEDY
 
 RUNS = 3
 TEXT, NUMBER = {"type": "string", "maxLength": 60}, {"type": "integer", "minimum": 0, "maximum": 10**8}
@@ -60,7 +61,8 @@ def main() -> None:
 def answer_both_ways(model: edgekit.Model, task: str, schema: dict[str, Any]) -> dict[str, edgekit.Result]:
     prompt = f"{task} Answer in JSON."
     results = {
-        draft: model.generate(prompt, json_schema=schema, draft=draft, remember=False) for draft in ("none", "auto")
+        draft: model.generate(prompt, json_schema=schema, draft=draft, remember=False, **GREEDY)
+        for draft in ("none", "auto")
     }
     jsonschema.validate(json.loads(results["auto"].text), schema)
     if results["none"].token_ids != results["auto"].token_ids:

@@ -16,6 +16,7 @@ from edgekit.profiles.profile import Profile
 from edgekit.prompt_files import read_questions
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.decoding.planner import FixedPlanner, Planner
+from edgekit.runtimes.decoding.sampling import GREEDY
 from edgekit.runtimes.drafters import DRAFTERS
 from edgekit.runtimes.session import Session
 
@@ -72,11 +73,11 @@ def main() -> None:
     seconds = dict.fromkeys([*fixed[:3], session.planner, *fixed[3:], *simulated.values()], 0.0)
     with Model(session) as model:
         for question in first_of_each_category(read_questions(arguments.prompts), arguments.per_category):
-            model.generate(question.text, max_tokens=1)  # the prompt stays in the cache
+            model.generate(question.text, max_tokens=1, **GREEDY)  # the prompt stays in the cache
             for planner in seconds:  # each writes the same text, so times compare as speeds do
                 session.engine._planner = planner
                 session._drafters = {each: make(session.bundle) for each, make in DRAFTERS.items()}
-                result = model.generate(question.text, max_tokens=arguments.max_tokens)
+                result = model.generate(question.text, max_tokens=arguments.max_tokens, **GREEDY)
                 seconds[planner] += result.stats.decode_seconds
 
     sweeps = {HERE: ([seconds[each] for each in fixed], seconds[session.planner])}

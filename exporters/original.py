@@ -23,7 +23,6 @@ from edgekit.exporters.source import Source
 from edgekit.exporters.tokenizer_files import TokenizerFiles, read_tokenizer
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
-from edgekit.runtimes.bundle.manifest import Manifest
 
 
 class Original:
@@ -108,8 +107,7 @@ class Original:
         text = self.text
         text.write(folder)
         origin = self._origin | self.identity | {"architecture": self._config.values["model_type"]}
-        manifest = Manifest(origin | model.facts, options, model.max_context, text.stop_tokens, text.special_tokens, {})
-        record_new_files(manifest, folder)
+        record_new_files(text.manifest(origin | model.facts, options, model.max_context), folder)
         return Bundle(folder)
 
     def fast_copy(self, folder: Path, progress: Progress) -> Bundle:

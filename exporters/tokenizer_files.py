@@ -1,4 +1,4 @@
-"""The tokenizer, the chat template and the stop tokens, gathered from files that may disagree."""
+"""The tokenizer, the chat template, the stop tokens and the sampling settings, from files that may disagree."""
 
 import json
 import logging
@@ -10,9 +10,10 @@ from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from edgekit.errors import CheckpointError, InputError
 from edgekit.exporters.config import Config, read_json
+from edgekit.exporters.generation_config import GENERATION_CONFIG, read_generation
 from edgekit.exporters.source import Source
 from edgekit.profiles.cache import fingerprint
-from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, TOKENIZER
+from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, TOKENIZER, Manifest
 from edgekit.runtimes.text.chat_template import ChatTemplate
 from edgekit.runtimes.text.encodings import read_text
 
@@ -31,6 +32,7 @@ class TokenizerFiles:
     chat_template: str | None
     special_tokens: dict[str, str]
     stop_tokens: list[int]
+    generation: dict[str, Any]
 
     @classmethod
     def read(cls, sources: list[Source], config: Config, vocabulary: int) -> "TokenizerFiles":
@@ -46,7 +48,7 @@ class TokenizerFiles:
         # Any one of the three may be alone in naming the token that ends a turn.
         stop_tokens = _token_ids(config.values.get("eos_token_id"))
         for source in sources:
-            stop_tokens += _token_ids(_optional_json(source, "generation_config.json").get("eos_token_id"))
+            stop_tokens += _token_ids(_optional_json(source, GENERATION_CONFIG).get("eos_token_id"))
         stop_tokens += _token_ids(tokenizer.token_to_id(special_tokens.get("eos_token", "")))
         stop_tokens = sorted({token for token in stop_tokens if 0 <= token < vocabulary})
         if not stop_tokens:
@@ -57,11 +59,16 @@ class TokenizerFiles:
                 ChatTemplate(template, special_tokens)
             except InputError as error:
                 log.warning("%s", error)
-        return cls(tokenizer, vocabulary, template, special_tokens, stop_tokens)
+        generation = read_generation(sources, config, stop_tokens, vocabulary)
+        return cls(tokenizer, vocabulary, template, special_tokens, stop_tokens, generation)
 
     @property
     def identity(self) -> str:
         return fingerprint(self.tokenizer.to_str(), self.chat_template, self.special_tokens, self.stop_tokens)
+
+    def manifest(self, source: dict[str, Any], options: dict[str, Any], max_context: int) -> Manifest:
+        """As yet without files."""
+        return Manifest(source, options, max_context, self.stop_tokens, self.special_tokens, {}, [], self.generation)
 
     def write(self, folder: Path) -> None:
         (folder / TOKENIZER).write_bytes(self.tokenizer.to_str().encode())

@@ -25,7 +25,7 @@ from edgekit.runtimes.backends.contract import Backend, BackendOptions
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
 from edgekit.runtimes.bundle.graph import TARGET
-from edgekit.runtimes.bundle.manifest import Manifest, stray_or_large
+from edgekit.runtimes.bundle.manifest import stray_or_large
 from edgekit.runtimes.bundle.onnx_reader import external_files, parse_model
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.bundle.wrapped import wrapped_graph
@@ -52,8 +52,7 @@ def wrap(source: Source, name: str, folder: Path, options: dict[str, object]) ->
     with staged_folder(folder, sum(each.stat().st_size for each in paths)) as staging:
         ir.save(_load(path), staging / (TARGET + files.GRAPH_SUFFIX), external_data=files.WEIGHTS)
         text.write(staging)
-        manifest = Manifest(origin, options | {files.WRAPPED: True}, longest, text.stop_tokens, text.special_tokens, {})
-        manifest = record_new_files(manifest, staging)
+        manifest = record_new_files(text.manifest(origin, options | {files.WRAPPED: True}, longest), staging)
         try:
             bundle = Bundle(staging)
         except BundleError as error:

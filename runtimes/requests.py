@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from edgekit.errors import InputError
+from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.backends.contract import unknown_token
 from edgekit.runtimes.checks import check_choice
 from edgekit.runtimes.decoding.request import Request
@@ -45,12 +46,12 @@ def make_request(
     prompt: Prompt,
     *,
     max_tokens: int | None = None,
-    temperature: float = 0.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    min_p: float = 0.0,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
     seed: int | None = None,
-    repetition_penalty: float = 1.0,
+    repetition_penalty: float | None = None,
     presence_penalty: float = 0.0,
     frequency_penalty: float = 0.0,
     stop: str | Sequence[str] | None = None,
@@ -67,7 +68,9 @@ def make_request(
     overflow: str = "error",
     draft: str = "auto",
     remember: bool = True,
+    cache_salt: str | None = None,
 ) -> Request:
+    """A sampling option that is None takes the checkpoint's value."""
     start, offered = time.monotonic(), Tools(tools or (), tool_choice)
 
     def encode(messages: Prompt) -> list[int]:
@@ -80,18 +83,27 @@ def make_request(
         answer = min(max_tokens, session.context // 2) if isinstance(max_tokens, int) else session.context // 8
         if len(tokens) > (room := session.context - max(answer, 1)):
             tokens = without_oldest_turns(prompt, encode, room)
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    given["repetition_penalty"] = repetition_penalty
+    settings = session.default_sampling | {name: value for name, value in given.items() if value is not None}
     if seed is None:
-        seed = secrets.randbits(32) if temperature else 0
-    penalties = repetition_penalty, presence_penalty, frequency_penalty
+        seed = secrets.randbits(32) if settings["temperature"] else 0
+    if not isinstance(cache_salt, str | None):
+        raise InputError(f"cache_salt must be a string, not {type(cache_salt).__name__}.")
+    scope = "" if cache_salt is None else fingerprint(cache_salt)
     return Request(
         tokens,
         context=session.context,
         max_tokens=max_tokens,
-        sampling=Sampling(temperature, top_k, top_p, min_p, seed, *penalties),
+        sampling=Sampling(
+            **settings, seed=seed, presence_penalty=presence_penalty, frequency_penalty=frequency_penalty
+        ),
         stop_tokens=session.stop_tokens,
         detokenizer=session.codec.detokenizer(stop, tokens if raw else []),
-        drafters=session.drafters(draft, remember),
+        drafters=session.drafters(draft, remember, scope),
         uses_cache=remember,
+        scope=scope,
+        bans=session.bans,
         constraint=session.constraint(
             json_schema=json_schema, regex=regex, grammar=grammar, tool_choice=offered.grammar()
         ),

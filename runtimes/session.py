@@ -11,13 +11,15 @@ from edgekit.runtimes.backends import check_backend_choice, closed_on_failure
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Room
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import TARGET
-from edgekit.runtimes.bundle.manifest import TOKENIZER
+from edgekit.runtimes.bundle.manifest import MANIFEST, TOKENIZER, damaged
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.checks import check_choice, check_integer, format_size, parse_date, parse_size
+from edgekit.runtimes.decoding.bans import Bans
 from edgekit.runtimes.decoding.caches import Caches
 from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import Planner
 from edgekit.runtimes.decoding.request import Request
+from edgekit.runtimes.decoding.sampling import GREEDY, Sampling
 from edgekit.runtimes.drafters import drafter_names, make_drafter
 from edgekit.runtimes.drafters.contract import Drafter
 from edgekit.runtimes.drafters.network import NetworkDrafter
@@ -76,6 +78,13 @@ class Session:
 
         self.codec = TextCodec(self.bundle, None if date is None else parse_date("date", date))
         self.stop_tokens = frozenset(self.bundle.manifest.stop_tokens)
+        generation = self.bundle.manifest.generation
+        self.default_sampling = {name: generation.get(name, value) for name, value in GREEDY.items()}
+        try:
+            Sampling(**self.default_sampling)
+            self.bans = Bans(generation, self.bundle.target.vocabulary)
+        except ValueError as error:
+            raise damaged(folder, f"the generation settings in {MANIFEST} are not valid ({error})") from error
         self._grammar_tokenizer: LLTokenizer | None = None
 
         measured: set[str] = set()

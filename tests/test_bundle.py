@@ -42,7 +42,7 @@ def test_one_changed_byte_after_a_good_load(bundle, name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2, "files": "different"}, "format version 2.*Upgrade edgekit"),
+        ({"format_version": 3, "files": "different"}, "format version 3.*Upgrade edgekit"),
         ({"format_version": "1"}, "not valid"),
         ({"max_context": "long"}, "max_context has the wrong type"),
         ({"remove": ["stop_tokens"]}, "lacks 'stop_tokens'"),

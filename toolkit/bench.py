@@ -12,6 +12,7 @@ from edgekit.profiles.energy import Sensor
 from edgekit.profiles.host import peak_memory, reset_peak_memory
 from edgekit.prompt_files import Question
 from edgekit.runtimes.decoding.result import Result, Stats
+from edgekit.runtimes.decoding.sampling import GREEDY
 
 _NOTICE = (
     "The library on Mill Street will close for repairs on Monday 3 March and will open again on Friday 28 March. "
@@ -64,7 +65,7 @@ def run_pairs(
     **options: Any,
 ) -> list[Pair]:
     """No run learns from another, and the two kinds take turns at going first, so that drift favours neither."""
-    pairs, options = [], options | {"remember": False}
+    pairs, options = [], GREEDY | options | {"remember": False}
     for run in range(runs):
         for index, question in enumerate(questions):
             order = 1 if (run + index) % 2 else -1

@@ -11,7 +11,8 @@ from edgekit.errors import BundleError
 from edgekit.profiles.files import FileRecord
 from edgekit.runtimes.bundle.limits import MOST_FILES, check_nesting, check_shape, largest_size
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds `generation`. A bundle without that is written as version 1, which earlier releases open."""
 
 MANIFEST = "edgekit.json"
 WEIGHTS = "weights.bin"
@@ -33,7 +34,12 @@ DEFAULT_CONTEXT = 4096
 
 _FILE_NAME = re.compile(rf"({TENSORRT}/)?\w[\w.+-]{{0,200}}", re.ASCII)
 _TEXT, _COUNT, _NUMBER = (str,), (int,), (int, float)
+GENERATION_SHAPE = {
+    **{"temperature?": _NUMBER, "top_k?": _COUNT, "top_p?": _NUMBER, "min_p?": _NUMBER, "repetition_penalty?": _NUMBER},
+    **{"suppress_tokens?": [_COUNT], "begin_suppress_tokens?": [_COUNT], "bad_words_ids?": [[_COUNT]]},
+}
 _SHAPE = {
+    "generation?": GENERATION_SHAPE,
     "source": {
         **{"layers?": _COUNT, "dropped_layers?": [_COUNT], "unpruned_layer?": [_COUNT] * 3, "stream_scale?": _NUMBER},
         "rope?": {"rope_type": _TEXT, "rope_theta": _NUMBER},
@@ -59,6 +65,8 @@ class Manifest:
     """What the chat template may refer to, such as `bos_token`."""
     files: dict[str, FileRecord]
     drafts: list[dict[str, Any]] = field(default_factory=list)
+    generation: dict[str, Any] = field(default_factory=dict)
+    """The checkpoint's sampling settings and banned tokens, under transformers' names."""
 
     @property
     def default_context(self) -> int:
@@ -71,7 +79,7 @@ class Manifest:
         return isinstance(rope, dict) and rope.get("rope_type") == "longrope" and not rope.get("uses_long_factor")
 
     def write(self, folder: Path) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1)
+        text = json.dumps({"format_version": FORMAT_VERSION if self.generation else 1, **asdict(self)}, indent=1)
         (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
 
     @classmethod
@@ -110,7 +118,8 @@ class Manifest:
             raise ValueError("the context in its options must be at least 2")
         if strays := [name for name in content["files"] if not _FILE_NAME.fullmatch(name)]:
             raise ValueError(f"{strays[0]!r} is not directly in the folder")
-        values = {entry.name: content[entry.name] for entry in fields(cls)}
+        generation = {key: value for key, value in (content.get("generation") or {}).items() if value is not None}
+        values = {entry.name: (content | {"generation": generation})[entry.name] for entry in fields(cls)}
         values["files"] = {name: FileRecord(**record) for name, record in content["files"].items()}
         return cls(**values)
 

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 from edgekit.errors import InputError
 from edgekit.runtimes.backends.contract import Scores, Sequence
+from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.checks import check_integer, check_number
+from edgekit.runtimes.decoding.bans import Bans
 from edgekit.runtimes.decoding.result import Result, Stats
 from edgekit.runtimes.decoding.sampling import Sampler, Sampling, log_probabilities
 from edgekit.runtimes.drafters.contract import Drafter, Node, Round
@@ -36,6 +38,8 @@ class Request:
         detokenizer: Detokenizer,
         drafters: list[Drafter],
         uses_cache: bool,
+        scope: str = "",
+        bans: Bans | None = None,
         constraint: "Constraint | None" = None,
         call_finder: CallFinder | None = None,
         logprobs: int | None = None,
@@ -60,6 +64,9 @@ class Request:
         """Of prompt and output together."""
         self.drafters = drafters
         self.uses_cache = uses_cache
+        self.scope = scope
+        """It takes nothing from the caches of another."""
+        self._bans = bans or None
         self.sequence: Sequence | None = None
         """Its cache, from its first step until it finishes."""
         self.stats = Stats(prompt_tokens=len(prompt))
@@ -92,7 +99,8 @@ class Request:
         outcome = Round(nodes, scores, [], [])
         node = nodes[0]
         while True:
-            token = self.sampler.choose(scores, node.row, self.constraint.allowed if self.constraint else None)
+            allowed = self.constraint.allowed if self.constraint else None
+            token = self.sampler.choose(scores, node.row, self._without_banned(allowed) if self._bans else allowed)
             if self._alternatives is not None:
                 self.logprobs.append(log_probabilities(scores.logits_of(node.row), token, self._alternatives))
             outcome.path.append(node)
@@ -129,6 +137,19 @@ class Request:
         assert self.finish_reason
         text, generated, seed = "".join(self.pieces), self.tokens[self.stats.prompt_tokens :], int(self.sampling.seed)
         return Result(text, generated, self.finish_reason, seed, self.stats, self._tool_calls, self.logprobs)
+
+    def _without_banned(self, allowed: Array | None) -> Array | None:
+        assert self._bans
+        if (left := self._bans.allowed_after(self.tokens, not self.stats.generated_tokens)) is None:
+            return allowed
+        if allowed is not None:
+            left = left & allowed[: len(left)]
+        if not left.any():
+            raise InputError(
+                f"The model's settings ban every token that could come at position {len(self.tokens)}. "
+                "`edgekit inspect` shows them. Loosen any schema, regex or grammar."
+            )
+        return left
 
     def _commit(self, token: int, supplier: str | None) -> None:
         self.tokens.append(token)

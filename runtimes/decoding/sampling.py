@@ -3,6 +3,7 @@
 import math
 from array import array
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from edgekit.runtimes.checks import check_integer, check_number
 from edgekit.runtimes.decoding import noise
 
 COLDEST = 1e-20  # a lower temperature would overflow, and chooses the same
+GREEDY: dict[str, Any] = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+"""The options that a checkpoint can set, at the values that always take the likeliest token."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Sampler:
         return None
 
     def choose(self, scores: Scores, row: int, allowed: Array | None = None) -> int:
-        """`allowed` marks the tokens that a grammar leaves."""
+        """`allowed` marks the tokens that a grammar and the checkpoint's bans leave."""
         if math.isnan(scores.chances[row][0]):
             raise NumericalError(
                 f"The model's logits at position {self._position} are not finite. "

@@ -24,7 +24,7 @@ def bench(
     per_category: Annotated[int, Option(min=1, help="Use each category's first prompts, up to this many.")] = 6,
     runs: Annotated[int, Option(min=1, help="Report the median of this many.")] = 3,
     max_tokens: Annotated[int, Option(min=2, help="For each answer.")] = 128,
-    temperature: options.Temperature = 0.0,
+    temperature: Annotated[float, Option(help="0 is greedy. The model's own sampling settings do not apply.")] = 0.0,
     raw: options.Raw = False,
     template_arg: options.TemplateArgs = None,
     draft: options.Draft = "auto",

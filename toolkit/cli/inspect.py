@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 from collections import Counter
 from typing import Annotated, Any
 
@@ -42,6 +43,7 @@ def inspect(
         **_compression_lines(facts["options"]),
         "cache": f"{format_size(facts['cache_bytes_per_token'])} a token",
         "stop tokens": facts["stop_tokens"],
+        "generation": _generation_line(facts["generation"]),
         "chat template": "yes" if facts["chat_template"] else "no",
         "warm draft table": f"{facts['warm_tokens']} tokens",
         "draft corpus": f"{facts['corpus_suffixes']} suffixes",
@@ -73,6 +75,11 @@ def _compression_lines(options: dict[str, Any]) -> dict[str, str]:
     return lines
 
 
+def _generation_line(settings: dict[str, Any]) -> str:
+    parts = [] if settings.get("temperature") else ["greedy"]
+    return ", ".join(parts + [f"{name} {textwrap.shorten(str(value), 60)}" for name, value in settings.items()])
+
+
 def _tensorrt_line(options: dict[str, Any] | None) -> str:
     return "no files" if not options else "graphs and engines" if options.get("engines") else "graphs"
 
@@ -92,6 +99,7 @@ def _describe(bundle: Bundle) -> dict[str, Any]:
         "weight_bytes": dict(weight_bytes.most_common()),
         "cache_bytes_per_token": bundle.target.cache_bytes_per_token,
         "stop_tokens": manifest.stop_tokens,
+        "generation": manifest.generation,
         "chat_template": CHAT_TEMPLATE in manifest.files,
         "warm_tokens": len(bundle.read_arrays(RECYCLING_TABLE).get("tokens", ())),
         "corpus_suffixes": len(bundle.read_arrays(CORPUS).get("suffixes", ())),

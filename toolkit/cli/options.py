@@ -29,7 +29,10 @@ Kv = Annotated[
     str | None,
     Option(help="int8 or int4: a smaller cache, faster in long contexts. It can change the text. Default: fp16."),
 ]
-Temperature = Annotated[float, Option(help="0 always takes the likeliest token.")]
+TrustEngines = Annotated[
+    bool,
+    Option("--trust-engines", help="Load the TensorRT engines inside the bundle. They are native code."),
+]
 Prefixes = Annotated[list[Path] | None, Option(metavar="FILE", help="Load a prefix from --save-prefix. Repeatable.")]
 Date = Annotated[str | None, Option(help="Today, for the chat template, such as 2026-01-31. It keeps prefixes valid.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]

@@ -30,12 +30,18 @@ def run(
     template_arg: options.TemplateArgs = None,
     max_tokens: Annotated[int | None, Option(help="Default: until the model stops or the context is full.")] = None,
     stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
-    temperature: options.Temperature = 0.0,
-    top_k: Annotated[int, Option(help="Sample among this many likeliest tokens. 0 is all.")] = 0,
-    top_p: Annotated[float, Option(help="Sample among the likeliest tokens that hold this probability.")] = 1.0,
-    min_p: Annotated[float, Option(help="Leave out tokens less likely than this share of the likeliest.")] = 0.0,
+    temperature: Annotated[
+        float | None, Option(help="0 is greedy. This, the filters and the repetition penalty default to the model's.")
+    ] = None,
+    top_k: Annotated[int | None, Option(help="Sample among this many likeliest tokens. 0 is all.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample among the likeliest tokens that hold this probability.")] = None,
+    min_p: Annotated[
+        float | None, Option(help="Leave out tokens less likely than this share of the likeliest.")
+    ] = None,
     seed: Annotated[int | None, Option(help="Repeats a sampled text. Default: random.")] = None,
-    repetition_penalty: Annotated[float, Option(help="Above 1, discourages tokens of the prompt and output.")] = 1.0,
+    repetition_penalty: Annotated[
+        float | None, Option(help="Above 1, discourages tokens of the prompt and output.")
+    ] = None,
     presence_penalty: Annotated[float, Option(help="Taken off the logit of each token already generated.")] = 0.0,
     frequency_penalty: Annotated[float, Option(help="The same, for each time that it was generated.")] = 0.0,
     json_schema: Annotated[str | None, Option(metavar="FILE|JSON", help="Answer in JSON of this schema.")] = None,

@@ -16,6 +16,7 @@ from edgekit.errors import EdgekitError, InputError
 from edgekit.model import Model
 from edgekit.runtimes.backends.contract import Segment, Sequence
 from edgekit.runtimes.bundle.graph import TARGET
+from edgekit.runtimes.decoding.sampling import GREEDY
 from edgekit.runtimes.drafters.contract import common_length
 from edgekit.runtimes.reference import log_softmax
 from edgekit.runtimes.session import Session
@@ -65,7 +66,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         stop = [text for text in ([until] if isinstance(until, str) else until) if text]
         most = settings.get("max_gen_toks", settings.get("max_new_tokens", _ANSWER_TOKENS))
         seed = int(np.random.randint(2**31))  # the harness seeds this generator
-        return self._model.generate(prompt, raw=True, max_tokens=most, stop=stop, seed=seed, **sampling).text
+        return self._model.generate(prompt, raw=True, max_tokens=most, stop=stop, seed=seed, **GREEDY | sampling).text
 
     def _score(self, sequence: Sequence, context: list[int], continuation: list[int]) -> tuple[float, bool]:
         """As with the harness's own models, a long context loses its start. The choices of a question share theirs."""

@@ -15,6 +15,7 @@ from edgekit.exporters.progress import Progress
 from edgekit.model import Model
 from edgekit.prompt_files import Question
 from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.decoding.sampling import GREEDY
 from edgekit.runtimes.session import Session
 
 FORMAT_VERSION = 1
@@ -86,7 +87,7 @@ def _speed(name: str, model: Model, plan: Plan, progress: Progress) -> dict[str,
 
 def _exact_match(name: str, model: Model, plan: Plan, progress: Progress) -> dict[str, Any]:
     def ask(question: str) -> str:
-        return model.generate(question, max_tokens=_ANSWER_TOKENS, **plan.prompting).text
+        return model.generate(question, max_tokens=_ANSWER_TOKENS, **GREEDY, **plan.prompting).text
 
     with progress(f"Asking {name}", len(plan.questions)) as advance:
         return asdict(measure_accuracy(plan.questions, ask, advance))

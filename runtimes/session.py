@@ -1,6 +1,7 @@
 """A bundle opened on a backend: everything that requests share."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ from edgekit.runtimes.decoding.sampling import GREEDY, Sampling
 from edgekit.runtimes.drafters import drafter_names, make_drafter
 from edgekit.runtimes.drafters.contract import Drafter
 from edgekit.runtimes.drafters.network import NetworkDrafter
+from edgekit.runtimes.drafters.scopes import ScopedDrafters
 from edgekit.runtimes.profiling import find_profile
 from edgekit.runtimes.ranking import Ranking
 from edgekit.runtimes.text.prompts import TextCodec
@@ -103,8 +105,9 @@ class Session:
         caches = self._caches_within(backend.room)
         self.planner = Planner(self.profile)
         self.engine = Engine(self.bundle, backend, self.planner, caches)
-        names = drafter_names(self.bundle)
-        self._drafters = {name: make_drafter(name, self.bundle, backend, self.planner) for name in names}
+        make = partial(make_drafter, bundle=self.bundle, backend=backend, planner=self.planner)
+        self._drafters = {name: make(name) for name in drafter_names(self.bundle)}
+        self._scoped_drafters = ScopedDrafters(self._drafters, make)
         self.engine.caches.drafters = self._drafters
         for drafter in self._drafters.values():
             if isinstance(drafter, NetworkDrafter):
@@ -126,13 +129,14 @@ class Session:
     def step(self, requests: list[Request]) -> None:
         self.engine.step(requests, raises=False)
 
-    def drafters(self, draft: str, remember: bool) -> list[Drafter]:
+    def drafters(self, draft: str, remember: bool, scope: str = "") -> list[Drafter]:
         wanted = [name.strip() for name in draft.split(",")] if isinstance(draft, str) else [draft]
         for name in wanted:
             check_choice("draft", name, ["auto", "none", *self._drafters])
+        drafters = self._scoped_drafters.of(scope) if scope and remember else self._drafters
         return [
             drafter if remember else make_drafter(name, self.bundle, self.backend, self.planner)
-            for name, drafter in self._drafters.items()
+            for name, drafter in drafters.items()
             if name in wanted or "auto" in wanted
         ]
 

@@ -19,6 +19,7 @@ _WORTH_COPYING = 64
 class Prefix(NamedTuple):
     target: Snapshot
     drafts: dict[str, DraftState]
+    scope: str = ""
 
     @property
     def nbytes(self) -> int:
@@ -33,6 +34,10 @@ class Slot:
         self.sequence = backend.new_sequence(TARGET)
         self.features = Features(backend) if backend.graphs[TARGET].outputs else None
         self.holder: Callable[[], Request | None] = lambda: None
+        self.scope = ""
+
+    def shared_with(self, prompt: list[int], scope: str) -> int:
+        return common_length(self.sequence.tokens, prompt) if scope == self.scope else 0
 
     @property
     def is_free(self) -> bool:
@@ -53,6 +58,7 @@ class Caches:
         self._copies: list[Prefix] = []
         """The one that was used longest ago is first."""
         self.pinned: list[Prefix] = []
+        """These serve every scope."""
         self.drafters: Mapping[str, Drafter] = {}
 
     @property
@@ -60,25 +66,35 @@ class Caches:
         return sum(prefix.nbytes for prefix in self._copies)
 
     def take(self, request: Request) -> Slot:
-        """With as much of the request's prompt as is known anywhere."""
+        """With as much of the request's prompt as is known in its scope."""
         if not request.uses_cache:
             return Slot(self._backend)
-        prompt = request.tokens[:-1]
-        slot = self.free_slot(prompt)
-        own = common_length(slot.sequence.tokens, prompt)
-        better = self._longest_elsewhere(prompt, own + _WORTH_COPYING) or self._longest_pinned(prompt, own)
+        prompt, scope = request.tokens[:-1], request.scope
+        slot = self.free_slot(prompt, scope)
+        own = slot.shared_with(prompt, scope)
+        better = self._longest_elsewhere(prompt, scope, own + _WORTH_COPYING) or self._longest_pinned(prompt, own)
         if len(slot.sequence.tokens) - own >= _WORTH_COPYING:
-            self._keep_copy(slot.sequence)
+            self._keep_copy(slot)
+        if slot.scope != scope:
+            self.empty(slot, scope)
         if better:
             self._restore(better, slot)
         slot.holder = weakref.ref(request)  # a stream that is dropped lets go of it
         return slot
 
-    def free_slot(self, prompt: list[int]) -> Slot:
+    def empty(self, slot: Slot, scope: str) -> None:
+        slot.sequence.truncate(0)
+        if slot.features:
+            slot.features.resume_at(0)
+        for drafter in self.drafters.values():
+            drafter.forget(slot.sequence)
+        slot.scope = scope
+
+    def free_slot(self, prompt: list[int], scope: str = "") -> Slot:
         """The one that has most of the prompt, or else least to lose."""
 
         def merit(slot: Slot) -> tuple[int, int]:
-            shared = common_length(slot.sequence.tokens, prompt)
+            shared = slot.shared_with(prompt, scope)
             return shared // _WORTH_COPYING, 2 * shared - len(slot.sequence.tokens)
 
         if free := [slot for slot in self._slots if slot.is_free]:
@@ -96,14 +112,14 @@ class Caches:
         states = {name: drafter.save(sequence) for name, drafter in self.drafters.items()}
         return Prefix(sequence.save(), {name: state for name, state in states.items() if state})
 
-    def _longest_elsewhere(self, prompt: list[int], least: int) -> Prefix | None:
+    def _longest_elsewhere(self, prompt: list[int], scope: str, least: int) -> Prefix | None:
         def shared(prefix: Prefix) -> int:
             return common_length(prefix.target.tokens, prompt)
 
-        copy = max([*self.pinned, *self._copies], key=shared, default=None)
-        busy = max(self._slots, key=lambda slot: common_length(slot.sequence.tokens, prompt)).sequence
-        if common_length(busy.tokens, prompt) >= max(least, (shared(copy) if copy else 0) + _WORTH_COPYING):
-            return self.copy(busy)
+        copy = max(self._known_in(scope), key=shared, default=None)
+        busy = max(self._slots, key=lambda slot: slot.shared_with(prompt, scope))
+        if busy.shared_with(prompt, scope) >= max(least, (shared(copy) if copy else 0) + _WORTH_COPYING):
+            return self.copy(busy.sequence)
         if not copy or shared(copy) < least:
             return None
         self._copies.sort(key=lambda each: each is copy)
@@ -114,8 +130,12 @@ class Caches:
         shared = {common_length(prefix.target.tokens, prompt): prefix for prefix in self.pinned}
         return shared[max(shared)] if shared and max(shared) > own else None
 
-    def _keep_copy(self, sequence: Sequence) -> None:
-        tokens, known = sequence.tokens, [*self.pinned, *self._copies]
+    def _known_in(self, scope: str) -> list[Prefix]:
+        return [*self.pinned, *(prefix for prefix in self._copies if prefix.scope == scope)]
+
+    def _keep_copy(self, slot: Slot) -> None:
+        """Only its own scope's copies bear on it, or what is kept would tell of the others' texts."""
+        sequence, tokens, known = slot.sequence, slot.sequence.tokens, self._known_in(slot.scope)
         if len(tokens) * sequence.graph.cache_bytes_per_token > self._budget or any(
             len(tokens) - common_length(prefix.target.tokens, tokens) < _WORTH_COPYING for prefix in known
         ):
@@ -124,9 +144,10 @@ class Caches:
         self._copies = [
             prefix
             for prefix in self._copies
-            if len(prefix.target.tokens) - common_length(prefix.target.tokens, tokens) >= _WORTH_COPYING
+            if prefix.scope != slot.scope
+            or len(prefix.target.tokens) - common_length(prefix.target.tokens, tokens) >= _WORTH_COPYING
         ]
-        self._copies.append(self.copy(sequence))
+        self._copies.append(self.copy(sequence)._replace(scope=slot.scope))
         while self.copied_bytes > self._budget:
             del self._copies[0]
 

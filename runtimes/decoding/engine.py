@@ -70,9 +70,7 @@ class Engine:
 
     def empty_sequence(self) -> Sequence:
         slot = self.caches.free_slot([])
-        slot.sequence.truncate(0)
-        if slot.features:
-            slot.features.resume_at(0)
+        self.caches.empty(slot, scope="")
         return slot.sequence
 
     def admit(self, request: Request) -> Sequence:

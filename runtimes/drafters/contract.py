@@ -102,11 +102,22 @@ class DraftState(NamedTuple):
 
 
 class Drafter(ABC):
-    """Serves all of a model's sequences. What it proposes affects speed and never the text."""
+    """Serves all the sequences of one scope. What it proposes affects speed and never the text."""
 
     reads_features = False
     round_seconds = 0.0
     """Spent on running graphs for the latest tree."""
+
+    @property
+    def learnt_bytes(self) -> int:
+        """Roughly, for what it has taken from texts."""
+        return 0
+
+    def share_caches(self, other: "Drafter") -> None:  # noqa: B027
+        """With the same drafter of another scope, so that a sequence needs only one."""
+
+    def forget(self, sequence: Sequence) -> None:  # noqa: B027
+        """Empties that cache, as the sequence passes to another scope."""
 
     def reusable(self, sequence: Sequence, text: list[int], features: Features | None) -> int:
         """How much of a new prompt the target may take from its cache, without giving features for it."""

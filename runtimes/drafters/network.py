@@ -82,6 +82,16 @@ class NetworkDrafter(Drafter):
             self._tracks[sequence] = Track(self._backend, self.spec)
         return self._tracks[sequence]
 
+    def share_caches(self, other: Drafter) -> None:
+        assert isinstance(other, NetworkDrafter)
+        self._tracks = other._tracks
+
+    def forget(self, sequence: Sequence) -> None:
+        if track := self._tracks.get(sequence):
+            track.text = []
+            if track.cache:
+                track.cache.truncate(0)
+
     def reusable(self, sequence: Sequence, text: list[int], features: Features | None) -> int:
         if not features or not self.reads_features or not self.track(sequence).cache:
             return len(text)

@@ -14,7 +14,24 @@ from edgekit.runtimes.drafters.features import Features
 _LEVELS = 8  # of the target's probability, which is cut by its square root
 _LEAST_CHANCE = 0.05
 MAX_PAIRS = 16_384
-"""Tokens and pairs together. About 12 MB."""
+"""Tokens and pairs together."""
+_PAIR_BYTES = 730
+
+_tables: WeakKeyDictionary[Bundle, dict[int, Ranking]] = WeakKeyDictionary()
+
+
+def _read_table(bundle: Bundle) -> dict[int, Ranking]:
+    """Once, for the drafters of all scopes."""
+    if bundle not in _tables and (table := bundle.read_arrays(RECYCLING_TABLE)):
+        try:
+            tokens, candidates, chances = table["tokens"], table["candidates"], table["chances"]
+        except KeyError as error:
+            raise damaged(bundle.folder, f"{RECYCLING_TABLE} lacks {error}") from error
+        if not candidates.shape == chances.shape == (tokens.size, CANDIDATES):
+            raise damaged(bundle.folder, f"the shapes in {RECYCLING_TABLE} do not agree")
+        rankings = zip(candidates.astype(int).tolist(), chances.tolist(), strict=True)
+        _tables[bundle] = dict(zip(tokens.ravel().tolist(), rankings, strict=True))
+    return _tables.get(bundle, {})
 
 
 def _evidence_by_level(scale: float, source: Reputation) -> list[Evidence]:
@@ -26,17 +43,12 @@ class RecyclingDrafter(Drafter):
         self._seen: dict[int | tuple[int, ...], Ranking] = {}
         own = Reputation("recycling")
         self._after_pair, self._after_token, self._from_table = (_evidence_by_level(s, own) for s in (1.1, 0.5, 0.42))
-        self._table: dict[int, Ranking] = {}
+        self._table = _read_table(bundle)
         self._sampled: WeakKeyDictionary[Sequence, tuple[list[int], Sampling]] = WeakKeyDictionary()
-        if table := bundle.read_arrays(RECYCLING_TABLE):
-            try:
-                tokens, candidates, chances = table["tokens"], table["candidates"], table["chances"]
-            except KeyError as error:
-                raise damaged(bundle.folder, f"{RECYCLING_TABLE} lacks {error}") from error
-            if not candidates.shape == chances.shape == (tokens.size, CANDIDATES):
-                raise damaged(bundle.folder, f"the shapes in {RECYCLING_TABLE} do not agree")
-            rankings = zip(candidates.astype(int).tolist(), chances.tolist(), strict=True)
-            self._table = dict(zip(tokens.ravel().tolist(), rankings, strict=True))
+
+    @property
+    def learnt_bytes(self) -> int:
+        return len(self._seen) * _PAIR_BYTES
 
     def begin(self, sequence: Sequence, text: list[int], sampling: Sampling, features: Features | None) -> None:
         """Prompts are not scored, so there is nothing to learn from them."""

@@ -25,7 +25,7 @@ _ODDS_BY_LENGTH = {RECENT: 12.0, 5: 3.2, 3: 2.2, 2: 1.0, 1: 0.33}
 LENGTHS = tuple(_ODDS_BY_LENGTH)
 FOLLOWERS = 6
 MAX_SUFFIXES = 200_000
-"""About 30 MB."""
+_SUFFIX_BYTES = 150
 
 
 _corpora: WeakKeyDictionary[Bundle, dict[int, tuple[int, ...]]] = WeakKeyDictionary()
@@ -55,6 +55,10 @@ class SuffixDrafter(Drafter):
         self._evidence: dict[tuple[int, int, int, bool], Evidence] = {}
         self._reputation = Reputation("suffix")
         self._texts: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()
+
+    @property
+    def learnt_bytes(self) -> int:
+        return len(self._followers) * _SUFFIX_BYTES
 
     def begin(self, sequence: Sequence, text: list[int], sampling: Sampling, features: Features | None) -> None:
         known = common_length(self._texts.get(sequence, []), text)

@@ -39,7 +39,7 @@ def use_drafter(model, drafter=None, tree_size=16):
     """From now on `drafter` serves every request but the plain ones. Without one, the real drafters stay."""
     model._session.engine._planner = FixedPlanner(tree_size)
     if drafter:
-        model._session.drafters = lambda draft, remember: [] if draft == "none" else [drafter]
+        model._session.drafters = lambda draft, remember, scope="": [] if draft == "none" else [drafter]
 
 
 def ask_always(model, tree_size, *others):
@@ -47,7 +47,7 @@ def ask_always(model, tree_size, *others):
     session = model._session
     networks = [drafter for drafter in session.drafters("auto", remember=True) if isinstance(drafter, NetworkDrafter)]
     session.engine._planner, session.planner.rate = FixedPlanner(tree_size), -math.inf
-    session.drafters = lambda draft, remember: [] if draft == "none" else [*others, *networks]
+    session.drafters = lambda draft, remember, scope="": [] if draft == "none" else [*others, *networks]
     return networks
 
 

@@ -27,6 +27,9 @@ def serve(
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="EDGEKIT_API_KEY", help="Require this bearer token.")] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Also answer to this Host and Origin, a proxy's. Repeatable.")
+    ] = None,
     max_batch: Annotated[int, Option(help="Requests that run at once, each with a cache.")] = MAX_BATCH,
     max_queue: Annotated[int, Option(min=0, help="Requests that may wait beyond those.")] = 32,
     max_request_size: Annotated[str, Option(metavar="SIZE", help="Of a body.")] = "1MB",
@@ -48,12 +51,16 @@ def serve(
     try:
         from edgekit.server.app import Server, Settings
         from edgekit.server.draining import DrainingServer
+        from edgekit.server.hosts import host_name
     except ModuleNotFoundError as error:
         raise BackendError(f"The server needs {error.name}: {extra_hint('serve')}") from error
     if api_key == "":
         raise InputError("The API key is empty.")
     most_bytes = parse_size("max_request_size", max_request_size)
-    settings = Settings(Path(model).resolve().name, api_key, max_batch + max_queue, most_bytes)
+    for name in allow_host or ():
+        if not host_name(name) or set(name) & set("*, "):
+            raise InputError(f"--allow-host takes one name, such as llm.example.com, not {name!r}.")
+    hosts = frozenset(map(host_name, [host, *(allow_host or ())])) - {""}
     budget = prefix_cache or min(_MOST_PREFIX_BYTES, (available_memory() or 0) // 8)
     with _listen(host, port) as listener:  # first, so that a port in use is known before the model loads
         limits: dict[str, Any] = {"max_batch": max_batch, "prefix_cache": budget, "date": date}
@@ -63,8 +70,11 @@ def serve(
             for path in prefix or ():
                 loaded.load_prefix(path)
             address, port = listener.getsockname()[:2]
-            if not api_key and not ipaddress.ip_address(address).is_loopback:
+            is_loopback = ipaddress.ip_address(address).is_loopback
+            if not api_key and not is_loopback:
                 log.warning("Anyone who reaches this machine can use the model. Set EDGEKIT_API_KEY.")
+            checked = hosts if allow_host or (is_loopback and not api_key) else None
+            settings = Settings(Path(model).resolve().name, api_key, max_batch + max_queue, most_bytes, checked)
             service = Server(loaded, session.codec.token_text, settings)
             server = DrainingServer(service, drain_seconds)
             # uvicorn raises the signal again once it has drained, and that is a clean end.

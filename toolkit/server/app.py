@@ -21,6 +21,7 @@ from starlette.types import Receive, Scope, Send
 from edgekit.errors import EdgekitError, InputError, ResourceError
 from edgekit.model import Model
 from edgekit.runtimes.decoding.request import PromptTooLongError
+from edgekit.server.hosts import check_host_and_origin
 from edgekit.server.metrics import Metrics
 from edgekit.server.reading import Question, Refusal, read_question
 from edgekit.server.replies import Reply
@@ -39,6 +40,8 @@ class Settings:
     most_open: int
     """Requests that run or wait."""
     most_bytes: int
+    hosts: frozenset[str] | None
+    """The names that it answers to beside its own address and loopback's. None for any."""
 
 
 class Server:
@@ -59,8 +62,11 @@ class Server:
         """Answers a completion, for as long as its client stays."""
         request = Request(scope, receive)
         self._authorise(request)
+        is_chat = scope["path"].endswith("/chat/completions")
+        # A forwarded address only divides a peer's clients further, so it gains nothing to forge one.
+        addresses = [scope["client"][0], *request.headers.getlist("x-forwarded-for")]
         try:
-            question = read_question(await self._body(request), is_chat=scope["path"].endswith("/chat/completions"))
+            question = read_question(await self._body(request), is_chat, addresses)
         except ClientDisconnect:
             return
         if len(self._streams) >= self._settings.most_open:
@@ -142,13 +148,19 @@ class Server:
             raise Refusal(408, f"The body did not arrive within {_UPLOAD_SECONDS} seconds.") from error
         return bytes(body)
 
+    def _check_host(self, request: Request) -> None:
+        if self._settings.hosts is not None:
+            check_host_and_origin(request, self._settings.hosts)
+
     def _authorise(self, request: Request) -> None:
+        self._check_host(request)
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         key = self._settings.api_key
         if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())):
             raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
 
     async def _health(self, request: Request) -> Response:
+        self._check_host(request)
         return _json({"status": "ok"})
 
     async def _report(self, request: Request) -> Response:

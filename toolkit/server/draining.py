@@ -15,9 +15,14 @@ class DrainingServer(uvicorn.Server):
 
     def __init__(self, service: Server, drain_seconds: int) -> None:
         limit = drain_seconds + _GRACE_SECONDS
-        super().__init__(
-            uvicorn.Config(service.app, log_level="warning", lifespan="off", timeout_graceful_shutdown=limit)
+        config = uvicorn.Config(
+            service.app,
+            log_level="warning",
+            lifespan="off",
+            timeout_graceful_shutdown=limit,
+            proxy_headers=False,  # or a local client could pass for any other address
         )
+        super().__init__(config)
         self._service, self._drain_seconds = service, drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -12,7 +12,8 @@ _PASSED_ON = (
     *("max_tokens", "temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty"),
     *("top_k", "min_p", "repetition_penalty", "regex", "grammar", "overflow", "draft", "timeout"),
 )
-_IGNORED = ("model", "user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")
+_IGNORED = ("model", "metadata", "store", "service_tier")
+_NAMING_THE_CLIENT = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
 _ONLY_AS = {"n": 1, "best_of": 1, "echo": False, "logit_bias": {}, "suffix": "", "modalities": ["text"]}
 
 
@@ -34,7 +35,8 @@ class Question:
     most_calls: int | None
 
 
-def read_question(body: bytes, is_chat: bool) -> Question:
+def read_question(body: bytes, is_chat: bool, addresses: list[str]) -> Question:
+    """`addresses` are those that it came from and through."""
     fields = {name: value for name, value in _parse(body).items() if value is not None and name not in _IGNORED}
     for name, only in _ONLY_AS.items():
         if fields.pop(name, only) != only:
@@ -46,6 +48,7 @@ def read_question(body: bytes, is_chat: bool) -> Question:
         return value
 
     options = {name: fields.pop(name) for name in _PASSED_ON if name in fields}
+    options["cache_salt"] = json.dumps([addresses, *(fields.pop(name, None) for name in _NAMING_THE_CLIENT)])
     if type(seed := options.get("seed")) is int:
         options["seed"] = seed % 2**64  # OpenAI's are signed
     if (schema := _schema(take("response_format", dict, {"type": "text"}))) is not None:

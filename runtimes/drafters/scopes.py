@@ -1,0 +1,35 @@
+"""Drafters for each `cache_salt`, since a text comes faster if they have seen it, and that tells who else sent it."""
+
+import threading
+from collections.abc import Callable, Mapping
+
+from edgekit.runtimes.drafters.contract import Drafter
+
+MOST_SCOPES = 64
+MOST_BYTES = 64_000_000
+"""Of what they have learnt, in all. One scope's tables hold at most 42 MB."""
+
+
+class ScopedDrafters:
+    def __init__(self, unsalted: Mapping[str, Drafter], make: Callable[[str], Drafter]) -> None:
+        self._unsalted, self._make = unsalted, make
+        self._by_scope: dict[str, dict[str, Drafter]] = {}
+        """The one that was used longest ago is first."""
+        self._lock = threading.Lock()
+
+    def of(self, scope: str) -> dict[str, Drafter]:
+        """A scope that has had to make room starts again from the bundle's tables."""
+        with self._lock:
+            drafters = self._by_scope[scope] = self._by_scope.pop(scope, None) or self._new_drafters()
+            while len(self._by_scope) > MOST_SCOPES or (len(self._by_scope) > 1 and self._learnt_bytes() > MOST_BYTES):
+                del self._by_scope[next(iter(self._by_scope))]
+            return drafters
+
+    def _new_drafters(self) -> dict[str, Drafter]:
+        drafters = {name: self._make(name) for name in self._unsalted}
+        for name, drafter in drafters.items():
+            drafter.share_caches(self._unsalted[name])
+        return drafters
+
+    def _learnt_bytes(self) -> int:
+        return sum(drafter.learnt_bytes for drafters in self._by_scope.values() for drafter in drafters.values())

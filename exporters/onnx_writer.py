@@ -1,7 +1,6 @@
 """Writes a graph as an ONNX file whose tensors lie in the bundle's weight file."""
 
 import math
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from edgekit.runtimes.bundle import graph as names
 from edgekit.runtimes.bundle.graph import DOMAIN, Call, Graph
 from edgekit.runtimes.bundle.manifest import WEIGHTS
 from edgekit.runtimes.bundle.onnx_reader import ASYMMETRIC, CODES, QUANTIZED, SCALES, ZEROS
+from edgekit.runtimes.bundle.portable import function_bodies
 
 _IR_VERSION = 10  # the newest that ONNX Runtime reads on Python 3.10
 
@@ -38,7 +38,7 @@ def write_graph(graph: Graph, stored: dict[str, StoredArray | StoredMatrix], pat
             outputs.append(new_rows[call.inputs[1]])
         nodes.append(_node(call, outputs, values, stored))
 
-    library = ir.from_onnx_text((resources.files(__package__) / "functions.onnxtxt").read_text(encoding="utf-8"))
+    library = ir.from_onnx_text(function_bodies())
     body = ir.Graph(
         inputs,
         [*results, *new_rows.values()],

@@ -26,7 +26,8 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.bundle.manifest import stray_or_large
-from edgekit.runtimes.bundle.onnx_reader import external_files, parse_model
+from edgekit.runtimes.bundle.onnx_reader import data_locations, parse_model
+from edgekit.runtimes.bundle.portable import find_code
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.bundle.wrapped import wrapped_graph
 from edgekit.runtimes.reference import PROBE_PARENTS, check_against_reference
@@ -70,7 +71,9 @@ def _check(source: Source, name: str) -> tuple[int, list[Path]]:
     path = source.require(name)
     try:
         model = parse_model(path)
-        vocabulary, parts = wrapped_graph(model).vocabulary, external_files(model)
+        vocabulary, parts = wrapped_graph(model).vocabulary, {entry.value for entry in data_locations(model)}
+        if operator := find_code(model):
+            raise ValueError(f"its operator {operator} can run code of its own")
         if strays := [part for part in parts if Path(part).name != part]:
             raise ValueError(f"its data, {strays[0]}, does not lie beside it")
     except ValueError as error:

@@ -55,13 +55,15 @@ class Session:
         max_batch: int = MAX_BATCH,
         prefix_cache: int | str = 0,
         date: str | None = None,
+        trust_engines: bool = False,
         redo_profile: bool = False,
         thorough: bool = False,
     ) -> None:
         """With `thorough`, `auto` gives every backend its chance, whatever that takes to build."""
         check_backend_choice(backend, gpu)
         check_choice("kv", kv or "fp16", ["fp16", "int8", "int4"])
-        self.bundle = Bundle(folder, kv=None if kv == "fp16" else kv)
+        check_choice("trust_engines", trust_engines, [False, True])
+        self.bundle = Bundle(folder, kv=None if kv == "fp16" else kv, trust_engines=trust_engines)
         longest = self.bundle.manifest.max_context
         self.context = self.bundle.manifest.default_context if context is None else context
         if self.bundle.manifest.has_short_rope and isinstance(context, int) and context > longest:

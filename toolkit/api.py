@@ -170,17 +170,21 @@ def load(
     max_batch: int = MAX_BATCH,
     prefix_cache: int | str = 0,
     date: str | None = None,
+    trust_engines: bool = False,
 ) -> Model:
     """Opens a bundle. A hub id or a checkpoint folder is exported with the defaults first, once.
 
     `kv` is "int8" or "int4" for a smaller cache, which changes the text as smaller weights do.
     `max_batch` requests run at once. `prefix_cache` is the memory for copies of earlier prompts' caches, and `date`
     is what the chat template takes for today.
+    `trust_engines` loads the TensorRT engines inside the bundle, which are native code.
     """
     check_backend_choice(backend, gpu)
     folder = find_bundle(at_revision(os.fspath(model), revision))
     serving: dict[str, Any] = {"max_batch": max_batch, "prefix_cache": prefix_cache, "date": date}
-    return Model(Session(folder, backend, context, threads, memory_limit, gpu=gpu, kv=kv, **serving))
+    return Model(
+        Session(folder, backend, context, threads, memory_limit, gpu=gpu, kv=kv, trust_engines=trust_engines, **serving)
+    )
 
 
 @contextmanager

@@ -1,11 +1,11 @@
-"""ONNX Runtime on the CPU. It runs the functions' bodies, and so checks the native backends independently."""
+"""ONNX Runtime on the CPU. It runs our functions' portable bodies, and so checks the native backends independently."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from edgekit.errors import BackendError
+from edgekit.errors import BackendError, BundleError
 from edgekit.profiles.libraries import Commands
 from edgekit.runtimes.backends.contract import (
     CANDIDATES,
@@ -22,7 +22,8 @@ from edgekit.runtimes.backends.states import HostStates
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import LOGITS, STATES, Graph, graph_inputs
 from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX, WEIGHTS, damaged
-from edgekit.runtimes.bundle.onnx_reader import external_files, parse_model
+from edgekit.runtimes.bundle.onnx_reader import data_locations, parse_model
+from edgekit.runtimes.bundle.portable import find_code, use_own_bodies
 from edgekit.runtimes.bundle.weights import Array
 
 
@@ -52,21 +53,19 @@ class OrtCpuBackend(Backend):
         if not bundle.matches_files:
             raise BackendError("This needs the cpu or cuda backend, since ONNX Runtime runs only the bundle's files.")
         self.room = check_host_fit(bundle, options)
-        for name in bundle.graphs:  # it reads the functions' bodies, which nothing else does
-            if strays := external_files(parse_model(bundle.folder / (name + GRAPH_SUFFIX))) - {WEIGHTS}:
-                raise damaged(bundle.folder, f"{name}{GRAPH_SUFFIX} names the file {min(strays)}")
+        weights = (bundle.folder / WEIGHTS).resolve()  # it follows no link, and the Hub's cache is made of those
+        models = {name: _safe_model(bundle, name + GRAPH_SUFFIX, weights.name) for name in bundle.graphs}
         runtime = import_onnxruntime(self.name, Commands().onnxruntime)
         self.kernels = self.build = f"onnxruntime {runtime.__version__}"
         settings = runtime.SessionOptions()
         settings.intra_op_num_threads = options.threads
         settings.log_severity_level = 4
         settings.add_session_config_entry("session.force_spinning_stop", "1")  # an idle model uses no CPU
+        settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights.parent))
         try:
             self._sessions = {
-                name: runtime.InferenceSession(
-                    str(bundle.folder / (name + GRAPH_SUFFIX)), settings, providers=["CPUExecutionProvider"]
-                )
-                for name in bundle.graphs
+                name: runtime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
+                for name, model in models.items()
             }
         except Exception as error:  # its errors share no narrower base
             raise BackendError(f"ONNX Runtime cannot load this bundle: {error}") from error
@@ -122,6 +121,20 @@ class OrtCpuBackend(Backend):
             raise BackendError(f"ONNX Runtime failed: {error}") from error
         self.busy_seconds += time.perf_counter() - began
         return results
+
+
+def _safe_model(bundle: Bundle, file: str, weights_name: str) -> bytes:
+    """It reads only the bundle's weights, and holds no code of the bundle's."""
+    model = parse_model(bundle.folder / file)
+    if not bundle.is_wrapped:
+        use_own_bodies(model)
+    if operator := find_code(model):
+        raise BundleError(f"The bundle {bundle.folder} is not run: the operator {operator} in {file} can hold code.")
+    for location in data_locations(model):
+        if location.value != WEIGHTS:
+            raise damaged(bundle.folder, f"{file} names the file {location.value}")
+        location.value = weights_name
+    return bytes(model.SerializeToString())
 
 
 def rank(logits: Array) -> Scores:

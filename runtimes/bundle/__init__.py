@@ -37,10 +37,14 @@ class Bundle:
     """False for a copy whose graphs have been changed in memory."""
     is_wrapped = False
     kv: str | None = None
+    trusts_engines = False
+    """Whether the user allows the TensorRT engines inside it, which are native code, to be loaded."""
 
-    def __init__(self, folder: Path, *, rehash: bool = False, kv: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, *, rehash: bool = False, kv: str | None = None, trust_engines: bool = False
+    ) -> None:
         """`kv` is a quantized type that replaces that of all the graphs' caches."""
-        self.folder, self.kv = folder, kv
+        self.folder, self.kv, self.trusts_engines = folder, kv, trust_engines
         self.manifest = Manifest.read(folder)
         self.is_wrapped = WRAPPED in self.manifest.options
         self._check_files(rehash)

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,13 +41,19 @@ def parse_model(path: Path) -> Any:
         raise ValueError(error) from error
 
 
-def external_files(message: Any) -> set[str]:
-    """Those that any tensor names, however deep in a node or a function."""
-    if message.DESCRIPTOR.name == "TensorProto":
-        return {entry.value for entry in message.external_data if entry.key == "location"}
-    fields = (value for field, value in message.ListFields() if field.message_type)
-    children = (child for value in fields for child in ([value] if hasattr(value, "DESCRIPTOR") else value))
-    return {name for child in children for name in external_files(child)}
+def messages_in(message: Any, kind: str) -> Iterator[Any]:
+    """All of this kind, however deep in a node or a function."""
+    if message.DESCRIPTOR.name == kind:
+        yield message
+    for value in (value for field, value in message.ListFields() if field.message_type):
+        for child in [value] if hasattr(value, "DESCRIPTOR") else value:
+            yield from messages_in(child, kind)
+
+
+def data_locations(model: Any) -> list[Any]:
+    """The entries in which tensors name the files that hold them."""
+    entries = (entry for tensor in messages_in(model, "TensorProto") for entry in tensor.external_data)
+    return [entry for entry in entries if entry.key == "location"]
 
 
 def read_graph(model: Any, weight_file: WeightFile) -> tuple[Graph, dict[str, Weight]]:

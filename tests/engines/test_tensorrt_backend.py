@@ -143,7 +143,7 @@ def test_the_oldest_captures_make_room(folder, trt, monkeypatch):
 def test_engines_in_the_bundle_need_no_build(checkpoints, tmp_path, monkeypatch, empty_cache):
     rtx = stand_in("tensorrt_rtx", "1.7", monkeypatch)
     folder = edgekit.export(checkpoints("llama"), tmp_path / "out", format="tensorrt", engines=True, warm_seconds=0)
-    assert answer(shutil.move(folder, tmp_path / "moved")) and rtx.state.builds == 1
+    assert answer(shutil.move(folder, tmp_path / "moved"), trust_engines=True) and rtx.state.builds == 1
     assert [path.read_bytes() for path in empty_cache.glob("kernels/*/target.kernels")] == [b"kernels"]
 
 

@@ -33,11 +33,12 @@ def bench(
     threads: options.Threads = None,
     gpu: options.Gpu = None,
     kv: options.Kv = None,
+    trust_engines: options.TrustEngines = False,
     as_json: options.Json = False,
 ) -> None:
     """Time plain against speculative decoding, by category."""
     questions = first_of_each_category(read_questions(prompts) if prompts else BUILT_IN, per_category)
-    session = Session(api.find_bundle(model), backend, context, threads, gpu=gpu, kv=kv)
+    session = Session(api.find_bundle(model), backend, context, threads, gpu=gpu, kv=kv, trust_engines=trust_engines)
     settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": 0, "raw": raw}
     settings["template_args"] = options.parse_template_args(template_arg)
     with Model(session) as loaded, open_sensor(loaded.backend, gpu) as sensor:

@@ -40,6 +40,7 @@ def eval_(
     threads: options.Threads = None,
     gpu: options.Gpu = None,
     kv: options.Kv = None,
+    trust_engines: options.TrustEngines = False,
     as_json: options.Json = False,
 ) -> None:
     """Compare bundles with their source model: quality, size and speed."""
@@ -66,7 +67,10 @@ def eval_(
     )
     folders = {name: api.find_bundle(name) for name in bundles}
     report = evaluate(
-        folders, plan, lambda folder: Session(folder, backend, context, threads, gpu=gpu, kv=kv), progress_bar
+        folders,
+        plan,
+        lambda folder: Session(folder, backend, context, threads, gpu=gpu, kv=kv, trust_engines=trust_engines),
+        progress_bar,
     )
     if as_json:
         print(json.dumps(report), flush=True)

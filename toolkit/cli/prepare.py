@@ -28,6 +28,7 @@ def prepare(
     threads: options.Threads = None,
     gpu: options.Gpu = None,
     kv: options.Kv = None,
+    trust_engines: options.TrustEngines = False,
 ) -> None:
     """Do all first-use work now, into a folder that identical boards can reuse."""
     if not is_bundle(folder := user_path(bundle)):
@@ -39,7 +40,7 @@ def prepare(
         tempfile.TemporaryFile(dir=cache_folder()).close()
     except OSError as error:
         raise ResourceError(f"Cannot write to {cache_folder()} ({error.strerror}). Name a folder with -o.") from error
-    session = Session(folder, backend, context, threads, gpu=gpu, kv=kv, thorough=True)
+    session = Session(folder, backend, context, threads, gpu=gpu, kv=kv, trust_engines=trust_engines, thorough=True)
     with closing(Model(session)) as model:
         session.backend.compile_all()
         model.generate("A test", raw=True, max_tokens=min(8, model.context // 2))

@@ -31,6 +31,7 @@ def profile(
     threads: options.Threads = None,
     gpu: options.Gpu = None,
     kv: options.Kv = None,
+    trust_engines: options.TrustEngines = False,
     as_json: options.Json = False,
 ) -> None:
     """Show or measure what a step costs on this device."""
@@ -43,7 +44,16 @@ def profile(
     if saved:
         _show_profiles(saved_profiles(), as_json)
     elif model is not None:
-        session = Session(api.find_bundle(model), backend, context, threads, gpu=gpu, kv=kv, redo_profile=redo)
+        session = Session(
+            api.find_bundle(model),
+            backend,
+            context,
+            threads,
+            gpu=gpu,
+            kv=kv,
+            trust_engines=trust_engines,
+            redo_profile=redo,
+        )
         session.backend.close()
         _show_profiles([session.profile], as_json)
     else:

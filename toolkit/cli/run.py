@@ -61,6 +61,7 @@ def run(
     threads: options.Threads = None,
     gpu: options.Gpu = None,
     kv: options.Kv = None,
+    trust_engines: options.TrustEngines = False,
     memory_limit: options.MemoryLimit = None,
     as_json: options.Json = False,
 ) -> None:
@@ -92,7 +93,9 @@ def run(
         "draft": draft,
     }
     machine: dict[str, Any] = {"backend": backend, "threads": threads, "gpu": gpu, "memory_limit": memory_limit}
-    with api.load(model, revision=revision, context=context, kv=kv, date=date, **machine) as loaded:
+    with api.load(
+        model, revision=revision, context=context, kv=kv, trust_engines=trust_engines, date=date, **machine
+    ) as loaded:
         for path in prefix or ():
             loaded.load_prefix(path)
         if prompt is None:

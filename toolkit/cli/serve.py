@@ -45,6 +45,7 @@ def serve(
     threads: options.Threads = None,
     gpu: options.Gpu = None,
     kv: options.Kv = None,
+    trust_engines: options.TrustEngines = False,
     memory_limit: options.MemoryLimit = None,
 ) -> None:
     """Serve a model over HTTP, in the OpenAI protocol."""
@@ -65,7 +66,9 @@ def serve(
     with _listen(host, port) as listener:  # first, so that a port in use is known before the model loads
         limits: dict[str, Any] = {"max_batch": max_batch, "prefix_cache": budget, "date": date}
         folder = api.find_bundle(at_revision(model, revision))
-        session = Session(folder, backend, context, threads, memory_limit, gpu=gpu, kv=kv, **limits)
+        session = Session(
+            folder, backend, context, threads, memory_limit, gpu=gpu, kv=kv, trust_engines=trust_engines, **limits
+        )
         with Model(session) as loaded:
             for path in prefix or ():
                 loaded.load_prefix(path)

@@ -14,6 +14,7 @@ from edgekit.runtimes.backends.contract import NotInstalledError, UnpreparedErro
 from edgekit.runtimes.backends.cuda.driver import driver_version
 from edgekit.runtimes.backends.tensorrt.engines import (
     ANY_RTX,
+    RECORD,
     Engines,
     Purpose,
     build_engines,
@@ -24,6 +25,7 @@ from edgekit.runtimes.backends.tensorrt.engines import (
 from edgekit.runtimes.backends.tensorrt.library import Library, is_installed
 from edgekit.runtimes.backends.tensorrt.running import Runner
 from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.manifest import TENSORRT
 from edgekit.runtimes.dialects.interface import Interface
 
 log = logging.getLogger("edgekit")
@@ -55,6 +57,8 @@ class TensorRtBackend(BoundBackend):
             except BackendError as error:
                 reason = str(error).rstrip(".")
             reasons.append(f"Those in {engines.folder} do not serve: {reason or 'they use the fused attention'}.")
+        if not bundle.trusts_engines and (bundle.folder / TENSORRT / RECORD).exists():
+            reasons.append("The bundle's own are native code, and load only with --trust-engines.")
         if not self.options.builds_engines:
             raise UnpreparedError(" ".join(["TensorRT has no engines for this model.", *reasons]))
         from edgekit.runtimes.dialects.tensorrt import report_conversions

@@ -82,7 +82,8 @@ def interfaces_of(bundle: Bundle, capacity: int, fused: bool) -> dict[str, Inter
 
 def saved_engines(bundle: Bundle) -> Iterator[Engines]:
     """The cache's come first, since they replace any in the bundle that did not work."""
-    for folder in (*sorted(_home(bundle).glob("[!.]*")), bundle.folder / TENSORRT):
+    shipped = [bundle.folder / TENSORRT] if bundle.trusts_engines else []
+    for folder in (*sorted(_home(bundle).glob("[!.]*")), *shipped):
         if engines := Engines.read(folder):
             yield engines
 

@@ -1,0 +1,35 @@
+"""What ONNX Runtime may run of a bundle: its calls, with our own bodies, or a wrapped model that has no loops."""
+
+from importlib import resources
+from typing import Any
+
+from edgekit.runtimes.bundle.onnx_reader import messages_in
+
+_OPERATOR_DOMAINS = ("", "ai.onnx", "com.microsoft")
+_HOLDS_A_BINARY = "EPContext"
+
+
+def function_bodies() -> str:
+    """In ONNX's text form, as a model without a graph."""
+    return (resources.files(__package__) / "functions.onnxtxt").read_text(encoding="utf-8")
+
+
+def use_own_bodies(model: Any) -> None:
+    """In place of those that a bundle's file holds, which could do anything."""
+    import onnx.parser  # it takes a second, which the native backends are spared
+
+    own, called = onnx.parser.parse_model(function_bodies()), {node.op_type for node in model.graph.node}
+    del model.functions[:], model.opset_import[:]
+    model.opset_import.extend(own.opset_import)
+    model.functions.extend(function for function in own.functions if function.name in called)
+
+
+def find_code(model: Any) -> str | None:
+    """An operator that does more than compute a tensor from others: it loops, holds a binary, or is a plug-in."""
+    functions = {(function.domain, function.name) for function in model.functions}
+    for node in messages_in(model, "NodeProto"):
+        is_known = node.domain in _OPERATOR_DOMAINS or (node.domain, node.op_type) in functions
+        has_graphs = any(attribute.HasField("g") or attribute.graphs for attribute in node.attribute)
+        if not is_known or node.op_type == _HOLDS_A_BINARY or (has_graphs and node.op_type != "If"):
+            return str(node.op_type)
+    return None

@@ -43,6 +43,7 @@ def export(
     draft: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     draft_vocab: int | str | None = None,
     draft_corpus: str | os.PathLike[str] | None = None,
+    draft_corpus_all: bool = False,
     vocab_from: str | os.PathLike[str] | None = None,
     device: str | os.PathLike[str] | None = None,
     format: str | None = None,
@@ -57,6 +58,7 @@ def export(
     It may be a LoRA adapter, or have one merged in with `adapter`. A decoder that Optimum has exported is wrapped.
     `calibrate` is a text file, or "auto" for the model's own text, which `max_size` and `prune` also default to.
     `variants` maps names to settings that replace the common ones, and each is written to `output / name`.
+    Of `draft_corpus`, the bundle keeps what recurs in separate records, or with `draft_corpus_all` anything.
     `device` makes the choices that are left open, as `edgekit plan` would, and warns of what should not work there.
     `context` is the bundle's default. `format="tensorrt"` adds graphs for it, and `engines` adds TensorRT-RTX's.
     `warm_seconds` bounds each measurement for the drafters, which affect speed and never the text.
@@ -87,8 +89,10 @@ def export(
         value is not None for value in (*common.values(), calibrate, calibration_tokens, variants, adapter)
     )
     sources = [os.fspath(source) for source in ([draft] if isinstance(draft, str | os.PathLike) else draft or ())]
-    texts = (None if path is None else LongText(user_path(path)).pieces for path in (draft_corpus, vocab_from))
-    additions, bars = Additions(sources, draft_vocab, *texts), progress_bar if progress else no_progress
+    corpus = None if draft_corpus is None else LongText(user_path(draft_corpus)).records
+    domain = None if vocab_from is None else LongText(user_path(vocab_from)).pieces
+    additions = Additions(sources, draft_vocab, corpus, domain, draft_corpus_all)
+    bars = progress_bar if progress else no_progress
     with _path_errors():
         folder = Path(os.path.realpath(user_path(output)))
         base = Bundle(user_path(model)) if is_bundle(user_path(model)) else None

@@ -13,7 +13,7 @@ _CONVERSATION = {"writing", "roleplay", "reasoning", "math", "coding", "extracti
 _REFERENCE_KEYS = ("reference", "output", "response", "completion")
 _TURN_KEYS = PROMPT_KEYS[:3]
 _LABELS = {"role", "from", "type", "id", "question_id", "category"}
-_PIECE = 1 << 14
+_PIECE, _LONGEST_PIECE = 1 << 14, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,22 @@ class LongText:
         if not any(piece.strip() for piece in self.pieces()):
             raise InputError(f"{path} holds no text.")
 
+    def records(self) -> Iterator[tuple[int, str]]:
+        """The text of each, with its number. A long one comes in several parts."""
+        for number, (_, value, is_plain) in enumerate(self._records):
+            text = value if is_plain else "".join(f"{string}\n" for string in _strings_in(value))
+            for start in range(0, len(text), _LONGEST_PIECE):
+                part = text[start : start + _LONGEST_PIECE]
+                yield number, part.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
+
     def pieces(self) -> Iterator[str]:
+        """The same text, with short records joined."""
         waiting = ""
-        for _, value, is_plain in self._records:
-            waiting += value if is_plain else "".join(f"{string}\n" for string in _strings_in(value))
-            while len(waiting) >= _PIECE:
-                piece, waiting = waiting[: 64 * _PIECE], waiting[64 * _PIECE :]
-                yield piece.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
-        yield waiting.encode(errors="replace").decode()
+        for _, text in self.records():
+            if len(waiting := waiting + text) >= _PIECE:
+                yield waiting
+                waiting = ""
+        yield waiting
 
 
 def _strings_in(value: object) -> Iterator[str]:

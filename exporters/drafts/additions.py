@@ -6,25 +6,30 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
+from edgekit.errors import InputError
 from edgekit.exporters.drafts.bundled import BundledDraft
 from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.drafts.sources import DraftSource
 from edgekit.exporters.drafts.swift import skipped_share
 from edgekit.exporters.drafts.target import Target
 from edgekit.runtimes.bundle import is_bundle
-from edgekit.runtimes.checks import check_integer, user_path
+from edgekit.runtimes.checks import check_choice, check_integer, user_path
 
 
 @dataclass(frozen=True)
 class Additions:
     drafts: list[str] = field(default_factory=list)
     draft_vocab: int | str | None = None
-    corpus: Callable[[], Iterator[str]] | None = None
-    """Gives the user's text in pieces."""
+    corpus: Callable[[], Iterator[tuple[int, str]]] | None = None
+    """Gives the user's text in pieces, each with the number of its record."""
     domain: Callable[[], Iterator[str]] | None = None
-    """The same, for the text whose tokens the target's head is to keep."""
+    """Gives the text whose tokens the target's head is to keep."""
+    keeps_whole_corpus: bool = False
 
     def __post_init__(self) -> None:
+        check_choice("draft_corpus_all", self.keeps_whole_corpus, [False, True])
+        if self.keeps_whole_corpus and not self.corpus:
+            raise InputError("draft_corpus_all applies to a corpus. Name one with --draft-corpus.")
         if self.draft_vocab not in (None, "auto"):
             check_integer("draft_vocab, unless it is 'auto',", self.draft_vocab, 16)
 

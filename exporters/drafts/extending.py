@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -71,20 +70,19 @@ class Extension:
             manifest = replace(manifest, drafts=[asdict(spec) for spec in specs.values()])
         record_new_files(manifest, folder)
 
-    def _encoded(self, pieces: Iterator[str]) -> Iterator[list[int]]:
-        return (plain_tokens(self._tokenizer, piece, self._target.vocabulary) for piece in pieces)
-
     def _count_and_index(self, samples: list[Sample], folder: Path) -> vocabulary.TokenCounts:
         counts = vocabulary.TokenCounts(self._target.vocabulary, self._special)
         for sample in samples:
             counts.add_sample(sample)
         if self._additions.corpus:
-            index = CorpusIndex()
-            for tokens in self._encoded(self._additions.corpus()):
-                index.add(tokens)
-                for start in range(0, len(tokens), _COUNTED_AT_ONCE):
-                    counts.add_text(np.array(tokens[start : start + _COUNTED_AT_ONCE]))
-            (folder / files.CORPUS).write_bytes(safetensors.numpy.save(index.arrays()))
+            index = CorpusIndex(self._additions.keeps_whole_corpus)
+            for record, text in self._additions.corpus():
+                recurring = index.add(plain_tokens(self._tokenizer, text, self._target.vocabulary), record)
+                for start in range(0, len(recurring), _COUNTED_AT_ONCE):
+                    counts.add_text(np.array(recurring[start : start + _COUNTED_AT_ONCE]))
+            if not len((arrays := index.arrays())["suffixes"]):
+                log.warning("Nothing recurs in separate records of the corpus. --draft-corpus-all would keep it all.")
+            (folder / files.CORPUS).write_bytes(safetensors.numpy.save(arrays))
         return counts
 
     def _domain_tokens(self) -> Array | None:

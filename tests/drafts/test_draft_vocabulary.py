@@ -114,7 +114,8 @@ def test_trimming_the_target_changes_its_text_and_says_so(tmp_path, backend, cap
 def test_a_corpus_of_json_lines_seeds_the_suffix_drafter(bundles, tmp_path, encoding):
     lines = [json.dumps({"id": 1, "messages": [{"content": "line one\nzebra é"}]}), "{not json", ""]
     (tmp_path / "log").write_text("\r\n".join(lines), encoding=encoding)
-    with edgekit.load(edgekit.export(bundles("llama"), tmp_path / "out", draft_corpus=tmp_path / "log")) as model:
+    folder = edgekit.export(bundles("llama"), tmp_path / "out", draft_corpus=tmp_path / "log", draft_corpus_all=True)
+    with edgekit.load(folder) as model:
         (drafter,) = model._session.drafters("suffix", remember=False)
     for text in ("one\nzebra", "zebra é", "{not json"):
         *before, last = byte_tokenizer().encode(text).ids
@@ -122,9 +123,9 @@ def test_a_corpus_of_json_lines_seeds_the_suffix_drafter(bundles, tmp_path, enco
 
 
 def test_a_corpus_from_a_pipe_is_read_whole(bundles, tmp_path):
-    (tmp_path / "log").write_text(TEXT)
+    (tmp_path / "log").write_text(text := f"{TEXT}\n" * 2)
     reading, writing = os.pipe()
-    os.write(writing, TEXT.encode())
+    os.write(writing, text.encode())
     os.close(writing)
     sources = {"piped": f"/dev/fd/{reading}", "stored": tmp_path / "log"}
     folders = [edgekit.export(bundles("llama"), tmp_path / name, draft_corpus=path) for name, path in sources.items()]
@@ -154,9 +155,11 @@ def test_the_corpus_index_is_bounded_and_keeps_what_recurs(monkeypatch):
     monkeypatch.setattr(corpus, "MAX_INDEXED", 1000)
     monkeypatch.setattr(corpus, "MAX_STORED", 50)
     index = corpus.CorpusIndex()
-    index.add([1, 2, 3] * 5)
-    index.add(list(range(100, 5000)))
-    assert len(index._followers) <= 1005
+    for record in range(2):
+        index.add([1, 2, 3] * 5, record)
+    for record in range(2, 200):
+        index.add(list(range(record // 2 * 50, record // 2 * 50 + 50)), record)
+    assert max(len(index._followers), len(index._first_records)) <= 1006
     arrays = index.arrays()
     assert len(arrays["suffixes"]) == 50
     assert arrays["followers"][arrays["suffixes"].tolist().index([1, 2, *[-1] * 6])].tolist() == [3] * 5 + [-1]

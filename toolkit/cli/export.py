@@ -45,6 +45,9 @@ def export(
     ] = None,
     draft_vocab: Annotated[str | None, Option(metavar="N|auto", help="Trim the drafters' heads to N tokens.")] = None,
     draft_corpus: Annotated[Path | None, Option(help="Text like the model's answers, for the suffix drafter.")] = None,
+    draft_corpus_all: Annotated[
+        bool, Option("--draft-corpus-all", help="Also keep text that only one record holds, secrets included.")
+    ] = False,
     vocab_from: Annotated[
         Path | None, Option(help="Keep only this text's tokens in the model. Changes its text.")
     ] = None,
@@ -74,6 +77,7 @@ def export(
         draft=draft,
         draft_vocab=int(draft_vocab) if draft_vocab and draft_vocab.isdecimal() else draft_vocab,
         draft_corpus=draft_corpus,
+        draft_corpus_all=draft_corpus_all,
         vocab_from=vocab_from,
         device=device,
         format=format,

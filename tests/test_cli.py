@@ -70,8 +70,7 @@ def test_export_inspect_and_run(checkpoints, tmp_path):
 )
 def test_a_failure_is_one_line(bundles, arguments, message):
     edgekit.load(bundles("llama")).close()
-    stdin = b"" if arguments == ["run", "BUNDLE"] else b"Hi"
-    output, errors = run(*(bundles("llama") if word == "BUNDLE" else word for word in arguments), stdin=stdin, status=1)
+    output, errors = run(*(bundles("llama") if word == "BUNDLE" else word for word in arguments), status=1)
     assert (output, errors.count("\n")) == ("", 1)
     assert message in errors
 

@@ -1,5 +1,6 @@
 """The `edgekit` command. Text goes to standard output, and progress and figures to standard error."""
 
+import io
 import logging
 import os
 import signal
@@ -55,6 +56,9 @@ def main() -> None:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     if sys.stdout is None:
         sys.exit("error: Standard output is closed.")
+    for stream, errors in ((sys.stdout, "backslashreplace"), (sys.stdin, "surrogateescape")):
+        if isinstance(stream, io.TextIOWrapper):  # a terminal's encoding may lack a character, or not fit its keys
+            stream.reconfigure(errors=errors)
     try:
         try:
             app(prog_name="edgekit")

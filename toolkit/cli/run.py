@@ -1,7 +1,9 @@
 """edgekit run"""
 
 import contextlib
+import errno
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,7 +24,7 @@ from edgekit.streams import Stream
 def run(
     model: options.ModelName,
     prompt: Annotated[
-        str | None, Argument(metavar="[PROMPT]", help="Without it: read standard input, or chat on a terminal.")
+        str | None, Argument(metavar="[PROMPT]", help="It follows any piped text. With neither: chat.")
     ] = None,
     prompt_file: Annotated[Path | None, Option(help="Read the prompt from this file.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
@@ -66,7 +68,7 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt, or chat."""
-    prompt = _read_prompt(prompt, prompt_file)
+    prompt = _read_prompt(prompt, prompt_file, [Path(name) for name in (json_schema, grammar) if name])
     if prompt is None and (raw or as_json or save_prefix):
         raise InputError("--raw, --json and --save-prefix need a prompt: a chat cannot use them.")
     if show_drafts and as_json:
@@ -123,17 +125,27 @@ def _read_schema(given: str) -> str:
     return given if given.lstrip().startswith("{") else read_text(Path(given))
 
 
-def _read_prompt(prompt: str | None, prompt_file: Path | None) -> str | None:
-    """None asks for a chat."""
+def _read_prompt(prompt: str | None, prompt_file: Path | None, other_files: list[Path]) -> str | None:
+    """Piped text comes first, unless an option reads it as a file. None asks for a chat."""
     if prompt is not None and prompt_file:
         raise InputError("Give a prompt or --prompt-file, not both.")
     if prompt_file:
-        return read_text(prompt_file).removesuffix("\n")
+        prompt, other_files = read_text(prompt_file).removesuffix("\n"), [prompt_file, *other_files]
     if prompt is None and sys.stdin is None:
         raise InputError("There is no prompt, and standard input is closed.")
-    if prompt is None and not sys.stdin.isatty():
+    if sys.stdin is None or sys.stdin.isatty():
+        return prompt
+    is_taken = os.path.realpath("/dev/stdin") in map(os.path.realpath, other_files)
+    return "\n\n".join(filter(None, ["" if is_taken else _read_piped(), prompt]))
+
+
+def _read_piped() -> str:
+    try:
         return decode_text(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
-    return prompt
+    except OSError as error:
+        if error.errno == errno.EBADF:  # nohup leaves it open for writing only
+            return ""
+        raise InputError(f"Cannot read standard input: {error.strerror}.") from error
 
 
 def _chat(model: Model, settings: dict[str, Any], colours: DraftColours | None) -> None:
@@ -177,9 +189,7 @@ def _ask() -> str | None:
 def _show(model: Model, stream: Stream, colours: DraftColours | None) -> None:
     try:
         for piece in stream:
-            text = colours.paint(piece, stream.drafter) if colours else piece
-            sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
-            sys.stdout.flush()
+            print(colours.paint(piece, stream.drafter) if colours else piece, end="", flush=True)
     finally:
         print(flush=True)
     assert stream.result

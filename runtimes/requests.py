@@ -83,7 +83,7 @@ def make_request(
         answer = min(max_tokens, session.context // 2) if isinstance(max_tokens, int) else session.context // 8
         if len(tokens) > (room := session.context - max(answer, 1)):
             tokens = without_oldest_turns(prompt, encode, room)
-    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     given["repetition_penalty"] = repetition_penalty
     settings = session.default_sampling | {name: value for name, value in given.items() if value is not None}
     if seed is None:

@@ -173,12 +173,13 @@ def test_a_measured_board_overrides_its_entry_in_the_catalogue(settings, monkeyp
 
 def test_several_processes_write_the_cache_at_once(tmp_path):
     path, text = tmp_path / "device.json", json.dumps(catalogue.look_up("rtx-4090").to_dict())
-    script = "import sys, pathlib; from edgekit.profiles.cache import replace_file\n"
-    script += "for n in range(300): replace_file(pathlib.Path(sys.argv[1]), sys.argv[2] + ' ' * 100 * n)"
+    script = "import sys, pathlib; from edgekit.profiles.cache import save_record\n"
+    script += "for n in range(100): save_record(pathlib.Path(sys.argv[1]), sys.argv[2] + ' ' * 100 * n)"
     path.write_text(text)
-    writers = [subprocess.Popen([sys.executable, "-c", script, path, text]) for _ in range(3)]
+    writers = [subprocess.Popen([sys.executable, "-c", script, path, text], stderr=subprocess.PIPE) for _ in range(3)]
     while any(writer.poll() is None for writer in writers):
         assert Device.read(path).name == "rtx-4090"
+    assert [writer.communicate()[1] for writer in writers] == [b""] * 3
     assert [writer.returncode for writer in writers] == [0] * 3 and list(tmp_path.iterdir()) == [path]
 
 

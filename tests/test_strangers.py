@@ -80,24 +80,35 @@ def test_links_and_pipes(bundle, tmp_path, name):
         edgekit.load(bundle)
 
 
-def test_a_bundle_in_the_hub_s_cache_opens(bundle, tmp_path):
+def test_a_bundle_in_the_hub_s_cache_opens(bundle, tmp_path, host_backend):
     blobs, snapshot = bundle.rename(tmp_path / "blobs"), tmp_path / "snapshots" / "abc"
     snapshot.mkdir(parents=True)
-    for path in blobs.iterdir():
-        (snapshot / path.name).symlink_to(f"../../blobs/{path.name}")
-    with edgekit.load(snapshot) as model:
+    for number, path in enumerate(sorted(blobs.iterdir())):
+        (snapshot / path.name).symlink_to(f"../../blobs/{path.rename(blobs / str(number)).name}")
+    with edgekit.load(snapshot, backend=host_backend) as model:
         assert model.generate("Hi", max_tokens=1).token_ids
 
 
-def test_a_function_s_body_cannot_read_another_file(bundle):
+def test_onnx_runtime_runs_our_function_bodies_and_not_a_bundle_s(bundle, bundles):
     model = onnx.load(bundle / "target.onnx", load_external_data=False)
+    for function in model.functions:
+        function.node[-1].op_type = "NoSuchOperator"
+    fuzzing.rewrite(bundle, "target.onnx", model.SerializeToString())
+    with edgekit.load(bundle, backend="ort-cpu") as changed, edgekit.load(bundles("llama"), backend="ort-cpu") as whole:
+        assert np.array_equal(changed.logits([1, 2, 3]), whole.logits([1, 2, 3]))
+
+
+def test_an_attribute_can_neither_read_another_file_nor_hold_a_graph(bundle):
     secret = onnx.TensorProto(
         dims=[4], data_type=2, data_location=1, external_data=[{"key": "location", "value": "../x"}]
     )
-    model.functions[0].node.append(onnx.helper.make_node("Constant", [], ["secret"], value=secret))
-    fuzzing.rewrite(bundle, "target.onnx", model.SerializeToString())
-    with pytest.raises(edgekit.BundleError, match=r"names the file \.\./x"):
-        edgekit.load(bundle, backend="ort-cpu")
+    original = (bundle / "target.onnx").read_bytes()
+    for value, message in ((secret, r"names the file \.\./x"), (onnx.GraphProto(name="body"), "can hold code")):
+        model = onnx.load_from_string(original)
+        next(x for x in model.graph.node if x.op_type == "Add").attribute.append(onnx.helper.make_attribute("a", value))
+        fuzzing.rewrite(bundle, "target.onnx", model.SerializeToString())
+        with pytest.raises(edgekit.BundleError, match=message):
+            edgekit.load(bundle, backend="ort-cpu")
 
 
 def test_sizes_and_nesting(bundle):

@@ -118,8 +118,9 @@ class Manifest:
             raise ValueError("the context in its options must be at least 2")
         if strays := [name for name in content["files"] if not _FILE_NAME.fullmatch(name)]:
             raise ValueError(f"{strays[0]!r} is not directly in the folder")
-        generation = {key: value for key, value in (content.get("generation") or {}).items() if value is not None}
-        values = {entry.name: (content | {"generation": generation})[entry.name] for entry in fields(cls)}
+        values = {entry.name: content[entry.name] for entry in fields(cls) if entry.name != "generation"}
+        generation = content.get("generation") or {}
+        values["generation"] = {key: value for key, value in generation.items() if value is not None}
         values["files"] = {name: FileRecord(**record) for name, record in content["files"].items()}
         return cls(**values)
 

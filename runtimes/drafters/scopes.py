@@ -20,7 +20,7 @@ class ScopedDrafters:
     def of(self, scope: str) -> dict[str, Drafter]:
         """A scope that has had to make room starts again from the bundle's tables."""
         with self._lock:
-            drafters = self._by_scope[scope] = self._by_scope.pop(scope, None) or self._new_drafters()
+            drafters = self._by_scope[scope] = self._by_scope.pop(scope, {}) or self._new_drafters()
             while len(self._by_scope) > MOST_SCOPES or (len(self._by_scope) > 1 and self._learnt_bytes() > MOST_BYTES):
                 del self._by_scope[next(iter(self._by_scope))]
             return drafters

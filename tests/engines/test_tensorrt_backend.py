@@ -147,6 +147,22 @@ def test_engines_in_the_bundle_need_no_build(checkpoints, tmp_path, monkeypatch,
     assert [path.read_bytes() for path in empty_cache.glob("kernels/*/target.kernels")] == [b"kernels"]
 
 
+@pytest.mark.parametrize("backend", ["auto", "tensorrt"])
+def test_they_are_never_loaded_unless_they_are_trusted(checkpoints, tmp_path, monkeypatch, caplog, backend):
+    stand_in("tensorrt_rtx", "1.7", monkeypatch)
+    folder = edgekit.export(checkpoints("llama"), tmp_path / "out", format="tensorrt", engines=True, warm_seconds=0)
+    loaded, start = [], running.Runner.__init__
+
+    def recording(runner, library, device, engines, *others):
+        loaded.append(engines.folder)
+        start(runner, library, device, engines, *others)
+
+    monkeypatch.setattr(running.Runner, "__init__", recording)
+    edgekit.load(folder, backend=backend).close()
+    assert loaded and not any(path.is_relative_to(folder) for path in loaded)
+    assert "load only with --trust-engines" in caplog.text
+
+
 def test_libraries_that_are_absent_old_or_broken(folder, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     with pytest.raises(edgekit.BackendError, match=r"needs the Python module tensorrt\. Run `.*tensorrt-cu13`"):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import edgekit
-from edgekit.runtimes import session
+from edgekit.runtimes import ranking, session
 from edgekit.runtimes.backends import BACKENDS, CpuBackend
 from edgekit.runtimes.backends.contract import NotInstalledError, UnpreparedError
 
@@ -42,7 +42,7 @@ class Machine:
 
 @pytest.fixture
 def machine(bundles, monkeypatch, empty_cache, caplog):
-    machine, folder = Machine(), bundles("llama")
+    machine, folder = Machine(), bundles("llama", head_quant="int4")
     with edgekit.load(folder, backend="cpu") as model:
         real = model._session.profile
 
@@ -50,9 +50,9 @@ def machine(bundles, monkeypatch, empty_cache, caplog):
         times = [machine.seconds[backend.name] / 1e3]
         return replace(real, tree_sizes=[1], seconds=times, seconds_at_context=times)
 
-    def choice(**options):
+    def choice(bundle=folder, **options):
         machine.opened.clear()
-        with edgekit.load(folder, **options) as model:
+        with edgekit.load(bundle, **options) as model:
             return model.backend
 
     for name in list(BACKENDS):
@@ -121,3 +121,37 @@ def test_a_damaged_ranking_is_measured_again(machine, empty_cache, content):
     machine.choice()
     next(empty_cache.glob("rankings/*")).write_text(content)
     assert (machine.choice(), machine.opened) == ("cuda", ["cuda", "ort-cuda", "cpu", "cuda"])
+
+
+def test_tensorrt_is_not_chosen_for_weights_that_it_would_round_again(machine, bundles, monkeypatch, caplog):
+    monkeypatch.setattr(ranking, "is_installed", lambda: True)
+    grouped_head = bundles("llama")
+    assert [machine.choice(grouped_head, backend=name) for name in ("tensorrt", "auto")] == ["tensorrt", "cuda"]
+    assert machine.choice(bundles("llama", format="tensorrt")) == "tensorrt" and "round these" not in caplog.text
+    machine.faults = dict.fromkeys(("cuda", "ort-cuda"), edgekit.BackendError("Too old."))
+    assert machine.choice(bundles("llama3")) == "cpu" and "would round these weights again" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("processor_name", "Another"),
+        ("find_conditions", {"power mode": "15W"}),
+        ("driver_version", (99, 0)),
+        ("installed_libraries", {"onnxruntime-gpu": "9.0"}),
+    ],
+)
+def test_all_are_measured_again_when_the_machine_changes(machine, monkeypatch, name, value):
+    machine.choice()
+    assert (machine.choice(), machine.opened) == ("cuda", ["cuda"])
+    monkeypatch.setattr(ranking, name, lambda *_: value)
+    assert (machine.choice(), machine.opened) == ("cuda", ["cuda", "ort-cuda", "cpu", "cuda"])
+
+
+def test_and_for_other_weights_or_threads(machine, bundles):
+    machine.choice(threads=1)
+    for bundle, threads in ((bundles("llama3"), 1), (machine.folder, 2)):
+        assert (machine.choice(bundle, threads=threads), machine.opened) == (
+            "cuda",
+            ["cuda", "ort-cuda", "cpu", "cuda"],
+        )

@@ -87,6 +87,10 @@ class Refusals:
         else:
             self._faults[kind] = str(error), type(error)
 
+    @property
+    def has_gpu_faults(self) -> bool:
+        return any(kind.uses_gpu for kind in self._faults)
+
     def explain(self, chosen: type[Backend], faster: list[str]) -> None:
         """A fault of a CPU backend matters to one on the GPU only if that was measured to be `faster`."""
         reasons = [

@@ -38,6 +38,11 @@ class QuantizedMatrix:
     def nbytes(self) -> int:
         return self.codes.nbytes + self.scales.nbytes + (0 if self.zeros is None else self.zeros.nbytes)
 
+    @property
+    def has_row_scales(self) -> bool:
+        """One for each row, and not negative, which is the only INT8 that TensorRT takes as it is."""
+        return bool((self.scales == self.scales[:, :1]).all() and (self.scales >= 0).all())
+
     def shifts(self) -> Array:
         """float16 [outputs, groups]: how far each zero point lies below the middle code."""
         if self.zeros is None:

@@ -58,7 +58,7 @@ def report_conversions(bundle: Bundle) -> None:
     used = {call.inputs[1] for graph in bundle.graphs.values() for call in graph.calls if call.function == "Linear"}
     matrices = [weight for name in used if isinstance(weight := bundle.weights[name], QuantizedMatrix)]
     costs = []
-    if rounded := [matrix for matrix in matrices if matrix.bits == 8 and not _is_by_rows(matrix)]:
+    if rounded := [matrix for matrix in matrices if matrix.bits == 8 and not matrix.has_row_scales]:
         costs.append(
             f"INT8 matrices are rounded again to one scale a row, which moves their weights by up to "
             f"{max(_rounding_error(matrix[:_ROWS_AT_ONCE]) for matrix in rounded):.1%} and can change the text."
@@ -88,12 +88,8 @@ def _signed_nibbles(matrices: list[QuantizedMatrix]) -> Iterator[Array]:
         yield nibbles[0::2] | nibbles[1::2] << 4
 
 
-def _is_by_rows(matrix: QuantizedMatrix) -> bool:
-    return bool((matrix.scales == matrix.scales[:, :1]).all() and (matrix.scales >= 0).all())
-
-
 def _row_scales(matrix: QuantizedMatrix) -> Array:
-    if _is_by_rows(matrix):
+    if matrix.has_row_scales:
         return _positive(matrix.scales[:, 0])
     blocks = (matrix[start : start + _ROWS_AT_ONCE] for start in range(0, matrix.shape[0], _ROWS_AT_ONCE))
     return _positive((np.concatenate([np.abs(as_floats(block)).max(axis=1) for block in blocks]) / 127).astype("<f2"))

@@ -66,7 +66,7 @@ def _first_unlike(bundle: Bundle, model: Model) -> str | None:
         else:
             values, rows = source.floats(0, min(source.shape[0], _ROWS_AT_ONCE)), stored[:_ROWS_AT_ONCE]
             is_loose = is_retrained or name.endswith(_ROW_SCALED)
-            is_alike = _has_the_signs(values, rows) and (is_loose or _a_column_rounds_to(values, rows))
+            is_alike = _has_the_signs(values, rows) if is_loose else _a_column_rounds_to(values, rows)
         if not is_alike:
             return source_name
     return None
@@ -91,8 +91,9 @@ def _a_column_rounds_to(values: Array, stored: Weight) -> bool:
 
 
 def _has_the_signs(values: Array, stored: Weight) -> bool:
+    """In a quarter of the columns, since those of weak inputs may have been changed at will."""
     products = np.sign(values) * np.sign(as_floats(stored))
-    return bool((products > 0).sum() >= _LEAST_SAME_SIGNS * np.count_nonzero(products))
+    return bool(np.mean((products > 0).sum(axis=0) >= _LEAST_SAME_SIGNS * np.count_nonzero(products, axis=0)) >= 0.25)
 
 
 def _unrounded_range(stored: Weight) -> tuple[Array, Array]:

@@ -154,3 +154,25 @@ def test_a_signal_ends_a_long_answer_without_a_traceback(tmp_path, number):
             process.kill()
     assert process.returncode == 128 + number
     assert b"Traceback" not in errors
+
+
+def test_piped_text_comes_before_the_prompt(bundles, model, tmp_path):
+    def answer(*arguments, **streams):
+        command = [*COMMAND, "run", bundles("llama3"), "--max-tokens=5", "--json", *arguments]
+        return json.loads(subprocess.check_output(command, **streams))["token_ids"]
+
+    both, alone = (model.generate(text, max_tokens=5).token_ids for text in ("My notes\n\nSum up", "Sum up"))
+    (prompt := tmp_path / "prompt").write_text("Sum up\n")
+    assert answer("Sum up", input=b"My notes\r\n") == answer("--prompt-file", prompt, input=b"My notes") == both
+    with prompt.open() as file, Path(os.devnull).open("w") as as_nohup_leaves_it:
+        assert answer("--prompt-file=/dev/stdin", stdin=file) == answer("Sum up", stdin=as_nohup_leaves_it) == alone
+
+
+def test_a_terminal_in_ascii_gets_escapes_and_its_stray_keys_a_message(bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    folder = bundle.rename(tmp_path / "modèle")
+    assert "mod\\xe8le" in run("inspect", folder)[0]
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"caf\xe9\nHi\n\x04")
+    chat = subprocess.run([*COMMAND, "run", folder, "--regex=é"], stdin=terminal, capture_output=True, timeout=600)
+    assert (chat.returncode, chat.stdout) == (0, b"> > \\xe9\n> ") and b"not valid Unicode" in chat.stderr

@@ -155,6 +155,7 @@ def test_a_profile_is_carried_whole_and_remarked_on_once_stale(probes, settings,
     assert "(measured)" in shown and shown.count("ms") == 6
     assert find_device(str(tmp_path / "board.json"), no_progress) == find_device("here", no_progress)
     assert len(probes) == 1 and "stale" not in caplog.text
+    assert CliRunner().invoke(app, ["profile", "-o", str(tmp_path / "board.json")]).exit_code == 0
     (other := tmp_path / "other.json").write_text("{}")
     assert "not a device's profile" in str(CliRunner().invoke(app, ["profile", "-o", str(other)]).exception)
     settings["power mode"] = "MAXN"

@@ -1,4 +1,5 @@
 import json
+import shutil
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -12,7 +13,7 @@ from edgekit.cli import app
 from edgekit.errors import InputError
 from edgekit.evaluation.answers import is_right, read_answered
 from edgekit.evaluation.fidelity import built_in_text
-from edgekit.evaluation.page import Axis, render_page
+from edgekit.evaluation.page import PAGE_FILE, Axis, render_page
 from edgekit.prompt_files import Question
 from support.checkpoints import byte_tokenizer, edit_json, reference_logits, save_checkpoint
 
@@ -36,11 +37,15 @@ def compared(checkpoints, bundles, tmp_path_factory):
     """A report and a page for fp32 and INT4, with a question that only fp32's own reply answers."""
     folder = tmp_path_factory.mktemp("eval")
     (named := folder / "<b>four & more").symlink_to(bundles("llama3"))
+    exact = shutil.copytree(bundles("llama3", "fp32"), folder / "exact")
+    edit_json(
+        exact / "edgekit.json", generation={"temperature": 2.0, "repetition_penalty": 2.0}
+    )  # which eval overrules
     with edgekit.load(bundles("llama3", "fp32")) as model:
         reply = model.generate("Why?", max_tokens=512).text
     questions = [{"turns": ["Why?"], "answer": reply}, {"turns": [HOSTILE], "answer": "no"}, {"turns": ["Unscored"]}]
     output = evaluate(
-        *(bundles("llama3", "fp32"), named, "--source", checkpoints("llama3"), "--tokens=600", "--json"),
+        *(exact, named, "--source", checkpoints("llama3"), "--tokens=600", "--json"),
         *("--prompts", write_lines(folder / "prompts", {"turns": [HOSTILE]}), "--html", folder / "page.html"),
         *("--questions", write_lines(folder / "questions", *questions)),
     )
@@ -77,6 +82,12 @@ def test_the_page_escapes_names_and_prompts_and_fetches_nothing(compared):
     parser.feed(compared[1])
     assert not tags & {"script", "b", "link", "img"} and not attributes & {"src", "href"}
     assert HOSTILE in texts and any(text.endswith("<b>four & more") for text in texts)
+
+
+def test_a_page_replaces_an_earlier_one(compared, tmp_path):
+    (tmp_path / "page.html").write_text(compared[1], encoding="utf-8")
+    PAGE_FILE.write(tmp_path / "page.html", b"newer")
+    assert (tmp_path / "page.html").read_text() == "newer"
 
 
 def test_the_plots_place_bundles_by_their_figures(compared):
@@ -140,6 +151,7 @@ def test_bad_input_is_named(checkpoints, bundles, tmp_path):
     for arguments, message in [
         ([], "Give its path with --source"),
         (["--source", other], "has other tokens than other"),
+        (["--source", checkpoints("llama2")], "is not the model that"),
         (["--source", source, "--text", tmp_path / "short"], "need 48 tokens"),
         (["--source", source, "--html", tmp_path / "short"], "is not a page that"),
         (["--source", source, "--html", tmp_path / "short" / "page.html"], "Cannot write"),

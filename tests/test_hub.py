@@ -3,15 +3,20 @@
 import hashlib
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.hf_api import api
 
 import edgekit
+from edgekit.exporters.original import Original
+from edgekit.exporters.source import Source
 from edgekit.runtimes.bundle import Bundle
+from support.sources import save_lora
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 
@@ -33,6 +38,8 @@ def hub(checkpoints, tmp_path, monkeypatch, empty_cache):
             elif is_api:
                 files = [{"rfilename": path.name} for path in folders[commit].iterdir()]
                 self.reply(200, json.dumps({"id": f"me/{name}", "sha": commit, "siblings": files}).encode(), {})
+            elif not (folders[commit] / file).exists():
+                self.reply(404, b"{}", {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"})
             else:
                 body = (folders[commit] / file).read_bytes()
                 self.reply(200, body, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()})
@@ -90,3 +97,31 @@ def test_refusals_name_the_remedy_and_a_token_opens_the_way(hub, tmp_path, monke
     monkeypatch.setenv("HF_TOKEN", "hf_right")
     for name in ("gated", "private"):
         assert origin(f"me/{name}", tmp_path / name)[0] == "llama"
+
+
+def test_offline_a_file_that_was_never_downloaded_is_not_one_that_the_model_lacks(hub, tmp_path, monkeypatch):
+    for name in ("model.safetensors", "tokenizer.json"):  # as for a draft
+        Source("me/open").require(name)
+    with pytest.raises(huggingface_hub.errors.EntryNotFoundError):
+        huggingface_hub.hf_hub_download("me/open", "asked_for.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(edgekit.CheckpointError, match=r"tokenizer_config\.json of me/open was never downloaded"):
+        edgekit.export("me/open", tmp_path / "out")
+    assert Source("me/open").find("chat_template.jinja") is None
+
+    shutil.rmtree(tmp_path / "assets")  # as if another tool had downloaded it
+    assert Source("me/open").find("asked_for.json") is None and Source("me/open").find("tokenizer.json")
+    with pytest.raises(edgekit.CheckpointError, match=r"chat_template\.jinja of me/open was never.*name the folder"):
+        Source("me/open").find("chat_template.jinja")
+
+
+def test_a_bundle_finds_its_source_and_an_adapter_its_base_at_the_recorded_commit(hub, tmp_path, monkeypatch):
+    save_lora(tmp_path / "adapter", "me/open")
+    plain, tuned = (
+        Bundle(edgekit.export(model, tmp_path / name, warm_seconds=0))
+        for name, model in {"plain": "me/open", "tuned": tmp_path / "adapter"}.items()
+    )
+    monkeypatch.setitem(COMMITS, "main", COMMITS["v2"])
+    assert Original.of([plain], None) and Original.of([tuned], str(tmp_path / "adapter"))
+    with pytest.raises(edgekit.InputError, match="is not the model that"):
+        Original.of([plain], "me/open")

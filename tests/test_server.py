@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import openai
 import pytest
 
 import edgekit
-from support.checkpoints import save_checkpoint
+from support.checkpoints import edit_json, save_checkpoint
 from support.tools import LIGHT
 
 KEY = "secret"
@@ -31,8 +32,9 @@ def folder(tmp_path_factory):
 
 
 @contextmanager
-def serving(folder, *flags):
-    command = [sys.executable, "-m", "edgekit", "serve", folder, "--port=0", "--context=100000", "--api-key", KEY]
+def serving(folder, *flags, key=KEY):
+    command = [sys.executable, "-m", "edgekit", "serve", folder, "--port=0", "--context=100000"]
+    command += ["--api-key", key] if key else []
     with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
         try:
             port = next(int(found[1]) for line in process.stderr if (found := re.search(r"127.0.0.1:(\d+)", line)))
@@ -60,8 +62,8 @@ def local(folder):
         yield model
 
 
-def send(port, path, body=None, headers=HEADERS):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
+def send(port, path, body=None, headers=HEADERS, address="127.0.0.1"):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600, source_address=(address, 0))
     content = json.dumps(body) if isinstance(body, dict) else body
     connection.request("GET" if body is None else "POST", path, content, headers)
     return connection
@@ -234,3 +236,45 @@ def test_an_answer_that_outlasts_the_drain_ends_properly(folder):
         process.send_signal(signal.SIGTERM)
         *_, last, end = response.read().decode().strip().split("\n\n")
         assert '"finish_reason": "length"' in last and end == "data: [DONE]" and process.wait(600) == 0
+
+
+def test_clients_share_a_prompt_only_if_their_address_and_all_their_names_agree(port):
+    def cached(fields=None, headers=None, address="127.0.0.1"):
+        body = {"messages": [{"role": "user", "content": "My code is 7294. " * 6}], "max_tokens": 1}
+        reply = fetch(port, CHAT, body | names | (fields or {}), HEADERS | (headers or {}), address)[1]
+        return json.loads(reply)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    names = dict.fromkeys(("user", "safety_identifier", "prompt_cache_key", "cache_salt"), "ab")
+    assert cached() == 0
+    others = [{"fields": {name: "other"}} for name in names] + [{"fields": {"user": "a", "safety_identifier": "bab"}}]
+    others += [{"address": "127.0.0.2"}, {"headers": {"X-Forwarded-For": "192.0.2.1"}}]
+    others += [{"address": "127.0.0.3", "headers": {"X-Forwarded-For": "127.0.0.1"}}]
+    assert [cached(**other) for other in others] == [0] * len(others)
+    assert cached() > 100
+
+
+def test_without_a_key_only_its_own_names_are_answered(folder, port):
+    def status(path, name, value):
+        body = {"messages": HELLO, "max_tokens": 1} if path == CHAT else None
+        found, text = fetch(open_port, path, body, HEADERS | {name: value})
+        assert ("--allow-host" in text) == (found == 403)
+        return found
+
+    with serving(folder, key=None) as (_, open_port):
+        for host in ("localhost", "LocalHost.:80", "[::1]:8000", "127.0.0.1", "ui.localhost"):
+            assert status(CHAT, "Host", host) == status(CHAT, "Origin", f"http://{host}") == 200
+        for host in ("page.example:80", "localhost.page.example", "127.0.0.1.page.example", "[", "null", ""):
+            assert status(CHAT, "Host", host) == status(CHAT, "Origin", f"http://{host}") == 403
+        assert {status(path, "Host", "page.example") for path in ("/health", "/metrics", "/v1/models")} == {403}
+    assert fetch(port, "/v1/models", None, HEADERS | {"Host": "page.example"})[0] == 200  # the key guards that one
+
+
+def test_a_proxy_s_name_can_be_allowed_and_the_model_s_settings_apply(folder, local, tmp_path):
+    edit_json(shutil.copytree(folder, tmp_path / "hot") / "edgekit.json", generation={"temperature": 2.0})
+    with serving(tmp_path / "hot", "--allow-host=https://LLM.example:443", key=None) as (_, port):
+        headers = HEADERS | {"Host": "llm.example", "Origin": "https://llm.example"}
+        for asked, applied in ((None, 2), (0, 0)):
+            reply = fetch(port, CHAT, {"messages": HELLO, "max_tokens": 9, "seed": 1, "temperature": asked}, headers)[1]
+            expected = local.generate(HELLO, max_tokens=9, seed=1, temperature=applied).text
+            assert json.loads(reply)["choices"][0]["message"]["content"] == expected
+        assert fetch(port, "/health", None, {"Host": "other.example"})[0] == 403

@@ -1,8 +1,12 @@
 """A drafter's cache goes with the target's into the prefix cache and into a file."""
 
+import math
+
 import pytest
 
 import edgekit
+from edgekit.runtimes.decoding.planner import FixedPlanner
+from edgekit.runtimes.drafters.network import NetworkDrafter
 from support.drafting import ask_always, record_guesses
 
 FIRST, SECOND = "One long opening. " * 14, "Another text entirely. " * 10
@@ -32,3 +36,20 @@ def test_it_guesses_as_it_would_have_without_running_the_prefix_again(drafted, t
         result, warm = answer(model)
     assert (result.token_ids, warm[0]) == (expected.token_ids, cold[0])
     assert result.stats.cached_tokens > 240 and max(rows) < 20
+
+
+@pytest.mark.parametrize("kind", ["eagle3-safeailab", "draft-model"])
+def test_another_salt_gets_the_same_cache_emptied_and_an_account_of_its_own(drafted, monkeypatch, kind):
+    with edgekit.load(drafted(kind), backend="cpu") as model:
+        session, rows, run = model._session, [], NetworkDrafter._run
+        session.engine._planner, session.planner.rate = FixedPlanner(4), -math.inf
+        monkeypatch.setattr(NetworkDrafter, "_run", lambda *given: rows.append(len(given[2].tokens)) or run(*given))
+        totals, drafters = [], []
+        for salt in "aab":
+            rows.clear()
+            stream = model.stream(FIRST, raw=True, max_tokens=6, cache_salt=salt)
+            drafters.append(stream._request.drafters[-1])
+            list(stream)
+            totals.append(sum(rows))
+    assert totals[0] == totals[2] > totals[1] + 200
+    assert drafters[0].account is not drafters[2].account and drafters[0]._tracks is drafters[2]._tracks

@@ -163,3 +163,30 @@ def test_the_corpus_index_is_bounded_and_keeps_what_recurs(monkeypatch):
     arrays = index.arrays()
     assert len(arrays["suffixes"]) == 50
     assert arrays["followers"][arrays["suffixes"].tolist().index([1, 2, *[-1] * 6])].tolist() == [3] * 5 + [-1]
+
+
+@pytest.mark.parametrize("is_json", [False, True])
+def test_what_only_one_record_holds_stays_out_unless_all_is_asked_for(drafted, tmp_path, is_json):
+    lines = [f"User {number} lost a password." for number in range(30)]
+    lines[12] = "My password is XQZ, I repeat, XQZ."
+    (tmp_path / "log").write_text("\n".join(json.dumps({"a": x, "b": x}) if is_json else x for x in lines))
+    secret, common = (set(byte_tokenizer().encode(text).ids) for text in ("XQZ", "lost"))
+    for keeps_all in (False, True):
+        options = {
+            "draft_corpus": tmp_path / "log",
+            "draft_corpus_all": keeps_all,
+            "draft_vocab": 40,
+            "warm_seconds": 0,
+        }
+        bundle = Bundle(edgekit.export(drafted("eagle"), tmp_path / str(keeps_all), **options))
+        in_corpus = np.concatenate([table.ravel() for table in bundle.read_arrays("corpus.safetensors").values()])
+        for tokens in (set(in_corpus.tolist()), set(bundle.draft_vocabulary(bundle.drafts["eagle"]))):
+            assert common <= tokens and secret & tokens == (secret if keeps_all else set())
+
+
+def test_a_corpus_of_one_record_is_remarked_on_and_the_bundle_runs(bundles, tmp_path, caplog):
+    (tmp_path / "log").write_text(TEXT * 9)
+    with edgekit.load(edgekit.export(bundles("llama"), tmp_path / "out", draft_corpus=tmp_path / "log")) as model:
+        assert model.generate(TEXT, max_tokens=5).token_ids and "Nothing recurs" in caplog.text
+    with pytest.raises(edgekit.InputError, match="applies to a corpus"):
+        edgekit.export(bundles("llama"), tmp_path / "other", draft="swift", draft_corpus_all=True)

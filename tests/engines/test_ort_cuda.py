@@ -106,3 +106,11 @@ def test_an_overflow_is_an_error_and_does_not_spoil_the_next_request(checkpoint,
         with pytest.raises(edgekit.NumericalError):
             model.generate("a" * 30 + "Z", raw=True)
         assert np.array_equal(model.logits([1, 2, 3]), expected)
+
+
+def test_weights_context_and_masks_each_key_the_rewritten_graphs(bundles, empty_cache, monkeypatch):
+    setups = [("llama", None, "1.32"), ("llama3", None, "1.32"), ("llama", 100, "1.32"), ("llama", None, "1.23")]
+    for count, (family, context, version) in enumerate([*setups, setups[0]], 1):
+        stand_in("ort-cuda", version, monkeypatch)
+        edgekit.load(bundles(family), backend="ort-cuda", context=context).close()
+        assert len(list(empty_cache.glob("ort-cuda/*"))) == min(count, len(setups))

@@ -64,6 +64,12 @@ def test_another_power_mode_or_context_gets_its_own(folder, trt, monkeypatch, ca
     assert "cache slots 768, not 384" in caplog.text and "(4 SMs), sm_90, not Host twin (8 SMs)" in caplog.text
 
 
+def test_other_weights_get_their_own(folder, bundles, trt):
+    answer(folder)
+    answer(bundles("llama", "int8", format="tensorrt"))
+    assert trt.state.builds == 2
+
+
 def replace_engine(path, content):
     path.write_bytes(content)
     edit_json(path.with_name("engines.json"), files={"target": vars(FileRecord.of(path))})

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import glob
 import os
 import re
 import shutil
@@ -17,6 +16,7 @@ from pathlib import Path
 from edgekit.errors import InputError
 
 _START_BYTES = 4096
+_SCRATCH_NAME = re.compile(r"(\..*)?\.[0-9a-f]{12}\.partial")
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,15 @@ def replacing(path: Path) -> Iterator[Path]:
         with contextlib.suppress(PermissionError):  # FAT has no modes
             scratch.chmod(0o700)
         yield partial
+        sync(partial)
         with contextlib.suppress(OSError):  # only root can keep another's ownership
             os.chown(partial, -1, before.st_gid)
             os.chown(partial, before.st_uid, -1)
         with contextlib.suppress(PermissionError):
             partial.chmod(stat.S_IMODE(before.st_mode))
-        sync(partial)
         partial.replace(path)
-        sync(path.parent)
+        with contextlib.suppress(OSError):  # not every file system syncs a folder
+            sync(path.parent)
 
 
 def sync(path: Path) -> None:
@@ -84,7 +85,7 @@ def sync(path: Path) -> None:
 def locked_scratch(parent: Path, prefix: str) -> Iterator[Path]:
     """Within `parent`, since the system's temporary folder is often in memory. The block may rename it."""
     parent.mkdir(parents=True, exist_ok=True)
-    for earlier in parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 12}.partial"):
+    for earlier in (path for path in parent.glob(".*.partial") if _SCRATCH_NAME.fullmatch(path.name)):
         with contextlib.suppress(OSError), _locked(earlier):
             shutil.rmtree(earlier)
     with contextlib.ExitStack() as stack:

@@ -97,10 +97,12 @@ def test_a_kill_keeps_the_old_file_and_the_next_write_clears_only_what_is_abando
     (path := tmp_path / "note").write_text("note 1")
     assert subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, path]).returncode == -signal.SIGKILL
     assert path.read_text() == "note 1" and len(list(tmp_path.iterdir())) == 2
+    for name in (".another-export.0123456789ab.partial", ".mine.partial"):
+        (tmp_path / name).mkdir()
     with replacing(tmp_path / "other") as partial:
         NOTE.write(path, b"note 2")
         partial.write_text("still being written")
-    assert sorted(each.name for each in tmp_path.iterdir()) == ["note", "other"]
+    assert sorted(each.name for each in tmp_path.iterdir()) == [".mine.partial", "note", "other"]
 
 
 def test_a_user_s_folder_is_not_taken_for_work(tmp_path):

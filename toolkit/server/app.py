@@ -64,7 +64,7 @@ class Server:
         self._authorise(request)
         is_chat = scope["path"].endswith("/chat/completions")
         # A forwarded address only divides a peer's clients further, so it gains nothing to forge one.
-        addresses = [scope["client"][0], *request.headers.getlist("x-forwarded-for")]
+        addresses = [request.client.host if request.client else "", *request.headers.getlist("x-forwarded-for")]
         try:
             question = read_question(await self._body(request), is_chat, addresses)
         except ClientDisconnect:

@@ -98,7 +98,8 @@ def test_engines_are_built_ahead_of_time_with_a_drafter_and_a_trimmed_head(libra
     folder = edgekit.export(
         checkpoints("llama3"), tmp_path / "out", format="tensorrt", engines=True, context=100, **options
     )
-    bundle = Bundle(folder)
+    assert not list(saved_engines(Bundle(folder)))
+    bundle = Bundle(folder, trust_engines=True)
     (engines,) = saved_engines(bundle)
     assert engines.is_fused and engines.files.keys() == bundle.graphs.keys()
     assert not engines.unfit_because(bundle, Purpose(bundle.identity, str(library), ANY_RTX, capacity_for(100)))

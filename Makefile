@@ -18,7 +18,7 @@ BUILD_INPUTS := pyproject.toml $(shell find kernels/cpu -type f)
 .PHONY: demo test test-gpu-code test-lite extras-check lint wheel-check gpu-check gpu-kit gpu-check-rehearsal layout
 
 demo: .venv/with-ort
-	$(BIN)/edgekit run "$(MODEL)" "$(PROMPT)" --max-tokens 300
+	$(BIN)/edgekit run "$(MODEL)" "$(PROMPT)" --max-tokens 300 < /dev/null
 
 test: .venv/with-test $(SPECULATORS) $(OPTIMUM)
 	EDGEKIT_TEST_SPECULATORS=$(SPECULATORS) EDGEKIT_TEST_OPTIMUM=$(OPTIMUM) $(PYTEST) $(addprefix --ignore=,$(GPU_BUILDS))

@@ -29,8 +29,11 @@ class TensorRtOptions:
     def __post_init__(self) -> None:
         if self.context is not None:
             check_integer("context", self.context, 2)
+
+    def check_library(self) -> None:
+        """So that its absence is known before the long work."""
         if self.engines:
-            Library(Commands(), only=RTX)  # so that its absence is known before the long work
+            Library(Commands(), only=RTX)
 
     @property
     def copies(self) -> int:

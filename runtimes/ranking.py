@@ -55,7 +55,7 @@ class Ranking:
         is_same_device = self._speeds.get(name, (profile.device,))[0] == profile.device
         self._speeds = (self._speeds if is_same_device else {}) | {name: (profile.device, profile.typical_rate)}
         has_rivals = self._speeds.keys() - {CpuBackend.name, OrtCpuBackend.name}
-        if has_rivals and self._speeds != self._saved:
+        if has_rivals and self._speeds != self._saved and not backend.is_debugging:
             save_record(self._speeds_path, json.dumps(self._speeds), quietly=True)
             self._saved = self._speeds
         return Opened(backend, profile)

@@ -4,6 +4,7 @@ import importlib
 import json
 import logging
 import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -213,6 +214,19 @@ def test_an_export_for_a_device_fills_only_what_was_left_open(checkpoints, tmp_p
         quant,
         "rtx-4090",
     ) and "Predicted on the cuda backend" in caplog.text
+
+
+@pytest.mark.parametrize("device", ["orin-nano-8gb", "agx-orin-64gb:30w"])
+def test_engines_for_a_jetson_are_refused_before_tensorrt_is_asked_for(checkpoints, tmp_path, monkeypatch, device):
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
+    options = {"format": "tensorrt", "engines": True, "warm_seconds": 0}
+    with pytest.raises(
+        edgekit.InputError, match=r"cannot load those engines.*edgekit prepare BUNDLE --backend tensorrt"
+    ):
+        edgekit.export(checkpoints("llama"), tmp_path / "out", device=device, **options)
+    with pytest.raises(edgekit.BackendError, match="tensorrt-rtx"):
+        edgekit.export(checkpoints("llama"), tmp_path / "out", device="rtx-4090", **options)
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_bundle_takes_a_device_s_context(bundles, tmp_path):

@@ -115,6 +115,8 @@ def export(
             return folder
         if device is not None:
             wanted, extras = choose_for(os.fspath(device), name, wanted, extras, context, bars)
+        if tensorrt:
+            tensorrt.check_library()  # after the device, which may be one that cannot load its engines
         if source:
             original = Original(source, os.fspath(adapter) if adapter else None, extras.options.get("context"))
             export_checkpoint(original, folder, wanted, calibration, extras, bars)

@@ -29,6 +29,7 @@ from edgekit.runtimes.backends.cuda.tuning import FUSED_NORMS
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import FixedPlanner
+from edgekit.runtimes.decoding.sampling import GREEDY
 from edgekit.runtimes.reference import MAX_DIVERGENCE, kl_divergence
 from edgekit.runtimes.session import Session
 from gpu_check import NOT_RUN_STATUS, ROOT, kit
@@ -81,7 +82,7 @@ def compare_texts(session: Session, prompt: str, count: int, raw: bool = False) 
     model = Model(session)
 
     def write(label: str, draft: str, temperature: float) -> list[int]:
-        options = {"temperature": temperature, "seed": 1, "max_tokens": count, "raw": raw, "remember": False}
+        options = GREEDY | {"temperature": temperature, "seed": 1, "max_tokens": count, "raw": raw, "remember": False}
         result = model.generate(prompt, draft=draft, **options)
         stats = result.stats
         print(f"{label}: {stats.tokens_per_second:.1f} tokens/s, {stats.tokens_per_round:.2f} a round", end=", ")

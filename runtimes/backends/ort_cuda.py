@@ -18,7 +18,7 @@ from edgekit.runtimes.backends.bound import Binding, BoundBackend
 from edgekit.runtimes.backends.bound.cache import BoundSequence
 from edgekit.runtimes.backends.bound.frame import Frame
 from edgekit.runtimes.backends.contract import NotInstalledError, SetupError
-from edgekit.runtimes.backends.cuda.driver import driver_version
+from edgekit.runtimes.backends.cuda.driver import driver_version, out_of_memory
 from edgekit.runtimes.backends.importing import import_onnxruntime
 from edgekit.runtimes.backends.scratch import scratch_folder
 from edgekit.runtimes.bundle import Bundle
@@ -156,7 +156,7 @@ class OrtCudaBackend(BoundBackend):
 
 def _failure(what: str, error: Exception) -> EdgekitError:
     if "out of memory" in str(error) or "Failed to allocate" in str(error):
-        return ResourceError("The GPU ran out of memory in ONNX Runtime. Close other programs, or lower the context.")
+        return out_of_memory("ONNX Runtime")
     return BackendError(f"ONNX Runtime {what}: {str(error).strip()}")
 
 

@@ -15,6 +15,7 @@ from edgekit.runtimes.backends.cuda.compiler import SOURCES, Compiler, Variant
 from edgekit.runtimes.backends.cuda.packing import Format
 from edgekit.runtimes.backends.cuda.tilings import Tiling, candidates
 from edgekit.runtimes.bundle.weights import GROUP_SIZES
+from support.cuda import plant
 from support.machine_code import Cost, cost_of
 
 FORMATS = [Format(16, 0), *(Format(bits, size) for bits in (4, 8) for size in GROUP_SIZES)]
@@ -85,6 +86,19 @@ def test_registers_and_inner_loops_stay_within_their_budgets(target):
     costs = {variant: cost_of(compiler.compile(variant)[0]) for variant in BUDGETS}
     assert {variant: cost for variant, cost in costs.items() if any(map(operator.gt, cost, BUDGETS[variant]))} == {}
     assert all(cost.usual_pass > BUDGETS[variant].usual_pass / 2 for variant, cost in costs.items()), "a wrong loop?"
+
+
+def test_a_cached_cubin_is_keyed_by_its_sources_settings_and_target(tmp_path, empty_cache, monkeypatch):
+    small, other = attention_variant(32, 16), attention_variant(32, 8)
+    monkeypatch.setattr(Compiler, "compile", lambda *_: (os.urandom(8), ""))
+    first, older = Compiler("sm_87", ""), Compiler("sm_87", "")
+    cubins = [first.cubin(small), first.cubin(other), Compiler("sm_90", "").cubin(small)]
+    assert older.cubin(small) == cubins[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(first._api, "nvrtcVersion", lambda: (0, 99, 1))
+        cubins.append(Compiler("sm_87", "").cubin(small))
+    plant(tmp_path, monkeypatch, "cache.cuh", "STRIP = 32;", "STRIP = 33;")
+    assert len({*cubins, Compiler("sm_87", "").cubin(small)}) == 5
 
 
 def test_a_failure_names_the_file_and_gives_the_compiler_s_words():

@@ -114,7 +114,8 @@ def test_a_jetson_that_fails_to_allocate_free_memory_says_what_helps(folder, tmp
         edgekit.load(folder, backend="cuda")
 
 
-def test_a_failure_is_forgotten_with_a_new_driver(folder, monkeypatch, caplog):
+def test_a_failure_is_forgotten_with_a_new_driver(bundles, monkeypatch, caplog):
+    folder = bundles("llama", head_quant="int4")  # weights that `auto` offers to TensorRT
     monkeypatch.setenv("TWIN_DRIVER", "11040")
     edgekit.load(folder).close()
     edgekit.load(folder).close()

@@ -72,8 +72,9 @@ def record_choices(monkeypatch):
     """The list that will hold the logits behind each committed token, as bytes."""
     rows, choose = [], Sampler.choose
 
-    def recording(self, scores, row, allowed):
-        rows.append(scores.logits_of(row).tobytes())
+    def recording(self, scores, row, allowed=None):
+        if type(self) is Sampler:  # and not that of the check at first load
+            rows.append(scores.logits_of(row).tobytes())
         return choose(self, scores, row, allowed)
 
     monkeypatch.setattr(Sampler, "choose", recording)

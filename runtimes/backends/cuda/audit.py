@@ -12,9 +12,8 @@ from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK
 from edgekit.runtimes.backends.cuda.device import Device
 from edgekit.runtimes.backends.cuda.fusion import Matmul, PlaceHeads
 from edgekit.runtimes.backends.cuda.program import Program, Stage
-from edgekit.runtimes.backends.cuda.readback import strip_bytes
 from edgekit.runtimes.backends.cuda.references import Comparison, References
-from edgekit.runtimes.backends.cuda.sequence import CudaSequence
+from edgekit.runtimes.backends.cuda.sequence import CudaSequence, strip_bytes
 from edgekit.runtimes.backends.ort_cpu import rank
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.weights import Array

@@ -5,6 +5,7 @@ import numpy as np
 from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, CHUNK, OPERAND_ROWS, STRIP, Heads
 from edgekit.runtimes.backends.cuda.device import Device
 from edgekit.runtimes.backends.cuda.kernels import blocks_for
+from edgekit.runtimes.backends.cuda.sequence import strip_bytes
 from edgekit.runtimes.bundle.weights import Array, unpack_nibbles
 
 _NIBBLE_OF_INPUT = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -43,8 +44,3 @@ def read_cache(device: Device, address: int, heads: Heads, slots: range) -> Arra
         values = (centred * scales.view(np.float16)[:, :, :1, :, None]).astype(np.float32)
     by_slot = values.transpose(0, 3, 1, 2, 4).reshape(-1, count, heads.strips * STRIP)
     return by_slot[slots.start % CACHE_BLOCK :][: len(slots)]
-
-
-def strip_bytes(bits: int) -> int:
-    """For a block of slots."""
-    return CACHE_BLOCK * (STRIP * bits // 8 + 2 * (bits < 16))

@@ -8,8 +8,7 @@ from edgekit.runtimes.backends.contract import Segment
 from edgekit.runtimes.backends.cuda.activations import ROW_BUCKETS
 from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, MAX_SELECTED
 from edgekit.runtimes.backends.cuda.kernels import blocks_for
-from edgekit.runtimes.backends.cuda.readback import strip_bytes
-from edgekit.runtimes.backends.cuda.sequence import CudaSequence, all_strips, cache_bits
+from edgekit.runtimes.backends.cuda.sequence import CudaSequence, all_strips, cache_bits, strip_bytes
 from edgekit.runtimes.bundle.graph import TARGET
 from edgekit.runtimes.decoding.sampling import Sampler, Sampling
 

@@ -16,9 +16,7 @@ _SEEN_BYTES = 8  # for each token of the text, as penalties need it
 
 
 def head_strips(head_size: int) -> int:
-    """Even above four, since attention then cuts a head in two."""
-    strips = blocks_for(head_size, STRIP)
-    return strips + strips % 2 if strips > 4 else strips
+    return blocks_for(head_size, STRIP)
 
 
 def all_strips(graph: Graph) -> int:
@@ -33,9 +31,13 @@ def bytes_per_token(graph: Graph) -> int:
     return _slot_bytes(graph) + _SEEN_BYTES
 
 
+def strip_bytes(bits: int) -> int:
+    """For a block of slots."""
+    return CACHE_BLOCK * (STRIP * bits // 8 + 2 * (bits < 16))
+
+
 def _slot_bytes(graph: Graph) -> int:
-    bits = cache_bits(graph)
-    return all_strips(graph) * (STRIP * bits // 8 + 2 * (bits < 16))
+    return all_strips(graph) * strip_bytes(cache_bits(graph)) // CACHE_BLOCK
 
 
 class CudaStates(States):

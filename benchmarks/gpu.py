@@ -95,6 +95,8 @@ def measure(shape: str, bundle: Bundle, backend: CudaBackend, runs: int) -> Iter
     try:
         rate = bytes_per_second_and_sm(backend, rows=16) / 1e9
     except (BackendError, RuntimeError) as error:
+        if not backend.device.is_open:  # a kernel has faulted
+            raise
         print(f"Cannot confine work to {PROCESSORS} SMs: {error}")
         rate = None
     yield Figure(f"16 rows on {PROCESSORS} SMs, GB/s for each", rate, least=35)

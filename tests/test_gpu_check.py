@@ -3,6 +3,9 @@
 import os
 import shutil
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -81,6 +84,25 @@ def test_running_out_of_time_is_no_pass(tmp_path, report, runner):
     Parts(report, runner)._command("speed", 0, [sys.executable, str(tmp_path / "test_a.py")])
     assert results(tmp_path) == [("not run", "tests: all left"), ("not run", "speed")]
     assert report.conclude() == 2
+
+
+def test_an_interrupt_ends_the_processes_of_other_threads(runner):
+    started = threading.Event()
+    command = [sys.executable, "-uc", "import signal; print(); signal.pause()"]
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(replace(runner).run, command, PATIENT, lambda line: started.set())
+        started.wait()
+        runner.interrupt()
+        assert isinstance(running.exception(), KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        runner.run(command, PATIENT, print)
+
+
+def test_tests_without_their_oracle_are_no_pass(tmp_path, report, runner, monkeypatch):
+    (tmp_path / "torch.py").write_text("import an_absent_library")
+    monkeypatch.setattr(Parts, "_tests", lambda *_: None)
+    Parts(report, Runner({"PYTHONPATH": str(tmp_path)}, PATIENT)).tests()
+    assert results(tmp_path) == [("not run", "the oracle's libraries")]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -36,6 +37,8 @@ class Parts:
         self._job("the packed model", 180, "packed-model")
 
     def tests(self) -> None:
+        """Without the oracle's libraries, the tests that need them are not even collected."""
+        self._command("the oracle's libraries", 120, [sys.executable, "-c", "import torch, transformers"])
         self._tests("tests", "not tensorrt and not ort-cuda", 300)
 
     def speed(self) -> None:
@@ -79,9 +82,7 @@ class Parts:
         elif any(map(_CANNOT_SANITISE.search, lines)):
             self.report.result(name, Outcome.NOT_RUN, "compute-sanitizer cannot work with this GPU, or as this user.")
         elif status and lines[-1].startswith("ModuleNotFoundError"):
-            self.report.result(
-                name, Outcome.NOT_RUN, "A package is missing. `make gpu-kit` fetches them to carry here."
-            )
+            self.report.result(name, Outcome.NOT_RUN, "A package is missing. `make gpu-kit` fetches all but torch.")
         else:
             self.report.result(name, Outcome.FAILED if status else Outcome.PASSED, ending(status) if status else "")
 
@@ -98,7 +99,11 @@ class Parts:
             suite.run([*selection, f"--shard={index}/{count}"], seconds * self.runner.patience)
 
         with ThreadPoolExecutor(count) as pool:
-            list(pool.map(run_shard, range(count)))
+            try:
+                list(pool.map(run_shard, range(count)))
+            except BaseException:
+                runner.interrupt()
+                raise
 
 
 FIRST = "kernel"

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from subprocess import DEVNULL, PIPE, STDOUT
 
 from gpu_check import ROOT
@@ -18,6 +18,14 @@ class Runner:
     environment: dict[str, str]
     patience: float = 1
     on_twin: bool = False
+    _groups: set[int] = field(default_factory=set)
+    _interrupted: threading.Event = field(default_factory=threading.Event)
+
+    def interrupt(self) -> None:
+        """Ends what other threads are running. Ctrl-C reaches neither them nor their processes' sessions."""
+        self._interrupted.set()
+        for group in list(self._groups):
+            _kill(group)
 
     def python(self, *arguments: str, twin_check: str = "--fast") -> list[str]:
         twin = [sys.executable, str(ROOT / "tests" / "twin" / "run.py"), *filter(None, [twin_check])]
@@ -32,19 +40,27 @@ class Runner:
 
             def stop() -> None:
                 is_late.set()
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                _kill(process.pid)
 
             timer = threading.Timer(seconds, stop)
-            timer.start()
             try:
-                for line in process.stdout or ():
+                timer.start()
+                self._groups.add(process.pid)
+                for line in () if self._interrupted.is_set() else process.stdout or ():
                     take_line(line.decode(errors="replace").rstrip())
+                if self._interrupted.is_set():
+                    raise KeyboardInterrupt
                 status = process.wait()
                 return None if is_late.is_set() and status < 0 else status
-            finally:  # also after Ctrl-C, which does not reach its session
+            finally:
                 timer.cancel()
-                stop()
+                self._groups.discard(process.pid)
+                _kill(process.pid)
+
+
+def _kill(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
 
 
 def ending(status: int) -> str:

@@ -11,6 +11,7 @@ from edgekit.runtimes.backends.cuda.device import Device
 from edgekit.runtimes.backends.cuda.tuning import FUSED_NORMS
 from support.checkpoints import random_tokens
 from support.cuda import all_logits, open_cuda, plant
+from support.draft_fixtures import KINDS
 from support.drafting import ask_always
 
 pytestmark = [pytest.mark.cuda, pytest.mark.checks, pytest.mark.usefixtures("empty_cache")]
@@ -30,6 +31,7 @@ FAULTS = [
     ("matmul_staged", "matmul_staged.cu", "WARPS, 1, tokens);", "WARPS, 1, tokens - (blockIdx.x == 5));"),
     ("attention", "attention.cu", "min(index + i / 2, count - 1)", "min(index + i / 2, min(count, 2) - 1)"),
     ("attention", "attention.cu", "if (joins) span += args.parts;", "if (joins) span += 2 * args.parts;"),
+    ("attention", "attention.cu", " & sight.row.cache == leader.cache", ""),
     ("keep", "memory.cu", "= *at(args.slots[i]);", "= *at(args.slots[i] - (i == 4));"),
     ("rank", "rank.cu", "= token_of(ranked);", "= token_of(ranked) ^ (row == 50);"),
     ("sample", "sample.cu", "draw.top_k ? top_k_bound(", "draw.top_k < 0 ? top_k_bound("),
@@ -81,6 +83,22 @@ def test_a_sound_backend_passes_and_has_run_all_that_it_will_use(bundles, monkey
         used = [launch for graph in backend._captured for launch in backend._launches(graph)]
         assert {launch.kernel.name for launch in used} >= {"sample", "attention", "matmul_split"}
         assert {(each.kernel.variant, each.kernel.name, each.threads) for each in used} <= audited
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_drafter_passes_with_fused_norms(drafted, small_gpu, kind):
+    with open_cuda(drafted(kind, "int4"), context=72) as backend:
+        backend.use_tuning({FUSED_NORMS: "2"})
+        assert backend.check_kernels() is None
+
+
+@pytest.mark.twin
+def test_a_wrong_logit_shows_beside_those_that_a_trimmed_head_lacks(checkpoints, tmp_path, monkeypatch):
+    (tmp_path / "domain").write_text("abc")
+    folder = edgekit.export(checkpoints("llama3"), tmp_path / "out", vocab_from=tmp_path / "domain", warm_seconds=0)
+    plant(tmp_path, monkeypatch, "rows.cu", "first[int(second[column])];", "first[int(second[column])] + (row == 5);")
+    with pytest.raises(edgekit.BackendError, match="elementwise for logits departs from the reference in row 5"):
+        edgekit.load(folder, backend="cuda")
 
 
 @pytest.mark.twin

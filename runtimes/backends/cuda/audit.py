@@ -16,6 +16,7 @@ from edgekit.runtimes.backends.cuda.references import Comparison, References
 from edgekit.runtimes.backends.cuda.sequence import CudaSequence, strip_bytes
 from edgekit.runtimes.backends.ort_cpu import rank
 from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.graph import NEVER
 from edgekit.runtimes.bundle.weights import Array
 from edgekit.runtimes.decoding.sampling import Sampler
 
@@ -36,14 +37,14 @@ class Audit:
         references = References(self._device, self._bundle, program, segments, samples=not self._is_complete)
         for stage in stages:
             launch, operations = stage
-            kind = launch.kernel.variant, launch.kernel.name, launch.grid, launch.threads, _settings(launch.arguments)
+            kind = str(launch.kernel), launch.grid, launch.threads, _settings(launch.arguments), len(segments) > 1
             if kind in self._compared and not self._is_complete:
                 operations = ()
             self._compared.add(kind)
-            operand = next((references.operand(each.input) for each in operations if isinstance(each, Matmul)), None)
+            inputs = next((references.inputs_of(each) for each in operations if isinstance(each, Matmul)), None)
             self._device.launch_alone(launch, _describe(stage))
             with np.errstate(all="ignore"):
-                for comparison in itertools.chain(*(references.comparisons(each, operand) for each in operations)):
+                for comparison in itertools.chain(*(references.comparisons(each, inputs) for each in operations)):
                     _compare(_describe(stage), comparison)
 
 
@@ -108,7 +109,8 @@ def _could_choose(segment: Segment, scores: Scores, index: int, token: int) -> b
 def _compare(name: str, comparison: Comparison) -> None:
     """A row that should not be finite is the model's overflow, and no fault of a kernel."""
     expected, actual = (rows.reshape(len(rows), -1) for rows in comparison[:2])
-    largest, errors = np.maximum(np.abs(expected).max(axis=1), comparison.terms), np.abs(actual - expected).max(axis=1)
+    sizes = np.where(expected == NEVER, 0, np.abs(expected))  # it marks a token that a trimmed head lacks
+    largest, errors = np.maximum(sizes.max(axis=1), comparison.terms), np.abs(actual - expected).max(axis=1)
     allowed = (TOLERANCE + comparison.step) * largest + _LEAST_HALF * (1 + 1 / (comparison.step or 1))
     if (wrong := np.isfinite(largest) & ~(errors <= allowed)).any():
         row = int(wrong.argmax())

@@ -34,8 +34,13 @@ class Comparison(NamedTuple):
     """Each row's largest, where the result is a sum. A model's last layer cancels huge values in the residual."""
 
 
+class MatmulInputs(NamedTuple):
+    operand: Array
+    addend: Array | None
+
+
 class References:
-    """For one step. A kernel never overwrites its own inputs, but a matmul's trailing norm may."""
+    """For one step. A kernel never overwrites its own inputs, but a matmul's trailing norm may take their memory."""
 
     def __init__(
         self, device: Device, bundle: Bundle, program: Program, segments: list[Segment], samples: bool
@@ -48,17 +53,17 @@ class References:
         self._starts = np.cumsum([0, *(len(segment.tokens) for segment in segments)])
         self._selected = [start + row for start, s in zip(self._starts, segments, strict=False) for row in s.selected]
 
-    def operand(self, value: Value) -> Array:
-        return read_operand(self._device, self._program.activations.operand(value), self._rows(value), value.width)
+    def inputs_of(self, matmul: Matmul) -> MatmulInputs:
+        return MatmulInputs(self._operand(matmul.input), self._floats(matmul.addend) if matmul.addend else None)
 
-    def comparisons(self, operation: Operation, operand: Array | None) -> Iterator[Comparison]:
-        """After the kernel has run. `operand` is a matmul's, from before."""
+    def comparisons(self, operation: Operation, inputs: MatmulInputs | None) -> Iterator[Comparison]:
+        """After the kernel has run. `inputs` are a matmul's, from before."""
         if isinstance(operation, PlaceHeads):
             sources = [self._floats(head.source)[:, head.offset :] for head in operation.inputs]
             yield from self._placed(operation, sources)
         elif isinstance(operation, Matmul):
-            assert operand is not None
-            yield from self._matmul(operation, operand)
+            assert inputs
+            yield from self._matmul(operation, *inputs)
         elif operation.kind == "put_out":
             yield from self._put_out(operation)
         else:
@@ -70,6 +75,9 @@ class References:
     def _floats(self, value: Value) -> Array:
         return read_floats(self._device, self._program.activations.floats(value), self._rows(value), value.width)
 
+    def _operand(self, value: Value) -> Array:
+        return read_operand(self._device, self._program.activations.operand(value), self._rows(value), value.width)
+
     def _vector(self, name: str) -> Array:
         return as_floats(self._bundle.weights[name])
 
@@ -77,7 +85,7 @@ class References:
         if self._program.activations.floats(value):
             yield Comparison(expected, self._floats(value)[:, columns])
         if self._program.activations.operand(value):
-            yield Comparison(_as_halves(expected), self.operand(value)[:, columns])
+            yield Comparison(_as_halves(expected), self._operand(value)[:, columns])
 
     def _instruction(self, instruction: Instruction) -> Array:
         kind, piece, width = instruction.kind, instruction.piece, instruction.output.width
@@ -99,7 +107,7 @@ class References:
             return rotate(inputs[0], *np.split(inputs[1], 2, axis=1))
         return FUNCTIONS[kind.capitalize()](*inputs, *[instruction.factor] * (kind in ("norm", "softcap")))
 
-    def _matmul(self, matmul: Matmul, operand: Array) -> Iterator[Comparison]:
+    def _matmul(self, matmul: Matmul, operand: Array, addend: Array | None) -> Iterator[Comparison]:
         if matmul.heads:
             yield from self._placed(matmul.heads, [self._product(operand, each) for each in matmul.projections])
             return
@@ -111,7 +119,7 @@ class References:
             product = FUNCTIONS["Gelu" if matmul.gates_with_gelu else "Silu"](products[0]) * products[1]
         else:
             product = np.hstack(products)
-        expected = product + self._floats(matmul.addend)[:, columns] if matmul.addend else product
+        expected = product if addend is None else product + addend[:, columns]
         for comparison in self._stored(matmul.output, expected, columns):
             yield comparison._replace(terms=np.abs(product).max(axis=1))
 

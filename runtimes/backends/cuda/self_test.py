@@ -59,3 +59,9 @@ def run_every_kernel(backend: "CudaBackend", name: str, cached: int, fused_rows:
         while path[0] > 0:
             path.insert(0, parents[path[0]])
         sequence.keep(path if graph.caches else [])
+
+    if name == TARGET:  # two texts whose queries lie in one tile, each with an old span that the other must not see
+        blank = backend.new_sequence(name, 2 * CACHE_BLOCK)
+        blank.fill(blank.capacity - 3)
+        sequence.truncate(blank.capacity - 3)
+        backend.run(name, [Segment.chain(text, tokens[:3], [2]) for text in (blank, sequence)])

@@ -15,8 +15,10 @@ _WHEN_SAMPLING = {"temperature": 1.0, "top_k": 50}
 """What transformers takes for granted, and so may leave out of the file."""
 _NOT_APPLIED = {
     **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
-    **dict.fromkeys(("sequence_bias", "top_h", "forced_bos_token_id", "stop_strings")),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "penalty_alpha", "presence_penalty", "frequency_penalty"), 0),
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("sequence_bias", "top_h", "forced_bos_token_id", "forced_eos_token_id", "stop_strings")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "force_words_ids", "dola_layers", "watermarking_config")),
 }
 """With the values at which they do nothing."""
 
@@ -31,7 +33,7 @@ def read_generation(sources: list[Source], config: Config, stop_tokens: list[int
     for values in map(read_json, paths) if paths else [config.values]:
         stated |= {key: value for key, value in values.items() if value is not None}
     if ignored := [key for key, idle in _NOT_APPLIED.items() if stated.get(key, idle) != idle]:
-        log.warning("edgekit has no counterpart of %s, which %s sets.", " or ".join(ignored), file)
+        log.warning("The bundle does not keep %s, which %s sets.", " or ".join(ignored), file)
     stated = _WHEN_SAMPLING | stated if Config(stated, file).flag("do_sample", False) else stated | {"temperature": 0}
     if stated.get("top_k") == -1:  # vLLM's way to say all
         del stated["top_k"]

@@ -56,12 +56,11 @@ class Original:
         self.quant_method: str | None = settings.get("quant_method")
 
     @classmethod
-    def of(cls, bundles: list[Bundle], name: str | None) -> "Original":
+    def of(cls, bundles: list[Bundle], name: str | None, adapter: str | None = None) -> "Original":
         """Without a name, it is the hub revision that the bundles were exported from. Another model is refused."""
         source, record = _recorded_source(bundles) if name is None else Source(name), bundles[0].manifest.source
-        # Without a record, a source of another name may have the adapter merged in, and its weights then tell.
-        is_base = not source.has(ADAPTER_CONFIG) and (WEIGHTS_ID in record or source.name == record.get("name"))
-        adapter = _recorded_adapter(bundles[0]) if is_base else None
+        if not adapter and record.get("adapter") and _is_the_base(source, record):
+            adapter = _recorded_adapter(bundles[0])
         original = cls(source, adapter, bundles[0].manifest.max_context, str(record.get("base", "")))
         for bundle in bundles:
             tokens = Tokenizer.from_str(bundle.read_text(files.TOKENIZER) or "").get_vocab()
@@ -117,17 +116,27 @@ class Original:
         return Bundle(folder)
 
 
-def _recorded_adapter(bundle: Bundle) -> str | None:
+def _is_the_base(source: Source, record: dict[str, Any]) -> bool:
+    """Or else it may have the adapter merged in, which its weights then tell."""
+    if source.has(ADAPTER_CONFIG):
+        return False
+    return bool(
+        Checkpoint(source).identity == record[WEIGHTS_ID] if WEIGHTS_ID in record else source.name == record.get("name")
+    )
+
+
+def _recorded_adapter(bundle: Bundle) -> str:
     """Without it, the base model would pass for the original."""
-    if (adapter := bundle.manifest.source.get("adapter")) and "@" not in str(adapter):
-        raise InputError(f"{bundle.folder} has the adapter of a folder, {adapter}. Give that one's path with --source.")
-    return str(adapter) if adapter else None
+    if "@" not in (adapter := str(bundle.manifest.source["adapter"])):
+        raise InputError(
+            f"{bundle.folder} has the adapter of a folder, {adapter}. Give that one's path with --adapter."
+        )
+    return adapter
 
 
 def _recorded_source(bundles: list[Bundle]) -> Source:
     origins = [(bundle.manifest.source.get("name"), bundle.manifest.source.get("revision")) for bundle in bundles]
     for bundle, (name, revision) in zip(bundles, origins, strict=True):
-        _recorded_adapter(bundle)
         if not revision:
             raise InputError(f"{bundle.folder} was exported from a folder, {name}. Give its path with --source.")
         if (name, revision) != origins[0]:

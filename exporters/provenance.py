@@ -9,7 +9,7 @@ from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.interpreter import evaluate
 from edgekit.exporters.model import LazyWeight, Model
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.graph import TARGET, graph_inputs, only_used
+from edgekit.runtimes.bundle.graph import TARGET, Graph, graph_inputs, only_used
 from edgekit.runtimes.bundle.manifest import REFERENCE
 from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, Weight, as_floats, unpack_nibbles
 from edgekit.runtimes.reference import PROBE_PARENTS, kl_divergence
@@ -32,8 +32,15 @@ def difference(bundle: Bundle, model: Model, identity: dict[str, Any], is_quanti
         return None if _predicts_alike(bundle, model) else "it predicts other tokens"
     if record.get("rope") != model.facts["rope"]:
         return "its RoPE settings differ"
-    # The float model of an imported bundle is another checkpoint than the recorded one.
-    if WEIGHTS_ID in record and (is_quantized or "imported" not in bundle.manifest.options):
+    own, theirs = _settings(bundle.target), _settings(model.graphs[TARGET])
+    if odd := own - theirs if record.get("dropped_layers") else own ^ theirs:
+        return f"its config gives another {min(odd)[0]}"
+    # The float model of an imported bundle is another checkpoint than the recorded one. So is a merged adapter's.
+    is_merged = (ADAPTER_ID in record) != (ADAPTER_ID in identity) and record.get(WEIGHTS_ID) != identity[WEIGHTS_ID]
+    is_other_form = (is_merged and not _is_retrained(bundle)) or (
+        "imported" in bundle.manifest.options and not is_quantized
+    )
+    if WEIGHTS_ID in record and not is_other_form:
         for key, part in ((WEIGHTS_ID, "weights"), (ADAPTER_ID, "adapter")):
             if (recorded := record.get(key, "none")) != (found := identity.get(key, "none")):
                 return f"the bundle records the {part} {recorded}, and this has {found}"
@@ -44,12 +51,28 @@ def difference(bundle: Bundle, model: Model, identity: dict[str, Any], is_quanti
     return name and f"its {name} differs"
 
 
+def _settings(graph: Graph) -> set[tuple[str, str]]:
+    """What a config sets beside shapes and weights: activations, epsilons, windows, scales and caps."""
+    calls = (call for call in graph.calls if call.function in ("Attention", "Norm", "Softcap", "Silu", "Gelu"))
+    return {
+        (
+            call.function,
+            repr(sorted((key, float(np.float32(value))) for key, value in call.attributes.items() if value)),
+        )
+        for call in calls
+    }
+
+
+def _is_retrained(bundle: Bundle) -> bool:
+    options = bundle.manifest.options
+    is_narrowed = any(not way.startswith("depth") for way in options.get("prune", ()))
+    return is_narrowed or bool(options.keys() & {"imported", "recovery"})
+
+
 def _first_unlike(bundle: Bundle, model: Model) -> str | None:
     """The more that an export has changed a weight, the less can be asked of it."""
     options, graph, own = bundle.manifest.options, bundle.target, Target(Model.of(bundle))
-    is_retrained = bool(options.keys() & {"imported", "recovery"}) or any(
-        not way.startswith("depth") for way in options.get("prune", ())
-    )
+    is_retrained = _is_retrained(bundle)
     is_only_rounded = not is_retrained and "calibration" not in options
     reordered = {call.output for call in graph.calls if call.function == "Spread"}
     skipped = {call.inputs[1] for call in graph.calls if call.function == "Linear" and call.inputs[0] in reordered}
@@ -59,7 +82,7 @@ def _first_unlike(bundle: Bundle, model: Model) -> str | None:
         is_table = name in (own.embedding, own.head)
         if not source or source.shape != stored.shape:  # it has been added, narrowed or trimmed
             is_alike = not source or is_retrained or is_table
-        elif is_only_rounded or (is_table and "imported" not in options):
+        elif is_only_rounded or name == own.embedding or (is_table and "imported" not in options):
             is_alike = _rounds_to(source, stored)
         elif len(stored.shape) == 1:  # calibration has moved its factors into these
             continue

@@ -1,5 +1,6 @@
 """Each input of the hashes, the exported models and a model's profiles. docs/caches.md lists the other caches."""
 
+import errno
 import hashlib
 import shutil
 
@@ -10,7 +11,7 @@ from edgekit.model_cache import cached_bundle_path
 from edgekit.profiles import files
 from edgekit.profiles.files import content_hash
 from edgekit.profiles.profile import saved_profiles
-from support.checkpoints import edit_tensors
+from support.checkpoints import edit_json, edit_tensors
 from support.sources import change_unseen, save_lora
 
 
@@ -81,3 +82,16 @@ def test_weights_and_each_option_key_a_profile_and_a_copy_shares_it(bundle, bund
         assert len(saved_profiles()) == count
     edgekit.load(bundle).close()
     assert len(saved_profiles()) == len(changes)
+
+
+def test_a_private_file_that_export_never_reads_is_no_obstacle(checkpoint, monkeypatch):
+    def refusing(path):
+        if path.name == "trainer_state.json":
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return content_hash(path)
+
+    (checkpoint / "trainer_state.json").write_text("{}")
+    monkeypatch.setattr("edgekit.model_cache.content_hash", refusing)
+    before = cached_bundle_path(str(checkpoint))
+    edit_json(checkpoint / "config.json", rms_norm_eps=0.1)
+    assert cached_bundle_path(str(checkpoint)) != before

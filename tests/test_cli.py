@@ -168,6 +168,14 @@ def test_piped_text_comes_before_the_prompt(bundles, model, tmp_path):
         assert answer("--prompt-file=/dev/stdin", stdin=file) == answer("Sum up", stdin=as_nohup_leaves_it) == alone
 
 
+def test_a_pipe_that_stays_silent_gets_a_reminder_and_is_still_read(bundles, model):
+    command = [*COMMAND, "run", bundles("llama3"), "Sum up", "--max-tokens=5", "--json"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert b"Waiting for piped text" in process.stderr.readline()
+        answer = json.loads(process.communicate(b"Late notes")[0])
+    assert answer["token_ids"] == model.generate("Late notes\n\nSum up", max_tokens=5).token_ids
+
+
 def test_a_terminal_in_ascii_gets_escapes_and_its_stray_keys_a_message(bundle, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     folder = bundle.rename(tmp_path / "modèle")

@@ -1,5 +1,6 @@
 """The real Hub client against a stand-in on loopback."""
 
+import functools
 import hashlib
 import json
 import re
@@ -13,8 +14,11 @@ from huggingface_hub import constants
 from huggingface_hub.hf_api import api
 
 import edgekit
+from edgekit.api import find_bundle
 from edgekit.exporters.original import Original
 from edgekit.exporters.source import Source
+from edgekit.model_cache import cached_bundle_path
+from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.bundle import Bundle
 from support.sources import save_lora
 
@@ -125,3 +129,15 @@ def test_a_bundle_finds_its_source_and_an_adapter_its_base_at_the_recorded_commi
     assert Original.of([plain], None) and Original.of([tuned], str(tmp_path / "adapter"))
     with pytest.raises(edgekit.InputError, match="is not the model that"):
         Original.of([plain], "me/open")
+
+
+def test_an_earlier_edgekit_s_export_is_made_again_from_its_commit(hub, monkeypatch, caplog):
+    earlier = edgekit.export("me/open", cached_bundle_path("me/open").with_name(fingerprint([])), warm_seconds=0)
+    monkeypatch.setitem(COMMITS, "main", COMMITS["v2"])
+    with monkeypatch.context() as patch:
+        patch.setattr(Source, "_look_up", lambda source: source._use_earlier_download(OSError("No network")))
+        patch.setattr(Source, "_cached", lambda *_: None)
+        assert find_bundle("me/open") == earlier and "earlier edgekit's export" in caplog.text
+    monkeypatch.setattr("edgekit.api.export", functools.partial(edgekit.export, warm_seconds=0))
+    assert Bundle(find_bundle("me/open")).manifest.source["revision"] == "a" * 40
+    assert not earlier.exists()

@@ -70,6 +70,45 @@ def test_an_adapter_s_bundle_needs_that_adapter_on_that_base(checkpoint, export,
     assert_refused(bundle, adapter)
 
 
+def test_an_adapter_whose_base_has_moved_is_named_beside_it_or_merged_in(checkpoint, export, tmp_path):
+    change = save_lora(adapter := tmp_path / "adapter", checkpoint)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(tmp_path / "gone"))
+    bundle = export(checkpoint, adapter=adapter)
+    assert_refused(bundle, checkpoint, "Give that one's path with --adapter")
+    assert Original.of([bundle], str(checkpoint), str(adapter)).identity.keys() == {"weights_id", "adapter_id"}
+    flags = ["--source", checkpoint, "--adapter", adapter, "--tokens=32", "--runs=1", "--json"]
+    assert json.loads(CliRunner().invoke(app, ["eval", *map(str, [bundle.folder, *flags])]).stdout)
+    merged = shutil.copytree(checkpoint, tmp_path / "merged")
+    edit_tensors(merged, lambda tensors: tensors[f"{MODULE}.weight"].__iadd__(change))
+    assert Original.of([bundle], str(merged)).source.name == "merged"
+    edit_tensors(merged, lambda tensors: tensors[f"{MODULE}.weight"].__iadd__(change))
+    assert_refused(bundle, merged)
+
+
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        ({"sliding_window": 2}, "Attention"),
+        ({"final_logit_softcapping": 1.0}, "Softcap"),
+        ({"rms_norm_eps": 0.5}, "Norm"),
+    ],
+    ids=str,
+)
+def test_the_same_weights_under_another_config_are_another_model(checkpoints, export, tmp_path, change, part):
+    bundle, other = export(checkpoints("gemma2")), shutil.copytree(checkpoints("gemma2"), tmp_path / "other")
+    assert Original.of([bundle], str(other))
+    edit_json(other / "config.json", **change)
+    assert_refused(bundle, other, f"its config gives another {part}")
+
+
+def test_an_imported_bundle_refuses_a_fine_tune_of_its_float_model(checkpoint, export):
+    bundle = export(checkpoint)
+    bundle.manifest.options["imported"] = "gptq"
+    assert Original.of([bundle], str(checkpoint))
+    edit_tensors(checkpoint, lambda tensors: tensors["model.embed_tokens.weight"].__imul__(1.02))
+    assert_refused(bundle, checkpoint, "embed_tokens")
+
+
 def test_other_rope_settings_make_another_model(checkpoint, export):
     bundle = export(checkpoint)
     edit_json(checkpoint / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 1e4})

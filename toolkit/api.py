@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from edgekit.errors import BackendError, InputError, extra_hint
+from edgekit.errors import BackendError, CheckpointError, InputError, extra_hint
 from edgekit.exporters.progress import no_progress
 from edgekit.model import Model
-from edgekit.model_cache import cached_bundle_path, remove_earlier_exports
+from edgekit.model_cache import cached_bundle_path, outdated_export, remove_earlier_exports
 from edgekit.progress import progress_bar
 from edgekit.prompt_files import LongText, read_prompts
 from edgekit.runtimes.backends import check_backend_choice
@@ -132,6 +132,7 @@ def train(
     method: str | None = None,
     init: str | os.PathLike[str] | None = None,
     source: str | os.PathLike[str] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     minutes: float = TRAINING_MINUTES,
     data_minutes: float | None = None,
     prompts: str | os.PathLike[str] | None = None,
@@ -143,7 +144,8 @@ def train(
     """Trains a drafter for a bundle, and saves it in `output` for `export(..., draft=output)`.
 
     The method "recover" instead writes a healed copy of a pruned or quantized bundle, taught by its original, `source`.
-    The model first writes text for `data_minutes`. A run that was cut short resumes.
+    `adapter` is the one that export merged into that. The model first writes text for `data_minutes`.
+    A run that was cut short resumes.
     """
     try:
         from edgekit.exporters.training.recipe import RECOVER, Recipe
@@ -154,8 +156,8 @@ def train(
 
     questions = [] if prompts is None else read_prompts(user_path(prompts))
     kept = None if samples is None else user_path(samples)
-    start, original = (None if path is None else os.fspath(path) for path in (init, source))
-    recipe = Recipe(method, start, original, minutes, data_minutes, questions, kept, draft_vocab, threads)
+    start, original, lora = (None if path is None else os.fspath(path) for path in (init, source, adapter))
+    recipe = Recipe(method, start, original, minutes, data_minutes, questions, kept, draft_vocab, threads, lora)
     with _path_errors():
         bundle, folder = Bundle(find_bundle(os.fspath(model))), user_path(output).resolve()
         run = recover if method == RECOVER else train_drafter
@@ -206,8 +208,14 @@ def find_bundle(model: str) -> Path:
     if is_bundle(folder := user_path(model)):
         return folder
     if not is_bundle(cached := cached_bundle_path(model)):
+        earlier = outdated_export(model, cached)
         try:
-            export(model, cached)
+            export(earlier.model if earlier else model, cached)
+        except CheckpointError as error:
+            if not earlier:
+                raise
+            log.warning("Using an earlier edgekit's export, which lacks the model's generation settings. %s", error)
+            return earlier.folder
         except InputError:
             if not is_bundle(cached):  # or another process has just finished the same export
                 raise

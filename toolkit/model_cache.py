@@ -1,16 +1,28 @@
 """Where the bundle lives that `load` exports from a hub id or a checkpoint folder."""
 
+import contextlib
 import re
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
+from edgekit.errors import BundleError
 from edgekit.exporters.config import ADAPTER_CONFIG, CONFIG, read_json
 from edgekit.profiles.cache import cache_folder, fingerprint
 from edgekit.profiles.files import content_hash
+from edgekit.runtimes.bundle.manifest import MANIFEST, Manifest
 from edgekit.runtimes.checks import user_path
 
 _CHECKPOINT_SUFFIXES = (".json", ".jinja", ".safetensors", ".bin")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_EXPORT_VERSION = 2
+"""Raised when export takes more from a checkpoint than it did, so that cached exports are made again."""
+
+
+class Outdated(NamedTuple):
+    folder: Path
+    model: str
+    """The hub id, at the commit that it was made from."""
 
 
 def cached_bundle_path(model: str) -> Path:
@@ -18,15 +30,32 @@ def cached_bundle_path(model: str) -> Path:
     folder, hashes = user_path(model), []
     if folder.is_dir():
         model = str(folder.resolve())
-        hashes = [(path.name, content_hash(path)) for each in (folder, *_base_of(folder)) for path in _inputs(each)]
+        hashes = [
+            (path.name, _hash_if_readable(path)) for each in (folder, *_base_of(folder)) for path in _inputs(each)
+        ]
     name = re.sub(r"[^A-Za-z0-9]+", "-", Path(model).name)[:80]
-    return cache_folder() / "bundles" / f"{name}-{fingerprint(model)}" / fingerprint(hashes)
+    return cache_folder() / "bundles" / f"{name}-{fingerprint(model)}" / fingerprint(_EXPORT_VERSION, hashes)
+
+
+def outdated_export(model: str, bundle: Path) -> Outdated | None:
+    """A hub model's export by an earlier edgekit."""
+    for path in () if user_path(model).is_dir() else bundle.parent.glob(f"[!.]*/{MANIFEST}"):
+        with contextlib.suppress(BundleError, KeyError):
+            return Outdated(path.parent, "{name}@{revision}".format(**Manifest.read(path.parent).source))
+    return None
 
 
 def remove_earlier_exports(bundle: Path) -> None:
     for earlier in bundle.parent.glob("[!.]*"):
         if earlier != bundle:
             shutil.rmtree(earlier, ignore_errors=True)
+
+
+def _hash_if_readable(path: Path) -> str | None:
+    """Export says so if it needs one that is not."""
+    with contextlib.suppress(PermissionError):
+        return content_hash(path)
+    return None
 
 
 def _base_of(folder: Path) -> list[Path]:

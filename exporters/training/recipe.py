@@ -22,6 +22,7 @@ class Recipe:
     samples: Path | None
     draft_vocab: int
     threads: int | None
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("method", self.method or DRAFT_METHODS[0], [*DRAFT_METHODS, RECOVER])
@@ -31,8 +32,10 @@ class Recipe:
         check_integer("threads", 1 if self.threads is None else self.threads, 1, 1024)
         if self.method == "draft-model" and not self.init:
             raise InputError("The draft-model method aligns a smaller model. Name it with --init.")
-        if self.init if self.method == RECOVER else self.source:
-            raise InputError(f"--source applies only to the method {RECOVER}, and --init only to the others.")
+        if self.init if self.method == RECOVER else self.source or self.adapter:
+            raise InputError(
+                f"--source and --adapter apply only to the method {RECOVER}, and --init only to the others."
+            )
 
     def as_facts(self) -> dict[str, object]:
         """The options that a resumed run of any method must repeat, beside its inputs."""

@@ -66,7 +66,7 @@ class _Recovery:
         self._adds = "prune" in options and "imported" not in options
         if not self._adds and not any(isinstance(matrix, QuantizedMatrix) for matrix in self._matrices.values()):
             raise InputError(f"{bundle.folder} is neither pruned nor quantized, so there is nothing to recover.")
-        self._original = Original.of([bundle], recipe.source)
+        self._original = Original.of([bundle], recipe.source, recipe.adapter)
         if self._original.quant_method and "prune" not in options:
             raise InputError(f"{self._original.source.name} is itself quantized. Name the float model with --source.")
 

@@ -90,7 +90,7 @@ def test_what_cannot_be_recovered_is_refused(original, variants, bundles, recove
         (bundles("llama", "fp16"), {}, "nothing to recover"),
         (variants["depth"], {"source": None}, "Give its path with --source"),
         (variants["depth"], {"init": "head"}, "--init only to the others"),
-        (variants["depth"], {"method": "medusa"}, "--source applies only"),
+        (variants["depth"], {"method": "medusa"}, "--source and --adapter apply only"),
         (variants["depth"], {"output": shutil.copytree(variants["depth"], tmp_path / "taken")}, "not an empty folder"),
     ]:
         with pytest.raises(edgekit.InputError, match=message):

@@ -23,6 +23,7 @@ def eval_(
     source: Annotated[
         str | None, Option(metavar="MODEL", help="The float model. Default: the hub model that they came from.")
     ] = None,
+    adapter: options.SourceAdapter = None,
     text: Annotated[Path | None, Option(help="Text to compare predictions on. Default: a built-in one.")] = None,
     tokens: Annotated[int, Option(min=32, help="Score up to this many tokens of it.")] = 4096,
     questions: Annotated[Path | None, Option(help="JSON, JSON Lines or CSV with answers, for accuracy.")] = None,
@@ -56,6 +57,7 @@ def eval_(
         PAGE_FILE.check(html)
     plan = Plan(
         source=source,
+        adapter=adapter,
         text=LongText(text).pieces() if text else built_in_text(),
         tokens=tokens,
         prompts=first_of_each_category(read_questions(prompts), 1) if prompts else BUILT_IN,

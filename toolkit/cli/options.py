@@ -33,6 +33,9 @@ TrustEngines = Annotated[
     bool,
     Option("--trust-engines", help="Load the TensorRT engines inside the bundle. They are native code."),
 ]
+SourceAdapter = Annotated[
+    str | None, Option("--adapter", metavar="FOLDER", help="The adapter that export merged into that model.")
+]
 Prefixes = Annotated[list[Path] | None, Option(metavar="FILE", help="Load a prefix from --save-prefix. Repeatable.")]
 Date = Annotated[str | None, Option(help="Today, for the chat template, such as 2026-01-31. It keeps prefixes valid.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]

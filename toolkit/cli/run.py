@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +20,8 @@ from edgekit.model import Model
 from edgekit.runtimes.decoding.result import Result
 from edgekit.runtimes.text.encodings import decode_text, read_text
 from edgekit.streams import Stream
+
+_SILENT_SECONDS = 2
 
 
 def run(
@@ -140,12 +143,18 @@ def _read_prompt(prompt: str | None, prompt_file: Path | None, other_files: list
 
 
 def _read_piped() -> str:
+    """ssh and many job runners leave a pipe open that nobody writes to, which would look like a hang."""
+    notice = "Waiting for piped text. If there is none, add `< /dev/null`, or use `ssh -n`."
+    reminder = threading.Timer(_SILENT_SECONDS, print, [notice], {"file": sys.stderr, "flush": True})
     try:
+        reminder.start()
         return decode_text(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
     except OSError as error:
         if error.errno == errno.EBADF:  # nohup leaves it open for writing only
             return ""
         raise InputError(f"Cannot read standard input: {error.strerror}.") from error
+    finally:
+        reminder.cancel()
 
 
 def _chat(model: Model, settings: dict[str, Any], colours: DraftColours | None) -> None:

@@ -19,6 +19,7 @@ def train(
     source: Annotated[
         str | None, Option(help="For recover: the original model. Default: the one that the bundle records.")
     ] = None,
+    adapter: options.SourceAdapter = None,
     minutes: Annotated[float, Option(help="Time for training.")] = api.TRAINING_MINUTES,
     data_minutes: Annotated[
         float | None,
@@ -36,6 +37,7 @@ def train(
         method=method,
         init=init,
         source=source,
+        adapter=adapter,
         minutes=minutes,
         data_minutes=data_minutes,
         prompts=prompts,

@@ -36,6 +36,7 @@ class Plan:
     context: int | None
     prompting: dict[str, Any]
     """Options of `Model.generate`."""
+    adapter: str | None = None
 
 
 def evaluate(
@@ -43,7 +44,7 @@ def evaluate(
 ) -> Report:
     """`folders` are by the names that the report gives them."""
     bundles = [Bundle(folder) for folder in folders.values()]
-    source = SourceModel(bundles, plan.source)
+    source = SourceModel(bundles, plan.source, plan.adapter)
     limits = [plan.context or math.inf, source.max_context, *(bundle.manifest.max_context for bundle in bundles)]
     passages = cut_passages(plan.text, source, int(min(PASSAGE_TOKENS, *limits)), plan.tokens)
     reference, rows = None, []

@@ -13,6 +13,7 @@ from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.cost import Workload
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.graph import LOGITS, TARGET
+from edgekit.runtimes.bundle.manifest import Manifest
 from edgekit.runtimes.bundle.weights import Array, QuantizedMatrix, Weight, WeightFile
 
 _HEAD_GAIN = 8  # so that the logits are as peaked as a trained model's, and drafters find something to propose
@@ -30,7 +31,7 @@ class RandomBundle(Bundle):
         model = decoder.build(ShapesOnly())
         graph = model.graphs[TARGET]
         head = next(call.inputs[1] for call in graph.calls if call.output == LOGITS)
-        self.folder = Path()
+        self.folder, self.manifest = Path(), Manifest({}, {}, decoder.max_context, [], {}, {})
         self.weight_file = WeightFile(Path(__file__))  # there are no pages to release
         self.graphs = {TARGET: replace(graph, caches=tuple(replace(cache, dtype="float16") for cache in graph.caches))}
         self.weights: dict[str, Weight] = {}

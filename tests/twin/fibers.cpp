@@ -16,6 +16,8 @@
 
 Index threadIdx, blockIdx, blockDim, gridDim;
 
+extern "C" __attribute__((weak)) void __asan_unpoison_memory_region(void* address, size_t size);
+
 namespace twin {
 namespace {
 
@@ -123,7 +125,10 @@ void run_block() {
   }
   unfinished = blockDim.x;
   switch_from(&host_stack);
-  if (unfinished) fault = "some threads wait for others that never come";
+  if (!unfinished) return;
+  fault = "some threads wait for others that never come";
+  // Their frames never return, and the address sanitiser's marks on those would trip the next kernel.
+  if (__asan_unpoison_memory_region) __asan_unpoison_memory_region(stacks, blockDim.x * STACK_BYTES);
 }
 
 }  // namespace

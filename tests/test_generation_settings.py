@@ -107,7 +107,7 @@ def test_bans_give_the_text_of_transformers(export, bundles, tmp_path, kind):
 
 
 def test_bans_hold_on_every_backend_with_drafts_sampling_and_grammars(export, bundles, backend, finest):
-    with edgekit.load(bundles("llama3", finest), backend="cpu") as bare:
+    with edgekit.load(bundles("llama3", finest), backend=backend) as bare:
         free = answer(bare)
     banned = {*free, *byte_tokenizer().encode("abc").ids}
     with edgekit.load(export({"suppress_tokens": sorted(banned)}, finest), backend=backend) as model:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from edgekit.errors import InputError
@@ -10,7 +10,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.blocks import Block
 from edgekit.runtimes.ir.formats import FP32, Array, WeightFormat
 from edgekit.runtimes.ir.graph import TARGET, Graph
-from edgekit.runtimes.ir.weights import Weight, as_floats
+from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,15 @@ class LazyWeight:
     def map(self, change: Callable[[Array], Array]) -> "LazyWeight":
         """The weight with an elementwise function applied."""
         return LazyWeight(self.shape, lambda start, stop: change(self.floats(start, stop)))
+
+    def scaled(self, factor: float) -> "LazyWeight":
+        """The weight times a power of two, in its own format."""
+
+        def rows(start: int, stop: int) -> Weight:
+            part = self.rows(start, stop)
+            return replace(part, scales=part.scales * factor) if isinstance(part, QuantizedMatrix) else part * factor
+
+        return replace(self, rows=rows)
 
     def whole(self) -> Array:
         return self.floats(0, self.shape[0])

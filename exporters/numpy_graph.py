@@ -18,7 +18,7 @@ def evaluate(
 ) -> Iterator[tuple[Call, Array, Array]]:
     """Runs a graph from an empty KV cache. Yields each call with its first input and its output."""
     loaded = {name: weight.whole() if len(weight.shape) == 1 else weight for name, weight in weights.items()}
-    return interpret(graph, loaded, inputs, {"Embed": _embed, "Linear": _linear})
+    return interpret(graph, loaded, inputs, {"Embed": _embed, "MappedEmbed": _embed, "Linear": _linear})
 
 
 def _embed(tokens: Array, table: LazyWeight) -> Array:

@@ -14,7 +14,7 @@ from edgekit.exporters.progress import Progress
 from edgekit.exporters.provenance import ADAPTER_ID, WEIGHTS_ID, difference
 from edgekit.exporters.quantization.precision import Precision, apply_precision
 from edgekit.exporters.quantization.prequantized import import_model, quantization_settings
-from edgekit.exporters.sources.checkpoint import MEDUSA_PREFIX, Checkpoint, has_weights
+from edgekit.exporters.sources.checkpoint import MEDUSA_PREFIX, MTP_PREFIX, Checkpoint, has_weights
 from edgekit.exporters.sources.config import ADAPTER_CONFIG
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.lora import Adapted, Adapter
@@ -52,7 +52,9 @@ class Original:
         self.vocabulary = self.architecture.vocabulary
         if wrapper := self._config.values.get(WRAPPED_IN):
             log.warning(
-                "%s is a %s model. Its vision encoder is left out, so it takes only text.", source.name, wrapper
+                "%s is a %s model. Its vision encoder is left out, and any for sound, so it takes only text.",
+                source.name,
+                wrapper,
             )
         settings = self.quantization = quantization_settings(self._base, self._config)
         if settings and self._adapter:
@@ -104,7 +106,7 @@ class Original:
 
     def build(self, as_floats: bool = True) -> Model:
         checkpoint = Checkpoint(self._base).as_causal_lm(self.architecture.tied)
-        checkpoint.ignore(MEDUSA_PREFIX)
+        checkpoint.ignore(MEDUSA_PREFIX, MTP_PREFIX, *self.architecture.ignored)
         if self._layout:
             return import_model(self.architecture, checkpoint, self._layout, as_floats)
         if self._adapter and not self._holds_adapter:

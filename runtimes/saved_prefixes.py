@@ -5,6 +5,7 @@ from pathlib import Path
 
 from edgekit.errors import InputError
 from edgekit.profiles.cache import fingerprint
+from edgekit.runtimes.backends.checkpoint_marks import checkpoint_marks
 from edgekit.runtimes.bundle.manifest import TOKENIZER
 from edgekit.runtimes.decoding.prefix_cache import Prefix
 from edgekit.runtimes.decoding.prefix_files import PREFIX_FILE, Origin, read_prefix, write_prefix
@@ -46,6 +47,7 @@ def _compute(session: Session, tokens: list[int]) -> Prefix:
         uses_cache=False,  # a reused KV cache holds the end of another text, which the file would leak
     )
     sequence = session.engine.admit(request)
+    request.marks = checkpoint_marks(sequence, tokens, session.stop_tokens)
     while not request.finish_reason:
         session.engine.step([request])
     for drafter in drafters:

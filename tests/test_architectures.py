@@ -23,6 +23,7 @@ from support.checkpoints import (
     FAMILIES,
     LLAMA3_ROPE,
     LONGROPE,
+    UNRELEASED,
     as_floats,
     edit_json,
     edit_tensors,
@@ -48,15 +49,16 @@ def test_fp32_logits_match(checkpoints, bundles, family, host_backend):
         assert relative_error(model.logits(TOKENS), reference_logits(checkpoints(family), TOKENS)) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["phi4", "gemma2", "gemma3", "smollm3", "granite", "ministral3", "muse"])
+@pytest.mark.parametrize("family", ["phi4", "gemma2", "gemma3", "smollm3", "granite", *UNRELEASED])
 def test_trees_past_a_window_match_on_every_backend(checkpoints, bundles, family, backend, finest):
     with closing(open_backend(backend, Bundle(bundles(family, finest)), BackendOptions(128, 2))) as device:
         device.extend(TARGET, sequence := device.new_sequence(TARGET), TOKENS[:40])
-        # Two chains, each longer than Gemma's window, whose rows alternate.
-        tree = Segment(sequence, TOKENS[40:90], [max(row - 2, -1) for row in range(50)], list(range(50)))
+        # Two chains whose rows alternate. Where 50 rows fit, each is longer than Gemma's window.
+        rows = range(min(50, sequence.tree_room))
+        tree = Segment(sequence, TOKENS[40 : 40 + len(rows)], [max(row - 2, -1) for row in rows], list(rows))
         logits = device.run(TARGET, [tree])[0].logits.copy()
     for side in (0, 1):
-        expected = reference_logits(checkpoints(family), TOKENS[:40] + TOKENS[40 + side : 90 : 2])[40:]
+        expected = reference_logits(checkpoints(family), TOKENS[:40] + tree.tokens[side::2])[40:]
         assert relative_error(logits[side::2], expected) < (1e-4 if finest == "fp32" else 0.02)
 
 

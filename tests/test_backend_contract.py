@@ -24,12 +24,21 @@ CASES = [
     ("cpu", "qwen3", "fp32"),
     ("cpu", "mistral", "int4", "int4"),
     ("cpu", "qwen3", "fp16", "int8"),
+    ("cpu", "qwen3.5", "int4"),
+    ("cpu", "nemotron", "int8", "int8"),
+    ("cpu", "lfm3", "fp32"),
+    ("cpu", "gemma4", "int4"),
+    ("ort-cpu", "qwen3.5", "fp32"),
+    ("ort-cpu", "nemotron", "fp32"),
     ("ort-cpu", "mistral", "fp32"),
     ("ort-cpu", "qwen3", "fp32"),
     pytest.param(("cuda", "llama", "int4"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "mistral", "int8"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "qwen2", "fp16"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "qwen3", "int4"), marks=pytest.mark.cuda),
+    pytest.param(("cuda", "qwen3.5", "int4"), marks=pytest.mark.cuda),
+    pytest.param(("cuda", "nemotron", "int8"), marks=pytest.mark.cuda),
+    pytest.param(("cuda", "gemma4", "int4", "int8"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "mistral", "fp16", "int4"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "llama", "int8", "int8"), marks=pytest.mark.cuda),
     *(
@@ -37,6 +46,8 @@ CASES = [
         for runtime in ("tensorrt", "ort-cuda")
         for case in [(runtime, "mistral", "fp32"), (runtime, "qwen2", "int8"), (runtime, "qwen3", "int4")]
     ),
+    pytest.param(("tensorrt", "qwen3.5", "fp32"), marks=pytest.mark.cuda),
+    pytest.param(("ort-cuda", "nemotron", "fp32"), marks=pytest.mark.cuda),
     pytest.param(("tensorrt-10.3", "qwen2", "int4"), marks=pytest.mark.twin),
     pytest.param(("ort-cuda-1.23", "mistral", "int4"), marks=pytest.mark.twin),
 ]
@@ -122,10 +133,11 @@ def test_threads_change_nothing(bundles, threads):
 
 def test_a_long_branch_is_kept(device):
     tokens, sequence = random_tokens(100), device.new_sequence(TARGET)
-    device.run(TARGET, [Segment(sequence, [7, *tokens[:50]], [-1, -1, *range(1, 50)], [])])
-    device.run(TARGET, [Segment(sequence, tokens[50:], list(range(50, 100)), [])])
-    sequence.keep(list(range(1, 101)))
-    assert_same(device, extend(device, sequence, [5])[0], cold(device, [*tokens, 5]))
+    half = min(50, (sequence.tree_room - 1) // 2)
+    device.run(TARGET, [Segment(sequence, [7, *tokens[:half]], [-1, -1, *range(1, half)], [])])
+    device.run(TARGET, [Segment(sequence, tokens[half : 2 * half], list(range(half, 2 * half)), [])])
+    sequence.keep(list(range(1, 2 * half + 1)))
+    assert_same(device, extend(device, sequence, [5])[0], cold(device, [*tokens[: 2 * half], 5]))
 
 
 def test_segments_share_a_run_without_mixing(device):
@@ -143,8 +155,10 @@ def test_segments_share_a_run_without_mixing(device):
 
 def test_rewind_save_and_load(device):
     tokens, sequence, copy = random_tokens(100), device.new_sequence(TARGET), device.new_sequence(TARGET)
-    expected = extend(device, sequence, tokens)
-    sequence.rewind(70)
+    expected = [extend(device, sequence, tokens[:70])]
+    sequence.checkpoint()
+    expected = np.vstack([*expected, extend(device, sequence, tokens[70:])])
+    assert sequence.rewind(70) == 70
     snapshot = sequence.save()
     assert_same(device, extend(device, sequence, tokens[70:]), expected[70:])
     sequence.fill(100)

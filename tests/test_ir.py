@@ -23,13 +23,12 @@ from edgekit.runtimes.backends.kernel_headers import KERNELS, Declarations
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.format_1 import with_derived_blocks
 from edgekit.runtimes.dialects import dialect
-from edgekit.runtimes.ir.cache_kinds import FullCache
 from edgekit.runtimes.ir.formats import FP16, INT4, INT8, WeightFormat
 from edgekit.runtimes.ir.graph import TARGET, graph_inputs
 from edgekit.runtimes.ir.operations import OPERATIONS
 from edgekit.runtimes.ir.operations.definition import ROWS, operation
 from edgekit.runtimes.ir.weights import QuantizedMatrix
-from support.checkpoints import FAMILIES, random_tokens, rehash, relative_error
+from support.checkpoints import FAMILIES, UNRELEASED, random_tokens, rehash, relative_error
 
 TOKENS = random_tokens(40)
 
@@ -46,7 +45,7 @@ def logits_on(backend, folder):
         return opened.extend(TARGET, opened.new_sequence(TARGET), TOKENS)
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("ministral3", "muse")])  # not released
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in UNRELEASED])
 def test_the_blocks_derived_for_a_released_bundle_are_those_that_an_export_records(bundles, family):
     graph = Bundle(bundles(family)).target
     kinds = [(block.kind, block.layer) for block in graph.blocks]
@@ -236,16 +235,3 @@ def test_a_format_knows_its_bytes(format):
         codes, groups.astype(FP16.dtype), element, INT4.pack(groups) if format.has_zero_points else None
     )
     assert (matrix.format, matrix.nbytes) == (format, format.bytes_per_weight * 3 * 256)
-
-
-def test_the_loop_runs_again_what_a_cache_cannot_rewind_to(bundles, monkeypatch):
-    def answers():
-        with edgekit.load(bundles("llama"), backend="ort-cpu") as model:
-            results = [model.generate("a" * 41 + ending, raw=True, max_tokens=8, draft="none") for ending in "bc"]
-        return [result.token_ids for result in results], results[1].stats.cached_tokens
-
-    expected, cached = answers()
-    monkeypatch.setattr(
-        FullCache, "rewind_length", lambda cache, wanted, held: held if wanted >= held else wanted & -16
-    )
-    assert (cached, answers()) == (41, (expected, 32))

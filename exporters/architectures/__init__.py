@@ -3,7 +3,19 @@
 from collections.abc import Callable
 
 from edgekit.errors import CheckpointError
-from edgekit.exporters.architectures import gemma, granite, llama, mistral, muse, phi, qwen, smollm3
+from edgekit.exporters.architectures import (
+    gemma,
+    gemma4,
+    granite,
+    lfm,
+    llama,
+    mistral,
+    muse,
+    nemotron,
+    phi,
+    qwen,
+    smollm3,
+)
 from edgekit.exporters.architectures.decoder import Decoder
 from edgekit.exporters.sources.config import Config
 from edgekit.exporters.sources.wrappers import WRAPPERS
@@ -11,20 +23,25 @@ from edgekit.exporters.sources.wrappers import WRAPPERS
 ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "gemma2": gemma.describe_gemma2,
     "gemma3_text": gemma.describe_gemma3,
+    "gemma4_text": gemma4.describe,
+    "gemma4_unified_text": gemma4.describe_unified,
     "granite": granite.describe,
-    "granitemoehybrid": granite.describe_dense_granite4,
+    "granitemoehybrid": granite.describe_granite4,
+    "lfm2": lfm.describe_lfm2,
+    "lfm3": lfm.describe_lfm3,
     "llama": llama.describe,
     "ministral": mistral.describe,
     "ministral3": mistral.describe_ministral3,
     "mistral": mistral.describe,
     "muse_glimmer_text": muse.describe,
+    "nemotron_h": nemotron.describe,
     "phi3": phi.describe,
     "qwen2": qwen.describe_qwen2,
     "qwen3": qwen.describe_qwen3,
+    "qwen3_5_text": qwen.describe_qwen3_5,
     "smollm3": smollm3.describe,
 }
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_RECURRENT = ("mamba", "rwkv", "recurrent", "linear_attention", "conv", "lstm", "falcon_h1", "nemotron_h", "jamba")
 
 
 def describe(config: Config, context: int | None = None) -> Decoder:
@@ -35,14 +52,27 @@ def describe(config: Config, context: int | None = None) -> Decoder:
         other_way = "" if family else " Any decoder that Optimum has exported to ONNX can also be named as the model."
         known = ", ".join(sorted([*ARCHITECTURES, *WRAPPERS]))
         raise CheckpointError(f"{what} not supported. These are: {known}.{other_way}")
-    return ARCHITECTURES[kind](config).for_context(context)
+    decoder = ARCHITECTURES[kind](config)
+    if not any(layer.heads and not layer.mixers[0] for layer in decoder.layers):
+        raise CheckpointError(
+            "This model has no attention layer. Only hybrids of recurrent layers with it are supported."
+        )
+    return decoder.for_context(context)
 
 
 def _unsupported_family(config: Config) -> str | None:
     values = config.values
     if values.get("vision_config") or values.get("audio_config"):
         return "vision" if values.get("vision_config") else "speech"
-    if any(type(count := values.get(key)) is int and count > 1 for key in _EXPERT_COUNTS):
-        return "mixture-of-experts"
-    names = f"{values.get('model_type')} {values.get('layer_types')} {values.get('layers_block_type')}"
-    return "recurrent" if any(word in names for word in _RECURRENT) else None
+    return "mixture-of-experts" if _has_experts(config) else None
+
+
+def _has_experts(config: Config) -> bool:
+    values, kind = config.values, config.values.get("model_type")
+    if kind == "nemotron_h":
+        return nemotron.has_experts(config)
+    if kind == "gemma4_text":
+        return config.flag("enable_moe_block", False)
+    if kind == "granitemoehybrid":
+        return config.integer("num_local_experts", 8, least=0) > 0
+    return any(type(count := values.get(key)) is int and count > 1 for key in _EXPERT_COUNTS)

@@ -1,11 +1,15 @@
-"""The pre-norm decoder with a gated MLP. The families differ only in these settings."""
+"""The pre-norm decoder. The families differ only in these settings."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures.graph_builder import GraphBuilder
+from edgekit.exporters.architectures.layer_types import MOST_LAYERS
+from edgekit.exporters.architectures.mixers import Mixer
+from edgekit.exporters.architectures.per_layer_inputs import PerLayerInputs
 from edgekit.exporters.architectures.rope import IS_LONG, ORIGINAL, PARTIAL, Rope, inv_freq, rope_settings, score_gain
 from edgekit.exporters.architectures.storage import Storage
 from edgekit.exporters.model import Model
@@ -16,10 +20,7 @@ from edgekit.runtimes.ir.graph import POSITIONS, TARGET
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
 _ACTIVATIONS = {"silu": "Silu", "swish": "Silu", "gelu_pytorch_tanh": "Gelu", "gelu_new": "Gelu"}
-_ATTENTION_READERS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-_ATTENTION_GATE = "self_attn.gate_proj"
-_MLP_READERS = ("mlp.gate_proj", "mlp.up_proj")
-_MOST_LAYERS = 1024
+_ACTIVATIONS |= {"relu2": "SquaredRelu"}
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Decoder:
     vocabulary: int
     hidden: int
     intermediate: int
+    """0 in a layer without an MLP."""
     heads: int
+    """0 in a layer that has only an MLP."""
     kv_heads: int
     head_size: int
     epsilon: float
@@ -44,6 +47,21 @@ class Decoder:
     """Whether embeddings, queries and keys get an RMS norm that has no weight."""
     gated_attention: bool = False
     """Whether attention's output is multiplied by a sigmoid gate (Qiu et al., 2025)."""
+    gate_bias: bool = False
+    gates_whole_heads: bool = False
+    value_norms: bool = False
+    keys_as_values: bool = False
+    """Whether the keys' projection serves for the values too."""
+    lender: str = ""
+    """The earlier layer whose keys and values this one reads, if it has none of its own."""
+    mixers: tuple[Mixer | None, ...] = ()
+    """Each layer's recurrent mixer, or None for attention. Empty if all have attention."""
+    gated_mlp: bool = True
+    mlp_headroom: float = 1.0
+    """How much smaller `storage` has made the MLP's output, which an output norm undoes."""
+    per_layer_inputs: PerLayerInputs | None = None
+    layer_scalars: bool = False
+    """Whether each layer ends by scaling the residual stream."""
     output_norms: bool = False
     """Whether each sublayer's output is normalised too."""
     output_epsilon: float | None = None
@@ -58,7 +76,11 @@ class Decoder:
     """The beta and the period of PositionScale, if queries get it."""
     attention_cap: float = 0.0
     logit_cap: float = 0.0
+    at_layer: Callable[["Decoder", int], "Decoder"] = field(default=lambda layer, index: layer, repr=False)
+    """Changes any other settings that differ by layer."""
     storage: Storage = field(default_factory=Storage)
+    ignored: tuple[str, ...] = ()
+    """The starts of the names of tensors that a checkpoint may hold, and that nothing reads."""
 
     @classmethod
     def read(
@@ -71,11 +93,11 @@ class Decoder:
             )
         rope = rope_settings(config, max_context := config.integer("max_position_embeddings", max_context))
         if PARTIAL in rope and not partial_rope:
-            raise CheckpointError(f"RoPE on a part of each head ({PARTIAL}) is supported only for Phi.")
+            raise CheckpointError(f"RoPE on a part of each head ({PARTIAL}) is not supported in this family.")
         if rope["rope_type"] == "yarn":  # people add it to a config and leave the length as it was
             max_context = max(max_context, int(min(rope[ORIGINAL] * rope["factor"], 2**31 - 1)))
-        if (layers := config.integer("num_hidden_layers")) > _MOST_LAYERS:
-            raise CheckpointError(f"In config.json, num_hidden_layers is {layers}, and the limit is {_MOST_LAYERS}.")
+        if (layers := config.integer("num_hidden_layers")) > MOST_LAYERS:
+            raise CheckpointError(f"In config.json, num_hidden_layers is {layers}, and the limit is {MOST_LAYERS}.")
         hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
         if "num_key_value_heads" in config.values or not kv_heads:  # null means one for each head
             kv_heads = config.integer("num_key_value_heads", heads)
@@ -105,25 +127,27 @@ class Decoder:
             return replace(self, rope=self.rope | {IS_LONG: True})
         return replace(self, max_context=min(self.max_context, self.rope[ORIGINAL]))
 
+    @property
+    def layers(self) -> list["Decoder"]:
+        """Each layer, as a decoder of that one alone."""
+        ropes, mixers = self.ropes or [self.rope] * len(self.windows), self.mixers or [None] * len(self.windows)
+        own = enumerate(zip(self.windows, ropes, mixers, strict=True))
+        return [self.at_layer(replace(self, windows=(w,), ropes=(r,), mixers=(m,)), at) for at, (w, r, m) in own]
+
     def build(self, checkpoint: Tensors, prefix: str = "") -> Model:
-        net = GraphBuilder(checkpoint, prefix, self.storage)
-        gate = (_ATTENTION_GATE,) * self.gated_attention
-        attention_roles = ("self_attn.o_proj", "input_layernorm", *gate, *_ATTENTION_READERS)
-        mlp_roles = ("mlp.down_proj", self._mlp_norm, *_MLP_READERS)
-        x = net.scale(net.embed(_EMBEDDING, self.vocabulary, self.hidden), self.embedding_scale)
+        net, side_path = GraphBuilder(checkpoint, prefix, self.storage), self.per_layer_inputs
+        x = net.embed(_EMBEDDING, self.vocabulary, self.hidden)
+        side_inputs = side_path.embed(net, x, self.vocabulary, self.epsilon) if side_path else ""
+        x = net.scale(x, self.embedding_scale)
         x = net.weightless_norm(x, self.epsilon, self.hidden) if self.weightless_norms else x
-        net.end_block("embedding", 0, _EMBEDDING)
-        for index, window in enumerate(self.windows):
-            own, module = replace(self, ropes=self.ropes[index : index + 1]), f"model.layers.{index}"
-            x = own._attention(net, x, module, window)
-            net.end_block("attention", index, *(f"{module}.{name}" for name in attention_roles))
-            x = own._mlp(net, x, module)
-            net.end_block("mlp", index, *(f"{module}.{name}" for name in mlp_roles))
+        net.end_block("embedding", 0)
+        for index, layer in enumerate(self.layers):
+            x = layer._blocks(net, x, index, side_inputs)
         x = net.norm(net.gather_rows(x), "model.norm", self.epsilon)
-        logits = net.linear(x, head := _EMBEDDING if self._shares_head(checkpoint) else _HEAD, self.vocabulary)
+        logits = net.linear(x, _EMBEDDING if self._shares_head(checkpoint) else _HEAD, self.vocabulary)
         logits = net.call("Softcap", logits, cap=self.logit_cap) if self.logit_cap else logits
-        net.end_block("head", len(self.windows), head, "model.norm")
-        graph = net.finish(logits)
+        net.end_block("head", len(self.windows))
+        graph = net.finish(logits).with_rings()
         checkpoint.check_all_used()
         rope = {key: value for key, value in self.rope.items() if not isinstance(value, list)}
         facts = {"layers": len(self.windows), "rope": rope}
@@ -134,16 +158,20 @@ class Decoder:
         self, net: GraphBuilder, x: str, module: str, window: int = 0, normed: str = "", bidirectional: bool = False
     ) -> str:
         """Adds one decoder layer to a draft head. `normed` is attention's input, if that is not the norm of `x`."""
-        return self._mlp(net, self._attention(net, x, module, window, normed, bidirectional), module)
+        x = self._mlp(net, self._attention(net, x, module, window, normed, bidirectional), module)
+        return self._layer_scalar(net, x, module)
 
     def project_heads(self, net: GraphBuilder, x: str, layer: str, kinds: str = "qkv") -> list[str]:
-        """Projects `x` to queries, keys and values, and caches the last two. `kinds` may leave out "q"."""
+        """Projects `x` to queries, keys and values, and caches the last two. `kinds` may be "q" or "kv"."""
         size, module = self.head_size, f"{layer}.self_attn"
         counts = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
-        heads = {kind: net.linear(x, f"{module}.{kind}_proj", counts[kind] * size) for kind in kinds}
-        for kind in kinds:  # after all the matmuls, which can then be fused
+        projected = kinds.replace("v", "") if self.keys_as_values else kinds
+        heads = {kind: net.linear(x, f"{module}.{kind}_proj", counts[kind] * size) for kind in projected}
+        values = ""
+        for kind in projected:  # after all the matmuls, which can then be fused
             if self.qkv_bias:
                 heads[kind] = net.add_bias(heads[kind], f"{module}.{kind}_proj")
+            values = heads[kind]
             if self.head_norms and kind != "v":
                 heads[kind] = net.norm(heads[kind], f"{module}.{kind}_norm", self.epsilon, size)
             if self.weightless_norms and kind != "v":
@@ -153,9 +181,39 @@ class Decoder:
                 heads[kind] = net.call("PositionScale", heads[kind], POSITIONS, beta=beta, period=period)
             if self._own_rope and kind != "v":
                 heads[kind] = net.rotary(heads[kind], inv_freq(self._own_rope, size))
-        heads["k"] = net.cache_write(heads["k"], module + KEYS, size)
-        heads["v"] = net.cache_write(heads["v"], module + VALUES, size)
+        if "v" in kinds:
+            values = net.weightless_norm(values, self.epsilon, size) if self.value_norms else values
+            heads["k"] = net.cache_write(heads["k"], module + KEYS, size)
+            heads["v"] = net.cache_write(values, module + VALUES, size)
         return list(heads.values())
+
+    def _blocks(self, net: GraphBuilder, x: str, index: int, side_inputs: str) -> str:
+        module, (mixer,) = f"model.layers.{index}", self.mixers
+        if mixer:
+            y = mixer.build(net, net.norm(x, f"{module}.input_layernorm", self.epsilon), module)
+            x = self._add_output(net, x, y, f"{module}.post_attention_layernorm")
+            net.end_block("recurrent", index, is_linear=False)
+        elif self.heads:
+            x = self._attention(net, x, module, self.windows[0])
+            net.end_block(
+                "attention", index, not (self.value_norms or (self.gated_attention and self.gates_whole_heads))
+            )
+        if self.intermediate:
+            x = self._mlp(net, x, module)
+            x = x if self.per_layer_inputs else self._layer_scalar(net, x, module)
+            net.end_block("mlp", index, self.gated_mlp)
+        if self.per_layer_inputs:
+            x = self.per_layer_inputs.add_to(net, x, side_inputs, index, self.activation, self.epsilon)
+            x = self._layer_scalar(net, x, module)
+            net.end_block("per_layer_input", index, is_linear=False)
+        return x
+
+    def _layer_scalar(self, net: GraphBuilder, x: str, module: str) -> str:
+        if not self.layer_scalars:
+            return x
+        return net.call(
+            "Multiply", x, net.derived(f"{module}.layer_scalar", (1,), self.hidden, lambda one: one.repeat(self.hidden))
+        )
 
     @property
     def _own_rope(self) -> Rope | None:
@@ -168,24 +226,29 @@ class Decoder:
     def _attention(
         self, net: GraphBuilder, x: str, module: str, window: int, normed: str = "", bidirectional: bool = False
     ) -> str:
-        normed, width = normed or net.norm(x, f"{module}.input_layernorm", self.epsilon), self.heads * self.head_size
-        gate = net.linear(normed, f"{module}.{_ATTENTION_GATE}", width) if self.gated_attention else None
-        heads = self.project_heads(net, normed, module)
+        normed = normed or net.norm(x, f"{module}.input_layernorm", self.epsilon)
+        gates = self.heads * (1 if self.gates_whole_heads else self.head_size)
+        gate = self.gated_attention and net.linear(normed, f"{module}.self_attn.gate_proj", gates, self.gate_bias)
+        heads = self.project_heads(net, normed, module, "q" if self.lender else "qkv")
+        heads += [net.cached(f"{self.lender}.self_attn{kind}") for kind in (KEYS, VALUES) if self.lender]
         scale = (self.attention_scale or self.head_size**-0.5) * (score_gain(self._own_rope) if self._own_rope else 1)
         y = net.attention(heads, scale, self.attention_cap, window, bidirectional)
-        y = net.call("SigmoidGate", y, gate) if gate else y
+        if gate:
+            y = net.call("SigmoidGate", y, net.repeat(gate, self.head_size) if self.gates_whole_heads else gate)
         y = net.linear(y, f"{module}.self_attn.o_proj", self.hidden, self.output_bias)
         return self._add_output(net, x, y, f"{module}.post_attention_layernorm")
 
     def _mlp(self, net: GraphBuilder, x: str, module: str) -> str:
         normed = net.norm(x, f"{module}.{self._mlp_norm}", self.epsilon)
-        gate, up = (net.linear(normed, f"{module}.{name}", self.intermediate, self.mlp_bias) for name in _MLP_READERS)
-        y = net.call("Multiply", net.call(self.activation, gate), up)
+        names = ["gate_proj"] * self.gated_mlp + ["up_proj"]
+        *gate, up = (net.linear(normed, f"{module}.mlp.{name}", self.intermediate, self.mlp_bias) for name in names)
+        y = net.gate(up, gate[0], self.activation) if gate else net.call(self.activation, up)
         y = net.linear(y, f"{module}.mlp.down_proj", self.hidden, self.mlp_bias)
-        return self._add_output(net, x, y, f"{module}.post_feedforward_layernorm")
+        return self._add_output(net, x, y, f"{module}.post_feedforward_layernorm", self.mlp_headroom)
 
-    def _add_output(self, net: GraphBuilder, x: str, y: str, norm: str) -> str:
-        return net.add(x, net.norm(y, norm, self.output_epsilon or self.epsilon) if self.output_norms else y)
+    def _add_output(self, net: GraphBuilder, x: str, y: str, norm: str, headroom: float = 1.0) -> str:
+        epsilon = (self.output_epsilon or self.epsilon) / headroom**2
+        return net.add(x, net.norm(y, norm, epsilon) if self.output_norms else y)
 
     def _shares_head(self, checkpoint: Tensors) -> bool:
         """Whether the LM head is the embedding. As in transformers, a tied head that is stored and differs wins."""

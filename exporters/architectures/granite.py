@@ -1,10 +1,11 @@
-"""Granite 3, which is Llama with four multipliers, and the Granite 4 models that have neither experts nor Mamba."""
+"""Granite 3, which is Llama with four multipliers, and Granite 4, whose layers may be Mamba-2."""
 
 from dataclasses import replace
 
-from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures import llama
 from edgekit.exporters.architectures.decoder import Decoder
+from edgekit.exporters.architectures.layer_types import FULL, LINEAR, layer_types
+from edgekit.exporters.architectures.mixers import Mamba2, read_step_limits, read_taps, require_silu
 from edgekit.exporters.architectures.storage import Storage
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.config import Config
@@ -28,13 +29,32 @@ def describe(config: Config) -> Decoder:
     )
 
 
-def describe_dense_granite4(config: Config) -> Decoder:
-    if config.integer("num_local_experts", 8, least=0) or not config.values.get("layer_types"):
-        raise CheckpointError("Granite 4 is supported only with num_local_experts 0 and attention in every layer.")
+def describe_granite4(config: Config) -> Decoder:
+    config = config.with_defaults(layer_types=config.values.get("layers_block_type"))
+    kinds = layer_types(config, (FULL, LINEAR), lambda layer: LINEAR)
+    mixers = tuple(_mamba(config) if kind == LINEAR else None for kind in kinds)
     decoder, size = describe(config), config.integer("shared_intermediate_size", 1024)
     stacks = {
         "shared_mlp.input_linear": {"mlp.gate_proj": size, "mlp.up_proj": size},
         "shared_mlp.output_linear": {"mlp.down_proj": decoder.hidden},
     }
     ropes = () if config.values.get("position_embedding_type") == "rope" else (None,) * len(decoder.windows)
-    return replace(decoder, intermediate=size, ropes=ropes, storage=replace(decoder.storage, stacks=stacks))
+    storage = replace(decoder.storage, stacks=stacks)
+    return replace(decoder, intermediate=size, ropes=ropes, mixers=mixers, storage=storage)
+
+
+def _mamba(config: Config) -> Mamba2:
+    require_silu(config, "hidden_act")
+    heads = config.integer("mamba_n_heads", 128)
+    return Mamba2(
+        name="mamba",
+        groups=config.integer("mamba_n_groups", 1),
+        heads=heads,
+        state_size=config.integer("mamba_d_state", 256),
+        head_size=config.integer("mamba_expand", 2) * config.integer("hidden_size") // heads,
+        taps=read_taps(config, "mamba_d_conv", 4),
+        convolution_bias=config.flag("mamba_conv_bias", True),
+        bias=config.flag("mamba_proj_bias", False),
+        step_limits=read_step_limits(config),
+        epsilon=config.number("rms_norm_eps", 1e-6),
+    )

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from edgekit.exporters.architectures.decoder import Decoder
+from edgekit.exporters.architectures.layer_types import layer_windows, sliding_window
 from edgekit.exporters.architectures.rope import ORIGINAL
-from edgekit.exporters.architectures.sliding_window import layer_windows, sliding_window
 from edgekit.exporters.sources.config import Config
-from edgekit.exporters.sources.wrappers import WRAPPED_IN
 
 _MINISTRAL3_DEFAULTS = {"head_dim": 128, "max_position_embeddings": 262_144, "rms_norm_eps": 1e-5, "sliding_window": 0}
 _MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0}
@@ -14,14 +13,12 @@ _MINISTRAL3_ROPE |= {ORIGINAL: 16_384, "llama_4_scaling_beta": 0.1}
 
 
 def describe(config: Config) -> Decoder:
-    kind = config.values.get("model_type")
-    if kind == "ministral3" or (kind == "mistral" and WRAPPED_IN in config.values):  # transformers ignores it there
-        config = Config(config.values | {"layer_types": None})
     decoder = Decoder.read(config, max_context=131_072, kv_heads=8)
     return replace(decoder, windows=layer_windows(config, sliding_window(config), lambda layer: True))
 
 
 def describe_ministral3(config: Config) -> Decoder:
+    config = Config(config.values | {"layer_types": None})  # transformers ignores it here
     decoder = describe(config.with_defaults(**_MINISTRAL3_DEFAULTS, rope_parameters=_MINISTRAL3_ROPE))
     rope = Config(decoder.rope)
     if rope.values.get("llama_4_scaling_beta") == 0:

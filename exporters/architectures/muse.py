@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures.decoder import Decoder
-from edgekit.exporters.architectures.sliding_window import layer_windows, sliding_window
-from edgekit.exporters.architectures.storage import Storage
+from edgekit.exporters.architectures.layer_types import layer_windows, sliding_window
+from edgekit.exporters.architectures.storage import Storage, counted_from_one
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.config import Config
 
@@ -26,7 +26,7 @@ def describe(config: Config) -> Decoder:
     def adjust(name: str, weight: LazyWeight) -> LazyWeight:
         if name == "model.norm.weight":
             return weight.map(lambda values: values * multiplier)
-        return weight.map(lambda values: values + 1) if name.endswith("layernorm.weight") else weight
+        return counted_from_one(weight) if name.endswith("layernorm.weight") else weight
 
     return replace(
         decoder,

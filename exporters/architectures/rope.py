@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from edgekit.errors import CheckpointError
+from edgekit.exporters.architectures.storage import in_order
+from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.config import Config
 from edgekit.runtimes.ir.formats import Array
 
@@ -52,6 +54,7 @@ _SCALINGS: dict[str, Callable[[Array, Config], Array]] = {
     "default": lambda frequencies, _: frequencies,
     "dynamic": lambda frequencies, _: frequencies,  # it starts beyond max_position_embeddings, where a bundle ends
     "linear": lambda frequencies, settings: frequencies / settings.number("factor"),
+    "proportional": lambda frequencies, settings: frequencies / settings.number("factor", 1),
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
@@ -80,6 +83,37 @@ def rope_settings(config: Config, longest: int) -> Rope:
     return settings
 
 
+def ropes_by_layer_type(config: Config, defaults: dict[str, Any]) -> dict[str, Rope]:
+    """The settings of each type of layer, where rope_parameters has a section for each."""
+    tables, longest = (
+        Config(config.section("rope_parameters") or defaults),
+        config.integer("max_position_embeddings", 2),
+    )
+    ropes = {kind: rope_settings(Config({"rope_parameters": tables.section(kind)}), longest) for kind in defaults}
+    if any(PARTIAL in rope and rope["rope_type"] != "proportional" for rope in ropes.values()):
+        raise CheckpointError(f"In this family, {PARTIAL} is supported only with the RoPE type 'proportional'.")
+    return ropes
+
+
+def pairing_order(rope: Rope, head_size: int) -> Array:
+    """The order of a head's dimensions for partial RoPE. Backends pair its halves, so unrotated ones end each."""
+    if (rotated := rotary_dim(rope, head_size)) % 2 or not rotated:
+        raise CheckpointError(f"In config.json, {PARTIAL} leaves {rotated} dimensions, which do not form pairs.")
+    return np.hstack([np.arange(rotated).reshape(2, -1), np.arange(rotated, head_size).reshape(2, -1)]).ravel()
+
+
+def as_full_rope(weight: LazyWeight, rope: Rope, head_size: int, is_last_of_keys: bool) -> LazyWeight:
+    """Reorders a weight that has a row for each dimension of some heads of queries or keys."""
+    order = pairing_order(rope, head_size)
+    ordered = in_order(weight, np.arange(weight.shape[0]).reshape(-1, head_size)[:, order].ravel())
+    if not is_last_of_keys or score_gain(rope) == 1:
+        return ordered
+    # Attention scales the whole score by RoPE's gain, which the unrotated dimensions must not have.
+    factors = np.where(order < rotary_dim(rope, head_size), 1, 1 / score_gain(rope)).astype(np.float32)
+    column = np.resize(factors, weight.shape[0]).reshape(-1, *[1] * (len(weight.shape) - 1))
+    return LazyWeight(weight.shape, lambda start, stop: ordered.floats(start, stop) * column[start:stop])
+
+
 def rotary_dim(rope: Rope, head_size: int) -> int:
     return int(head_size * rope.get(PARTIAL, 1))
 
@@ -87,7 +121,8 @@ def rotary_dim(rope: Rope, head_size: int) -> int:
 def inv_freq(rope: Rope, head_size: int) -> Array:
     """The rotation frequency of each pair of a head's dimensions, or zero where partial RoPE leaves one alone."""
     size = rotary_dim(rope, head_size)
-    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    span = head_size if rope["rope_type"] == "proportional" else size  # that type keeps the whole head's frequencies
+    exponents = np.arange(0, size - size % 2, 2, dtype=np.float32) / np.float32(span)
     # Rounded where transformers rounds, since an error in a frequency grows with the position.
     frequencies = 1 / (rope["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
     scaled = _SCALINGS[rope["rope_type"]](frequencies, Config(rope)).astype(np.float32)

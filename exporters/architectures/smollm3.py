@@ -5,7 +5,7 @@ from dataclasses import replace
 from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures import llama
 from edgekit.exporters.architectures.decoder import Decoder
-from edgekit.exporters.architectures.sliding_window import layer_windows
+from edgekit.exporters.architectures.layer_types import layer_windows
 from edgekit.exporters.sources.config import Config
 
 

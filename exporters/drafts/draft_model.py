@@ -39,10 +39,13 @@ class BundledDraftModel:
 
 def as_draft_model(name: str, graph: Graph, weights: dict[str, LazyWeight], own: list[str]) -> Draft:
     """A target's graph as a drafter. Weights that are not its `own` keep their names, and so are the target's."""
-    renamed = {key: f"{name}/{key}" for key in (*own, *(cache.name for cache in graph.caches))}
+    renamed = {key: f"{name}/{key}" for key in (*own, *(cache.name for cache in graph.layout))}
     calls = (replace(call, inputs=tuple(renamed.get(key, key) for key in call.inputs)) for call in graph.calls)
     caches = tuple(replace(cache, name=renamed[cache.name]) for cache in graph.caches)
-    graphs = {f"{name}.model": replace(graph, calls=tuple(calls), caches=caches, outputs=(), blocks=())}
+    states = tuple(replace(cache, name=renamed[cache.name]) for cache in graph.recurrent)
+    graphs = {
+        f"{name}.model": replace(graph, calls=tuple(calls), caches=caches, recurrent=states, outputs=(), blocks=())
+    }
     spec = DraftSpec(name, BundledDraftModel.method, f"{name}.model", [*graphs])
     return Draft(spec, graphs, {renamed[key]: weights[key] for key in own})
 

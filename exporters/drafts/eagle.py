@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures.decoder import Decoder
-from edgekit.exporters.architectures.sliding_window import windows_by_layer_types
+from edgekit.exporters.architectures.layer_types import windows_by_layer_types
 from edgekit.exporters.drafts.draft import Draft, DraftReader
 from edgekit.exporters.sources.config import Config
 

@@ -15,7 +15,7 @@ from edgekit.exporters.drafts import dflash, eagle, medusa_hydra
 from edgekit.exporters.drafts.draft import Draft, DraftReader
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.drafts.vocab_trim import trim_draft
-from edgekit.exporters.sources.checkpoint import Checkpoint
+from edgekit.exporters.sources.checkpoint import MTP_PREFIX, Checkpoint
 from edgekit.exporters.sources.config import MODEL_FILES, Config
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.tokenizer import read_tokenizer
@@ -31,7 +31,9 @@ _FILE_NAMES = (*FILES.values(), "medusa_lm_head.pt", "hydra_lm_head.pt", *MODEL_
 def _read_model(reader: DraftReader) -> Draft:
     if reader.config.section("quantization_config"):
         raise CheckpointError("It is already quantized. Export it by itself, and name that bundle as the draft.")
-    model = architectures.describe(reader.config).build(reader.checkpoint, f"{reader.name}/")
+    decoder = architectures.describe(reader.config)
+    reader.checkpoint.ignore(MTP_PREFIX, *decoder.ignored)
+    model = decoder.build(reader.checkpoint, f"{reader.name}/")
     graph = f"{reader.name}.model"
     graphs = {graph: replace(model.graphs[TARGET], blocks=())}
     return Draft(DraftSpec(reader.name, "draft-model", graph, [graph]), graphs, model.weights)

@@ -32,7 +32,7 @@ def make_recycling_table(
     candidates: list[list[int]] = []
     probs: list[list[float]] = []
     for _ in timed_steps(seconds, LEAST_BATCHES, advance):
-        if not (count := min(backend.max_selected, min(vocabulary, MAX_TOKENS) - len(tokens))):
+        if not (count := min(backend.max_selected, sequence.tree_room, min(vocabulary, MAX_TOKENS) - len(tokens))):
             break
         batch = np.argpartition(frequency, -count)[-count:].tolist()
         (scores,) = backend.run(TARGET, [Segment(sequence, batch, [-1] * count, list(range(count)))])

@@ -23,8 +23,8 @@ from edgekit.profiles.files import remembered_digest
 from edgekit.runtimes.ir.formats import Array
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-MEDUSA_PREFIX = "medusa_head."
-"""The prefix of the Medusa heads that some checkpoints hold beside the model."""
+MEDUSA_PREFIX, MTP_PREFIX = "medusa_head.", "mtp."
+"""The prefixes of the drafters that some checkpoints hold beside the model."""
 
 _INDEX = ".index.json"
 _VALUES_AT_ONCE = 1 << 20

@@ -10,24 +10,32 @@ from edgekit.exporters.sources.hub import Source
 class _Wrapper(NamedTuple):
     tower: str
     """The tower's model_type, where text_config does not say."""
-    ties_by_default: bool
-    """The wrapper owns the LM head, so its own tie_word_embeddings counts."""
+    ties_by_default: bool | None
+    """The wrapper owns the LM head, so its own tie_word_embeddings counts. None if the tower owns it."""
     ignored: tuple[str, ...] = ()
-    """Settings of the tower that the wrapper's LM head does not apply."""
+    """Settings of that tower that the wrapper does not apply."""
 
 
 WRAPPERS = {
     "gemma3": _Wrapper("gemma3_text", True, ("final_logit_softcapping",)),
-    "mistral3": _Wrapper("mistral", True),
+    "gemma4": _Wrapper("gemma4_text", True),
+    "gemma4_unified": _Wrapper("gemma4_unified_text", True),
+    "lfm2_vl": _Wrapper("lfm2", True),
+    "lfm3_vl": _Wrapper("lfm3", True),
+    "mistral3": _Wrapper("mistral", True, ("layer_types",)),
     "muse_glimmer": _Wrapper("muse_glimmer_text", False),
+    "nemotron_h_omni": _Wrapper("nemotron_h", None),
+    "qwen3_5": _Wrapper("qwen3_5_text", False),
 }
 WRAPPED_IN = "wrapped_in"
 """The key under which a tower's config names its wrapper."""
 
 _SHARED_SETTINGS = ("eos_token_id", "quantization_config")
-_TOWER = re.compile(r"^(model\.)?language_model\.(model\.)?")
-_VISION = re.compile(r"(model\.)?(vision_tower|vision_adapter|vision_projection|multi_modal_projector)\.")
-_BASE_MODEL = ("embed_tokens.", "layers.", "norm.")
+_TOWER = re.compile(r"^(model\.)?(language_model\.)?(model\.|backbone\.)?")
+_ENCODERS = re.compile(
+    r"(model\.)?(vision_\w+|visual|multi_modal_projector|mlp1|audio_tower|sound_\w+|embed_(vision|audio))\."
+)
+_BASE_MODEL = re.compile(r"(embed_tokens\w*|layers|norm|norm_f|embedding_norm|per_layer_\w+)\.")
 
 
 def read_text_config(source: Source) -> Config:
@@ -35,15 +43,17 @@ def read_text_config(source: Source) -> Config:
     config = Config(read_json(source.require(CONFIG)))
     if not (wrapper := WRAPPERS.get(kind := str(config.values.get("model_type")))):
         return config
-    values = {"model_type": wrapper.tower} | config.section("text_config") | dict.fromkeys(wrapper.ignored)
+    values = {"model_type": wrapper.tower} | (config.section("text_config") or config.section("llm_config"))
+    values |= dict.fromkeys(wrapper.ignored if values["model_type"] == wrapper.tower else ())
     values |= {key: config.values[key] for key in _SHARED_SETTINGS if config.values.get(key) is not None}
-    is_tied = config.flag("tie_word_embeddings", wrapper.ties_by_default)
-    return Config(values | {"tie_word_embeddings": is_tied, WRAPPED_IN: kind})
+    if wrapper.ties_by_default is not None:
+        values["tie_word_embeddings"] = config.flag("tie_word_embeddings", wrapper.ties_by_default)
+    return Config(values | {WRAPPED_IN: kind})
 
 
 def text_model_name(name: str) -> str | None:
-    """A tensor's name in a causal LM, from its name in a wrapper or a bare base model. None for the vision encoder."""
-    if _VISION.match(name):
+    """A tensor's name in a causal LM, from its name in a wrapper or a bare base model. None for an encoder's."""
+    if _ENCODERS.match(name):
         return None
-    name = _TOWER.sub("", name)
-    return f"model.{name}" if name.startswith(_BASE_MODEL) else name
+    inner = re.sub(r"^embeddings?\.", "embed_tokens.", _TOWER.sub("", name))
+    return f"model.{inner}" if _BASE_MODEL.match(inner) else inner if inner.startswith(("lm_head.", "mtp.")) else name

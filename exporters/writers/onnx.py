@@ -11,7 +11,9 @@ from edgekit.exporters.writers.weights import StoredArray, StoredMatrix
 from edgekit.runtimes.bundle.manifest import WEIGHTS
 from edgekit.runtimes.bundle.onnx_reader import ASYMMETRIC, BLOCKS, CODES, QUANTIZED, SCALES, ZEROS
 from edgekit.runtimes.ir import graph as names
+from edgekit.runtimes.ir.cache_kinds import LOG, LOG_ROWS, NEW
 from edgekit.runtimes.ir.graph import Call, Graph
+from edgekit.runtimes.ir.lineage import ANCESTORS, LINEAGE, MOST_TAPS
 from edgekit.runtimes.ir.operations import DOMAIN, function_bodies
 
 _IR_VERSION = 10  # the newest that ONNX Runtime reads on Python 3.10
@@ -30,19 +32,25 @@ def write_graph(graph: Graph, stored: dict[str, StoredArray | StoredMatrix], pat
         inputs.append(_typed(names.STATES, "float32", "rows", "width"))
     results = [_typed(names.LOGITS, "float32", "selected", graph.vocabulary)] if graph.vocabulary else []
     results += [_typed(name, "float32", "rows", width) for name, width in graph.outputs]
-    new_rows = {c.name: _typed(c.new_rows, c.element.dtype, "rows", c.heads, c.head_size) for c in graph.written_caches}
+    news = {c.name: [_typed(c.name + NEW, c.element.dtype, "rows", c.heads, c.head_size)] for c in graph.written_caches}
+    if graph.recurrent:
+        inputs.append(_typed(ANCESTORS, "int64", "described", MOST_TAPS))
+        inputs.append(_typed(LINEAGE, "float32", "described", "numbered"))
+    for cache in graph.recurrent:
+        state, log, record = cache.name, cache.name + LOG, cache.record_shape
+        inputs += [_typed(state, "float32", *cache.shape), _typed(log, "float32", LOG_ROWS, *record)]
+        news[state] = [_typed(state + NEW, "float32", *cache.shape), _typed(log + NEW, "float32", "rows", *record)]
     values = {str(value.name): value for value in (*inputs, *results)}
     nodes = []
     for call in graph.calls:
         outputs = [values.setdefault(call.output, ir.Value(name=call.output))]
-        if call.function == "CacheWrite":
-            outputs.append(new_rows[call.inputs[1]])
+        outputs += [value for name in call.inputs for value in news.get(name, ())]
         nodes.append(_node(call, outputs, values, stored))
 
     library = ir.from_onnx_text(function_bodies(graph.version))
     body = ir.Graph(
         inputs,
-        [*results, *new_rows.values()],
+        [*results, *(value for each in news.values() for value in each)],
         nodes=nodes,
         initializers=[value for value in values.values() if value.const_value is not None],
         opset_imports=library.opset_imports,
@@ -71,6 +79,7 @@ def _node(
             inputs += [_initializer(name + suffix, part, values) for suffix, part in parts.items() if part]
         else:
             inputs.append(_initializer(name, weight, values) if weight else values[name])
+            inputs += [values[name + LOG]] if name + LOG in values else []
     return ir.node(function, inputs, attributes, domain=DOMAIN, outputs=outputs, name=call.output)
 
 

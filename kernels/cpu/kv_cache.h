@@ -13,8 +13,9 @@ INLINE size_t head_bytes(const CacheEntry* e) {
 }
 
 // The head's share of the block that holds the slot.
-INLINE char* head_block(char* cache, size_t block_bytes, const CacheEntry* e, int head, int slot) {
-  return cache + slot / CACHE_BLOCK * block_bytes + e->offset + head * head_bytes(e);
+INLINE char* head_block(char* cache, const CacheEntry* e, int head, int slot) {
+  const int block = slot / CACHE_BLOCK;
+  return cache + (block < e->blocks ? block : block % e->blocks) * e->block_bytes + e->offset + head * head_bytes(e);
 }
 INLINE float* slot_scales(char* block, const CacheEntry* e) {
   return (float*)(block + item_bytes(e, CACHE_BLOCK * e->head_size));

@@ -7,7 +7,7 @@ typedef struct {
   const Kernels* kernels;
   Pool* pool;
   int threads;
-  float* scratch;  // for attention: [threads][scratch_floats]
+  float* scratch;  // for attention and scans: [threads][scratch_floats]
   size_t scratch_floats;
 } Machine;
 
@@ -15,5 +15,6 @@ typedef struct Program {
   const Machine* machine;
   const Op* ops;
   const CacheEntry* entries;
-  int64_t op_count, entry_count, block_bytes;
+  int64_t op_count, entry_count;
+  int64_t cached_ops;  // that bring the caches up to date, which is all that a step without results needs
 } Program;

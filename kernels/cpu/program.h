@@ -15,7 +15,8 @@ enum {
   CACHE_BLOCK = 64,   // slots of all layers that are stored together, so that a cache grows at its end
   MAX_ROWS = 64,      // rows in one step
   MAX_QUERIES = 64,   // queries that share one pass over a cached head
-  MAX_HEAD_SIZE = 256,
+  MAX_HEAD_SIZE = 512,
+  MORE_OPERANDS = 5,
   CANDIDATES = 8,     // best tokens reported for each row of logits
 };
 
@@ -49,23 +50,33 @@ INLINE char* tile_scales(const Matrix* m, int tile) {
 // A quantized row is a series of spans: 32 or 64 signed bytes, and then this.
 typedef struct SpanEnd { float scale; int32_t offset; } SpanEnd;
 
-// One layer's keys or values within each block of a cache, laid out as kv_cache.h describes.
-typedef struct CacheEntry { int64_t offset; int32_t heads, head_size, bits, is_keys; } CacheEntry;
+// One layer's keys or values within each block of a cache, laid out as kv_cache.h describes. A ring has few `blocks`.
+typedef struct CacheEntry { int64_t offset, block_bytes; int32_t blocks, heads, head_size, bits, is_keys; } CacheEntry;
+
+// A recurrent layer's state and log within a cache. `members` heads share each key head.
+typedef struct StateEntry {
+  int64_t offset, log_offset, log_stride;
+  int32_t heads, members, key_size, value_size;
+} StateEntry;
+
+// The operands of DeltaNet and Mamba2 after their queries and keys.
+enum { SCAN_VALUES, SCAN_STEPS, SCAN_STRENGTHS_OR_SKIP, SCAN_BIAS, SCAN_RATES };
 
 typedef struct Op {
   int32_t kind;
   int32_t starts_stage;  // every earlier operation must have finished
   int32_t on_selected;   // runs on the rows that need logits, not on all rows
   int32_t width;         // floats in a row
-  int32_t piece;         // floats in a head, a normalised run or a quantized span; or a first column
+  int32_t piece;         // floats in a head, a normalised run or a quantized span; or a first column; or taps
   int32_t window;        // positions that a query sees, or 0 for all
   int32_t sinks;         // first positions that it sees beyond its window, at most CACHE_BLOCK
-  int32_t bidirectional; // a query sees what the last row of its segment sees
-  float factor;          // a norm's epsilon, attention's scale, or a soft cap
-  float cap;             // on attention's scores, or 0
-  Tensor out, a, b;
+  int32_t sight;
+  float factor;          // a norm's epsilon, attention's scale, a soft cap, or Mamba's least step
+  float cap;             // on attention's scores, or 0; or on Mamba's step
+  Tensor out, a, b, more[MORE_OPERANDS];
   Matrix matrix;
   CacheEntry keys, values;
+  StateEntry state;
 } Op;
 
 typedef struct {
@@ -74,10 +85,12 @@ typedef struct {
   const int32_t* parents;   // [earlier + rows], indices of provisional rows; -1 is the kept text
   const int32_t* selected;  // [selected_count], indices of this segment's rows
   const int32_t* sources;   // [rows], indices of the rows of `reads`
+  const int32_t* pending;   // [pending_count], the log's rows that were accepted
   Tensor reads, writes;     // states, or null
   int32_t length;           // kept tokens
   int32_t earlier;          // provisional rows from earlier steps
-  int32_t rows, selected_count;
+  int32_t rows, selected_count, pending_count;
+  int32_t first_row;        // among the step's
 } Segment;
 
 typedef struct {
@@ -89,7 +102,6 @@ typedef struct {
 typedef struct {
   const Segment* segments;
   int32_t segment_count, row_count, selected_count, threads;
-  size_t block_bytes;
   Row rows[MAX_ROWS];
   int32_t selected[MAX_ROWS];
 } Step;

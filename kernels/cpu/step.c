@@ -42,14 +42,16 @@ static Row describe_row(const Segment* segment, int index) {
 
 static char* address_in(const int32_t* halves) { return (char*)(uintptr_t)((uint64_t)halves[0] << 31 | halves[1]); }
 
-// Reads a segment from `words`: the cache's address, the four counts, two addresses with strides, and then the lists.
+// Reads a segment from `words`: the cache's address, the five counts, two addresses with strides, and then the lists.
 static const int32_t* read_segment(const int32_t* words, Segment* segment) {
   *segment = (Segment){address_in(words), .length = words[2], .earlier = words[3], .rows = words[4],
-                       .selected_count = words[5], .reads = {address_in(words + 6), words[8]},
-                       .writes = {address_in(words + 9), words[11]}, .tokens = words + 12};
+                       .selected_count = words[5], .pending_count = words[6],
+                       .reads = {address_in(words + 7), words[9]}, .writes = {address_in(words + 10), words[12]},
+                       .tokens = words + 13};
   segment->parents = segment->tokens + segment->rows;
   segment->selected = segment->parents + segment->earlier + segment->rows;
-  segment->sources = segment->selected + segment->selected_count;
+  segment->pending = segment->selected + segment->selected_count;
+  segment->sources = segment->pending + segment->pending_count;
   return segment->sources + (segment->reads.data ? segment->rows : 0);
 }
 
@@ -58,12 +60,13 @@ static const int32_t* read_segment(const int32_t* words, Segment* segment) {
 EXPORT void edgekit_step(const Program* program, const int32_t* words) {
   const Machine* machine = program->machine;
   const Op* ops = program->ops;
-  const int op_count = program->op_count;
+  int op_count = program->cached_ops;
   Segment segments[MAX_ROWS];
-  Step step = {.segments = segments, .segment_count = *words++, .threads = machine->threads,
-               .block_bytes = program->block_bytes};
+  Step step = {.segments = segments, .segment_count = *words++, .threads = machine->threads};
   for (Segment* segment = segments; segment < segments + step.segment_count; ++segment) {
     words = read_segment(words, segment);
+    segment->first_row = step.row_count;
+    if (segment->selected_count || segment->writes.data) op_count = program->op_count;
     for (int i = 0; i < segment->selected_count; ++i)
       step.selected[step.selected_count++] = step.row_count + segment->selected[i];
     for (int i = 0; i < segment->rows; ++i) step.rows[step.row_count++] = describe_row(segment, i);
@@ -78,8 +81,8 @@ EXPORT void edgekit_step(const Program* program, const int32_t* words) {
 typedef struct { const Program* program; char* cache; const int32_t* path; int length, count; } Keeping;
 
 INLINE void move_slot(const Keeping* k, const CacheEntry* entry, int head, int from, int to, const int bits) {
-  char* source = head_block(k->cache, k->program->block_bytes, entry, head, from);
-  char* sink = head_block(k->cache, k->program->block_bytes, entry, head, to);
+  char* source = head_block(k->cache, entry, head, from);
+  char* sink = head_block(k->cache, entry, head, to);
   const size_t read = first_item(entry, from), written = first_item(entry, to), size = entry->head_size;
   if (bits <= 8) slot_scales(sink, entry)[to % CACHE_BLOCK] = slot_scales(source, entry)[from % CACHE_BLOCK];
   if (!entry->is_keys) memcpy(sink + written * bits / 8, source + read * bits / 8, size * bits / 8);

@@ -152,7 +152,14 @@ class Backend(ABC):
                 if not 0 <= row < len(segment.tokens) >= len(segment.selected):
                     raise ValueError(f"rows {segment.selected} cannot be selected among {len(segment.tokens)}")
             segment.sequence.append(segment.tokens, segment.parents, network.token_limit)
-        return self._run(graph, segments)
+        if not network.recurrent:
+            return self._run(graph, segments)
+        for sequence in sequences:
+            sequence.is_sound = False
+        scores = self._run(graph, segments)
+        for sequence in sequences:
+            sequence.note_replayed()
+        return scores
 
     def extend(self, graph: str, sequence: Sequence, tokens: list[int]) -> Array:
         """Runs and keeps any number of tokens, and returns a copy of the logits after each."""
@@ -210,7 +217,7 @@ class Backend(ABC):
 
 def _check_against(graph: Graph, segment: Segment) -> None:
     count, (source, rows), (sink, first) = len(segment.tokens), segment.reads or (None, []), segment.writes or (None, 0)
-    if segment.sequence.graph.caches != graph.caches or (segment.selected and not graph.vocabulary):
+    if segment.sequence.graph.layout != graph.layout or (segment.selected and not graph.vocabulary):
         raise ValueError("the segment is for another graph")
     has_rows = source and len(rows) == count > 0 and 0 <= min(rows) <= max(rows) < source.rows
     if (source or graph.input_width) and not (source and has_rows and source.width >= graph.input_width):

@@ -21,7 +21,7 @@ class Declarations:
         self._structs: dict[str, Any] = {}
 
     def constant(self, name: str) -> int:
-        return sum(map(int, self._only(rf" {name} = ([\d +]+)[,;]").split("+")))
+        return sum(map(int, self._only(rf" {name} = ([\d +]+)[,;}}]").split("+")))
 
     def enum(self, name: str) -> dict[str, int]:
         return {key: number for number, key in enumerate(re.findall(r"\w+", self._only(rf"enum {name} \{{(.*?)\}}")))}
@@ -49,5 +49,8 @@ class Declarations:
         return str(found)
 
 
-_OPERATIONS = Declarations(OPERATIONS_HEADER).enum("Operation")
+_SHARED = Declarations(OPERATIONS_HEADER)
+_OPERATIONS = _SHARED.enum("Operation")
+SEES_PATH, SEES_SEGMENT, SEES_KEPT = _SHARED.enum("Sight").values()
+MOST_KEY_SIZE = _SHARED.constant("MOST_KEY_SIZE")
 OPERATION_NUMBERS = {name.removeprefix("OP_").lower(): number for name, number in _OPERATIONS.items()}

@@ -1,21 +1,19 @@
-"""One sequence's KV cache. Backends subclass it, and nothing else changes its memory."""
+"""One sequence's caches. Backends subclass it, and nothing else changes its memory."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
 from edgekit.errors import InputError
+from edgekit.runtimes.backends.checkpoints import Checkpoint, Extent, Snapshot, common_length, longest_served, thinned
+from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.ir.graph import Graph
 
 
-class Snapshot(NamedTuple):
-    tokens: list[int]
-    cache: list[Array]
-    """The keys and values, in the backend's own layout."""
-
-
 class Sequence(ABC):
-    """A KV cache: the kept (committed) tokens, and after them a tree of provisional rows, not yet verified."""
+    """A KV cache: the kept (committed) tokens, and after them a tree of provisional rows, not yet verified.
+
+    With recurrent layers, a chain too long for their log goes straight into the states, and can only be kept whole.
+    """
 
     def __init__(self, graph: Graph, capacity: int) -> None:
         self.graph = graph
@@ -23,6 +21,19 @@ class Sequence(ABC):
         self.tokens: list[int] = []
         self.provisional: list[int] = []
         self.parents: list[int] = []
+        self.pending: list[int] = []
+        """The rows of the log that are kept, and that the next run replays into the states."""
+        self.most_checkpoints = graph.checkpoints(capacity)[0]
+        self.checkpoints: list[Checkpoint] = []
+        self.is_sound = True
+        """False while the rings and states are being changed, so that an interruption leaves them unused."""
+        self.reach = 0
+        """The end of the slots that have been written."""
+
+    @property
+    def tree_room(self) -> int:
+        """The most provisional rows that it has room for, and can take back."""
+        return min(self.capacity - len(self.tokens), self.graph.tree_rows)
 
     def keep(self, path: list[int]) -> None:
         """Keeps these provisional rows, each the child of the one before, and drops the others."""
@@ -32,57 +43,118 @@ class Sequence(ABC):
                 raise ValueError(f"rows {path} are not a path from the kept text")
             last = row
             tokens.append(self.provisional[row])
+        is_final = len(self.provisional) > self.graph.tree_rows
+        if is_final and len(path) < len(self.provisional):
+            raise ValueError(f"more than {self.graph.tree_rows} rows cannot be taken back")
+        was_sound, self.is_sound = self.is_sound or is_final, False
         self._keep(path)
+        if path and self.graph.recurrent and not is_final:
+            self.pending = list(path)
         self.tokens += tokens
-        self.provisional, self.parents = [], []
+        self.provisional, self.parents, self.is_sound = [], [], was_sound
 
     def rewind(self, length: int) -> int:
         """Truncates to the longest length, up to `length`, that every cache can return to, and returns that length.
 
         The caller runs the tokens after it again.
         """
-        del self.tokens[self.graph.rewind_length(length, len(self.tokens)) :]
-        self.provisional, self.parents = [], []
+        length = self._longest_within(min(length, len(self.tokens)))
+        if self.most_checkpoints and not (length and longest_served(self._own(), length) == length):
+            self._restore(
+                next((each for each in self.checkpoints if 0 < length <= each.length and each.shortest <= length), None)
+            )
+        self.checkpoints = [
+            each._replace(length=min(each.length, length)) for each in self.checkpoints if each.shortest <= length > 0
+        ]
+        del self.tokens[length:]
+        self.provisional, self.parents, self.is_sound = [], [], True
         self._rewound()
-        return len(self.tokens)
+        if not (ring := self.graph.ring) or not ring.shortest_text(self.reach):
+            self.reach = length
+        return length
 
     def shared_length(self, prompt: list[int]) -> int:
-        return reusable_length(self.graph, self.tokens, prompt)
+        """The number of prompt tokens that need no prefill: the common prefix, cut to a length it can rewind to."""
+        return self._longest_within(common_length(self.tokens, prompt))
+
+    def checkpoint(self) -> None:
+        """Lets it return to its present length later."""
+        self.checkpoints = thinned([*self.checkpoints, *self._own(copies=True)], self.most_checkpoints)
 
     def save(self) -> Snapshot:
-        return Snapshot(list(self.tokens), self._read(len(self.tokens)))
+        checkpoints = (*self.checkpoints, *self._own(copies=True)) if self.graph.recurrent or self.graph.ring else ()
+        length = longest_served(checkpoints, len(self.tokens)) if self.most_checkpoints else len(self.tokens)
+        return Snapshot(self.tokens[:length], self._read(Extent(length)), checkpoints)
 
     def load(self, snapshot: Snapshot) -> None:
         """Restores a snapshot, which must come from the same graph on the same backend."""
-        self._check_room(len(snapshot.tokens))
+        self._check_room(length := len(snapshot.tokens))
         self.rewind(0)
-        self._write(len(snapshot.tokens), snapshot.cache)
-        self.tokens = list(snapshot.tokens)
+        self.is_sound, self.reach = False, length
+        self._write(Extent(length), snapshot.cache)
+        if snapshot.checkpoints:
+            self._restore(snapshot.checkpoints[-1])
+        self.checkpoints = thinned(list(snapshot.checkpoints), self.most_checkpoints)
+        self.tokens, self.is_sound = list(snapshot.tokens), True
 
     def fill(self, length: int) -> None:
         """Fills the cache with `length` blank tokens, to time a step at that context without a prefill."""
         self._check_room(length)
         self.rewind(0)
-        self._write(length, None)
+        self.reach = length
+        self._write(self._fixed_part(length, [])._replace(slots=length), None)
         self.tokens = [0] * length
 
     def append(self, tokens: list[int], parents: list[int], token_limit: int) -> None:
         """Adds provisional rows, after checking all that a kernel relies on."""
         if not 0 < len(tokens) == len(parents):
             raise ValueError("a segment needs tokens, and a parent for each")
-        self._check_room(len(self.tokens) + len(self.provisional) + len(tokens))
+        self._check_room(end := len(self.tokens) + len(self.provisional) + len(tokens))
         for index, token in enumerate(tokens):
             row, parent = len(self.provisional) + index, parents[index]
             if not 0 <= token < token_limit:
                 raise unknown_token(token, token_limit)
             if not -1 <= parent < row:
                 raise ValueError(f"row {row} cannot follow row {parent}")
+        if end - len(self.tokens) > self.graph.tree_rows and (self.parents or parents != [*range(-1, len(tokens) - 1)]):
+            raise ValueError(f"this model takes trees of at most {self.graph.tree_rows} rows")
+        if self.most_checkpoints and not self.is_sound:
+            raise ValueError("the sequence must be rewound first")
         self.provisional += tokens
         self.parents += parents
+        if end > self.reach:
+            self.reach = end
+
+    def note_replayed(self) -> None:
+        """Follows a run of a recurrent graph."""
+        self.pending = []
+        self.is_sound = len(self.provisional) <= LOG_ROWS
 
     def _check_room(self, length: int) -> None:
         if length > self.capacity:
             raise InputError(f"{length} tokens do not fit in the context of {self.capacity}.")
+
+    def _longest_within(self, length: int) -> int:
+        return longest_served([*self.checkpoints, *self._own()], length) if self.most_checkpoints else length
+
+    def _own(self, copies: bool = False) -> list[Checkpoint]:
+        """Its present rings and states as a checkpoint, if they can be trusted."""
+        if self.most_checkpoints and not self.is_sound:
+            return []
+        graph, length = self.graph, len(self.tokens)
+        shortest = length if graph.recurrent or not graph.ring else graph.ring.shortest_text(self.reach)
+        memory = self._read(self._fixed_part(self.reach, self.pending)) if copies else []
+        return [Checkpoint(min(shortest, length), length, self.reach, list(self.pending), memory)]
+
+    def _restore(self, checkpoint: Checkpoint | None) -> None:
+        """Returns the rings and states to a checkpoint, or else to the start."""
+        self.is_sound = False
+        self.reach, self.pending = (checkpoint.reach, list(checkpoint.pending)) if checkpoint else (0, [])
+        self._write(self._fixed_part(self.reach, self.pending), checkpoint.memory if checkpoint else None)
+
+    def _fixed_part(self, reach: int, pending: list[int]) -> Extent:
+        ring_slots = min(reach, self.graph.ring.ring_slots) if self.graph.ring else 0
+        return Extent(0, ring_slots, max(pending, default=-1) + 1)
 
     def _keep(self, path: list[int]) -> None:
         """The backend's part of `keep`. Rows of a chain already lie in their slots."""
@@ -94,28 +166,28 @@ class Sequence(ABC):
 
     @abstractmethod
     def _move(self, path: list[int]) -> None:
-        """Moves these provisional rows to the slots after the kept ones."""
+        """Moves these provisional rows' keys and values to the slots after the kept ones."""
 
     @abstractmethod
-    def _read(self, length: int) -> list[Array]:
-        """A copy of the memory that holds the first `length` slots."""
+    def _read(self, extent: Extent) -> list[Array]:
+        """A copy of that part of the memory."""
 
     @abstractmethod
-    def _write(self, length: int, saved: list[Array] | None) -> None:
+    def _write(self, extent: Extent, saved: list[Array] | None) -> None:
         """Sets that memory to what `_read` gave, or to zeros."""
 
 
 class HostSequence(Sequence):
-    def _read(self, length: int) -> list[Array]:
-        return [part.copy() for part in self._memory_of(length)]
+    def _read(self, extent: Extent) -> list[Array]:
+        return [part.copy() for part in self._memory_of(extent)]
 
-    def _write(self, length: int, saved: list[Array] | None) -> None:
-        for index, part in enumerate(self._memory_of(length)):
+    def _write(self, extent: Extent, saved: list[Array] | None) -> None:
+        for index, part in enumerate(self._memory_of(extent)):
             part[:] = 0 if saved is None else saved[index]
 
     @abstractmethod
-    def _memory_of(self, length: int) -> list[Array]:
-        """Writable views of the memory that holds the first `length` slots."""
+    def _memory_of(self, extent: Extent) -> list[Array]:
+        """Writable views of that part of the memory."""
 
 
 def unknown_token(token: int, limit: int) -> InputError:
@@ -123,13 +195,3 @@ def unknown_token(token: int, limit: int) -> InputError:
         f"Token id {token} is outside the model's vocabulary of {limit}. "
         "Were tokens added to the tokenizer but not to the embedding?"
     )
-
-
-def reusable_length(graph: Graph, cached: list[int], prompt: list[int]) -> int:
-    """The number of prompt tokens that need no prefill: the common prefix, cut to a length the cache can rewind to."""
-    return graph.rewind_length(common_length(cached, prompt), len(cached))
-
-
-def common_length(first: list[int], second: list[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

@@ -4,9 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from edgekit.runtimes.backends.kernel_headers import OPERATION_NUMBERS
+from edgekit.runtimes.backends.kernel_headers import (
+    MOST_KEY_SIZE,
+    OPERATION_NUMBERS,
+    SEES_KEPT,
+    SEES_PATH,
+    SEES_SEGMENT,
+)
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.cache_kinds import KEYS, Cache
+from edgekit.runtimes.ir.cache_kinds import KEYS, Cache, RecurrentCache
 from edgekit.runtimes.ir.graph import TARGET, Call, Graph
 from edgekit.runtimes.ir.shapes import Value, infer_shapes
 
@@ -22,17 +28,19 @@ class Instruction:
     inputs: tuple[Value, ...] = ()
     weight: str | None = None
     piece: int = 0
-    """The call's first int attribute; or the size of a head or of a norm's weight; or a first column."""
+    """The call's first int attribute; or the size of a head or of a norm's weight; or a first column; or taps."""
     factor: float = 0.0
     """The call's first float attribute: a norm's epsilon, attention's scale, or a soft cap."""
     window: int = 0
     keys: Cache | None = None
     values: Cache | None = None
-    bidirectional: bool = False
+    sight: int = SEES_PATH
     cap: float = 0.0
-    """The soft cap on attention scores, or 0."""
+    """The soft cap on attention scores, or 0. Or the limit on Mamba's step."""
     sinks: int = 0
     """The number of attention sinks: first positions that a query sees even outside its window."""
+    state: RecurrentCache | None = None
+    more_weights: tuple[str, ...] = ()
     call: Call | None = field(default=None, compare=False)
 
 
@@ -41,7 +49,11 @@ def unsupported_by_kernels(graph: Graph, multiple: int, largest: int) -> str | N
     for size in {cache.head_size for cache in graph.caches}:
         if size % multiple or size > largest:
             return f"takes head sizes that are multiples of {multiple}, up to {largest}, and this model has {size}"
-    missing = (call for call in graph.calls if call.function != "CacheWrite" and _kind(call) not in OPERATION_NUMBERS)
+    for shape in {state.shape for state in graph.recurrent}:
+        if any(size % 16 for size in shape[len(shape) // 2 :]) or (len(shape) > 2 and max(shape[2:]) > MOST_KEY_SIZE):
+            return f"takes recurrent heads in multiples of 16, up to {MOST_KEY_SIZE}, and this model has {[*shape]}"
+    known = {*OPERATION_NUMBERS, "cache_write", "cross_attention"}
+    missing = (call for call in graph.calls if _kind(call) not in known)
     return next((f"has no kernel for the operation {call.function}" for call in missing), None)
 
 
@@ -54,7 +66,14 @@ def lower_bundle(bundle: Bundle) -> dict[str, list[Instruction]]:
 def _in_draft_window(instruction: Instruction) -> Instruction:
     if instruction.kind != "attention" or 0 < instruction.window <= DRAFT_WINDOW:
         return instruction
-    return replace(instruction, window=DRAFT_WINDOW, sinks=DRAFT_SINKS)
+    assert instruction.keys
+    return replace(instruction, window=DRAFT_WINDOW, sinks=0 if instruction.keys.ring_slots else DRAFT_SINKS)
+
+
+def cached_instructions(instructions: list[Instruction]) -> int:
+    """How many of them it takes to bring the caches up to date. A run without logits or hidden states stops there."""
+    writers = (index for index, each in enumerate(instructions, 1) if each.state or each.kind == "write_values")
+    return max(writers, default=0)
 
 
 def _kind(call: Call) -> str:
@@ -63,6 +82,7 @@ def _kind(call: Call) -> str:
 
 def _lower(graph: Graph, weights: Mapping[str, Any]) -> Iterator[Instruction]:
     values, angles, keys = infer_shapes(graph, weights), set(), None
+    caches, states = {cache.name: cache for cache in graph.caches}, {state.name: state for state in graph.recurrent}
     for call in graph.calls:
         step = _lower_call(call, values, weights)
         length = weights[step.weight].shape[0] if step.weight else 0
@@ -78,6 +98,12 @@ def _lower(graph: Graph, weights: Mapping[str, Any]) -> Iterator[Instruction]:
             yield Instruction("rotary", step.output, (*step.inputs, table), piece=table.width)
         elif step.kind == "attention":
             yield _attention(step, call)
+        elif step.kind == "cross_attention":
+            own, others = (caches[name] for name in call.inputs[1:])
+            step = replace(step, kind="attention", window=step.piece, sight=SEES_KEPT)
+            yield replace(step, piece=own.head_size, keys=own, values=others)
+        elif state := next((states[name] for name in call.inputs if name in states), None):
+            yield replace(step, state=state, piece=state.shape[0] + 1, cap=call.attributes.get("most", 0.0))
         elif not (cache := step.output.cache):
             yield step
         elif cache.name.endswith(KEYS):  # they wait for their values, so that kernels can write both at once
@@ -95,15 +121,17 @@ def _lower(graph: Graph, weights: Mapping[str, Any]) -> Iterator[Instruction]:
 def _lower_call(call: Call, values: dict[str, Value], weights: Mapping[str, Any]) -> Instruction:
     """One instruction for the call, which is all the lowering that most operations need."""
     inputs = tuple(values[name] for name in call.inputs if name in values)
-    weight = next((name for name in call.inputs if name in weights), None)
+    weight, *more = [name for name in call.inputs if name in weights] or [""]
     first = {kind: call.attributes[name] for name, kind in reversed(call.operation.attributes.items())}
     piece, factor = int(first.get(int, 0)), first.get(float, 0.0)
-    return Instruction(_kind(call), values[call.output], inputs, weight, piece, factor, call=call)
+    return Instruction(
+        _kind(call), values[call.output], inputs, weight or None, piece, factor, more_weights=tuple(more), call=call
+    )
 
 
 def _attention(step: Instruction, call: Call) -> Instruction:
     (queries, keys, values), settings = step.inputs, call.attributes
     assert keys.cache
     step = replace(step, inputs=(queries,), piece=keys.cache.head_size, keys=keys.cache, values=values.cache)
-    window, bidirectional = int(settings["window"]), bool(settings["bidirectional"])
-    return replace(step, window=window, bidirectional=bidirectional, cap=settings["cap"])
+    sight = SEES_SEGMENT if settings["bidirectional"] else SEES_PATH
+    return replace(step, window=int(settings["window"]), sight=sight, cap=settings["cap"])

@@ -43,7 +43,7 @@ def allocate(size: int, spill_folder: Path | None = None) -> Array:
 
 
 def check_host_fit(bundle: Bundle, options: BackendOptions) -> Room:
-    weights = 0 if options.spill_folder else bundle.weight_bytes
+    weights = 0 if options.spill_folder else bundle.resident_bytes
     return check_fit(options, weights, bundle.cache_bytes, runtime=0, gpu_free=None)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from edgekit.errors import BackendError, BundleError
 from edgekit.profiles.libraries import Commands
+from edgekit.runtimes.backends.checkpoints import Extent
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment
 from edgekit.runtimes.backends.kv_cache import HostSequence, Sequence
 from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate, check_host_fit
@@ -17,26 +18,65 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX, WEIGHTS, damaged
 from edgekit.runtimes.bundle.onnx_reader import data_locations, parse_model
 from edgekit.runtimes.bundle.portable import find_code, use_own_bodies
+from edgekit.runtimes.ir.cache_kinds import LOG, LOG_ROWS, NEW
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.ir.graph import LOGITS, STATES, Graph, graph_inputs
+from edgekit.runtimes.ir.lineage import lineage_inputs
 from edgekit.runtimes.sampling.scores import Scores, rank
 
 
 class OrtSequence(HostSequence):
     def __init__(self, graph: Graph, capacity: int) -> None:
         super().__init__(graph, capacity)
-        self.caches = {
-            cache.name: allocate(cache.bytes_at(capacity)).view(cache.element.dtype).reshape(capacity, cache.heads, -1)
+        self._caches = {
+            cache: allocate(cache.bytes_at(capacity))
+            .view(cache.element.dtype)
+            .reshape(-1, cache.heads, cache.head_size)
             for cache in graph.caches
         }
+        self._states = {cache.name: np.zeros(cache.shape, np.float32) for cache in graph.recurrent}
+        self._logs = {cache.name: np.zeros((LOG_ROWS, *cache.record_shape), np.float32) for cache in graph.recurrent}
+
+    def inputs(self, count: int) -> dict[str, Array]:
+        """The caches before the last `count` provisional rows. A ring gives its window's slots, in order."""
+        kept, end = len(self.tokens), len(self.tokens) + len(self.provisional) - count
+        inputs = {cache.name: rows[:end] for cache, rows in self._caches.items()}
+        if (ring := self.graph.ring) and self.reach > ring.ring_slots:
+            slots = np.arange(max(kept - ring.window - 1, 0), end) % ring.ring_slots
+            inputs |= {cache.name: rows[slots] for cache, rows in self._caches.items() if cache.ring_slots}
+        if self.graph.recurrent:
+            inputs |= self._states | {name + LOG: log for name, log in self._logs.items()}
+            inputs |= lineage_inputs(self.parents, count, self.pending)
+        return inputs
+
+    def store(self, results: dict[str, Array], count: int) -> None:
+        end = len(self.provisional)
+        slots = len(self.tokens) + np.arange(end - count, end)
+        for cache, rows in self._caches.items():
+            if cache.name + NEW in results:
+                rows[slots % len(rows)] = results[cache.name + NEW]
+        for name, log in self._logs.items():
+            self._states[name] = results[name + NEW]
+            if end <= LOG_ROWS:
+                log[end - count : end] = results[name + LOG + NEW]
 
     def _move(self, path: list[int]) -> None:
         length = len(self.tokens)
-        for rows in self.caches.values():
-            rows[length : length + len(path)] = rows[length + np.array(path)]
+        for rows in self._caches.values():
+            rows[(length + np.arange(len(path))) % len(rows)] = rows[(length + np.array(path)) % len(rows)]
 
-    def _memory_of(self, length: int) -> list[Array]:
-        return [rows[:length] for rows in self.caches.values()]
+    def _rewound(self) -> None:
+        """Zeroes the dropped records. A failed request may have left NaN there, which a mask does not hide."""
+        for log in self._logs.values():
+            log[[row not in self.pending for row in range(LOG_ROWS)]] = 0
+
+    def _memory_of(self, extent: Extent) -> list[Array]:
+        parts = [
+            rows[: extent.ring_slots if cache.ring_slots else extent.slots] for cache, rows in self._caches.items()
+        ]
+        if extent.log_rows is not None:
+            parts += [*self._states.values(), *(log[: extent.log_rows] for log in self._logs.values())]
+        return parts
 
 
 class OrtCpuBackend(Backend):
@@ -85,18 +125,16 @@ class OrtCpuBackend(Backend):
         sequence = segment.sequence
         assert isinstance(sequence, OrtSequence)
         network = self.graphs[graph]
-        end = len(sequence.tokens) + len(sequence.provisional)
-        start = end - len(segment.tokens)
         selected = segment.selected or [0]  # the graph cannot select nothing
         inputs = graph_inputs(len(sequence.tokens), segment.tokens, sequence.parents, selected)
-        inputs |= {name: rows[:start] for name, rows in sequence.caches.items()}
+        inputs |= sequence.inputs(len(segment.tokens))
         if segment.reads and network.input_width:
             inputs[STATES] = segment.reads[0].read(segment.reads[1])
-        names = [cache.new_rows for cache in network.written_caches] + [output.name for output in network.outputs]
+        names = [cache.name + NEW for cache in network.written_caches] + [output.name for output in network.outputs]
+        names += [cache.name + ending for cache in network.recurrent for ending in (NEW, LOG + NEW)]
         names += [LOGITS] * bool(network.vocabulary)
         results = dict(zip(names, self._call(graph, names, inputs), strict=True))
-        for cache in network.written_caches:
-            sequence.caches[cache.name][start:end] = results[cache.new_rows]
+        sequence.store(results, len(segment.tokens))
         if segment.writes and network.outputs:
             states, first = segment.writes
             assert isinstance(states, HostStates)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from edgekit.errors import BackendError
+from edgekit.runtimes.backends.checkpoints import Extent
 from edgekit.runtimes.backends.contract import BackendOptions, Segment
 from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.backends.ort_cpu import OrtCpuBackend
@@ -21,7 +22,7 @@ class WrappedSequence(Sequence):
     def __init__(self, graph: Graph, capacity: int, pasts: list[Past]) -> None:
         super().__init__(graph, capacity)
         self._pasts = pasts
-        self._write(0, None)
+        self._write(Extent(), None)
 
     def first_slots(self, length: int) -> list[Array]:
         pairs = zip(self._pasts, self.presents, strict=True)
@@ -30,10 +31,12 @@ class WrappedSequence(Sequence):
     def _move(self, path: list[int]) -> None:
         raise ValueError("a wrapped model's rows form a chain")
 
-    _read = first_slots  # a snapshot needs no copy, since nothing writes to these arrays
+    def _read(self, extent: Extent) -> list[Array]:
+        return self.first_slots(extent.slots)  # a snapshot needs no copy, since nothing writes to these arrays
 
-    def _write(self, length: int, saved: list[Array] | None) -> None:
-        self.presents: list[Array] = saved or [np.zeros(past.shape(length), past.element.dtype) for past in self._pasts]
+    def _write(self, extent: Extent, saved: list[Array] | None) -> None:
+        blanks = (np.zeros(past.shape(extent.slots), past.element.dtype) for past in self._pasts)
+        self.presents: list[Array] = saved or list(blanks)
 
 
 class WrappedBackend(OrtCpuBackend):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import safetensors.numpy
@@ -85,6 +86,7 @@ class Bundle:
             self.graphs[TARGET] = with_derived_blocks(
                 self.target, {*(self.manifest.source.get("dropped_layers") or ())}
             )
+        self._use_rings()
         if kv:
             self.graphs = {name: graph.with_caches(Element(kv)) for name, graph in self.graphs.items()}
         if not 0 < self.target.vocabulary <= self.target.token_limit:
@@ -103,6 +105,12 @@ class Bundle:
     @property
     def target(self) -> Graph:
         return self.graphs[TARGET]
+
+    @property
+    def resident_bytes(self) -> int:
+        """The size of the weights that a backend loads, which are all but the mapped tables."""
+        tables = {name for graph in self.graphs.values() for name in graph.mapped_tables.values()}
+        return self.weight_bytes - sum(self.weights[name].nbytes for name in tables)
 
     @property
     def weight_bytes(self) -> int:
@@ -124,11 +132,11 @@ class Bundle:
     @property
     def cache_holders(self) -> list[Graph]:
         """One graph for each set of caches that a text needs."""
-        return list({graph.caches: graph for graph in self.graphs.values()}.values())
+        return list({graph.layout: graph for graph in self.graphs.values()}.values())
 
     def cache_bytes(self, length: int) -> int:
-        """The size of one text's KV caches, in the target and in every drafter."""
-        return sum(graph.cache_bytes(length) for graph in self.cache_holders)
+        """All the memory of one text's sequences, in the target and in every drafter."""
+        return sum(graph.sequence_bytes(length) for graph in self.cache_holders)
 
     def step_bytes(self, graph: str = TARGET) -> int:
         """The size of the matrices that every run of the graph reads."""
@@ -164,6 +172,11 @@ class Bundle:
             except (safetensors.SafetensorError, KeyError, ValueError) as error:
                 raise damaged(self.folder, f"{name} is not valid ({error})") from error
         return self._arrays.get(name, {})
+
+    def _use_rings(self) -> None:
+        """Makes rings of the target's sliding windows. A head's own cache stays whole, to follow it back any way."""
+        stored, caches = self.target.caches, self.target.with_rings().caches
+        self.graphs |= {name: replace(g, caches=caches) for name, g in self.graphs.items() if g.caches == stored}
 
     def _read(self, name: str) -> bytes:
         return (self.folder / name).read_bytes()

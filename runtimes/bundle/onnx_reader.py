@@ -13,9 +13,9 @@ from edgekit.runtimes.bundle.limits import MOST_CALLS
 from edgekit.runtimes.bundle.manifest import WEIGHTS
 from edgekit.runtimes.bundle.weight_file import WeightFile
 from edgekit.runtimes.ir.blocks import Block
-from edgekit.runtimes.ir.cache_kinds import KEYS, VALUES, Cache
+from edgekit.runtimes.ir.cache_kinds import KEYS, LOG, NEW, STATE, VALUES, Cache, RecurrentCache
 from edgekit.runtimes.ir.formats import FP16, FP32, GROUP_SIZES, INT4, INT8, Array
-from edgekit.runtimes.ir.graph import ANY_TOKEN, LOGITS, Call, Graph, StateOutput
+from edgekit.runtimes.ir.graph import ANY_TOKEN, LOGITS, TOKENS, Call, Graph, StateOutput
 from edgekit.runtimes.ir.operations import DOMAIN, OPERATIONS
 from edgekit.runtimes.ir.shapes import MOST_WIDTH
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
@@ -75,7 +75,7 @@ def read_graph(model: Any, weight_file: WeightFile) -> tuple[Graph, dict[str, We
     for node in model.graph.node:
         if node.domain != DOMAIN:
             raise ValueError(f"{node.op_type} is not an edgekit function")
-        inputs = tuple(node.input)
+        inputs = tuple(name for name in node.input if not name.endswith(STATE + LOG))
         attributes = {item.name: item.f if item.type == item.FLOAT else item.i for item in node.attribute}
         function = node.op_type.removeprefix(QUANTIZED).removeprefix(ASYMMETRIC)
         if function != node.op_type:
@@ -89,17 +89,20 @@ def read_graph(model: Any, weight_file: WeightFile) -> tuple[Graph, dict[str, We
             raise ValueError(f"an attribute of {node.name} is not finite")
         calls.append(Call(function, inputs, node.output[0], attributes))
 
-    caches = []
+    caches, recurrent = [], []
     for value in model.graph.input:
         if value.name.endswith((KEYS, VALUES)):
             _, heads, head_size = _dimensions(value)
             caches.append(Cache(value.name, heads, head_size, _CACHE_TYPES[value.type.tensor_type.elem_type]))
-    widths = {value.name: _dimensions(value)[1] for value in model.graph.output if len(_dimensions(value)) == 2}
+        elif value.name.endswith(STATE):
+            recurrent.append(RecurrentCache(value.name, tuple(_dimensions(value))))
+    widths = {value.name: _dimensions(value)[1] for value in model.graph.output if not value.name.endswith(NEW)}
     vocabulary, outputs = widths.pop(LOGITS, 0), tuple(map(StateOutput._make, widths.items()))
-    tables = [weights[call.inputs[1]].shape[0] for call in calls if call.function == "Embed"]
+    tables = [weights[call.inputs[1]].shape[0] for call in calls if call.inputs[:1] == (TOKENS,)]
     recorded = next((entry.value for entry in model.metadata_props if entry.key == BLOCKS), "[]")
     blocks = msgspec.json.decode(recorded, type=tuple[Block, ...])
-    return Graph(tuple(calls), tuple(caches), vocabulary, min(tables, default=ANY_TOKEN), outputs, blocks), weights
+    token_limit = min(tables, default=ANY_TOKEN)
+    return Graph(tuple(calls), tuple(caches), vocabulary, token_limit, outputs, blocks, tuple(recurrent)), weights
 
 
 def _check_known(model: Any) -> None:

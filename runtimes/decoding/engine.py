@@ -4,6 +4,8 @@ from time import perf_counter
 from typing import TypeAlias
 
 from edgekit.errors import EdgekitError
+from edgekit.runtimes.backends.checkpoint_marks import checkpoint_marks, chunk_end
+from edgekit.runtimes.backends.checkpoints import common_length
 from edgekit.runtimes.backends.contract import Backend, Segment
 from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.bundle import Bundle
@@ -83,7 +85,10 @@ class Engine:
         # The last token is always run again, for its logits. So is any whose hidden states a drafter still needs.
         reused = sequence.shared_length(request.tokens[:-1])
         reused = min([reused, *(drafter.reusable(sequence, request.tokens, features) for drafter in request.drafters)])
-        reused = sequence.rewind(reused)
+        fork = common_length(sequence.tokens, request.tokens[:-1]) if sequence.most_checkpoints else 0
+        is_forked, reused = fork < len(sequence.tokens), sequence.rewind(reused)
+        if request.uses_cache:
+            request.marks = checkpoint_marks(sequence, request.tokens, request.stop_tokens, fork * is_forked)
         if features:
             features.resume_at(reused)
         request.stats.cached_tokens, request.sequence = reused, sequence
@@ -135,14 +140,15 @@ class Engine:
             except EdgekitError as error:
                 request.fail(error)
                 continue
-            chunk = request.tokens[len(sequence.tokens) : len(sequence.tokens) + rows]
+            end = chunk_end(sequence, request.marks, len(sequence.tokens) + rows)
+            chunk = request.tokens[len(sequence.tokens) : end]
             if len(sequence.tokens) + len(chunk) < len(request.tokens):
                 segment, nodes = Segment.chain(sequence, chunk, []), []
             else:
                 segment = Segment.chain(sequence, chunk, [len(chunk) - 1], request.sampler.draw())
                 nodes = [Node(recent_tokens(request.tokens))]
             batch.append((request, self._with_features(request, segment) if request.features else segment, nodes))
-            rows -= len(chunk)
+            rows = rows - len(chunk) if nodes else 0
         return batch
 
     def _draft(self, request: Request, costs: list[float]) -> list[Node]:
@@ -150,7 +156,7 @@ class Engine:
         assert sequence
         if len(costs) == 1:
             return [root]
-        costs, depth = costs[: sequence.capacity - len(sequence.tokens)], request.limit - len(request.tokens) - 1
+        costs, depth = costs[: sequence.tree_room], request.limit - len(request.tokens) - 1
         nodes = build_tree(
             root, request.drafters, sequence, costs, depth, self._backend.takes_trees, request.constraint
         )

@@ -7,8 +7,9 @@ from functools import partial
 from typing import NamedTuple
 
 from edgekit.errors import ResourceError
+from edgekit.runtimes.backends.checkpoints import Snapshot, common_length
 from edgekit.runtimes.backends.contract import Backend
-from edgekit.runtimes.backends.kv_cache import Sequence, Snapshot, reusable_length
+from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.drafters.contract import Drafter, DraftState
 from edgekit.runtimes.drafters.hidden_states import HiddenStates
@@ -25,8 +26,7 @@ class Prefix(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        snapshots = self.target, *(state.cache for state in self.drafts.values())
-        return sum(part.nbytes for snapshot in snapshots for part in snapshot.cache)
+        return self.target.nbytes + sum(state.cache.nbytes for state in self.drafts.values())
 
 
 class Slot:
@@ -131,7 +131,7 @@ class PrefixCache:
         return shared[max(shared)] if shared and max(shared) > own else None
 
     def _shared(self, prefix: Prefix, prompt: list[int]) -> int:
-        return reusable_length(self._backend.graphs[TARGET], prefix.target.tokens, prompt)
+        return prefix.target.shared_length(prompt)
 
     def _known_in(self, scope: str) -> list[Prefix]:
         return [*self.pinned, *(prefix for prefix in self._copies if prefix.scope == scope)]
@@ -147,7 +147,8 @@ class PrefixCache:
         self._copies = [
             prefix
             for prefix in self._copies
-            if prefix.scope != slot.scope or len(prefix.target.tokens) - self._shared(prefix, tokens) >= _WORTH_COPYING
+            if prefix.scope != slot.scope
+            or len(prefix.target.tokens) - common_length(prefix.target.tokens, tokens) >= _WORTH_COPYING
         ]
         self._copies.append(self.copy(sequence)._replace(scope=slot.scope))
         while self.copied_bytes > self._budget:

@@ -3,19 +3,20 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
 from edgekit.errors import InputError
 from edgekit.profiles.atomic_files import UserFile
-from edgekit.runtimes.backends.kv_cache import Snapshot
+from edgekit.runtimes.backends.checkpoints import Checkpoint, Snapshot
 from edgekit.runtimes.decoding.prefix_cache import Prefix
 from edgekit.runtimes.drafters.contract import DraftState
 from edgekit.runtimes.ir.formats import Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 had no checkpoints, and gives only its tokens."""
 _KEY, _TARGET = "edgekit_prefix", ""
 PREFIX_FILE = UserFile("a saved prefix", rb'.{8}\{"__metadata__":\{("sha256":"\w+",)?"edgekit_prefix":')
 
@@ -29,10 +30,16 @@ class Origin(NamedTuple):
 def write_prefix(path: Path, prefix: Prefix, origin: Origin) -> None:
     snapshots = {_TARGET: prefix.target} | {name: state.cache for name, state in prefix.drafts.items()}
     arrays = {f"{name}/{index}": part for name, each in snapshots.items() for index, part in enumerate(each.cache)}
+    points: dict[str, list[object]] = {name: [] for name in snapshots}
+    for name, snapshot in snapshots.items():
+        for number, (*place, memory) in enumerate(snapshot.checkpoints):
+            points[name].append([*place, len(memory)])
+            arrays |= {f"{name}/checkpoint.{number}/{index}": part for index, part in enumerate(memory)}
     facts = {
         "format_version": FORMAT_VERSION,
         "origin": origin,
         "caches": {name: [each.tokens, len(each.cache)] for name, each in snapshots.items()},
+        "checkpoints": points,
         "texts": {name: state.text for name, state in prefix.drafts.items()},
     }
     metadata = {_KEY: json.dumps(facts), "sha256": _digest(json.dumps(facts), arrays)}
@@ -48,21 +55,31 @@ def read_prefix(path: Path) -> tuple[Prefix, Origin]:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             facts = json.loads(metadata[_KEY])
-            if (version := facts["format_version"]) != FORMAT_VERSION:
-                raise ValueError(f"it has format version {version}, and this edgekit reads {FORMAT_VERSION}")
+            if (version := facts["format_version"]) not in range(1, FORMAT_VERSION + 1):
+                raise ValueError(f"it has format version {version}, and this edgekit reads up to {FORMAT_VERSION}")
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a dictionary)
         if _digest(metadata[_KEY], arrays) != metadata["sha256"]:
             raise ValueError("it does not match its hash")
         snapshots = {
-            name: Snapshot(tokens, [arrays[f"{name}/{index}"] for index in range(parts)])
+            name: Snapshot(
+                tokens, [arrays[f"{name}/{index}"] for index in range(parts)], _checkpoints(name, facts, arrays)
+            )
             for name, (tokens, parts) in facts["caches"].items()
         }
         drafts = {name: DraftState(snapshots[name], text) for name, text in facts["texts"].items()}
-        return Prefix(snapshots[_TARGET], drafts), Origin(*facts["origin"])
+        origin = Origin(*facts["origin"])
+        return Prefix(snapshots[_TARGET], drafts), origin if version > 1 else origin._replace(computed_by="")
     except KeyError as error:
         raise InputError(f"{path} is not a saved prefix: it lacks {error}.") from error
     except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot use the prefix {path}: {error}.") from error
+
+
+def _checkpoints(name: str, facts: dict[str, Any], arrays: dict[str, Array]) -> tuple[Checkpoint, ...]:
+    return tuple(
+        Checkpoint._make([*place, [arrays[f"{name}/checkpoint.{number}/{index}"] for index in range(parts)]])
+        for number, (*place, parts) in enumerate(facts.get("checkpoints", {}).get(name, ()))
+    )
 
 
 def _digest(facts: str, arrays: dict[str, Array]) -> str:

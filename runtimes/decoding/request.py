@@ -62,6 +62,8 @@ class Request:
         self._bans = bans or None
         self.sequence: Sequence | None = None
         """Its KV cache, from its first step until it finishes."""
+        self.marks: list[int] = []
+        """The lengths at which its prefill has yet to take a checkpoint."""
         self.stats = Stats(prompt_tokens=len(prompt))
         self.finish_reason: FinishReason | None = "length" if max_tokens == 0 else None
         self.constraint = constraint
@@ -76,7 +78,7 @@ class Request:
         """The target's hidden states, kept if one of its drafters reads them."""
         self.sampling = sampling
         self.sampler = Sampler(sampling, prompt)
-        self._stop_tokens = stop_tokens
+        self.stop_tokens = stop_tokens
         self._detokenizer, self._call_finder = detokenizer, call_finder
         self._deadline = None if timeout is None else (start or time.monotonic()) + timeout
         self._alternatives = logprobs
@@ -133,7 +135,7 @@ class Request:
     def commit(self, token: int, supplier: str | None) -> None:
         self.tokens.append(token)
         self.stats.generated_tokens += 1
-        if token in self._stop_tokens:
+        if token in self.stop_tokens:
             self.finish("stop")
             return
         self._add_text(self._detokenizer.push(token), supplier)

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple, TypeAlias
 
-from edgekit.runtimes.backends.kv_cache import Sequence, Snapshot
+from edgekit.runtimes.backends.checkpoints import Snapshot
+from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.drafters.hidden_states import HiddenStates
 from edgekit.runtimes.sampling.params import SamplingParams
 from edgekit.runtimes.sampling.scores import Scores

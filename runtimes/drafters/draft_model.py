@@ -14,7 +14,7 @@ class ModelDrafter(NetworkDrafter):
     def _deeper(self, sequence: Sequence, state: SequenceState, nodes: list[Node]) -> list[TopK]:
         cache = state.cache or sequence
         first = len(cache.provisional)
-        if len(cache.tokens) + first + len(nodes) > cache.capacity:
+        if first + len(nodes) > cache.tree_room:
             return []
         parents = [state.places[node.parent] if node.parent else -1 for node in nodes]
         state.places.update(zip(nodes, range(first, first + len(nodes)), strict=True))

@@ -7,8 +7,10 @@ from time import perf_counter
 from typing import ClassVar
 from weakref import WeakKeyDictionary
 
+from edgekit.runtimes.backends.checkpoint_marks import checkpoint_marks, chunk_end
+from edgekit.runtimes.backends.checkpoints import common_length
 from edgekit.runtimes.backends.contract import Backend, Segment
-from edgekit.runtimes.backends.kv_cache import Sequence, common_length
+from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.drafters.contract import AcceptanceOdds, Drafter, DraftState, Node, Proposal, Round, TopK
@@ -44,6 +46,8 @@ class SequenceState:
         self.expanded: dict[Node, tuple[list[Proposal], int, float]] = {}
         """This drafter's proposals there, how many came before them, and the probability that those all miss."""
         self.by_depth: list[TopK] = []
+        self.marks: list[int] = []
+        """Where a draft model with recurrent layers has yet to take a checkpoint."""
         self.is_withheld = False
 
 
@@ -104,6 +108,7 @@ class NetworkDrafter(Drafter):
         if state.cache:
             limit = len(sequence.tokens) if self.reads_features else len(text) - 1
             state.cache.rewind(min(self._still_valid(state, text), limit))
+            state.marks = checkpoint_marks(state.cache, text)
         state.text, state.sampling, state.features = text, sampling, features
 
     def catch_up(self, sequence: Sequence) -> None:
@@ -187,9 +192,9 @@ class NetworkDrafter(Drafter):
         levels = [graphs[name] for name in spec.levels[: self.graphs_with_logits]]
         if not spec.context and self.needs_context:
             raise ValueError("it has no context graph")
-        if not all(level.vocabulary for level in levels) or len({level.caches for level in levels}) > 1:
+        if not all(level.vocabulary for level in levels) or len({level.layout for level in levels}) > 1:
             raise ValueError("its levels need logits, and the same caches")
-        if levels[0].caches and levels[0].caches != graphs[spec.context or TARGET].caches:
+        if levels[0].layout and levels[0].layout != graphs[spec.context or TARGET].layout:
             raise ValueError("its graphs do not share a cache")
         if self.reads_features and graphs[spec.graphs[0]].input_width > graphs[TARGET].output_width:
             raise ValueError("it reads more than the target puts out")
@@ -205,7 +210,7 @@ class NetworkDrafter(Drafter):
         cache.keep([])
         end, rankings = features.end if features and self.reads_features else len(state.text), []
         while (start := len(cache.tokens)) < end:
-            stop = min(end, start + backend.max_rows)
+            stop = chunk_end(cache, state.marks, min(end, start + backend.max_rows))
             tokens, state.root_row = state.text[start + self.shift : stop + self.shift], stop - start - 1
             segment = Segment.chain(cache, tokens, [state.root_row] if wants_logits and stop == end else [])._replace(
                 reads=(features.states, features.between(start, stop)) if features and self.reads_features else None,

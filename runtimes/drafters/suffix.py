@@ -3,7 +3,8 @@
 import itertools
 from weakref import WeakKeyDictionary
 
-from edgekit.runtimes.backends.kv_cache import Sequence, common_length
+from edgekit.runtimes.backends.checkpoints import common_length
+from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import CORPUS, damaged
 from edgekit.runtimes.drafters.contract import RECENT, AcceptanceOdds, Drafter, Node, Proposal, Round

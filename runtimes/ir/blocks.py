@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-BlockKind: TypeAlias = Literal["embedding", "attention", "mlp", "head"]
+BlockKind: TypeAlias = Literal["embedding", "attention", "recurrent", "mlp", "per_layer_input", "head"]
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,11 @@ class Block:
     writer: str
     """The matrix whose product is added to the residual stream. Or else the embedding table, or the LM head."""
     norm: str = ""
-    """The weight of the norm on its input."""
+    """The weight of the norm on its input, if it has one."""
     readers: tuple[str, ...] = ()
-    """The matrices that read that norm: any gate, then q, k and v, or up. The last one reaches the writer linearly."""
+    """The matrices that read its input: any gate, then q, k and v, or up. An embedding's make per-layer inputs."""
+    is_linear: bool = True
+    """Whether each output of the last reader reaches the writer linearly, and nothing else."""
 
     @property
     def matrices(self) -> list[str]:

@@ -1,12 +1,21 @@
-"""The kinds of cache that a layer can keep. A kind says how much memory a length takes, and how far it can rewind."""
+"""The kinds of cache that a layer can keep. A layer that shares another's cache has none of its own."""
 
+import math
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from edgekit.runtimes.ir.formats import Element
 
-KEYS, VALUES = ".keys", ".values"
-"""The endings of the names of a layer's two caches."""
+KEYS, VALUES, STATE, LOG = ".keys", ".values", ".state", ".log"
+"""The endings of the names of a layer's caches. In ONNX, a state's log is an input of its own."""
+NEW = ".new"
+"""Ends the name of the ONNX output that holds what a step adds to a cache."""
+
+RING_ROWS = 512
+"""The most provisional rows that a ring has room for."""
+LOG_ROWS = 32
+"""The most provisional rows that a recurrent cache can take back."""
+_BLOCK = 64  # kernels read whole blocks of slots
 
 
 @dataclass(frozen=True)
@@ -19,18 +28,55 @@ class FullCache:
     element: Element
 
     @property
-    def new_rows(self) -> str:
-        """The ONNX output that holds the rows which a step adds."""
-        return f"{self.name}.new"
+    def ring_slots(self) -> int:
+        """The slots after which it wraps around, or 0 if it never does."""
+        return 0
 
     def bytes_at(self, length: int) -> int:
         """A quantized head also has an fp32 scale at each position."""
-        return length * self.heads * (self.head_size * self.element.bits // 8 + 4 * self.element.is_integer)
+        slots = min(length, self.ring_slots or length)
+        return slots * self.heads * (self.head_size * self.element.bits // 8 + 4 * self.element.is_integer)
 
-    def rewind_length(self, wanted: int, held: int) -> int:
-        """The longest length, up to `wanted`, that it can return to from `held` tokens."""
-        return min(wanted, held)
+
+@dataclass(frozen=True)
+class WindowCache(FullCache):
+    """A ring of a sliding window's keys or values. Its slack holds provisional rows, and lets a text go back a way."""
+
+    window: int
+
+    @property
+    def ring_slots(self) -> int:
+        return self.window + -self.window % _BLOCK + RING_ROWS + _BLOCK
+
+    def shortest_text(self, reach: int) -> int:
+        """The shortest text whose window it still holds, once the slots below `reach` have been written."""
+        return 0 if reach <= self.ring_slots else reach - self.ring_slots + self.window + _BLOCK
+
+
+@dataclass(frozen=True)
+class RecurrentCache:
+    """A layer's fp32 state after the kept text, and a log with a record of each provisional row.
+
+    The next step replays the accepted rows' records into the state, so no tree needs a state for each node.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    """A convolution's tail, [taps - 1, channels], or matrices, [key heads, heads for each, key size, value size]."""
+
+    @property
+    def record_shape(self) -> tuple[int, ...]:
+        """A convolution logs its input. A matrix logs its key, its update and its decay."""
+        return self.shape[1:] if len(self.shape) == 2 else (*self.shape[:2], sum(self.shape[2:]) + 1)
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * math.prod(self.shape)
+
+    @property
+    def record_bytes(self) -> int:
+        return 4 * math.prod(self.record_shape)
 
 
 Cache: TypeAlias = FullCache
-"""A cache of any kind."""
+"""Keys or values, of either kind."""

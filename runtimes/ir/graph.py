@@ -1,5 +1,6 @@
 """A network as a list of calls to operations, which docs/bundles.md describes."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,8 +11,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from edgekit.runtimes.ir.blocks import Block
-from edgekit.runtimes.ir.cache_kinds import Cache
+from edgekit.runtimes.ir.cache_kinds import LOG_ROWS, RING_ROWS, Cache, RecurrentCache, WindowCache
 from edgekit.runtimes.ir.formats import Array, Element
+from edgekit.runtimes.ir.lineage import ANCESTORS, LINEAGE
 from edgekit.runtimes.ir.operations import OPERATIONS
 from edgekit.runtimes.ir.operations.definition import Operation
 
@@ -21,10 +23,11 @@ TARGET = "target"
 TOKENS, POSITIONS, KEY_POSITIONS, VISIBLE, SELECTED = "tokens", "positions", "key_positions", "visible", "selected"
 STATES = "states"
 """An input: for each row, hidden states that another run put out."""
-INPUTS = (TOKENS, POSITIONS, KEY_POSITIONS, VISIBLE, SELECTED, STATES)
+INPUTS = (TOKENS, POSITIONS, KEY_POSITIONS, VISIBLE, SELECTED, STATES, ANCESTORS, LINEAGE)
 LOGITS = "logits"
 ANY_TOKEN = 2**31 - 1
 
+_CHECKPOINT_BYTES, _FEWEST_CHECKPOINTS, _MOST_CHECKPOINTS = 128 << 20, 2, 6
 _Weight = TypeVar("_Weight")
 
 
@@ -60,6 +63,8 @@ class Graph:
     """Hidden states that are put out for every row, side by side."""
     blocks: tuple[Block, ...] = ()
     """A target's embedding, sublayers and head, which between them hold all its calls. A drafter records none."""
+    recurrent: tuple[RecurrentCache, ...] = ()
+    """Graphs that share a sequence must each use all of these, since any run replays the log."""
 
     @property
     def version(self) -> int:
@@ -96,7 +101,7 @@ class Graph:
         return self.calls[self._ends[block.input] : self._ends[block.output]]
 
     def without(self, dropped: Collection[Block]) -> "Graph":
-        """A copy with these sublayers skipped. It keeps the whole cache's layout, and so can share that cache."""
+        """A copy with these sublayers skipped. It keeps the whole KV cache's layout, and so can share it."""
         calls: list[Call] = []
         blocks: list[Block] = []
         for block in filterfalse(set(dropped).__contains__, self.blocks):
@@ -104,20 +109,77 @@ class Graph:
             for call in self.calls_of(block):
                 calls.append(replace(call, inputs=tuple(stream if x == block.input else x for x in call.inputs)))
             blocks.append(replace(block, input=stream))
-        return replace(self, calls=tuple(calls), blocks=tuple(blocks), outputs=())
+        used = {name for call in calls for name in call.inputs}
+        recurrent = tuple(cache for cache in self.recurrent if cache.name in used)
+        return replace(self, calls=tuple(calls), blocks=tuple(blocks), outputs=(), recurrent=recurrent)
+
+    def lent_by(self, block: Block) -> list[str]:
+        """The block's other values that later blocks read: shared keys and values, or per-layer inputs."""
+        later = {name for call in self.calls[self._ends[block.output] :] for name in call.inputs}
+        return [call.output for call in self.calls_of(block)[:-1] if call.output in later]
 
     @cached_property
     def written_caches(self) -> list[Cache]:
         written = {call.inputs[1] for call in self.calls if call.function == "CacheWrite"}
         return [cache for cache in self.caches if cache.name in written]
 
-    def cache_bytes(self, length: int) -> int:
-        return sum([count * cache.bytes_at(length) for cache, count in self._like_caches])
+    @cached_property
+    def mapped_tables(self) -> dict[str, str]:
+        """The table of each MappedEmbed, by its output. The host looks up their rows."""
+        return {call.output: call.inputs[1] for call in self.calls if call.function == "MappedEmbed"}
 
-    def rewind_length(self, wanted: int, held: int) -> int:
-        """The longest length, up to `wanted`, that all its caches can return to from `held` tokens."""
-        length = min([wanted, held, *(cache.rewind_length(wanted, held) for cache, _ in self._like_caches)])
-        return length if length == wanted else self.rewind_length(length, held)
+    @cached_property
+    def layout(self) -> tuple[Cache | RecurrentCache, ...]:
+        """Graphs can share a sequence if this is equal."""
+        return *self.caches, *self.recurrent
+
+    @cached_property
+    def ring(self) -> WindowCache | None:
+        """Any of its rings, which all have the same window."""
+        return next((cache for cache in self.caches if isinstance(cache, WindowCache)), None)
+
+    @cached_property
+    def tree_rows(self) -> int:
+        """The most provisional rows that its caches can take back."""
+        return LOG_ROWS if self.recurrent else RING_ROWS if self.ring else ANY_TOKEN
+
+    @cached_property
+    def state_bytes(self) -> int:
+        return sum(cache.state_bytes for cache in self.recurrent)
+
+    @cached_property
+    def record_bytes(self) -> int:
+        return sum(cache.record_bytes for cache in self.recurrent)
+
+    def cache_bytes(self, length: int) -> int:
+        """The size of the caches of a text of this length, which is about what a step reads of them."""
+        return self.state_bytes + sum([count * cache.bytes_at(length) for cache, count in self._like_caches])
+
+    def checkpoints(self, context: int) -> tuple[int, int]:
+        """How many checkpoints a sequence keeps, and the most bytes in each. Caches that can truncate need none."""
+        if not self.recurrent and not (self.ring and context > self.ring.ring_slots):
+            return 0, 0
+        size = self.state_bytes + LOG_ROWS * self.record_bytes
+        size += sum(cache.bytes_at(context) for cache in self.caches if cache.ring_slots)
+        return min(max(_CHECKPOINT_BYTES // size, _FEWEST_CHECKPOINTS), _MOST_CHECKPOINTS), size
+
+    def sequence_bytes(self, context: int) -> int:
+        """All the memory of a sequence: its caches, its log and its checkpoints."""
+        return self.cache_bytes(context) + LOG_ROWS * self.record_bytes + math.prod(self.checkpoints(context))
+
+    def with_rings(self) -> "Graph":
+        """A copy in which the caches that only sliding windows read are rings, of the widest such window."""
+        written = {call.output: call.inputs[1] for call in self.calls if call.function == "CacheWrite"}
+        layers = [call for call in self.calls if call.function == "Attention"]
+        reads = [(written[name], int(call.attributes["window"])) for call in layers for name in call.inputs[1:3]]
+        sliding = {name for name, _ in reads} - {name for name, window in reads if not window}
+        window = max((window for name, window in reads if name in sliding), default=0)
+        rings = {
+            name: WindowCache(name, c.heads, c.head_size, c.element, window)
+            for c in self.caches
+            if (name := c.name) in sliding
+        }
+        return replace(self, caches=tuple(rings.get(cache.name, cache) for cache in self.caches))
 
     def with_caches(self, element: Element) -> "Graph":
         return replace(self, caches=tuple(replace(cache, element=element) for cache in self.caches))

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 from array_api_compat import array_namespace, device
 
-from edgekit.runtimes.ir.graph import Call, Graph
+from edgekit.runtimes.ir.graph import VISIBLE, Call, Graph
+from edgekit.runtimes.ir.lineage import lineage_inputs
 from edgekit.runtimes.ir.operations.definition import Tensor
 
 
@@ -20,6 +21,8 @@ def interpret(
     `kernels` replace the references of some operations, for speed or to save memory.
     """
     values, caches = dict(inputs), {cache.name: cache for cache in graph.caches}
+    if graph.recurrent:
+        values = _recurrent_start(graph, inputs[VISIBLE]) | values
     last_reader = {name: call for call in graph.calls for name in call.inputs}
     for call in graph.calls:
         x = values[call.inputs[0]]
@@ -32,3 +35,14 @@ def interpret(
         values = {name: value for name, value in values.items() if last_reader.get(name) is not call}
         values[call.output] = output
         yield call, x, output
+
+
+def _recurrent_start(graph: Graph, visible: Tensor) -> dict[str, Tensor]:
+    """Empty states, and the rows' lineage. A row's parent is the last of the earlier rows that it sees."""
+    xp, place, count = array_namespace(visible), device(visible), visible.shape[0]
+    rows = xp.arange(count, device=place)
+    parents = xp.max(xp.where(visible[:, -count:] & (rows < rows[:, None]), rows, -1), axis=1).tolist()
+    start = {name: xp.asarray(array, device=place) for name, array in lineage_inputs(parents, count).items()}
+    read = {name for call in graph.calls for name in call.inputs}
+    caches = (cache for cache in graph.recurrent if cache.name in read)
+    return start | {cache.name: xp.zeros(cache.shape, dtype=xp.float32, device=place) for cache in caches}

@@ -1,16 +1,18 @@
 """Shape inference, and the check of all else that a kernel takes on trust."""
 
+import math
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from edgekit.runtimes.ir.blocks import Block
-from edgekit.runtimes.ir.cache_kinds import KEYS, VALUES, Cache
+from edgekit.runtimes.ir.cache_kinds import KEYS, STATE, VALUES, Cache, RecurrentCache
 from edgekit.runtimes.ir.graph import INPUTS, LOGITS, SELECTED, TOKENS, Call, Graph
 from edgekit.runtimes.ir.operations.definition import Operand, require
 
 MOST_WIDTH = 1 << 20
+_MOST_STATE = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,12 @@ def infer_shape(call: Call, known: Mapping[str, Any]) -> Value:
     except ValueError as error:
         raise ValueError(f"the {call.function} that gives {call.output} is not valid ({error})") from error
     selected = SELECTED in call.inputs or getattr(operands[0], "selected", False)
-    return Value(call.output, width, selected, next((each for each in operands if isinstance(each, Cache)), None))
+    return Value(call.output, width, selected, operands[1] if call.function == "CacheWrite" else None)
 
 
 def infer_shapes(graph: Graph, weights: Mapping[str, Any]) -> dict[str, Value]:
     """Each call's output, by name. A weight need only have a shape and a format."""
-    known = ChainMap[str, Any]({cache.name: cache for cache in graph.caches}, weights)  # type: ignore[arg-type]
+    known = ChainMap[str, Any]({cache.name: cache for cache in graph.layout}, weights)  # type: ignore[arg-type]
     for call in graph.calls:
         known[call.output] = infer_shape(call, known)
     return {call.output: known[call.output] for call in graph.calls}
@@ -72,6 +74,8 @@ def _roles(operand: Any) -> tuple[Operand | str, ...]:
         return (operand,)
     if isinstance(operand, Cache):
         return (Operand.CACHE,)
+    if isinstance(operand, RecurrentCache):
+        return (Operand.STATE,)
     if not isinstance(operand, Value):
         return (Operand.MATRIX,) if len(operand.shape) == 2 else (Operand.VECTOR, Operand.ROWS_OR_VECTOR)
     if operand.cache:
@@ -80,18 +84,26 @@ def _roles(operand: Any) -> tuple[Operand | str, ...]:
 
 
 def _check_caches(graph: Graph, values: dict[str, Value]) -> None:
-    """Kernels write a layer's keys and values together, and at most one attention reads them."""
+    """Kernels write a layer's keys and values together, and read them together. They use each state once."""
     layers = set(zip(graph.caches[::2], graph.caches[1::2], strict=True))
     for first, second in layers:
         require(first.name.endswith(KEYS) and second.name.endswith(VALUES), "the caches are out of order")
         require((first.heads, first.head_size) == (second.heads, second.head_size), "keys and values differ in shape")
         require(first.element == second.element == graph.caches[0].element, "the caches' types are mixed")
         require(first.heads > 0 and first.head_size > 0, "a cache is empty")
-    require(len({cache.name for cache in graph.caches}) == len(graph.caches), "two caches have one name")
-    read = [values[name] for call in graph.calls for name in call.inputs if name in values]
-    for used in ([value.cache for value in each if value.cache] for each in (values.values(), read)):
-        pairs = list(zip(used[::2], used[1::2], strict=True))
-        require(len(layers.intersection(pairs)) == len(pairs), "a layer's keys and values are not used once, together")
+    by_name = {cache.name: cache for cache in graph.layout}
+    require(len(by_name) == len(graph.layout), "two caches have one name")
+    written = [value.cache for value in values.values() if value.cache]
+    pairs = list(zip(written[::2], written[1::2], strict=True))
+    require(len(layers.intersection(pairs)) == len(pairs), "a layer's keys and values are not written once, together")
+    for call in (call for call in graph.calls if call.operation.cost.reads_cache):
+        read = tuple(by_name.get(name) or values[name].cache for name in call.inputs[1:3])
+        require(read in layers, "a layer's keys and values are not read together")
+    states = [name for call in graph.calls for name in call.inputs if name in by_name and name.endswith(STATE)]
+    require(states == [cache.name for cache in graph.recurrent], "the states are not each used once, in order")
+    require(
+        all(0 < math.prod(cache.shape) <= _MOST_STATE for cache in graph.recurrent), "a state's size is out of range"
+    )
 
 
 def _check_blocks(graph: Graph) -> None:
@@ -110,6 +122,11 @@ def fits_its_calls(block: Block, graph: Graph) -> bool:
     calls = graph.calls_of(block)
     matrices = [call.inputs[1] for call in calls if Operand.MATRIX in call.operation.operands]
     norms = [call.inputs[1] for call in calls if call.function == "Norm"]
-    is_end, attends = block.kind in ("embedding", "head"), any(call.operation.cost.reads_cache for call in calls)
-    fits_kind = bool(block.readers) != is_end and attends == (block.kind == "attention")
-    return fits_kind and matrices == block.matrices and (block.kind == "embedding" or norms[:1] == [block.norm])
+    if block.kind == "embedding":
+        return matrices == [block.writer, *block.readers]
+    attends = any(call.operation.cost.reads_cache for call in calls)
+    recurs = any(Operand.STATE in call.operation.operands for call in calls)
+    fits_kind = (not block.readers, attends, recurs) == tuple(
+        block.kind == x for x in ("head", "attention", "recurrent")
+    )
+    return fits_kind and matrices == block.matrices and (block.kind == "per_layer_input" or norms[:1] == [block.norm])

@@ -21,8 +21,14 @@ def check_batch_invariance(backend: Backend, vocabulary: list[int]) -> None:
     sequence = backend.new_sequence(TARGET, _EARLIER + max(backend.run_sizes) + len(_TREE_PARENTS))
     text = np.random.default_rng(0).choice(vocabulary, sequence.capacity - len(_TREE_PARENTS)).tolist()
     compared = min(max(backend.run_sizes), len(text))
-    for end in range(len(text), 0, -backend.max_rows)[::-1]:
-        expected = _extend(backend, sequence, text[len(sequence.tokens) : end], compared * (end == len(text)))
+
+    def go_to(length: int) -> None:
+        for start in range(sequence.rewind(length), length, backend.max_rows):
+            _extend(backend, sequence, text[start : min(start + backend.max_rows, length)], 0)
+
+    go_to(max(len(text) - backend.max_rows, 0))
+    sequence.checkpoint()
+    expected = _extend(backend, sequence, text[len(sequence.tokens) :], compared)
 
     def compare(what: str, actual: Array) -> None:
         """`actual` is for the last tokens that the sequence holds."""
@@ -34,10 +40,10 @@ def check_batch_invariance(backend: Backend, vocabulary: list[int]) -> None:
             )
 
     for size in dict.fromkeys(min(size, compared) for size in backend.run_sizes):
-        sequence.rewind(len(text) - size)
+        go_to(len(text) - size)
         compare(f"a run of {size} tokens", _extend(backend, sequence, text[-size:], size))
 
-    sequence.rewind(len(text) - len(_PATH) - _ALONE)
+    go_to(len(text) - len(_PATH) - _ALONE)
     rest = iter(text[len(sequence.tokens) :])
     rows = list(range(len(_TREE_PARENTS)))
     tokens = [next(rest) if row in _PATH else text[row] for row in rows]

@@ -50,6 +50,17 @@ GEMMA_ROPES = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 2e3},
 }
 GRANITE = {"embedding_multiplier": 6.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1, "logits_scaling": 2.0}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32}
+DELTA_NET |= {"linear_value_head_dim": 48, "head_dim": 64, "attention_bias": True}
+DELTA_NET |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+GEMMA4 = {"head_dim": 32, "global_head_dim": 64, "sliding_window": 20, "num_hidden_layers": 4}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "final_logit_softcapping": 3.0}
+MAMBA = {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_proj_bias": True, "num_hidden_layers": 3}
+NEMOTRON = {"hybrid_override_pattern": "M-*M", "num_hidden_layers": 4, "mamba_num_heads": 4, "mamba_head_dim": 48}
+NEMOTRON |= {"n_groups": 2, "ssm_state_size": 32, "head_dim": 32, "mlp_bias": True, "time_step_limit": [0.3, 1.0]}
+LFM3 = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "conv", "full_attention"], "head_dim": 32}
+RECURRENT = ["qwen3.5", "lfm2", "lfm3", "granite4h", "nemotron"]
+UNRELEASED = ["ministral3", "muse", "gemma4", "gemma4u", *RECURRENT]
 FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
     "llama2": ("llama", {"num_key_value_heads": 4, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
@@ -75,6 +86,30 @@ FAMILIES = {
         | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 192}
         | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
     ),
+    "qwen3.5": (
+        "qwen3_5_text",
+        DELTA_NET | {"rope_parameters": {"rope_type": "yarn", "factor": 8.0, ORIGINAL: 64, "mrope_section": [3, 3, 2]}},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY},
+    ),
+    "gemma4u": (
+        "gemma4_unified_text",
+        GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True},
+    ),
+    "lfm2": ("lfm2", {"full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 64}),
+    "lfm3": ("lfm3", LFM3 | {"sliding_window": 20, "attention_bias": True, "bos_token_id": None}),
+    "granite4h": (
+        "granitemoehybrid",
+        GRANITE
+        | MAMBA
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 192}
+        | {"layer_types": ["mamba", "attention", "mamba"], "position_embedding_type": "nope"},
+    ),
+    "nemotron": ("nemotron_h", NEMOTRON),
 }
 
 
@@ -112,7 +147,21 @@ def causal_lm(model_type):
 
 def counts_from_one(model_type, name):
     """Whether the family adds 1 to this weight."""
-    return ("norm" in name and "gemma" in model_type) or ("layernorm" in name and "muse" in model_type)
+    if "qwen3_5" in model_type:
+        return "norm" in name and "linear_attn" not in name
+    return ("norm" in name and model_type.startswith(("gemma2", "gemma3"))) or (
+        "layernorm" in name and "muse" in model_type
+    )
+
+
+def distribution(model_type, name, dimensions):
+    """A tensor's mean and spread. Ones and zeros would hide a misplaced norm or bias, and fast decay a wrong state."""
+    if name.endswith("A_log"):
+        return -3.0, 1.5
+    if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):  # its scores have no other scale
+        return 0.25, 0.07
+    is_factor = ("norm" in name and not counts_from_one(model_type, name)) or name.endswith("layer_scalar")
+    return float(is_factor), {1: 0.3, 2: 0.12, 3: 0.5}[dimensions]
 
 
 def save_with_transformers(folder, model_type, settings, dtype, max_shard_size):
@@ -121,10 +170,9 @@ def save_with_transformers(folder, model_type, settings, dtype, max_shard_size):
     )
     torch.manual_seed(0)
     model = causal_lm(model_type)._from_config(config)
-    for name, parameter in model.named_parameters():  # ones and zeros would hide a misplaced norm or bias
-        parameter.data.normal_(
-            float("norm" in name and not counts_from_one(model_type, name)), 0.3 if parameter.ndim == 1 else 0.12
-        )
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, tensor in [*model.named_parameters(), *scalars]:
+        tensor.data.normal_(*distribution(model_type, name, tensor.ndim))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
 
 
@@ -132,8 +180,8 @@ class RandomTensors(dict):
     """Makes whatever an architecture asks for. The names are then no check of it, as they are with transformers."""
 
     def take(self, name, *shape):
-        spread, random = 0.3 if len(shape) == 1 else 0.12, np.random.default_rng(len(self))
-        return LazyWeight.of(self.setdefault(name, random.normal(float("norm" in name), spread, shape).astype("<f4")))
+        values = np.random.default_rng(len(self)).normal(*distribution("", name, len(shape)), shape)
+        return LazyWeight.of(self.setdefault(name, values.astype("<f4")))
 
     def check_all_used(self):
         pass

@@ -1,13 +1,17 @@
 // Defines KERNELS from the primitives of the file in isa/ that includes this.
 #include "attention.h"
+#include "convolution.h"
 #include "linear.h"
 #include "rowwise.h"
+#include "scan.h"
 
 static int count_parts(const Op* op, const Step* step) {
   switch (op->kind) {
     case OP_LINEAR: return rows_for(op, step) ? tile_count(&op->matrix) : 0;
     case OP_WRITE_KEYS: return op->keys.heads;
     case OP_WRITE_VALUES: return op->values.heads;
+    case OP_CONVOLUTION: return step->segment_count * convolution_parts(op);
+    case OP_DELTA_NET: case OP_MAMBA2: return step->segment_count * op->state.heads;
     default: return count_attention_parts(op, step);
   }
 }
@@ -17,6 +21,8 @@ static void run_part(const Op* op, const Step* step, int part, float* scratch) {
     case OP_LINEAR: linear(op, part, rows_for(op, step)); break;
     case OP_WRITE_KEYS: write_head(op, &op->keys, step, part); break;
     case OP_WRITE_VALUES: write_head(op, &op->values, step, part); break;
+    case OP_CONVOLUTION: convolution(op, step, part); break;
+    case OP_DELTA_NET: case OP_MAMBA2: scan(op, step, part, scratch); break;
     default: attention(op, step, part, scratch);
   }
 }

@@ -7,7 +7,6 @@
 typedef struct {
   const Op* op;
   const Segment* segment;
-  size_t block_bytes;
   int head, count;
   int start, end;  // the slots that any of the queries may see; start is the first of a block
   const Row* rows[MAX_QUERIES];  // whose path each query sees
@@ -20,7 +19,7 @@ typedef struct {
 // With sinks, the cache's first block stands in for the one at `start`, which lies before every window.
 INLINE char* block_of(const Queries* q, const CacheEntry* entry, int slot) {
   const int is_sink = q->op->sinks && slot < q->start + CACHE_BLOCK;
-  return head_block(q->segment->cache, q->block_bytes, entry, q->head, is_sink ? 0 : slot);
+  return head_block(q->segment->cache, entry, q->head, is_sink ? 0 : slot);
 }
 INLINE int first_visible(const Op* op, const Row* row) {
   return op->window ? max(0, row->position + 1 - op->window) : 0;
@@ -37,7 +36,8 @@ INLINE void trace_path(const Row* row, int* slots) {
 
 // Multiplies the floats of a block's first `count` slots by their scales, in each of `rows` rows of scores.
 INLINE void scale_scores(const Queries* q, float* scores, int rows, const float* scales, int count) {
-  for (int at = 0; at < CACHE_BLOCK; at += TILE) __builtin_prefetch((const char*)(scales + at) + q->block_bytes, 0, 2);
+  const size_t ahead = q->op->keys.block_bytes;
+  for (int at = 0; at < CACHE_BLOCK; at += TILE) __builtin_prefetch((const char*)(scales + at) + ahead, 0, 2);
   for (; rows--; scores += q->stride) {
     int i = 0;
     for (; i + LANES <= count; i += LANES) AT(scores + i) *= AT(scales + i);
@@ -54,7 +54,7 @@ static void score_keys(const Queries* q) {
         .a = q->vectors, .b = block, .out = q->scores + slot - q->start,
         .a_stride = keys->head_size, .out_stride = q->stride,
         .b_stride = item_bytes(keys, TILE), .tile_stride = item_bytes(keys, TILE * keys->head_size),
-        .ahead = is_last ? block_of(q, &q->op->values, q->start) - block : (ptrdiff_t)q->block_bytes,
+        .ahead = is_last ? block_of(q, &q->op->values, q->start) - block : (ptrdiff_t)keys->block_bytes,
         .depth = keys->head_size, .tiles = (count + TILE - 1) / TILE, .bits = keys->bits, .starts_at_zero = 1,
     };
     multiply_panel(&panel, q->count);
@@ -95,7 +95,7 @@ static void sum_shared_values(const Queries* q) {
           .a = weights, .b = block,
           .out = q->vectors + query * values->head_size, .a_stride = q->stride, .out_stride = values->head_size,
           .b_stride = item_bytes(values, values->head_size), .tile_stride = item_bytes(values, TILE),
-          .ahead = slot + CACHE_BLOCK >= q->end ? next_head - block : (ptrdiff_t)q->block_bytes,
+          .ahead = slot + CACHE_BLOCK >= q->end ? next_head - block : (ptrdiff_t)values->block_bytes,
           .depth = min(CACHE_BLOCK, shared_end(q, query) - slot), .tiles = values->head_size / TILE,
           .bits = values->bits,
       };
@@ -127,12 +127,15 @@ static void attend(Queries* q, const Step* step, int first_row, int first, float
   const Op* op = q->op;
   const int size = op->piece, group = op->width / size / op->keys.heads;
   float *outputs[MAX_QUERIES], totals[MAX_QUERIES];
+  const int last = max(q->segment->length - 1, 0);
+  const Row last_kept = {q->segment, .slot = last, .position = last, .in_order = last + 1};
   q->vectors = scratch;
   q->start = INT32_MAX;
   for (int i = 0; i < q->count; ++i) {
     const int r = first_row + (first + i) / group, column = (q->head * group + (first + i) % group) * size;
-    q->rows[i] = &step->rows[op->bidirectional ? first_row + q->segment->rows - 1 : r];
-    q->firsts[i] = first_visible(op, &step->rows[r]);
+    const Row* own = op->sight == SEES_KEPT ? &last_kept : &step->rows[r];
+    q->rows[i] = op->sight == SEES_SEGMENT ? &step->rows[first_row + q->segment->rows - 1] : own;
+    q->firsts[i] = first_visible(op, own);
     q->start = min(q->start, q->firsts[i] / CACHE_BLOCK * CACHE_BLOCK);
     q->end = q->rows[i]->slot + 1;
     outputs[i] = row_of(op->out, r) + column;
@@ -176,8 +179,7 @@ static void attention(const Op* op, const Step* step, int part, float* scratch) 
     const int total = queries_per_head(op, segment), per_head = (total - 1) / each + 1;
     if (part < per_head * op->keys.heads) {
       const int first = part % per_head * each;
-      Queries queries = {.op = op, .segment = segment, .block_bytes = step->block_bytes,
-                         .head = part / per_head, .count = min(each, total - first)};
+      Queries queries = {.op = op, .segment = segment, .head = part / per_head, .count = min(each, total - first)};
       attend(&queries, step, first_row, first, scratch);
       return;
     }

@@ -35,7 +35,7 @@ static void write_head(const Op* op, const CacheEntry* entry, const Step* step, 
   const int size = entry->head_size;
   for (int r = 0; r < step->row_count; ++r) {
     const Row* row = &step->rows[r];
-    char* block = head_block(row->segment->cache, step->block_bytes, entry, head, row->slot);
+    char* block = head_block(row->segment->cache, entry, head, row->slot);
     float x[MAX_HEAD_SIZE];
     uint32_t items[MAX_HEAD_SIZE];
     memcpy(x, row_of(op->a, r) + head * size, size * sizeof(float));

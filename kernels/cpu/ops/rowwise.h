@@ -125,6 +125,11 @@ static void run_row(const Op* op, const Step* step, int row) {
     case OP_NORM: norm(op, a, b, out); break;
     case OP_SILU: for (int i = 0; i < op->width; i += LANES) AT(out + i) = silu(AT(a + i)); break;
     case OP_GELU: for (int i = 0; i < op->width; i += LANES) AT(out + i) = gelu(AT(a + i)); break;
+    case OP_SQUARED_RELU:
+      for (int i = 0; i < op->width; i += LANES) AT(out + i) = larger((Floats){0}, AT(a + i)) * AT(a + i);
+      break;
+    case OP_SPAN: memcpy(out, a + op->piece, sizeof(float) * op->width); break;
+    case OP_MAPPED_EMBED: memcpy(out, a, sizeof(float) * op->width); break;  // the host has looked the row up
     case OP_SIGMOID_GATE: for (int i = 0; i < op->width; i += LANES) AT(out + i) = gated(AT(a + i), AT(b + i)); break;
     case OP_SOFTCAP: for (int i = 0; i < op->width; i += LANES) AT(out + i) = softcap(AT(a + i), op->factor); break;
     case OP_MULTIPLY: for (int i = 0; i < op->width; i += LANES) AT(out + i) = AT(a + i) * AT(b + i); break;

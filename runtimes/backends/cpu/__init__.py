@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from edgekit.profiles.files import FileRecord
+from edgekit.runtimes.backends.checkpoints import Extent
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment
-from edgekit.runtimes.backends.cpu.library import CACHE_BLOCK, MAX_HEAD_SIZE, MAX_ROWS, TILE, Machine
+from edgekit.runtimes.backends.cpu.library import MAX_HEAD_SIZE, MAX_ROWS, TILE, Machine
 from edgekit.runtimes.backends.cpu.packed_weights import PackedWeights
 from edgekit.runtimes.backends.cpu.program import Program
 from edgekit.runtimes.backends.kv_cache import HostSequence, Sequence
@@ -19,6 +20,7 @@ from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.ir.graph import Graph
+from edgekit.runtimes.ir.weights import as_floats
 from edgekit.runtimes.sampling.scores import Scores
 
 _NO_STATES = (0, 0, 0)
@@ -32,7 +34,8 @@ class CpuSequence(HostSequence):
     def __init__(self, backend: "CpuBackend", name: str, capacity: int) -> None:
         super().__init__(backend.graphs[name], capacity)
         self._backend, self._name = backend, name
-        self._cache = allocate(self._bytes_for(self.capacity))
+        self._layout = backend.programs[name].layout
+        self._cache = allocate(self._layout.size(capacity))
         self.address = self._cache.ctypes.data
 
     def _move(self, path: list[int]) -> None:
@@ -42,11 +45,8 @@ class CpuSequence(HostSequence):
         backend.machine.library.edgekit_keep(program.address, self.address, len(self.tokens), rows, len(path))
         backend.busy_seconds += time.perf_counter() - start
 
-    def _memory_of(self, length: int) -> list[Array]:
-        return [self._cache[: self._bytes_for(length)]]
-
-    def _bytes_for(self, length: int) -> int:
-        return -(-length // CACHE_BLOCK) * self._backend.programs[self._name].block_bytes
+    def _memory_of(self, extent: Extent) -> list[Array]:
+        return [self._cache[run] for run in self._layout.runs(extent)]
 
 
 class CpuBackend(Backend):
@@ -63,7 +63,8 @@ class CpuBackend(Backend):
         self.build = FileRecord.of(self.machine.path).sha256
         self._weights = PackedWeights(bundle, self.machine, options.spill_folder)
         self.programs = {
-            name: Program(self.graphs[name], steps, self._weights, self.machine) for name, steps in lowered.items()
+            name: Program(self.graphs[name], steps, self._weights, self.machine, options.context)
+            for name, steps in lowered.items()
         }
 
     @classmethod
@@ -94,10 +95,13 @@ class CpuBackend(Backend):
         for sequence, tokens, _, selected, _, reads, writes in segments:
             assert isinstance(sequence, CpuSequence)
             counts = len(sequence.tokens), len(sequence.parents) - len(tokens), len(tokens), len(selected)
-            words += (*divmod(sequence.address, 1 << 31), *counts)
+            words += (*divmod(sequence.address, 1 << 31), *counts, len(sequence.pending))
             words += _locate(reads[0], 0) if reads else _NO_STATES
             words += _locate(*writes) if writes else _NO_STATES
-            words += (*tokens, *sequence.parents, *selected, *(reads[1] if reads else ()))
+            words += (*tokens, *sequence.parents, *selected, *sequence.pending, *(reads[1] if reads else ()))
+        for table, buffer in program.looked_up:
+            all_tokens = [token for segment in segments for token in segment.tokens]
+            buffer[: len(all_tokens)] = as_floats(table[all_tokens])
         step, packed = self.machine.library.edgekit_step, array("i", words).tobytes()
         start = time.perf_counter()
         step(program.address, packed)

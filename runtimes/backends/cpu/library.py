@@ -21,6 +21,7 @@ CacheEntry: Any = _HEADERS.struct("CacheEntry")
 Matrix: Any = _HEADERS.struct("Matrix")
 NativeProgram: Any = _HEADERS.struct("Program")
 Op: Any = _HEADERS.struct("Op")
+StateEntry: Any = _HEADERS.struct("StateEntry")
 Tensor: Any = _HEADERS.struct("Tensor")
 
 

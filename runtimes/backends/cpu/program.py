@@ -1,5 +1,6 @@
 """Lays out lowered instructions for the C kernels: stages between barriers, buffers, and the cache's blocks."""
 
+import math
 from collections import defaultdict
 from ctypes import addressof
 from dataclasses import replace
@@ -7,15 +8,17 @@ from dataclasses import replace
 import numpy as np
 
 from edgekit.errors import BackendError
+from edgekit.runtimes.backends.cache_layout import CacheLayout
 from edgekit.runtimes.backends.cpu import library
 from edgekit.runtimes.backends.cpu.library import CACHE_BLOCK, MAX_ROWS, TILE, CacheEntry, Machine, Op, Tensor
 from edgekit.runtimes.backends.cpu.packed_weights import PackedWeights
 from edgekit.runtimes.backends.kernel_headers import OPERATION_NUMBERS
-from edgekit.runtimes.backends.lowering import Instruction
-from edgekit.runtimes.ir.cache_kinds import KEYS
+from edgekit.runtimes.backends.lowering import Instruction, cached_instructions
+from edgekit.runtimes.ir.cache_kinds import KEYS, Cache, RecurrentCache
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.ir.shapes import Value
+from edgekit.runtimes.ir.weights import Weight
 from edgekit.runtimes.sampling.scores import CANDIDATES
 
 _ROW_KINDS = {kind for kind, number in OPERATION_NUMBERS.items() if number < OPERATION_NUMBERS["linear"]}
@@ -24,17 +27,21 @@ _MOST_FLOATS = 1 << 22  # a gibibyte for a step
 
 
 class Program:
-    def __init__(self, graph: Graph, instructions: list[Instruction], weights: PackedWeights, machine: Machine) -> None:
+    def __init__(
+        self, graph: Graph, instructions: list[Instruction], weights: PackedWeights, machine: Machine, context: int
+    ) -> None:
         self._weights = weights
+        self.looked_up: list[tuple[Weight, Array]] = []
+        """Each mapped table, and the buffer for its rows."""
         stages = _split_into_stages(_quantize_inputs(instructions, weights))
         self._buffers = _assign_buffers(stages)
 
-        self.block_bytes = 0
+        self.layout = layout = CacheLayout(graph, context, CACHE_BLOCK, _block_bytes, _record_bytes)
         self._entries: dict[str, CacheEntry] = {}
         for cache in graph.caches:
-            layout = cache.heads, cache.head_size, cache.element.bits, cache.name.endswith(KEYS)
-            self._entries[cache.name] = CacheEntry(self.block_bytes, *layout)
-            self.block_bytes += cache.bytes_at(CACHE_BLOCK)
+            start, *blocks = layout.region_of(cache)
+            heads = cache.heads, cache.head_size, cache.element.bits, cache.name.endswith(KEYS)
+            self._entries[cache.name] = CacheEntry(start + layout.offsets[cache.name], *blocks, *heads)
         self._cache_entries = (CacheEntry * len(self._entries))(*self._entries.values())
 
         logits = instructions[-1].output
@@ -48,7 +55,8 @@ class Program:
             ops.append(rank)
         self._ops = (Op * len(ops))(*ops)
         tables = addressof(self._ops), addressof(self._cache_entries), len(ops), len(self._entries)
-        self._native = library.NativeProgram(machine.handle, *tables, self.block_bytes)
+        cached = cached_instructions([step for stage in stages for step in stage])
+        self._native = library.NativeProgram(machine.handle, *tables, cached)
         self.address = addressof(self._native)
 
     def _encode(self, instruction: Instruction, starts_stage: bool) -> Op:
@@ -56,20 +64,39 @@ class Program:
         width = instruction.inputs[0].width if instruction.kind in ("quantize", "put_out") else output.width
         kind = OPERATION_NUMBERS[instruction.kind]
         op = Op(kind, starts_stage, output.selected, width, instruction.piece, instruction.window)
-        op.sinks, op.bidirectional = instruction.sinks, instruction.bidirectional
+        op.sinks, op.sight = instruction.sinks, instruction.sight
         op.factor, op.cap = instruction.factor, instruction.cap
         op.out = _rows(self._buffers[output])
         operands = [_rows(self._buffers[value]) for value in instruction.inputs]
-        if instruction.weight in self._weights.vectors:
-            operands.append(Tensor(self._weights.vectors[instruction.weight].ctypes.data, 0))
-        elif instruction.weight:
-            op.matrix = self._weights.matrices[instruction.weight]
+        for name in filter(None, (instruction.weight, *instruction.more_weights)):
+            if name in self._weights.vectors:
+                operands.append(Tensor(self._weights.vectors[name].ctypes.data, 0))
+            elif name in self._weights.mapped:
+                self.looked_up.append((self._weights.mapped[name], rows := np.zeros((MAX_ROWS, width), np.float32)))
+                operands.append(_rows(rows))
+            else:
+                op.matrix = self._weights.matrices[name]
         op.a, op.b, *_ = *operands, op.out, op.out  # an operand that is not used still points somewhere
+        op.more = tuple(operands[2:])
+        if state := instruction.state:
+            layout, (groups, members, *sizes) = self.layout, state.shape
+            log = layout.log_start + layout.record_offsets[state.name], layout.log_stride
+            op.state = library.StateEntry(layout.offsets[state.name], *log, groups * members, members, *sizes)
         if instruction.keys:
             op.keys = self._entries[instruction.keys.name]
         if instruction.values:
             op.values = self._entries[instruction.values.name]
         return op
+
+
+def _block_bytes(cache: Cache) -> int:
+    return cache.bytes_at(CACHE_BLOCK)
+
+
+def _record_bytes(state: RecurrentCache) -> int:
+    """As scan.h lays a record out, with a whole tile for each head's decay."""
+    *heads, floats = state.record_shape
+    return 4 * math.prod(heads) * (floats + -floats % TILE)
 
 
 def _quantize_inputs(instructions: list[Instruction], weights: PackedWeights) -> list[Instruction]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from edgekit.runtimes.ir.operations import attention, matrices, rowwise
+from edgekit.runtimes.ir.operations import attention, matrices, recurrent, rowwise
 from edgekit.runtimes.ir.operations.definition import Operation
 
 DOMAIN = "edgekit"
@@ -12,7 +12,7 @@ _BEFORE_A_BODY = re.compile(r"^ *(?=\w+ (?:<.*> )?\(.*\) =>)", re.MULTILINE)
 
 OPERATIONS = {
     entry.name: entry
-    for module in (matrices, rowwise, attention)
+    for module in (matrices, rowwise, attention, recurrent)
     for entry in vars(module).values()
     if isinstance(entry, Operation)
 }

@@ -166,7 +166,11 @@ def _attention_width(queries: Any, keys: Any, *others: Any, window: int, **attri
         both_ways = Constant <value_int: int = @bidirectional> ()
         sees_all = Cast <to = 9> (both_ways)
         seen = Or (visible, sees_all)
-        allowed = And (seen, within)
+        allowed_of_all = And (seen, within)
+        slots = Shape <end = 1> (keys)
+        first_slot = Neg (slots)
+        end = Constant <value_ints = [2147483647]> ()
+        allowed = Slice (allowed_of_all, first_slot, end, second_axis)
 
         products = MatMul (q, k)
         limit = Constant <value_float: float = @cap> ()
@@ -200,7 +204,10 @@ def attention(
     window: int,
     bidirectional: int,
 ) -> Tensor:
-    """Keys and values are [slots, heads, head size]. A `cap` other than 0 is a Softcap on the scores."""
+    """Keys and values are [slots, heads, head size]. A `cap` other than 0 is a Softcap on the scores.
+
+    The portable body also takes only the latest slots, which is all that a ring holds.
+    """
     xp, (_, heads, size) = array_namespace(queries), keys.shape
     grouped = xp.permute_dims(xp.reshape(queries, (queries.shape[0], heads, -1, size)), (1, 2, 0, 3))
     scores = grouped @ xp.permute_dims(keys, (1, 2, 0))[:, None] * scale
@@ -209,6 +216,52 @@ def attention(
     weights = xp.exp(scores - xp.max(scores, axis=-1, keepdims=True))
     mixed = weights @ xp.permute_dims(values, (1, 0, 2))[:, None] / xp.sum(weights, axis=-1, keepdims=True)
     return xp.reshape(xp.permute_dims(mixed, (2, 0, 1, 3)), queries.shape)
+
+
+def _cross_width(queries: Any, keys: Any, values: Any, scale: float, window: int) -> int:
+    require(queries.width % (keys.heads * keys.head_size) == 0, "the keys do not divide the queries")
+    require(0 < window < 2**31, "its window is out of range")
+    return int(queries.width)
+
+
+@operation(
+    *(ALL_ROWS, CACHE, CACHE),
+    width=_cross_width,
+    cost=Cost(launches=2, reads_cache=True),
+    version=2,
+    onnx="""
+    CrossAttention <scale, window> (queries, keys, values) => (y) {
+        same = Constant <value_ints = [0]> ()
+        any = Constant <value_ints = [-1]> ()
+        end = Constant <value_ints = [2147483647]> ()
+        reach = Constant <value_int: int = @window> ()
+        first = Mul (any, reach)
+        near_keys = Slice (keys, first, end, same)
+        near_values = Slice (values, first, end, same)
+        wide_keys = Cast <to = 1> (near_keys)
+        wide_values = Cast <to = 1> (near_values)
+        k = Transpose <perm = [1, 2, 0]> (wide_keys)
+        v = Transpose <perm = [1, 0, 2]> (wide_values)
+        heads = Shape <start = 1, end = 2> (keys)
+        head_size = Shape <start = 2> (keys)
+        grouped_shape = Concat <axis = 0> (same, heads, any, head_size)
+        factor = Constant <value_float: float = @scale> ()
+        scaled = Mul (queries, factor)
+        q = Reshape (scaled, grouped_shape)
+        scores = MatMul (q, k)
+        weights = Softmax <axis = -1> (scores)
+        mixed = MatMul (weights, v)
+        y = Flatten <axis = 1> (mixed)
+    }
+    """,
+)
+def cross_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
+    """A drafter's attention to the last `window` of the target's kept tokens. Its rows must all be roots."""
+    xp = array_namespace(queries)
+    k, v = (xp.permute_dims(xp.astype(x[-window:], xp.float32), (1, 0, 2)) for x in (keys, values))
+    scores = xp.reshape(queries, (queries.shape[0], k.shape[0], -1, k.shape[2])) @ k.mT * scale
+    weights = xp.exp(scores - xp.max(scores, axis=-1, keepdims=True))
+    return xp.reshape(weights @ v / xp.sum(weights, axis=-1, keepdims=True), queries.shape)
 
 
 def attention_mask(

@@ -53,6 +53,12 @@ def embed(tokens: Tensor, table: Tensor) -> Tensor:
     return array_namespace(table).take(table, tokens, axis=0)
 
 
+@operation("tokens", MATRIX, width=_embed_width, version=2, onnx=embed.onnx.replace("Embed", "MappedEmbed"))
+def mapped_embed(tokens: Tensor, table: Tensor) -> Tensor:
+    """An Embed whose table stays in the bundle's file, of which a step reads only its own tokens' rows."""
+    return embed.reference(tokens, table)
+
+
 def _linear_width(x: Any, weight: Any) -> int:
     require(weight.shape[1] == x.width, f"its matrix takes {weight.shape[1]} inputs, not {x.width}")
     return int(weight.shape[0])

@@ -67,6 +67,13 @@ def gelu(x: Tensor) -> Tensor:
     return x / (1 + array_namespace(x).exp(-GELU_SLOPE * x * (1 + GELU_BEND * x * x)))
 
 
+@operation(
+    ROWS, cost=Cost(launches=1), version=2, onnx="SquaredRelu (x) => (y) { kept = Relu (x)  y = Mul (kept, kept) }"
+)
+def squared_relu(x: Tensor) -> Tensor:
+    return x * x * (x > 0)
+
+
 def _softcap_width(x: Any, cap: float) -> int:
     require(cap > 0, "its cap is not positive")
     return int(x.width)
@@ -143,6 +150,17 @@ def _columns_width(states: str, start: int, width: int) -> int:
 )
 def columns(states: Tensor, start: int, width: int) -> Tensor:
     return states[:, start : start + width]
+
+
+def _span_width(x: Any, start: int, width: int) -> int:
+    require(0 <= start < start + width <= x.width, "its span is out of range")
+    return width
+
+
+@operation(ALL_ROWS, width=_span_width, version=2, onnx=columns.onnx.replace("Columns", "Span"))
+def span(x: Tensor, start: int, width: int) -> Tensor:
+    """Some of a value's columns, such as the keys within a fused projection."""
+    return columns.reference(x, start, width)
 
 
 @operation(

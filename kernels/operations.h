@@ -10,6 +10,6 @@ enum Operation {
 };
 
 // Which rows a query attends to: its own path, the path of its segment's last row, or the kept text alone.
-enum Sight { SEES_PATH, SEES_SEGMENT, SEES_KEPT };
+enum Sees { SEES_PATH, SEES_SEGMENT, SEES_KEPT };
 
-enum { LOG_ROWS = 32, MOST_TAPS = 8, MOST_KEY_SIZE = 256 };  // the first two as in runtimes/ir
+enum { LOG_ROWS = 32, MOST_TAPS = 8 };  // as in runtimes/ir

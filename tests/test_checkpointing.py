@@ -58,7 +58,7 @@ def words(count, seed=0):
 
 
 @pytest.mark.parametrize("family", ["gemma4", "lfm3"])
-def test_a_ring_gives_what_a_whole_cache_does(long_bundles, monkeypatch, family, backend, finest):
+def test_a_ring_gives_what_a_whole_cache_does(long_bundles, monkeypatch, tmp_path, family, backend, finest):
     def logits():
         with closing(open_backend(backend, Bundle(long_bundles(family, finest)), BackendOptions(1024, 2))) as device:
             run(device, sequence := device.new_sequence(TARGET), tokens[: RING - 30])
@@ -72,6 +72,8 @@ def test_a_ring_gives_what_a_whole_cache_does(long_bundles, monkeypatch, family,
     tokens = random_tokens(RING)
     ring, is_exact, actual = logits()
     monkeypatch.setattr(Bundle, "_use_rings", lambda bundle: None)
+    if backend in ("tensorrt", "ort-cuda"):  # they have saved graphs with rings
+        monkeypatch.setenv("EDGEKIT_CACHE", str(tmp_path))
     no_ring, _, expected = logits()
     assert (ring.ring_slots, no_ring) == (RING, None)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=0 if is_exact else 0.06)

@@ -70,7 +70,7 @@ def write_tensorrt(bundle: Bundle, options: TensorRtOptions, progress: Progress)
         for interface in interfaces:
             (folder / f"{interface.name}.trtexec").write_text(_trtexec_arguments(interface), encoding="utf-8")
         dtype = bundle.target.caches[0].element.dtype
-        for name in {interface.embedding for interface in interfaces if interface.embedding}:
+        for name in {table for interface in interfaces for table in interface.tables.values()}:
             _write_table(LazyWeight.of(bundle.weights[name]), folder / f"{name.replace('/', '.')}.npy", dtype)
         advance(1)
 

@@ -48,7 +48,7 @@ EXPORT Machine* edgekit_open(int instruction_set, int threads, int context) {
   machine->kernels = usable_set(instruction_set).kernels;
   machine->threads = threads;
   machine->scratch_floats = MAX_QUERIES * (MAX_HEAD_SIZE + slots) + slots;  // vectors, scores and one path
-  machine->scratch_floats += (MAX_ROWS + TILE) * 2 * MOST_KEY_SIZE;           // a scan's tile, queries and keys
+  machine->scratch_floats += (MAX_ROWS + TILE) * 2 * MAX_STATE_SIZE;          // a scan's tile, queries and keys
   machine->scratch = aligned_alloc(64, sizeof(float) * machine->scratch_floats * threads);
   machine->pool = pool_create(threads);
   if (machine->kernels && machine->scratch && machine->pool) return machine;

@@ -16,6 +16,7 @@ enum {
   MAX_ROWS = 64,      // rows in one step
   MAX_QUERIES = 64,   // queries that share one pass over a cached head
   MAX_HEAD_SIZE = 512,
+  MAX_STATE_SIZE = 256,  // of a recurrent head's keys or values
   MORE_OPERANDS = 5,
   CANDIDATES = 8,     // best tokens reported for each row of logits
 };

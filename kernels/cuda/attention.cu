@@ -7,12 +7,13 @@
 // The rows of a tree differ in their recent spans, so each row has its own blocks for those. They share the old ones.
 // Grid: (tiles of queries, key heads, old parts and then two for each row). For a prompt, one block takes all in turn.
 #include "attention_span.cuh"
+#include "operations.h"
 
 constexpr int RECENT_PARTS = 2, RECENT_ANCESTORS = 16;
 
 // A part's result, on its way to the block that merges.
 struct Record {
-  float4 sums[QUERIES][STRIPS][8];
+  float4 sums[QUERIES][HELD_STRIPS][8];
   float2 peaks_and_totals[QUERIES];
 
   DEVICE void write(int query, const Softmax& softmax) {
@@ -43,7 +44,7 @@ struct AttentionArguments {
   Output output;
   Record* records;  // [tile of queries][key head][part]
   int* arrivals;
-  int window, bidirectional, parts;
+  int window, sees, parts;
   Scoring scoring;
 };
 
@@ -51,8 +52,9 @@ DEVICE int old_spans(int position) { return max(position - RECENT_ANCESTORS, 0) 
 
 DEVICE Sight sight_of(const AttentionArguments& args, int index) {
   const Step& step = *args.heads.step;
-  const Row& own = step.row(index);
-  return {args.bidirectional ? step.row(own.last) : own, args.window ? own.position - args.window + 1 : 0};
+  Row own = step.row(index);
+  if (args.sees == SEES_KEPT) own.slot = own.position = max(own.position - 1, 0), own.trunk = own.position + 1;
+  return {args.sees == SEES_SEGMENT ? step.row(own.last) : own, args.window ? own.position - args.window + 1 : 0};
 }
 
 // Sums one part for the queries in `wanted`. Those that find the same keys in a span take it together.
@@ -125,7 +127,7 @@ KERNEL_SHARING_SM(attention, AttentionArguments, 32 * WARPS, STRIPS > 4 ? 2 : 4)
     const int old_parts = min(args.parts, old_spans(warp_max(sight.row.position)));
     const unsigned wanted = __ballot_sync(ALL_LANES, recent < 0 || row == first_row + recent / RECENT_PARTS);
     if (threadIdx.x < QUERIES)
-      shared.sights[query] = sight, work.rows[query] = row, work.heads[query] = blockIdx.y * group + counted % group;
+      shared.sights[query] = sight, work.rows[query] = row, work.heads[query] = key_head() * group + counted % group;
     if (threadIdx.x == 0) {
       work.count = count, work.wanted = wanted & (1 << count) - 1;
       work.old_parts = old_parts, work.blocks = old_parts + RECENT_PARTS * rows;
@@ -166,7 +168,7 @@ KERNEL_SHARING_SM(attention, AttentionArguments, 32 * WARPS, STRIPS > 4 ? 2 : 4)
   if (is_spread) merge_records(results, records_of(args), work);
 #pragma unroll
   for (int i = 0; i < 2 * OWN_STRIPS; ++i) {
-    const int side = i % 2, dimension = own_strip(i / 2) * STRIP + threadIdx.x % 4 * 8;
+    const int side = i % 2, dimension = (first_value_strip() + own_strip(i / 2)) * STRIP + threadIdx.x % 4 * 8;
     if (query_on(side) >= work.count || dimension >= heads.size) continue;
     const float inverse = 1 / results[side].total;
     float(&sums)[8] = results[side].sums[i / 2];

@@ -6,14 +6,18 @@
 #include "kv_quantization.cuh"
 
 constexpr int QUERIES = 16, TILE = 16, SPAN = CACHE_BLOCK, WARPS = SPAN / TILE;
-constexpr int OWN_STRIPS = (STRIPS + WARPS - 1) / WARPS;
+// A head of 512 would not fit in the registers. Two blocks each score all of its keys, and weigh half of its values.
+constexpr int HALVES = STRIPS > 8 ? 2 : 1, HELD_STRIPS = STRIPS / HALVES;
+constexpr int OWN_STRIPS = (HELD_STRIPS + WARPS - 1) / WARPS;
 constexpr Half2 ONES = 0x3c003c00;
 #define MINUS_INFINITY __uint_as_float(0xff800000)
 
 // A lane holds two queries, called its sides.
 DEVICE int query_on(int side) { return 8 * side + threadIdx.x % 32 / 4; }
 DEVICE int own_strip(int index) { return index * WARPS + threadIdx.x / 32; }
-DEVICE bool has_strip(int index) { return STRIPS % WARPS == 0 || own_strip(index) < STRIPS; }
+DEVICE bool has_strip(int index) { return HELD_STRIPS % WARPS == 0 || own_strip(index) < HELD_STRIPS; }
+DEVICE int key_head() { return blockIdx.y / HALVES; }
+DEVICE int first_value_strip() { return blockIdx.y % HALVES * HELD_STRIPS; }
 DEVICE int readable_strip(int index) { return has_strip(index) ? own_strip(index) : 0; }
 
 // A lane's share of one query's softmax over some of the positions. Scores are powers of two.
@@ -56,7 +60,7 @@ struct Shared {
 // A lane's share of a span, as it is stored. Column 8 h + 2 c + e of a tile's scores is its key 8 h + 4 e + c, so that
 // the lanes of a warp read neighbouring values.
 struct KeysAndValues {
-  uint4 keys[STRIPS][2];
+  uint4 keys[HELD_STRIPS][2];
   uint2 values[OWN_STRIPS][SPAN / 4];
   Half2 scales[2];  // of the key and the value, at the offsets lane and 32 + lane
 
@@ -80,27 +84,29 @@ struct KeysAndValues {
   }
 
   // Beyond the row's position, where memory may hold anything, its own slot is read again.
-  DEVICE void load(const Heads& heads, const Row& row, int span) {
-    const int key_strip = heads.first_strip + blockIdx.y * STRIPS, value_strip = key_strip + heads.key_heads * STRIPS;
+  DEVICE void load(const Heads& heads, const Row& row, int span, int first_key_strip) {
+    uint4* cache = heads.region.in(row);
+    const int key_strip = heads.first_strip + key_head() * STRIPS, value_strip = key_strip + heads.key_heads * STRIPS;
     const bool is_in_trunk = row.trunk >= (span + 1) * SPAN;
     unsigned places[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int position = span * SPAN + 32 * half + threadIdx.x % 32;
-      const int slot = is_in_trunk ? position : heads.step->slot_seen_by(row, min(position, row.position));
-      auto scale_in = [&](int strip) { return *scale_at(row.cache, BITS, heads.all_strips, strip, slot); };
+      const int slot =
+          heads.region.wrapped(is_in_trunk ? position : heads.step->slot_seen_by(row, min(position, row.position)));
+      auto scale_in = [&](int strip) { return *scale_at(cache, BITS, heads.all_strips, strip, slot); };
       places[half] = place_of(BITS, heads.all_strips, slot);
       if (BITS < 16) scales[half] = __byte_perm(scale_in(key_strip), scale_in(value_strip), 0x5410);
     }
     auto load_from = [&](unsigned first_slot, auto place_at) {
-      const uint4* key_head = cache_at(row.cache, BITS, heads.all_strips, key_strip, first_slot);
-      const uint4* value_head = key_head + heads.key_heads * STRIPS * strip_stride(BITS);
+      const uint4* key_start = cache_at(cache, BITS, heads.all_strips, key_strip, first_slot);
+      const uint4* value_head = key_start + (heads.key_heads * STRIPS + first_value_strip()) * strip_stride(BITS);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        const uint4* key = key_head + size_t(place_at(key_offset(h))) * slot_stride(BITS);
+        const uint4* key = key_start + size_t(place_at(key_offset(h))) * slot_stride(BITS);
 #pragma unroll
-        for (int strip = 0; strip < STRIPS; ++strip)
-          keys[strip][h] = read_eight<BITS>(key + strip * strip_stride(BITS), threadIdx.x % 4);
+        for (int strip = 0; strip < HELD_STRIPS; ++strip)
+          keys[strip][h] = read_eight<BITS>(key + (first_key_strip + strip) * strip_stride(BITS), threadIdx.x % 4);
       }
       if (!has_strip(0)) return;
 #pragma unroll
@@ -111,18 +117,17 @@ struct KeysAndValues {
           values[own][i] = read_four<BITS>(value + readable_strip(own) * strip_stride(BITS), threadIdx.x % 32 / 4);
       }
     };
-    if (is_in_trunk) load_from(span * SPAN, [](unsigned offset) { return offset; });
+    if (is_in_trunk) load_from(heads.region.wrapped(span * SPAN), [](unsigned offset) { return offset; });
     else load_from(0, [&](int offset) { return held_for(places, offset); });
   }
 };
 
-// The scores of this warp's tile, as [side][i] for the position 4 i + lane % 4.
-DEVICE void score_tile(float (&x)[2][4], const Shared& shared, const KeysAndValues& held, int span, Scoring scoring) {
+DEVICE void multiply_keys(float (&products)[2][4], const Shared& shared, const KeysAndValues& held, int first_strip) {
   const Half2 scales[2] = {held.key_scale(0), held.key_scale(1)};
-  float products[2][4] = {};
 #pragma unroll
-  for (int strip = 0; strip < STRIPS; ++strip) {
-    const uint4 front = shared.queries[strip][0][threadIdx.x % 32], back = shared.queries[strip][1][threadIdx.x % 32];
+  for (int strip = 0; strip < HELD_STRIPS; ++strip) {
+    const uint4(&query)[2][32] = shared.queries[first_strip + strip];
+    const uint4 front = query[0][threadIdx.x % 32], back = query[1][threadIdx.x % 32];
     const uint4 keys[2] = {eight_halves<BITS>(held.keys[strip][0], scales[0]),
                            eight_halves<BITS>(held.keys[strip][1], scales[1])};
 #pragma unroll
@@ -130,6 +135,10 @@ DEVICE void score_tile(float (&x)[2][4], const Shared& shared, const KeysAndValu
 #pragma unroll
     for (int h = 0; h < 2; ++h) mma(products[h], back, keys[h].z, keys[h].w);
   }
+}
+
+// The scores of this warp's tile, as [side][i] for the position 4 i + lane % 4.
+DEVICE void score_tile(float (&x)[2][4], const float (&products)[2][4], const Shared& shared, int span, Scoring scoring) {
 #pragma unroll
   for (int n = 0; n < 8; ++n) x[n / 4][n % 4] = products[n % 4 / 2][n / 4 * 2 + n % 2] * scoring.scale;
   if (scoring.cap) {
@@ -150,9 +159,13 @@ DEVICE void add_span(Softmax (&softmax)[2], Shared& shared, const Heads& heads, 
                      unsigned members, Scoring scoring) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   KeysAndValues held = {};
-  held.load(heads, row, span);
-  float x[2][4], fade[2];
-  score_tile(x, shared, held, span, scoring);
+  float x[2][4], fade[2], scores[2][4] = {};
+#pragma unroll
+  for (int first = 0; first < STRIPS; first += HELD_STRIPS) {
+    held.load(heads, row, span, first);
+    multiply_keys(scores, shared, held, first);
+  }
+  score_tile(x, scores, shared, span, scoring);
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     float peak = fmaxf(fmaxf(x[side][0], x[side][1]), fmaxf(x[side][2], x[side][3]));

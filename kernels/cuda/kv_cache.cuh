@@ -27,6 +27,17 @@ DEVICE Half* scale_at(uint4* cache, int bits, unsigned all_strips, unsigned stri
   return reinterpret_cast<Half*>(codes + CACHE_BLOCK * slot_stride(bits)) + slot % CACHE_BLOCK;
 }
 
+// The rings, or the other caches, within a sequence's memory.
+struct Region {
+  size_t start;  // in uint4
+  unsigned ring_blocks, reciprocal;  // 2^32 / ring_blocks, rounded up, or 0 if it never wraps
+
+  DEVICE uint4* in(const Row& row) const { return row.cache + start; }
+  DEVICE unsigned wrapped(unsigned slot) const {
+    return slot - unsigned(size_t(slot / CACHE_BLOCK) * reciprocal >> 32) * ring_blocks * CACHE_BLOCK;
+  }
+};
+
 // One layer's heads, numbered through queries, keys and values.
 struct Heads {
   const Step* step;
@@ -35,6 +46,7 @@ struct Heads {
   int query_heads, key_heads, size, strips;
   int first_strip, all_strips;  // the layer's values follow its keys
   int bits;
+  Region region;
 
   // For queries and keys a pair is the dimensions that rotate together. They are stored side by side, which changes
   // no dot product. For values it is two neighbours.
@@ -49,7 +61,7 @@ struct Heads {
       queries[(row * query_heads + head) * strips * (STRIP / 2) + pair] = narrow(x.x, x.y);
     } else {
       const int strip = first_strip + (head - query_heads) * strips + pair / (STRIP / 2);
-      uint4* to = cache_at(step->row(row).cache, 16, all_strips, strip, step->row(row).slot);
+      uint4* to = cache_at(region.in(step->row(row)), 16, all_strips, strip, region.wrapped(step->row(row).slot));
       reinterpret_cast<Half2*>(to)[pair % (STRIP / 2)] = narrow(x.x, x.y);
     }
   }

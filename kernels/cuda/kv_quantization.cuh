@@ -5,7 +5,7 @@
 #include "kv_cache.cuh"
 #include "matrix.cuh"
 
-constexpr int MOST_STRIPS = 8;
+constexpr int MOST_STRIPS = 16;
 
 // A Hadamard transform in shared memory, by a block of one warp. It spreads a key's few large dimensions over all,
 // which makes rounding finer. Queries get it too, so their products stay the same.
@@ -32,16 +32,16 @@ DEVICE void put_codes(const Heads& heads, int row, int cached_head, const float*
   const Half scale = narrow((highest > lowest ? -highest : lowest) / limit + block_sum(poison), 0);
   const float inverse = scale & 0x7fff ? 1 / widen(scale) : 0;
 
-  const Row& own = heads.step->row(row);
-  const int strip = heads.first_strip + cached_head * heads.strips;
-  if (threadIdx.x == 0) *scale_at(own.cache, heads.bits, heads.all_strips, strip, own.slot) = scale;
+  uint4* cache = heads.region.in(heads.step->row(row));
+  const int strip = heads.first_strip + cached_head * heads.strips, slot = heads.region.wrapped(heads.step->row(row).slot);
+  if (threadIdx.x == 0) *scale_at(cache, heads.bits, heads.all_strips, strip, slot) = scale;
   for (int first = threadIdx.x * in_word; first < size; first += 32 * in_word) {
     unsigned word = 0;
     for (int i = 0; i < in_word; ++i) {
       const unsigned code = fminf(fmaxf(rintf(x[first + i] * inverse) + limit, 0), 2 * limit - 1);
       word |= code << (heads.bits == 4 ? nibble_shift(i) : 8 * i);
     }
-    uint4* to = cache_at(own.cache, heads.bits, heads.all_strips, strip + first / STRIP, own.slot);
+    uint4* to = cache_at(cache, heads.bits, heads.all_strips, strip + first / STRIP, slot);
     reinterpret_cast<unsigned*>(to)[first % STRIP / in_word] = word;
   }
 }

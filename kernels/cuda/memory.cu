@@ -7,16 +7,20 @@ constexpr int MAX_MOVES = 64;
 
 struct KeepArguments {
   uint4* cache;
+  Region region;
   int bits, all_strips, first_slot, count;
   int slots[MAX_MOVES];
 };
 
-// Moves the accepted path to consecutive slots in all layers. Slots rise, so none is overwritten before it is read.
+// Moves the accepted path to consecutive slots in a region's layers. Slots rise, so none is overwritten unread.
 KERNEL(keep, KeepArguments, 128) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x, stride = slot_stride(args.bits), strip = index / stride;
   if (strip >= args.all_strips) return;
-  auto at = [&](int slot) { return cache_at(args.cache, args.bits, args.all_strips, strip, slot) + index % stride; };
-  auto scale = [&](int slot) { return scale_at(args.cache, args.bits, args.all_strips, strip, slot); };
+  uint4* cache = args.cache + args.region.start;
+  auto at = [&](int slot) {
+    return cache_at(cache, args.bits, args.all_strips, strip, args.region.wrapped(slot)) + index % stride;
+  };
+  auto scale = [&](int slot) { return scale_at(cache, args.bits, args.all_strips, strip, args.region.wrapped(slot)); };
   for (int i = 0; i < args.count; ++i) {
     if (args.slots[i] == args.first_slot + i) continue;
     *at(args.first_slot + i) = *at(args.slots[i]);

@@ -1,8 +1,8 @@
 // Row-wise kernels, in fp32. blockIdx.x is the row.
 #include "block.cuh"
+#include "followers.cuh"
 #include "kv_quantization.cuh"
 #include "matrix.cuh"
-#include "operations.h"
 
 struct EmbedArguments {
   const Step* step;
@@ -29,7 +29,7 @@ struct RowArguments {
   const Step* step;
   const int* rows;
   const float *first, *second;
-  Output output;
+  Results results;
   int first_stride, second_stride;  // 0 for a constant
   int operation, piece;
   float factor;  // the operation's first float attribute, such as a norm's epsilon
@@ -45,7 +45,7 @@ KERNEL(norm_rows, RowArguments, 1024) {
   for (int n = 0; n < HELD; ++n) weights[n] = index(n) < args.piece ? args.second[index(n)] : 0;
   if (!follow_with_row(args.rows)) return;
   const int start = blockIdx.y * args.piece;
-  const float* x = args.first + blockIdx.x * args.output.width + start;
+  const float* x = args.first + blockIdx.x * args.first_stride + start;
 #pragma unroll
   for (int n = 0; n < HELD; ++n) held[n] = index(n) < args.piece ? x[index(n)] : 0;
   for (const float value : held) squares = fmaf(value, value, squares);
@@ -53,13 +53,13 @@ KERNEL(norm_rows, RowArguments, 1024) {
   const float inverse = inverse_rms(block_sum(squares), args.piece, args.factor);
 #pragma unroll
   for (int n = 0; n < HELD; ++n)
-    if (index(n) < args.piece) args.output.put(blockIdx.x, start + index(n), held[n] * inverse * weights[n]);
+    if (index(n) < args.piece) args.results.put(blockIdx.x, start + index(n), held[n] * inverse * weights[n]);
   for (int i = index(HELD); i < args.piece; i += blockDim.x)
-    args.output.put(blockIdx.x, start + i, x[i] * inverse * args.second[i]);
+    args.results.put(blockIdx.x, start + i, x[i] * inverse * args.second[i]);
 }
 
 DEVICE float element(const RowArguments& args, int row, int column) {
-  const int width = args.output.width, half = args.piece / 2;
+  const int width = args.results.output.width, half = args.piece / 2;
   const float *first = args.first + size_t(row) * args.first_stride, *second = args.second + row * args.second_stride;
   switch (args.operation) {
     case OP_ADD: return first[column] + second[column];
@@ -67,10 +67,12 @@ DEVICE float element(const RowArguments& args, int row, int column) {
     case OP_SILU: return silu(first[column]);
     case OP_GELU: return gelu(first[column]);
     case OP_SIGMOID_GATE: return first[column] / (1 + expf(-second[column]));
+    case OP_SQUARED_RELU: return first[column] < 0 ? 0 : first[column] * first[column];
+    case OP_SPAN: case OP_MAPPED_EMBED: return first[args.piece + column];  // the host has looked a table's rows up
     case OP_SOFTCAP: return softcap(first[column], args.factor);
-    case OP_GATHER_ROWS: return args.first[args.step->selections[row].row * width + column];
+    case OP_GATHER_ROWS: return args.first[args.step->selections[row].row * args.first_stride + column];
     case OP_ANGLES: {
-      const float angle = args.step->row(row).position * second[column % (width / 2)];
+      const float angle = args.step->row(row).position * first[column % (width / 2)];
       return column < width / 2 ? cosf(angle) : sinf(angle);
     }
     case OP_POSITION_SCALE:
@@ -89,8 +91,8 @@ DEVICE float element(const RowArguments& args, int row, int column) {
 // Any elementwise operation that was not fused into another kernel.
 KERNEL(elementwise, RowArguments, 1024) {
   if (!follow_with_row(args.rows)) return;
-  for (int column = threadIdx.x; column < args.output.width; column += blockDim.x)
-    args.output.put(blockIdx.x, column, element(args, blockIdx.x, column));
+  for (int column = threadIdx.x; column < args.results.output.width; column += blockDim.x)
+    args.results.put(blockIdx.x, column, element(args, blockIdx.x, column));
 }
 
 KERNEL(put_out, RowArguments, 1024) {

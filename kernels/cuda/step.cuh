@@ -14,6 +14,8 @@ struct Row {
   int branch;  // the word of the table where the slots of its later positions are listed
   int parent;  // a row of this step, or negative
   int last;    // its segment's last row
+  int history; // for recurrent layers, the word of the table where its segment lists these: its earlier provisional
+               // rows' count, the log's accepted rows, and each new row's ancestors, with a bit for each row
 };
 
 struct Selection {

@@ -10,7 +10,7 @@ OPERATIONS_HEADER = KERNELS / "operations.h"
 
 _ADDRESS = ctypes.c_size_t
 _TYPES = {"int": ctypes.c_int, "int32_t": ctypes.c_int32, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
-_TYPES |= {"size_t": ctypes.c_size_t, "unsigned long long": ctypes.c_ulonglong}
+_TYPES |= {"size_t": ctypes.c_size_t, "unsigned": ctypes.c_uint, "unsigned long long": ctypes.c_ulonglong}
 
 
 class Declarations:
@@ -51,6 +51,5 @@ class Declarations:
 
 _SHARED = Declarations(OPERATIONS_HEADER)
 _OPERATIONS = _SHARED.enum("Operation")
-SEES_PATH, SEES_SEGMENT, SEES_KEPT = _SHARED.enum("Sight").values()
-MOST_KEY_SIZE = _SHARED.constant("MOST_KEY_SIZE")
+SEES_PATH, SEES_SEGMENT, SEES_KEPT = _SHARED.enum("Sees").values()
 OPERATION_NUMBERS = {name.removeprefix("OP_").lower(): number for name, number in _OPERATIONS.items()}

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from edgekit.runtimes.backends.kernel_headers import (
-    MOST_KEY_SIZE,
     OPERATION_NUMBERS,
     SEES_KEPT,
     SEES_PATH,
@@ -44,14 +43,14 @@ class Instruction:
     call: Call | None = field(default=None, compare=False)
 
 
-def unsupported_by_kernels(graph: Graph, multiple: int, largest: int) -> str | None:
+def unsupported_by_kernels(graph: Graph, multiple: int, largest: int, largest_state: int) -> str | None:
     """The part of `Backend.unsupported` that the native backends share, given their limits on head sizes."""
     for size in {cache.head_size for cache in graph.caches}:
         if size % multiple or size > largest:
             return f"takes head sizes that are multiples of {multiple}, up to {largest}, and this model has {size}"
     for shape in {state.shape for state in graph.recurrent}:
-        if any(size % 16 for size in shape[len(shape) // 2 :]) or (len(shape) > 2 and max(shape[2:]) > MOST_KEY_SIZE):
-            return f"takes recurrent heads in multiples of 16, up to {MOST_KEY_SIZE}, and this model has {[*shape]}"
+        if any(size % 16 for size in shape[len(shape) // 2 :]) or (len(shape) > 2 and max(shape[2:]) > largest_state):
+            return f"takes recurrent heads in multiples of 16, up to {largest_state}, and this model has {[*shape]}"
     known = {*OPERATION_NUMBERS, "cache_write", "cross_attention"}
     missing = (call for call in graph.calls if _kind(call) not in known)
     return next((f"has no kernel for the operation {call.function}" for call in missing), None)
@@ -70,10 +69,9 @@ def _in_draft_window(instruction: Instruction) -> Instruction:
     return replace(instruction, window=DRAFT_WINDOW, sinks=0 if instruction.keys.ring_slots else DRAFT_SINKS)
 
 
-def cached_instructions(instructions: list[Instruction]) -> int:
-    """How many of them it takes to bring the caches up to date. A run without logits or hidden states stops there."""
-    writers = (index for index, each in enumerate(instructions, 1) if each.state or each.kind == "write_values")
-    return max(writers, default=0)
+def writes_cache(instruction: Instruction) -> bool:
+    """A run that gives neither logits nor hidden states stops after the last such instruction."""
+    return instruction.state is not None or instruction.kind == "write_values"
 
 
 def _kind(call: Call) -> str:

@@ -23,7 +23,7 @@ from edgekit.runtimes.backends.optional_imports import import_onnxruntime
 from edgekit.runtimes.backends.scratch import scratch_folder
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.dialects import interface as names
-from edgekit.runtimes.dialects.interface import CacheForm, Interface, Mask, graph_path, suits_fused_attention
+from edgekit.runtimes.dialects.interface import CacheForm, Interface, graph_path, suits_fused_attention
 from edgekit.runtimes.ir.formats import FP16, Array
 from edgekit.runtimes.ir.graph import Graph
 
@@ -127,7 +127,8 @@ class OrtCudaBackend(IoBindingBackend):
 
     def _can_capture(self, interface: Interface) -> bool:
         """Whether CUDA graphs are safe. Older builds replay a Concat of unequal or many parts from stale memory."""
-        joins = interface.form is CacheForm.APPENDED or any(call.function == "Concatenate" for call in interface.calls)
+        joins = interface.form is CacheForm.APPENDED or interface.appended or interface.graph.recurrent
+        joins = joins or any(call.function == "Concatenate" for call in interface.calls)
         return not joins or tuple(map(int, self._runtime.__version__.split(".")[:2])) >= _CAPTURES_ANY_CONCAT
 
     def _start(self, binding: Binding, sequence: IoBindingSequence, frame: Frame) -> None:
@@ -161,13 +162,13 @@ def _failure(what: str, error: Exception) -> EdgekitError:
 
 def _cache_form(graph: Graph, takes_masks: bool) -> CacheForm:
     """Picks GroupQueryAttention where it fits: it is causal and fp16, and its window counts slots, not positions."""
-    masks = {Mask.of(call) for call in graph.calls if call.function == "Attention"}
+    masks = [call.attributes for call in graph.calls if call.function == "Attention"]
     fits = all(cache.element is FP16 and cache.head_size % 8 == 0 for cache in graph.caches)
-    if not masks or not fits or not suits_fused_attention(graph) or any(mask.bidirectional for mask in masks):
+    if not masks or not fits or not suits_fused_attention(graph) or any(mask["bidirectional"] for mask in masks):
         return CacheForm.APPENDED
     if takes_masks:
         return CacheForm.GROUPED
-    return CacheForm.APPENDED if any(mask.window for mask in masks) else CacheForm.GROUPED_CHAINS
+    return CacheForm.APPENDED if any(mask["window"] for mask in masks) else CacheForm.GROUPED_CHAINS
 
 
 def _rewritten_graphs(interfaces: dict[str, Interface], key: str) -> Path:

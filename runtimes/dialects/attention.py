@@ -11,6 +11,7 @@ from onnx_ir import Value
 from edgekit.runtimes.dialects.interface import LAST, NEW, SPAN, START, UPDATED, CacheForm, Interface, Mask
 from edgekit.runtimes.dialects.network import Network
 from edgekit.runtimes.ir.cache_kinds import Cache
+from edgekit.runtimes.ir.graph import Call
 
 _TO_THE_END = 2**31 - 1
 
@@ -40,14 +41,8 @@ def _appended(net: Network, interface: Interface, layer: Layer) -> Value:
     """Attention in primitive operators. Cached and new rows are scored apart, as a Concat would copy the cache."""
     shared, size, dtype = layer.keys.cache.heads, layer.keys.cache.head_size, interface.dtype
     old_mask, new_mask = net.inputs[layer.mask.name], net.inputs[layer.mask.name + NEW]
-    span = _span_of(net, old_mask) if interface.has_span else interface.capacity
-    old_keys, old_values = (net.inputs[rows.cache.name] for rows in (layer.keys, layer.values))
-    if interface.has_span:
-        old_keys, old_values = net.slice(old_keys, 2, 0, span), net.slice(old_values, 2, 0, span)
-
-    # The queries that share a key head become rows of one product, so that keys are read once.
-    scaled = net.op("Mul", net.cast(layer.queries, "float32"), net.constant(np.array(layer.scale, "float32")))
-    queries = net.reshape(_by_head(net, net.cast(scaled, dtype), layer.heads, size), 1, shared, -1, size)
+    span, old_keys, old_values = _cached(net, interface, layer.mask, layer.keys.cache, layer.values.cache)
+    queries = _grouped_queries(net, layer.queries, layer.heads, layer.keys.cache, layer.scale)
     parts = []
     for keys, mask in ((old_keys, old_mask), (layer.keys.by_head, new_mask)):
         scores = net.op("MatMul", queries, net.op("Transpose", keys, perm=[0, 1, 3, 2]))
@@ -59,6 +54,34 @@ def _appended(net: Network, interface: Interface, layer: Layer) -> Value:
     from_old = net.op("MatMul", net.slice(weights, 3, 0, span), old_values)
     from_new = net.op("MatMul", net.slice(weights, 3, span, _TO_THE_END), layer.values.by_head)
     return _by_row(net, net.reshape(net.op("Add", from_old, from_new), 1, layer.heads, -1, size), layer.heads * size)
+
+
+def crossing(net: Network, interface: Interface, queries: Value, heads: int, attention: Call) -> Value:
+    """CrossAttention, which has no new rows."""
+    caches, mask = interface.caches_of(attention), interface.mask_of(attention)
+    (_, keys, values), size = _cached(net, interface, mask, *caches), caches[0].head_size
+    grouped = _grouped_queries(net, queries, heads, caches[0], attention.attributes["scale"])
+    scores = net.cast(net.op("MatMul", grouped, net.op("Transpose", keys, perm=[0, 1, 3, 2])), "float32")
+    masked = net.op("Add", net.reshape(scores, 1, heads, -1, 0), net.cast(net.inputs[mask.name], "float32"))
+    weights = net.reshape(net.cast(net.op("Softmax", masked, axis=3), interface.dtype), 1, caches[0].heads, -1, 0)
+    return _by_row(net, net.reshape(net.op("MatMul", weights, values), 1, heads, -1, size), heads * size)
+
+
+def _cached(
+    net: Network, interface: Interface, mask: Mask, keys: Cache, values: Cache
+) -> tuple[int | Value, Value, Value]:
+    """The number of slots that the mask covers, and their keys and values."""
+    if mask.ring_slots or not interface.has_span:
+        return mask.ring_slots or interface.capacity, net.inputs[keys.name], net.inputs[values.name]
+    span = _span_of(net, net.inputs[mask.name])
+    return span, net.slice(net.inputs[keys.name], 2, 0, span), net.slice(net.inputs[values.name], 2, 0, span)
+
+
+def _grouped_queries(net: Network, queries: Value, heads: int, keys: Cache, scale: float) -> Value:
+    """The queries that share a key head become rows of one product, so that keys are read once."""
+    scaled = net.op("Mul", net.cast(queries, "float32"), net.constant(np.array(scale, "float32")))
+    by_head = _by_head(net, net.cast(scaled, keys.element.dtype), heads, keys.head_size)
+    return net.reshape(by_head, 1, keys.heads, -1, keys.head_size)
 
 
 def _scattered(net: Network, interface: Interface, layer: Layer) -> Value:

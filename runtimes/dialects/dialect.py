@@ -16,7 +16,7 @@ from onnx_ir import Value
 from edgekit.runtimes.dialects import attention
 from edgekit.runtimes.dialects import interface as names
 from edgekit.runtimes.dialects.inliner import inline
-from edgekit.runtimes.dialects.interface import TOP_IDS, TOP_K, TOP_PROBS, Interface, Mask, graph_path
+from edgekit.runtimes.dialects.interface import TOP_IDS, TOP_K, TOP_PROBS, Interface, graph_path
 from edgekit.runtimes.dialects.network import DATA, DataFile, Network
 from edgekit.runtimes.ir.formats import Array, WeightFormat
 from edgekit.runtimes.ir.graph import LOGITS, POSITIONS, SELECTED, STATES, Call
@@ -35,6 +35,8 @@ class Dialect(ABC):
         self._values: dict[str, Value] = {}
         self._widths = {name: value.width for name, value in infer_shapes(interface.graph, self.weights).items()}
         self._new_rows: dict[str, attention.NewRows] = {}
+        self._records: list[Value] = []
+        self._new_states: dict[str, Value] = {}
         self._tables: dict[str, tuple[Value, Value]] = {}
 
     @classmethod
@@ -66,6 +68,8 @@ class Dialect(ABC):
         by_cache = {rows.cache.name: rows for rows in self._new_rows.values()}
         for name, run in interface.appended.items():
             results[name] = net.op("Concat", *(by_cache[cache.name].by_head for cache in run), axis=1)
+        if self._records:
+            results |= self._new_states | {names.LOG + names.NEW: net.op("Concat", *self._records, axis=1)}
         for name, port in interface.outputs.items():
             net.add_output(name, results[name], port)
         return net.serialize(interface.name)
@@ -99,7 +103,18 @@ class Dialect(ABC):
 
     def _portable(self, call: Call) -> Value:
         inputs = self.net.inputs
-        return inline(self.net, call, [inputs[x] if x in inputs else self._value(x, WIDE) for x in call.inputs])
+        return inline(self.net, call, [inputs[x] if x in inputs else self._value(x, WIDE) for x in call.inputs])[0]
+
+    def _recurrent(self, call: Call) -> Value:
+        """The portable body, on this layer's columns of the one log that all layers share."""
+        net, states, (*operands, _, rows) = self.net, self.interface.graph.recurrent, call.inputs
+        *earlier, state = states[: len(self._records) + 1]
+        start, width = sum(each.record_bytes for each in earlier) // 4, state.record_bytes // 4
+        log = net.reshape(net.slice(net.inputs[names.LOG], 1, start, start + width), -1, *state.record_shape)
+        inputs = [*(self._value(x, WIDE) for x in operands), net.inputs[state.name], log, net.inputs[rows]]
+        y, self._new_states[state.name + names.NEW], records = inline(net, call, inputs)
+        self._records.append(net.reshape(records, -1, width))
+        return y
 
     def _linear(self, call: Call) -> Value:
         """Fuses the matmuls that share an input and a weight format, such as those of Q, K and V, into one."""
@@ -150,8 +165,10 @@ class Dialect(ABC):
         return net.op("Mul", x, net.op("Sigmoid", bent))
 
     def _columns(self, call: Call) -> Value:
-        start = int(call.attributes["start"])
-        return self.net.slice(self.net.inputs[STATES], 1, start, start + self._widths[call.output])
+        start, (source,) = int(call.attributes["start"]), call.inputs
+        return self.net.slice(
+            self._values.get(source) or self.net.inputs[STATES], 1, start, start + self._widths[call.output]
+        )
 
     def _spread(self, call: Call) -> Value:
         net, places = self.net, as_floats(self.weights[call.inputs[1]]).astype(np.int64)
@@ -171,8 +188,12 @@ class Dialect(ABC):
         queries, keys, values = call.inputs[0], self._new_rows[call.inputs[1]], self._new_rows[call.inputs[2]]
         heads = self._widths[queries] // keys.cache.head_size
         scale, cap = call.attributes["scale"], call.attributes["cap"]
-        layer = attention.Layer(self._values[queries], heads, keys, values, Mask.of(call), scale, cap)
-        return attention.FORMS[self.interface.form](self.net, self.interface, layer)
+        layer = attention.Layer(self._values[queries], heads, keys, values, self.interface.mask_of(call), scale, cap)
+        return attention.FORMS[self.interface.form_of(keys.cache)](self.net, self.interface, layer)
+
+    def _cross_attention(self, call: Call) -> Value:
+        heads = self._widths[call.output] // self.interface.caches_of(call)[0].head_size
+        return attention.crossing(self.net, self.interface, self._values[call.inputs[0]], heads, call)
 
     def _top_k(self, logits: Value) -> dict[str, Value]:
         """Top-k tokens and probabilities, so that a round copies the logits to the host only to sample from them."""
@@ -184,7 +205,7 @@ class Dialect(ABC):
 
 
 _RULES: dict[str, Callable[[Dialect, Call], Value]] = {
-    "Embed": lambda self, call: self.net.inputs[names.EMBEDDED],
+    **dict.fromkeys(("Embed", "MappedEmbed"), lambda self, call: self.net.inputs[names.embedded_input(call)]),
     "Linear": Dialect._linear,
     "Norm": Dialect._norm,
     "Silu": lambda self, call: self.silu(self._value(call.inputs[0])),
@@ -194,8 +215,11 @@ _RULES: dict[str, Callable[[Dialect, Call], Value]] = {
     "Concatenate": lambda self, call: self._binary(call, "Concat", axis=1),
     "GatherRows": lambda self, call: self.net.op("Gather", self._value(call.inputs[0]), self.net.inputs[SELECTED]),
     "Columns": Dialect._columns,
+    "Span": Dialect._columns,
     "Spread": Dialect._spread,
     "Rotary": Dialect._rotary,
     "CacheWrite": Dialect._cache_write,
     "Attention": Dialect._attention,
+    "CrossAttention": Dialect._cross_attention,
+    **dict.fromkeys(("Convolution", "DeltaNet", "Mamba2"), Dialect._recurrent),
 }

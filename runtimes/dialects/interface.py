@@ -1,6 +1,6 @@
 """The inputs and outputs of a rewritten graph, which docs/tensorrt.md describes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX, SPARSE
-from edgekit.runtimes.ir.cache_kinds import Cache
+from edgekit.runtimes.ir.cache_kinds import LOG_ROWS, Cache
 from edgekit.runtimes.ir.formats import INT8
-from edgekit.runtimes.ir.graph import LOGITS, POSITIONS, SELECTED, STATES, Call, Graph
+from edgekit.runtimes.ir.graph import LOGITS, POSITIONS, SELECTED, STATES, TOKENS, Call, Graph
+from edgekit.runtimes.ir.lineage import ANCESTORS, LINEAGE, MOST_TAPS
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
 
-VERSION = 1
+VERSION = 2
 """Raise it when a dialect writes anything else, so that cached graphs and engines are made again."""
 
 MAX_ROWS, MAX_SELECTED, TOP_K = 256, 64, 8
@@ -22,8 +23,9 @@ MASKED = -30000.0
 
 EMBEDDED, START, LAST, SPAN = "embedded", "start", "last", "span"
 TOP_IDS, TOP_PROBS, NEW_STATES = "best", "chances", "states.new"
-NEW, UPDATED = ".new", ".updated"
+NEW, UPDATED, LOG = ".new", ".updated", "log"
 
+_WIDEST_FUSED_HEAD = 256
 _SLOT_MULTIPLE = 64  # so that every cache starts at a multiple of 256 bytes
 
 
@@ -43,6 +45,16 @@ class Shape(NamedTuple):
     span: int
     """The number of leading cache slots that attention reads."""
 
+    @property
+    def described(self) -> int:
+        """The rows of `ancestors` and `lineage`."""
+        return 1 + self.rows
+
+    @property
+    def numbered(self) -> int:
+        """The columns of `lineage`."""
+        return LOG_ROWS + self.rows
+
 
 class Port(NamedTuple):
     dtype: str
@@ -55,15 +67,19 @@ class Port(NamedTuple):
 
 class Mask(NamedTuple):
     window: int
-    bidirectional: bool
-
-    @classmethod
-    def of(cls, attention: Call) -> "Mask":
-        return cls(int(attention.attributes["window"]), bool(attention.attributes["bidirectional"]))
+    bidirectional: bool = False
+    ring_slots: int = 0
+    is_crossing: bool = False
+    """Whether rows see the kept tokens alone, as in CrossAttention."""
 
     @property
     def name(self) -> str:
-        return "mask" + f".window_{self.window}" * bool(self.window) + ".both_ways" * self.bidirectional
+        ways = ".both_ways" * self.bidirectional + ".kept" * self.is_crossing
+        return "mask" + f".window_{self.window}" * bool(self.window) + ways + ".ring" * bool(self.ring_slots)
+
+
+def embedded_input(call: Call) -> str:
+    return EMBEDDED if call.function == "Embed" else f"{EMBEDDED}.per_layer"
 
 
 def graph_path(folder: Path, name: str) -> Path:
@@ -75,13 +91,18 @@ def capacity_for(context: int) -> int:
     return -(-context // _SLOT_MULTIPLE) * _SLOT_MULTIPLE + MAX_ROWS
 
 
+def slots_of(cache: Cache, capacity: int) -> int:
+    """A window's cache is a ring only where the context is longer than that."""
+    return cache.ring_slots if 0 < cache.ring_slots < capacity - MAX_ROWS else capacity
+
+
 def adjacent_runs(caches: tuple[Cache, ...], wanted: list[Cache]) -> list[list[Cache]]:
     """The wanted caches, in runs that lie side by side with heads of one size. One strided copy serves a run."""
     runs: list[list[Cache]] = []
     for before, cache in zip((None, *caches), caches, strict=False):
         if cache not in wanted:
             continue
-        if before in wanted and (before.head_size, before.element) == (cache.head_size, cache.element):
+        if before in wanted and replace(before, name="", heads=0) == replace(cache, name="", heads=0):
             runs[-1].append(cache)
         else:
             runs.append([cache])
@@ -96,10 +117,11 @@ def is_rounded_again(weight: Weight) -> bool:
 
 
 def suits_fused_attention(graph: Graph) -> bool:
-    """Whether attention reads every cache that is written, and has no cap, which runtimes order differently."""
-    layers = [call for call in graph.calls if call.function == "Attention"]
-    read = {name for call in layers if not call.attributes["cap"] for name in call.inputs}
-    return all(call.output in read for call in graph.calls if call.function == "CacheWrite")
+    """Whether one attention reads each cache that is written, and has no cap, which runtimes order differently."""
+    layers = [call for call in graph.calls if call.operation.cost.reads_cache]
+    read = [name for call in layers if not call.attributes.get("cap") for name in call.inputs[1:3]]
+    written = [call.output for call in graph.calls if call.function == "CacheWrite"]
+    return read == written and all(cache.head_size <= _WIDEST_FUSED_HEAD for cache in graph.caches)
 
 
 @dataclass(frozen=True)
@@ -107,6 +129,7 @@ class Interface:
     bundle: Bundle
     name: str
     form: CacheForm
+    """That of all caches but rings, which are always APPENDED."""
     capacity: int
     has_span: bool
     """Whether attention reads only `span` slots. If not it reads all, and the graph has no shape arithmetic."""
@@ -129,43 +152,66 @@ class Interface:
         """The graph's calls without dead code, whose inputs a runtime may drop."""
         calls, needed = [], {LOGITS, *(output.name for output in self.graph.outputs)}
         for call in reversed(self.graph.calls):
-            if call.output in needed or call.function == "CacheWrite":
+            if call.output in needed or any(cache.name in call.inputs for cache in self.graph.layout):
                 calls.append(call)
                 needed.update(call.inputs)
         return calls[::-1]
 
     @cached_property
-    def embedding(self) -> str | None:
-        """The embedding table, which the caller looks up. In the graph it would be a second copy of a tied LM head."""
-        return next((call.inputs[1] for call in self.calls if call.function == "Embed"), None)
+    def tables(self) -> dict[str, str]:
+        """The tables that the caller looks tokens up in, by input. In the graph, one would copy a tied LM head."""
+        return {embedded_input(call): call.inputs[1] for call in self.calls if call.inputs[0] == TOKENS}
+
+    def form_of(self, cache: Cache) -> CacheForm:
+        return CacheForm.APPENDED if slots_of(cache, self.capacity) < self.capacity else self.form
+
+    def caches_of(self, attention: Call) -> list[Cache]:
+        """The keys and the values that it reads."""
+        names = {call.output: call.inputs[1] for call in self.calls if call.function == "CacheWrite"}
+        read = [names.get(name, name) for name in attention.inputs[1:3]]
+        return [cache for cache in self.graph.caches if cache.name in read]
+
+    def mask_of(self, attention: Call) -> Mask:
+        window, slots = int(attention.attributes["window"]), slots_of(self.caches_of(attention)[0], self.capacity)
+        ring_slots = slots if slots < self.capacity else 0
+        if attention.function == "CrossAttention":
+            return Mask(window if window < self.capacity else 0, ring_slots=ring_slots, is_crossing=True)
+        return Mask(window, bool(attention.attributes["bidirectional"]), ring_slots)
 
     @cached_property
     def masks(self) -> list[Mask]:
-        kinds = [Mask.of(call) for call in self.calls if call.function == "Attention"]
+        kinds = [self.mask_of(call) for call in self.calls if call.operation.cost.reads_cache]
         return [] if self.form is CacheForm.GROUPED_CHAINS else list(dict.fromkeys(kinds))
 
     @cached_property
     def caches(self) -> dict[str, Port]:
-        read = {name for call in self.calls if call.function == "Attention" for name in call.inputs}
-        attended = {call.inputs[1] for call in self.calls if call.function == "CacheWrite" and call.output in read}
-        return {
-            cache.name: Port(cache.element.dtype, (1, cache.heads, self.capacity, cache.head_size))
-            for cache in self.graph.written_caches
-            if cache.name in attended or self.form is not CacheForm.APPENDED
+        """The inputs that lie in a sequence's memory."""
+        graph = self.graph
+        attended = {cache for call in self.calls if call.operation.cost.reads_cache for cache in self.caches_of(call)}
+        ports = {
+            cache.name: Port(cache.element.dtype, (1, cache.heads, slots_of(cache, self.capacity), cache.head_size))
+            for cache in graph.caches
+            if cache in attended
         }
+        ports |= {state.name: Port("float32", state.shape) for state in graph.recurrent}
+        return ports | ({LOG: Port("float32", (LOG_ROWS, graph.record_bytes // 4))} if graph.recurrent else {})
 
     @cached_property
     def appended(self) -> dict[str, list[Cache]]:
         """The caches that the caller appends to, by the output that holds their new rows."""
-        written = self.graph.written_caches if self.form is CacheForm.APPENDED else []
+        written = [cache for cache in self.graph.written_caches if self.form_of(cache) is CacheForm.APPENDED]
         return {f"rows{NEW}.{index}": run for index, run in enumerate(adjacent_runs(self.graph.caches, written))}
 
     @cached_property
     def inputs(self) -> dict[str, Port]:
         """The graph's inputs, apart from the caches."""
         read, ports = {name for call in self.calls if call.function != "Attention" for name in call.inputs}, {}
-        if self.embedding:
-            ports[EMBEDDED] = Port("float32", ("rows", self.bundle.weights[self.embedding].shape[1]))
+        for name, table in self.tables.items():
+            ports[name] = Port("float32", ("rows", self.bundle.weights[table].shape[1]))
+        if ANCESTORS in read:
+            ports[ANCESTORS] = Port("int64", ("described", MOST_TAPS))
+        if LINEAGE in read:
+            ports[LINEAGE] = Port("float32", ("described", "numbered"))
         if STATES in read:
             ports[STATES] = Port("float32", ("rows", self.graph.input_width))
         if POSITIONS in read:
@@ -173,12 +219,14 @@ class Interface:
         if SELECTED in read:
             ports[SELECTED] = Port("int64", ("selected",))
         for mask in self.masks:
-            ports[mask.name] = Port(self.dtype, (1, 1, "rows", "span" if self.has_span else self.capacity))
-            if self.form is CacheForm.APPENDED:
+            ports[mask.name] = Port(
+                self.dtype, (1, 1, "rows", mask.ring_slots or ("span" if self.has_span else self.capacity))
+            )
+            if (self.form is CacheForm.APPENDED or mask.ring_slots) and not mask.is_crossing:
                 ports[mask.name + NEW] = Port(self.dtype, (1, 1, "rows", "rows"))
-        if self.form is CacheForm.SCATTERED:
+        if self.updated and self.form is CacheForm.SCATTERED:
             ports[START] = Port("int64", (1,))
-        elif self.form is not CacheForm.APPENDED:
+        elif self.updated:
             ports |= {LAST: Port("int32", (1,)), SPAN: Port("int32", ())}
         return ports
 
@@ -194,9 +242,11 @@ class Interface:
             ports[NEW_STATES] = Port("float32", ("rows", graph.output_width))
         for name, run in self.appended.items():
             ports[name] = Port(run[0].element.dtype, (1, sum(cache.heads for cache in run), "rows", run[0].head_size))
-        return ports
+        ports |= {state.name + NEW: Port("float32", state.shape) for state in graph.recurrent}
+        return ports | ({LOG + NEW: Port("float32", ("rows", graph.record_bytes // 4))} if graph.recurrent else {})
 
     @property
     def updated(self) -> dict[str, str]:
         """Each output that must share its memory with a cache, and that cache."""
-        return {} if self.form is CacheForm.APPENDED else {name + UPDATED: name for name in self.caches}
+        fused = (cache for cache in self.graph.written_caches if self.form_of(cache) is not CacheForm.APPENDED)
+        return {cache.name + UPDATED: cache.name for cache in fused}

@@ -10,7 +10,7 @@ import pytest
 from edgekit.errors import BackendError
 from edgekit.runtimes.backends.cuda import kernels
 from edgekit.runtimes.backends.cuda.activations import ROW_BUCKETS
-from edgekit.runtimes.backends.cuda.attention import MAX_HEAD_SIZE, attention_variant
+from edgekit.runtimes.backends.cuda.attention import MAX_HEAD_SIZE, WIDE_HEAD_SIZE, attention_variant
 from edgekit.runtimes.backends.cuda.compiler import SOURCES, Compiler, Variant
 from edgekit.runtimes.backends.cuda.tilings import Tiling, candidates
 from edgekit.runtimes.ir.formats import FP16, GROUP_SIZES, INT4, INT8, WeightFormat
@@ -20,8 +20,12 @@ from support.machine_code import Cost, cost_of
 FORMATS = [WeightFormat(FP16), *(WeightFormat(element, size) for element in (INT4, INT8) for size in GROUP_SIZES)]
 FORMATS += [WeightFormat(INT4, size, has_zero_points=True) for size in GROUP_SIZES]
 VARIANTS = {
-    *(kernels.ROWS, kernels.MEMORY, kernels.RANK, kernels.SAMPLE),
-    *(attention_variant(size, bits) for size in range(8, MAX_HEAD_SIZE + 1, 8) for bits in (16, 8, 4)),
+    *(kernels.ROWS, kernels.MEMORY, kernels.RANK, kernels.SAMPLE, kernels.RECURRENT),
+    *(
+        attention_variant(size, bits)
+        for size in (*range(8, MAX_HEAD_SIZE + 1, 8), WIDE_HEAD_SIZE)
+        for bits in (16, 8, 4)
+    ),
     *(
         tiling.variant(form)
         for form in FORMATS

@@ -23,9 +23,12 @@ EARLY_EXIT = ("attention.cu", "  wait_for_previous_kernel();", "  if (threadIdx.
 FAULTS = [
     ("embed", "rows.cu", "row(blockIdx.x).token,", "row(blockIdx.x).token * (blockIdx.x != 40),"),
     ("norm_rows", *NORM_ROW),
-    ("elementwise", "rows.cu", "selections[row].row * width", "selections[row % 63].row * width"),
+    ("elementwise", "rows.cu", "selections[row].row * args", "selections[row % 63].row * args"),
+    ("convolution", "recurrent.cu", "for (; back && left; --back) take_last(left);", ""),
+    ("scan", "recurrent.cu", "if (held & ~wanted) column = kept, held = 0;", ""),
+    ("scan", "recurrent.cu", "if (segment.pending) kept.store(stored, size);", ""),
     ("put_out", "rows.cu", "= args.first[blockIdx.x * args", "= args.first[blockIdx.x % 31 * args"),
-    ("place_heads", "kv_quantization.cuh", "own.slot) = scale;", "own.slot) = row == 9 ? 0 : scale;"),
+    ("place_heads", "kv_quantization.cuh", "slot) = scale;", "slot) = row == 9 ? 0 : scale;"),
     ("matmul_split", "matmul_split.cu", "lane / 4 >= tokens;", "lane / 4 >= min(tokens, 7);"),
     ("matmul_split", "trailing_norm.cuh", "of_warp[row * warps + warp];", "of_warp[row * warps + warp] * (row + 1);"),
     ("matmul_staged", "matmul_staged.cu", "WARPS, 1, tokens);", "WARPS, 1, tokens - (blockIdx.x == 5));"),
@@ -54,7 +57,7 @@ def small_gpu(monkeypatch):
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault[0])
 def test_a_fault_in_each_kernel_is_refused_by_name(bundles, tmp_path, monkeypatch, small_gpu, fault):
     kernel, *change = fault
-    folder = RELEASED if kernel == "put_out" else bundles("llama3")
+    folder = RELEASED if kernel == "put_out" else bundles("qwen3.5" if "recurrent.cu" in change else "llama3")
     plant(tmp_path, monkeypatch, *change)
     with pytest.raises(edgekit.BackendError, match=f"^The kernel (.* or )?{kernel} .*departs from the reference"):
         edgekit.load(folder, backend="cuda", kv="int8" if kernel == "place_heads" else None)
@@ -75,6 +78,10 @@ def test_the_planted_faults_cover_every_kernel_that_gives_results():
         ("phi4", "int8"),
         ("ministral3", None),
         ("muse", None),
+        ("gemma4", "int8"),
+        ("qwen3.5", None),
+        ("nemotron", None),
+        ("lfm3", None),
     ],
 )
 def test_a_sound_backend_passes_and_has_run_all_that_it_will_use(bundles, monkeypatch, small_gpu, family, kv):

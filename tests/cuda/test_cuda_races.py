@@ -7,7 +7,9 @@ import pytest
 from twin.run import kernel_compiler
 
 import edgekit
+from edgekit.runtimes.backends.contract import Segment
 from edgekit.runtimes.backends.cuda.autotune import FUSED_NORMS
+from edgekit.runtimes.ir.graph import TARGET, path_to
 from support.checkpoints import random_tokens
 from support.cuda import all_logits, open_cuda, plant
 
@@ -31,6 +33,16 @@ def run(folder):
 
 def test_the_kernels_have_none(folder, capfd):
     run(folder)
+    assert "twin:" not in capfd.readouterr().err
+
+
+def test_the_recurrent_kernels_have_none(bundles, capfd):
+    with open_cuda(bundles("qwen3.5")) as backend:
+        sequences = [backend.new_sequence(TARGET) for _ in range(5)]  # one block takes two of them
+        for parents in ([-1, 0, 0, 1], [-1, 0, 0, 2], list(range(-1, 39))):
+            backend.run(TARGET, [Segment(each, random_tokens(len(parents)), parents, [1]) for each in sequences])
+            for sequence in sequences:
+                sequence.keep(path_to(len(parents) - 1, parents))
     assert "twin:" not in capfd.readouterr().err
 
 

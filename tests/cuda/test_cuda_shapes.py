@@ -17,7 +17,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.formats import INT8
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.profiler import time_tree
-from support.checkpoints import FAMILIES, random_tokens, reference_logits, relative_error, save_checkpoint
+from support.checkpoints import FAMILIES, UNRELEASED, random_tokens, reference_logits, relative_error, save_checkpoint
 from support.cuda import all_logits, logits_in_one_run, open_cuda
 
 pytestmark = pytest.mark.cuda
@@ -32,9 +32,28 @@ def assert_matches(checkpoint, folder, tokens=TOKENS):
     assert relative_error(logits, reference_logits(checkpoint, tokens, Bundle(folder).weights)) < ROUNDING
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if not name.startswith(("phi", "granite"))])
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if name not in UNRELEASED and not name.startswith(("phi", "granite"))]
+)
 def test_families(checkpoints, bundles, family):
     assert_matches(checkpoints(family), bundles(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        *((family, {}) for family in UNRELEASED),
+        ("gemma4", {"global_head_dim": 512}),
+        ("qwen3.5", {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 2}),
+    ],
+    ids=str,
+)
+def test_later_families(tmp_path, family, sizes):
+    checkpoint = save_checkpoint(tmp_path / "in", family, **sizes)
+    with open_cuda(edgekit.export(checkpoint, tmp_path / "out", quant="fp16", warm_seconds=0)) as backend:
+        logits = all_logits(backend, TOKENS[:90])
+        assert logits_in_one_run(backend, TOKENS[:90], [89]).tobytes() == logits[-1].tobytes()
+    assert relative_error(logits, reference_logits(checkpoint, TOKENS[:90])) < 2 * ROUNDING
 
 
 @pytest.mark.parametrize(
@@ -75,6 +94,28 @@ def test_matrices_of_different_formats_are_not_stacked(checkpoints, bundles):
         with open_cuda(bundle.folder) as backend:
             logits = all_logits(backend, TOKENS[:40])
     assert relative_error(logits, reference_logits(checkpoints("llama3"), TOKENS[:40], bundle.weights)) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("family", "mixer"),
+    [
+        ("qwen3.5", ["norm_rows", "matmul_split", "convolution", "scan", "norm_rows", "matmul_split"]),
+        ("nemotron", ["norm_rows", "matmul_split", "convolution", "scan", "norm_rows", "matmul_split"]),
+        ("lfm2", ["norm_rows", "matmul_split", "elementwise", "convolution", "matmul_split"]),
+    ],
+)
+def test_a_recurrent_layer_s_gates_and_splits_cost_no_kernel(bundles, family, mixer):
+    with open_cuda(bundles(family, "int8")) as backend:
+        names = [launch.kernel.name for launch in backend.programs[TARGET].launches(8, 8, backend.tuning)]
+    assert names[1 : len(mixer) + 2] == [*mixer, "norm_rows"]
+
+
+def test_a_prompt_s_early_chunks_skip_the_layers_that_share_a_cache(bundles):
+    with open_cuda(bundles("gemma4")) as backend:
+        whole, cut = (
+            backend.programs[TARGET].launches(64, 0, backend.tuning, only_caches=cut) for cut in (False, True)
+        )
+    assert [[each.kernel.name for each in launches].count("attention") for launches in (whole, cut)] == [4, 1]
 
 
 @pytest.mark.parametrize(("family", "in_layer"), [("llama3", 7), ("qwen3", 8)])

@@ -211,7 +211,7 @@ def _run_engine(session, shapes, addresses):
     }
     if "start" in inputs:  # TensorRT drops writes past the end
         rows = next(inputs[name].shape[2] for name in inputs if name.startswith("mask"))
-        assert inputs["start"][0] + rows <= next(inputs[name].shape[2] for name in inputs if name.endswith(".keys"))
+        assert inputs["start"][0] + rows <= max(inputs[name].shape[2] for name in inputs if name.endswith(".keys"))
     for port, result in zip(session.get_outputs(), session.run(None, inputs), strict=True):
         if port.name.endswith(".updated"):
             assert addresses[port.name] == addresses[port.name.removesuffix(".updated")]

@@ -30,6 +30,7 @@ template <class T> T __ldcg(const T* from) { return *from; }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline void __syncthreads() { twin::block_barrier(); }
 inline void __threadfence() { twin::races::fence(); }
 

@@ -10,7 +10,7 @@ from typing import Any
 from edgekit.profiles.files import FileRecord
 from edgekit.runtimes.backends.checkpoints import Extent
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment
-from edgekit.runtimes.backends.cpu.library import MAX_HEAD_SIZE, MAX_ROWS, TILE, Machine
+from edgekit.runtimes.backends.cpu.library import MAX_HEAD_SIZE, MAX_ROWS, MAX_STATE_SIZE, TILE, Machine
 from edgekit.runtimes.backends.cpu.packed_weights import PackedWeights
 from edgekit.runtimes.backends.cpu.program import Program
 from edgekit.runtimes.backends.kv_cache import HostSequence, Sequence
@@ -71,7 +71,7 @@ class CpuBackend(Backend):
     def unsupported(cls, graph: Graph, weights: Mapping[str, Any]) -> str | None:
         sizes = (weights[call.inputs[1]].shape[0] for call in graph.calls if call.function == "Norm")
         faults = (f"takes hidden sizes that are multiples of {TILE}, and this model has {n}" for n in sizes if n % TILE)
-        return unsupported_by_kernels(graph, TILE, MAX_HEAD_SIZE) or next(faults, None)
+        return unsupported_by_kernels(graph, TILE, MAX_HEAD_SIZE, MAX_STATE_SIZE) or next(faults, None)
 
     def _new_sequence(self, graph: str, capacity: int) -> Sequence:
         return CpuSequence(self, graph, capacity)

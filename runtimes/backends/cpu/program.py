@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from ctypes import addressof
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from edgekit.runtimes.backends.cpu import library
 from edgekit.runtimes.backends.cpu.library import CACHE_BLOCK, MAX_ROWS, TILE, CacheEntry, Machine, Op, Tensor
 from edgekit.runtimes.backends.cpu.packed_weights import PackedWeights
 from edgekit.runtimes.backends.kernel_headers import OPERATION_NUMBERS
-from edgekit.runtimes.backends.lowering import Instruction, cached_instructions
+from edgekit.runtimes.backends.lowering import Instruction, writes_cache
 from edgekit.runtimes.ir.cache_kinds import KEYS, Cache, RecurrentCache
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.ir.graph import Graph
@@ -55,7 +56,7 @@ class Program:
             ops.append(rank)
         self._ops = (Op * len(ops))(*ops)
         tables = addressof(self._ops), addressof(self._cache_entries), len(ops), len(self._entries)
-        cached = cached_instructions([step for stage in stages for step in stage])
+        cached = max((end for end, step in enumerate(chain(*stages), 1) if writes_cache(step)), default=0)
         self._native = library.NativeProgram(machine.handle, *tables, cached)
         self.address = addressof(self._native)
 

@@ -1,10 +1,12 @@
 """The CUDA backend. One launch of a CUDA graph runs a whole step."""
 
 import itertools
+import math
 import os
 import time
 from array import array
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from edgekit.errors import BackendError
@@ -12,14 +14,13 @@ from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment
 from edgekit.runtimes.backends.cuda.activations import BUCKET_OF, MAX_ROWS, ROW_BUCKETS, SELECTED_BUCKETS
 from edgekit.runtimes.backends.cuda.arena import Arena
-from edgekit.runtimes.backends.cuda.arguments import MAX_SELECTED
-from edgekit.runtimes.backends.cuda.attention import MAX_HEAD_SIZE
+from edgekit.runtimes.backends.cuda.arguments import MAX_SELECTED, WIDEST_KEY
+from edgekit.runtimes.backends.cuda.attention import MAX_HEAD_SIZE, WIDE_HEAD_SIZE
 from edgekit.runtimes.backends.cuda.audit import Audit, AuditedSequence, check_choices
 from edgekit.runtimes.backends.cuda.autotune import FUSED_NORMS, FUSED_ROWS, Stopwatch, Tuning, case_name, trials
 from edgekit.runtimes.backends.cuda.compiler import Compiler
 from edgekit.runtimes.backends.cuda.device import Device, Launch
 from edgekit.runtimes.backends.cuda.driver import Driver
-from edgekit.runtimes.backends.cuda.fusion import fuse
 from edgekit.runtimes.backends.cuda.gpu import find_gpu
 from edgekit.runtimes.backends.cuda.kernels import Kernels
 from edgekit.runtimes.backends.cuda.kv_cache import CudaSequence, CudaStates, sequence_bytes
@@ -35,6 +36,7 @@ from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.formats import FP32, WeightFormat
 from edgekit.runtimes.ir.graph import TARGET, Graph
+from edgekit.runtimes.ir.weights import as_floats
 from edgekit.runtimes.option_checks import check_choice
 from edgekit.runtimes.sampling.scores import Scores
 
@@ -51,6 +53,7 @@ class _GraphKey(NamedTuple):
     rows: int
     selected: int
     fuses_norms: bool = False
+    only_caches: bool = False
 
 
 class CudaBackend(Backend):
@@ -92,7 +95,8 @@ class CudaBackend(Backend):
         used = (weights[name] for call in graph.calls for name in call.inputs if name in weights)
         if any(len(weight.shape) == 2 and WeightFormat.of(weight).element is FP32 for weight in used):
             return "multiplies in fp16, so it does not run fp32 weights: export with `--quant fp16`"
-        return unsupported_by_kernels(graph, 8, MAX_HEAD_SIZE)
+        usual = tuple(cache for cache in graph.caches if cache.head_size != WIDE_HEAD_SIZE)
+        return unsupported_by_kernels(replace(graph, caches=usual), 8, MAX_HEAD_SIZE, WIDEST_KEY)
 
     def new_states(self, rows: int, width: int) -> States:
         return CudaStates(self.device, rows, width)
@@ -127,7 +131,9 @@ class CudaBackend(Backend):
     def compile_all(self) -> None:
         sizes = itertools.product(self.programs, ROW_BUCKETS, (0, *SELECTED_BUCKETS))
         with self.device:
-            self._capture([_GraphKey(name, rows, selected) for name, rows, selected in sizes if selected <= rows])
+            self._capture(
+                [key for name, rows, chosen in sizes if chosen <= rows for key in self._keys(name, rows, chosen)]
+            )
         self._compiler.note_complete()
 
     def check_kernels(self) -> None:
@@ -150,11 +156,16 @@ class CudaBackend(Backend):
         self.step = Step(scratch)
         self.programs: dict[str, Program] = {}
         for name, instructions in lower_bundle(bundle).items():
-            fused = fuse(instructions, bundle.weights)
-            self.programs[name] = Program(self.graphs[name], fused, self._weights, scratch, self.step, self.library)
+            shared = self._weights, scratch, self.step, self.library, self.options.context
+            self.programs[name] = Program(self.graphs[name], instructions, *shared)
 
         def cache_bytes(length: int) -> int:
-            return sum(sequence_bytes(graph, length) for graph in bundle.cache_holders)
+            """Checkpoints lie in the host's memory."""
+            on_host = sum(math.prod(graph.checkpoints(length)) for graph in bundle.cache_holders)
+            return (
+                sum(sequence_bytes(graph, length) for graph in bundle.cache_holders)
+                + on_host * self.device.gpu.shares_memory
+            )
 
         sizes = self._weights.arena.size, cache_bytes, scratch.size + _DRIVER_BYTES
         self.room = check_fit(self.options, *sizes, self.device.own_free_bytes())
@@ -168,7 +179,8 @@ class CudaBackend(Backend):
         }
 
     def _new_sequence(self, graph: str, capacity: int) -> Sequence:
-        return (AuditedSequence if self._audit else CudaSequence)(self.library, self.graphs[graph], capacity)
+        kind = AuditedSequence if self._audit else CudaSequence
+        return kind(self.library, self.graphs[graph], capacity, self.programs[graph].layout)
 
     def _fused_rows(self, tuning: Tuning, stopwatch: Stopwatch) -> int:
         """The most rows for which a norm is faster fused into its matmul, where one thread block does all rows."""
@@ -188,11 +200,16 @@ class CudaBackend(Backend):
     def _usual_graphs(self) -> list[_GraphKey]:
         least = ROW_BUCKETS[0]
         sizes = [(rows, selected) for rows in ROW_BUCKETS for selected in (least, rows * (rows in SELECTED_BUCKETS))]
-        graphs = [_GraphKey(name, *size) for name in self.programs for size in dict.fromkeys(sizes)]
+        graphs = [key for name in self.programs for size in dict.fromkeys(sizes) for key in self._keys(name, *size)]
         return graphs + [_GraphKey(name, least, least, True) for name in self.programs if self.tuning.fused_rows]
 
+    def _keys(self, name: str, rows: int, selected: int) -> list[_GraphKey]:
+        """A run without logits needs only the caches, unless it puts out hidden states."""
+        cuts = [False] if selected else [True, False] if self.graphs[name].outputs else [True]
+        return [_GraphKey(name, rows, selected, only_caches=cut) for cut in cuts]
+
     def _launches(self, graph: _GraphKey) -> list[Launch]:
-        return self.programs[graph.name].launches(graph.rows, graph.selected, self.tuning, graph.fuses_norms)
+        return self.programs[graph.name].launches(graph.rows, graph.selected, self.tuning, *graph[3:])
 
     def _capture(self, graphs: list[_GraphKey]) -> None:
         missing = {graph: self._launches(graph) for graph in graphs if graph not in self._captured}
@@ -205,15 +222,19 @@ class CudaBackend(Backend):
         for segment in segments:
             rows += len(segment.tokens)
             selected += len(segment.selected)
-        key = _GraphKey(graph, BUCKET_OF[rows], BUCKET_OF[selected], rows <= self.tuning.fused_rows)
+        only_caches = not selected and not (self.graphs[graph].outputs and any(each.writes for each in segments))
+        key = _GraphKey(graph, BUCKET_OF[rows], BUCKET_OF[selected], rows <= self.tuning.fused_rows, only_caches)
         with self.device as device:
             if key not in self._captured and not self._audit:
                 self._capture([key])
             try:
+                for name, block in self.programs[graph].looked_up.items():
+                    tokens = [token for segment in segments for token in segment.tokens]
+                    device.upload(block.address, as_floats(self._bundle.weights[name][tokens]))
                 self.step.send(segments, rows)
                 start = time.perf_counter()
                 if self._audit:
-                    stages = list(self.programs[graph].stages(key.rows, key.selected, self.tuning, key.fuses_norms))
+                    stages = list(self.programs[graph].stages(key.rows, key.selected, self.tuning, *key[3:]))
                     self.library.prepare(stage.launch for stage in stages)
                     self._audit.run(self.programs[graph], stages, segments)
                 else:

@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from edgekit.runtimes.backends.cuda.arena import Arena, Block
-from edgekit.runtimes.backends.cuda.arguments import CHUNK, MAX_SELECTED, OPERAND_ROWS, Output
+from edgekit.runtimes.backends.cuda.arguments import CHUNK, MAX_SELECTED, OPERAND_ROWS, Output, Source
 from edgekit.runtimes.backends.cuda.fusion import Matmul, Operation, PlaceHeads, floats_read_by
 from edgekit.runtimes.backends.cuda.kernels import blocks_for
+from edgekit.runtimes.backends.cuda.views import View
 from edgekit.runtimes.ir.shapes import Value
 
 ROW_BUCKETS = (8, 16, 32, 64, 512)
@@ -36,8 +37,9 @@ class _Buffer(NamedTuple):
 
 
 class Activations:
-    def __init__(self, arena: Arena, operations: list[Operation], result: Value) -> None:
-        last_reader = {buffer: index for index, operation in enumerate(operations) for buffer in _reads(operation)}
+    def __init__(self, arena: Arena, operations: list[Operation], views: dict[Value, View], result: Value) -> None:
+        self._views = views
+        last_reader = {buffer: index for index, operation in enumerate(operations) for buffer in self._reads(operation)}
         last_reader[_Buffer(result, False)] = len(operations)
         self._blocks: dict[_Buffer, Block] = {}
         spare: dict[object, list[Block]] = defaultdict(list)
@@ -50,13 +52,20 @@ class Activations:
                     made[buffer.kind] += 1
                     spare[buffer.kind].append(arena.share(buffer.size, buffer.kind, made[buffer.kind]))
                 self._blocks[buffer] = spare[buffer.kind].pop()
-            for buffer in _reads(operation):
+            for buffer in self._reads(operation):
                 if last_reader[buffer] == index:
                     spare[buffer.kind].append(self._blocks[buffer])
 
     def floats(self, value: Value | None) -> int:
         """The address of the value's fp32 rows, or null if nothing reads them."""
-        return self._address(_Buffer(value, False)) if value else 0
+        whole, start = self.view(value) if value else (None, 0)
+        return self._address(_Buffer(whole, False)) + 4 * start if whole else 0
+
+    def view(self, value: Value) -> View:
+        return self._views.get(value) or View(value)
+
+    def source(self, value: Value | None) -> Source:
+        return Source(self.floats(value), self.view(value).whole.width if value else 0)
 
     def operand(self, value: Value) -> int:
         return self._address(_Buffer(value, True))
@@ -67,11 +76,11 @@ class Activations:
     def _address(self, buffer: _Buffer) -> int:
         return self._blocks[buffer].address if buffer in self._blocks else 0
 
+    def _reads(self, operation: Operation) -> list[_Buffer]:
+        wholes = dict.fromkeys(self.view(value).whole for value in floats_read_by(operation))
+        buffers = [_Buffer(value, False) for value in wholes]
+        return [*buffers, _Buffer(operation.input, True)] if isinstance(operation, Matmul) else buffers
+
 
 def _could_write(operation: Operation) -> list[_Buffer]:
     return [] if isinstance(operation, PlaceHeads) else [_Buffer(operation.output, form) for form in (False, True)]
-
-
-def _reads(operation: Operation) -> list[_Buffer]:
-    buffers = [_Buffer(value, False) for value in dict.fromkeys(floats_read_by(operation))]
-    return [*buffers, _Buffer(operation.input, True)] if isinstance(operation, Matmul) else buffers

@@ -1,21 +1,21 @@
 """The memory and launches of a graph's attention layers."""
 
 import math
-from itertools import accumulate
 from typing import NamedTuple
 
+from edgekit.runtimes.backends.cache_layout import CacheLayout
 from edgekit.runtimes.backends.cuda.activations import MAX_ROWS
 from edgekit.runtimes.backends.cuda.arena import Arena
 from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, MAX_SELECTED, STRIP, AttentionArguments, Heads, Output
 from edgekit.runtimes.backends.cuda.compiler import Variant
 from edgekit.runtimes.backends.cuda.device import Launch
 from edgekit.runtimes.backends.cuda.kernels import Kernels, blocks_for
-from edgekit.runtimes.backends.cuda.kv_cache import all_strips, cache_element, head_strips
+from edgekit.runtimes.backends.cuda.kv_cache import cache_element, describe_region, head_strips, strip_bytes
 from edgekit.runtimes.backends.lowering import Instruction
-from edgekit.runtimes.ir.cache_kinds import Cache
 from edgekit.runtimes.ir.graph import Graph
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE, WIDE_HEAD_SIZE = 256, 512
+"""Heads may have any multiple of 8 up to the first, or the second, which two thread blocks share."""
 
 _QUERIES, _THREADS = 16, 128
 _MOST_PARTS, _RECENT_PARTS = 16, 2
@@ -42,21 +42,25 @@ class _Layer(NamedTuple):
     def group(self) -> int:
         return self.query_heads // self.key_heads
 
+    @property
+    def blocks(self) -> int:
+        """The thread blocks for each tile of queries."""
+        return self.key_heads * blocks_for(self.size, MAX_HEAD_SIZE)
+
     def tiles(self, rows: int) -> int:
         return blocks_for(rows * self.group, _QUERIES)
 
 
 class AttentionLayers:
-    def __init__(self, arena: Arena, graph: Graph, layers: list[Instruction], processors: int) -> None:
-        self._processors = processors
-        self._all_strips, self._bits = all_strips(graph), cache_element(graph).bits
-        strips = accumulate((cache.heads * head_strips(cache.head_size) for cache in graph.caches), initial=0)
-        self._first_strips: dict[Cache | None, int] = dict(zip(graph.caches, strips, strict=False))
+    def __init__(
+        self, arena: Arena, graph: Graph, layout: CacheLayout, layers: list[Instruction], processors: int
+    ) -> None:
+        self._processors, self._layout, self._element = processors, layout, cache_element(graph)
         self._queries = {  # one for each shape, so that the padding stays zero
             layer: arena.share(MAX_ROWS * layer.query_heads * head_strips(layer.size) * STRIP * 2, layer)
             for layer in map(_Layer.of, layers)
         }
-        tiles = {layer: layer.tiles(MAX_SELECTED) * layer.key_heads for layer in self._queries}
+        tiles = {layer: layer.tiles(MAX_SELECTED) * layer.blocks for layer in self._queries}
         records = (count * self._record_bytes(layer) for layer, count in tiles.items())
         self._records = arena.share(max(records, default=0), "records")
         self._arrivals = arena.share(4 * max(tiles.values(), default=0), "arrivals")
@@ -68,25 +72,37 @@ class AttentionLayers:
 
     def heads(self, attention: Instruction, step: int, query_angles: int = 0, key_angles: int = 0) -> Heads:
         layer = _Layer.of(attention)
-        strips = head_strips(layer.size), self._first_strips[attention.keys], self._all_strips
-        return Heads(step, self._queries[layer].address, query_angles, key_angles, *layer, *strips, self._bits)
+        assert attention.keys
+        region, strip = self._layout.region_of(attention.keys), strip_bytes(self._element)
+        strips = (
+            head_strips(layer.size),
+            self._layout.offsets[attention.keys.name] // strip,
+            region.block_bytes // strip,
+        )
+        memory = *strips, self._element.bits, describe_region(region)
+        return Heads(step, self._queries[layer].address, query_angles, key_angles, *layer, *memory)
 
     def launch(self, kernels: Kernels, attention: Instruction, step: int, output: Output, rows: int) -> Launch:
         layer = _Layer.of(attention)
         parts, rows_in_tile = self._parts(layer), blocks_for(_QUERIES - 1, layer.group) + 1
         is_prompt = rows > MAX_SELECTED  # its rows alone fill the GPU
-        grid = layer.tiles(rows), layer.key_heads, 1 if is_prompt else parts + _RECENT_PARTS * rows_in_tile
+        grid = layer.tiles(rows), layer.blocks, 1 if is_prompt else parts + _RECENT_PARTS * rows_in_tile
         memory = self._records.address, self._arrivals.address
-        heads, mask = self.heads(attention, step), (attention.window, attention.bidirectional)
+        heads, mask = self.heads(attention, step), (attention.window, attention.sight)
         scale, cap, log2_e = attention.factor, attention.cap, math.log2(math.e)
         scoring = (scale / cap, cap * log2_e) if cap else (scale * log2_e, 0)
         arguments = AttentionArguments(heads, output, *memory, *mask, parts, (attention.sinks, *scoring))
-        return Launch(kernels.get(attention_variant(layer.size, self._bits)), grid, _THREADS, arguments)
+        return Launch(kernels.get(attention_variant(layer.size, self._element.bits)), grid, _THREADS, arguments)
 
     def _parts(self, layer: _Layer) -> int:
         """Splits of the KV cache: enough for one token to fill every SM. It sets the order of sums, so ignores rows."""
-        return max(1, min(_MOST_PARTS, _BLOCKS_ON_AN_SM * self._processors // layer.key_heads))
+        return max(1, min(_MOST_PARTS, _BLOCKS_ON_AN_SM * self._processors // layer.blocks))
 
     def _record_bytes(self, layer: _Layer) -> int:
         """The bytes of partial results for all splits of a tile of queries."""
-        return (self._parts(layer) + _RECENT_PARTS) * _QUERIES * 4 * (head_strips(layer.size) * STRIP + 2)
+        return (
+            (self._parts(layer) + _RECENT_PARTS)
+            * _QUERIES
+            * 4
+            * (head_strips(min(layer.size, MAX_HEAD_SIZE)) * STRIP + 2)
+        )

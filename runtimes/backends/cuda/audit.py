@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from edgekit.errors import BackendError
+from edgekit.runtimes.backends.cache_layout import Region
 from edgekit.runtimes.backends.contract import Segment
 from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK
 from edgekit.runtimes.backends.cuda.device import Device
 from edgekit.runtimes.backends.cuda.fusion import Matmul, PlaceHeads
+from edgekit.runtimes.backends.cuda.kernels import RECURRENT
 from edgekit.runtimes.backends.cuda.kv_cache import CudaSequence, strip_bytes
 from edgekit.runtimes.backends.cuda.program import Program, Stage
 from edgekit.runtimes.backends.cuda.readback import split_strips
@@ -25,6 +27,7 @@ from edgekit.runtimes.sampling.scores import Scores, rank
 TOLERANCE = 0.02
 """The error allowed, relative to a row's largest value. One kernel's rounding stays below 0.002."""
 _LEAST_HALF = 2.0**-24
+_PLACES = ("first_strip", "state_start")
 _NUDGES = (1, 0.999, 1.001)
 """Factors on temperature and top-p. The GPU samples in fp32 and NumPy in fp64, so near-ties need some slack."""
 
@@ -39,11 +42,19 @@ class Audit:
         references = References(self._device, self._bundle, program, segments, sample=not self._is_complete)
         for stage in stages:
             launch, operations = stage
-            kind = str(launch.kernel), launch.grid, launch.threads, _settings(launch.arguments), len(segments) > 1
+            kind: tuple[object, ...] = (
+                str(launch.kernel),
+                launch.grid,
+                launch.threads,
+                _settings(launch.arguments),
+                len(segments) > 1,
+            )
+            if launch.kernel.variant == RECURRENT:  # the same launch takes other paths with other rows
+                kind += tuple((len(s.tokens), len(s.sequence.parents), *s.sequence.pending) for s in segments)
             if kind in self._compared and not self._is_complete:
                 operations = ()
             self._compared.add(kind)
-            inputs = next((references.inputs_of(each) for each in operations if isinstance(each, Matmul)), None)
+            inputs = references.inputs_of(operations[0]) if operations else None
             self._device.launch_alone(launch, _describe(stage))
             with np.errstate(all="ignore"):
                 for comparison in itertools.chain(*(references.comparisons(each, inputs) for each in operations)):
@@ -53,17 +64,20 @@ class Audit:
 class AuditedSequence(CudaSequence):
     def _move(self, path: list[int]) -> None:
         kept = len(self.tokens)
-        before = self._slots([kept + row for row in path])
+        before = np.hstack([self._slots(region, [kept + row for row in path]) for region in self._regions])
         super()._move(path)
-        if (wrong := (self._slots(list(range(kept, kept + len(path)))) != before).any(axis=1)).any():
+        after = np.hstack([self._slots(region, list(range(kept, kept + len(path)))) for region in self._regions])
+        if (wrong := (after != before).any(axis=1)).any():
             raise _mismatch("keep", int(wrong.argmax()), "it is not a copy of the accepted row")
 
-    def _slots(self, slots: list[int]) -> Array:
+    def _slots(self, region: Region, slots: list[int]) -> Array:
         """Each slot's bytes from all strips: its fp16 values, or its codes and scales."""
         blocks, offsets = np.divmod(slots, CACHE_BLOCK)
-        stored = np.empty((blocks[-1] + 1 - blocks[0], self._strips, strip_bytes(self._element)), np.uint8)
+        strip = strip_bytes(self._element)
+        stored = np.empty((blocks[-1] + 1 - blocks[0], region.block_bytes // strip, strip), np.uint8)
         with self._device as device:
-            device.download(self.address + int(blocks[0]) * stored[0].nbytes, stored)
+            for block, into in enumerate(stored, int(blocks[0])):
+                device.download(self.address + region.start + block % region.blocks * region.block_bytes, into)
         parts = split_strips(stored, self._element)
         by_slot = [part.reshape(*stored.shape[:2], CACHE_BLOCK, -1)[blocks - blocks[0], :, offsets] for part in parts]
         return np.concatenate(by_slot, axis=-1).reshape(len(slots), -1)
@@ -121,7 +135,10 @@ def _describe(stage: Stage) -> str:
 
 def _settings(arguments: ctypes.Structure) -> tuple[object, ...]:
     """The arguments that decide a kernel's code path: which pointers are null, but not which layer it is."""
-    fields = [(getattr(arguments, name), kind) for name, kind, *_ in arguments._fields_ if name != "first_strip"]
+    fields = [(getattr(arguments, name), kind) for name, kind, *_ in arguments._fields_ if name not in _PLACES]
+    fields = [
+        (each, kind) for value, kind in fields for each in (value if isinstance(value, ctypes.Array) else [value])
+    ]
     return tuple(
         _settings(value) if isinstance(value, ctypes.Structure) else bool(value) if kind is ctypes.c_size_t else value
         for value, kind in fields

@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from edgekit.runtimes.backends.cuda.arguments import GATE, PLACE_HEADS, STORE
+from edgekit.runtimes.backends.cuda.arguments import GATE, MOST_FOLLOWERS, PLACE_HEADS, STORE
 from edgekit.runtimes.backends.cuda.packed_weights import Projection
-from edgekit.runtimes.backends.lowering import Instruction
+from edgekit.runtimes.backends.lowering import Instruction, writes_cache
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.shapes import Value
 from edgekit.runtimes.ir.weights import Weight
@@ -26,6 +26,7 @@ class PlaceHeads:
     attention: Instruction
     """The attention that reads the heads or, if none does, the write of the values. Then there are no queries."""
     inputs: tuple[HeadInput, ...]
+    """Any queries, and then keys and values. A layer that reads another's cache has only queries."""
 
     @property
     def angles(self) -> list[Value]:
@@ -43,7 +44,28 @@ class Matmul:
     gates_with_gelu: bool = False
 
 
-Operation: TypeAlias = Instruction | Matmul | PlaceHeads
+class Follower(NamedTuple):
+    """An addition, a product or a SiLU that a kernel applies to its results."""
+
+    instruction: Instruction
+    other: Value | None = None
+    """Its other operand, unless that is a weight."""
+    gates: bool = False
+    """Whether the other operand goes through SiLU first."""
+
+
+@dataclass(frozen=True)
+class Followed:
+    first: Instruction
+    followers: tuple[Follower, ...]
+
+    @property
+    def output(self) -> Value:
+        return self.followers[-1].instruction.output
+
+
+Operation: TypeAlias = Instruction | Matmul | PlaceHeads | Followed
+_TAKE_FOLLOWERS = ("norm", "gelu", "convolution", "delta_net", "mamba2")
 
 
 class _Linear(NamedTuple):
@@ -68,6 +90,21 @@ def placing(operation: Operation) -> PlaceHeads | None:
     return operation if isinstance(operation, PlaceHeads) else None
 
 
+def main_instruction(operation: Operation) -> Instruction | None:
+    return (
+        operation.first
+        if isinstance(operation, Followed)
+        else operation
+        if isinstance(operation, Instruction)
+        else None
+    )
+
+
+def changes_cache(operation: Operation) -> bool:
+    main, place = main_instruction(operation), placing(operation)
+    return writes_cache(main) if main else place is not None and len(place.inputs) > 1
+
+
 def trailing_norm(matmul: Matmul, following: Operation | None) -> Instruction | None:
     """The next operation, if it is a norm that the matmul's last thread block can do."""
     if not isinstance(following, Instruction) or following.kind != "norm" or following.inputs != (matmul.output,):
@@ -81,6 +118,8 @@ def floats_read_by(operation: Operation) -> list[Value]:
         return operation.heads.angles if operation.heads else [operation.addend] if operation.addend else []
     if isinstance(operation, PlaceHeads):
         return [head.source for head in operation.inputs] + operation.angles
+    if isinstance(operation, Followed):
+        return [*operation.first.inputs, *(each.other for each in operation.followers if each.other)]
     return [] if operation.kind == "attention" else list(operation.inputs)
 
 
@@ -91,13 +130,14 @@ class _Fusion:
         self._producers = {instruction.output: instruction for instruction in instructions}
         self._uses = Counter(value for instruction in instructions for value in instruction.inputs)
         self._writes = {each.values or each.keys: each for each in instructions if each.kind.startswith("write_")}
+        self._first_readers = {each.keys: each for each in reversed(instructions) if each.kind == "attention"}
 
     def ending_in(self, last: Instruction) -> list[Operation]:
         if last.kind == "attention":
             return [*self._heads(last), last]
         if last.kind == "write_values":
             return self._heads(last)
-        return [self._stored(last) or self._gated(last) or self._added(last) or last]
+        return [self._stored(last) or self._gated(last) or self._added(last) or self._followed(last) or last]
 
     def _sole_producer(self, value: Value, kind: str) -> Instruction | None:
         """The instruction that produces a value, if it is of this kind and the value has no other reader."""
@@ -144,25 +184,43 @@ class _Fusion:
                 return Matmul(*linears, last.output, addend=addend)
         return None
 
+    def _followed(self, last: Instruction, room: int = MOST_FOLLOWERS) -> Followed | None:
+        for value in last.inputs if room and last.kind in ("add", "multiply", "silu") else ():
+            before = self._producers[value]
+            if self._uses[value] > 1:
+                continue
+            if not (
+                start := Followed(before, ()) if before.kind in _TAKE_FOLLOWERS else self._followed(before, room - 1)
+            ):
+                continue
+            other = next((each for each in last.inputs if each != value), None)
+            gate = self._sole_producer(other, "silu") if other and last.kind == "multiply" else None
+            self.fused.update([value, *([gate.output] if gate else ())])
+            follower = Follower(last, gate.inputs[0] if gate else other, bool(gate))
+            return replace(start, followers=(*start.followers, follower))
+        return None
+
     def _heads(self, attention: Instruction) -> list[Operation]:
+        assert attention.keys
+        size, users = attention.keys.head_size, [attention] * (attention.kind == "attention")
+        if users and (attention.keys not in self._writes or self._first_readers[attention.keys] is not attention):
+            return [PlaceHeads(attention, (self._head_input(attention.inputs[0], size),))]
         writes = self._writes[attention.keys], self._writes[attention.values]
         self.fused.update(write.output for write in writes)
-        assert attention.keys
-        users = (attention, writes[0]) if attention.kind == "attention" else (writes[0],)
-        rotated = [self._head_input(user.inputs[0], attention.keys.head_size) for user in users]
-        place = PlaceHeads(attention, (*rotated, HeadInput(writes[1].inputs[0])))
+        rotated = [self._head_input(user.inputs[0], size) for user in (*users, writes[0])]
+        place = PlaceHeads(attention, (*rotated, self._head_input(writes[1].inputs[0], size, ("norm",))))
         if not (linears := self._fuse_linears(*(head.source for head in place.inputs))):
             return [place]
         widths = [head.source.width for head in place.inputs]
         stacked = Value(f"{attention.output.name}/heads", sum(widths))
-        if not attention.keys.element.is_integer and not any(head.norm for head in rotated):
+        if not attention.keys.element.is_integer and not any(head.norm for head in place.inputs):
             return [Matmul(*linears, stacked, PLACE_HEADS, heads=place)]
         inputs = tuple(head._replace(source=stacked, offset=sum(widths[:i])) for i, head in enumerate(place.inputs))
         return [Matmul(*linears, stacked), replace(place, inputs=inputs)]
 
-    def _head_input(self, value: Value, size: int) -> HeadInput:
+    def _head_input(self, value: Value, size: int, kinds: tuple[str, ...] = ("rotary", "norm")) -> HeadInput:
         found: dict[str, Instruction] = {}
-        for kind in ("rotary", "norm"):
+        for kind in kinds:
             if (producer := self._sole_producer(value, kind)) and producer.piece == size:
                 self.fused.add(value)
                 found[kind], value = producer, producer.inputs[0]

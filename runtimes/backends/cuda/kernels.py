@@ -10,6 +10,7 @@ from edgekit.runtimes.backends.cuda.compiler import Compiler, Variant
 from edgekit.runtimes.backends.cuda.device import Device, Kernel, Launch
 
 ROWS, MEMORY, RANK, SAMPLE = (Variant(f"{name}.cu") for name in ("rows", "memory", "rank", "sample"))
+RECURRENT = Variant("recurrent.cu")
 
 _MOST_COMPILERS = 8
 

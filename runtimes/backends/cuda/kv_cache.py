@@ -1,14 +1,19 @@
-"""A sequence's KV cache on the GPU, laid out as kernels/cuda/kv_cache.cuh describes, and its hidden states."""
+"""A sequence's caches on the GPU, laid out as kernels/cuda/kv_cache.cuh describes, and its hidden states."""
 
+import math
 import weakref
 
 import numpy as np
 
+from edgekit.runtimes.backends.cache_layout import NEVER_WRAPS, CacheLayout, Region
+from edgekit.runtimes.backends.checkpoints import Extent
+from edgekit.runtimes.backends.cuda import arguments as structs
 from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, MAX_MOVES, STRIP, KeepArguments
 from edgekit.runtimes.backends.cuda.device import Device, Launch
 from edgekit.runtimes.backends.cuda.kernels import MEMORY, Kernels, blocks_for
 from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.backends.states import States
+from edgekit.runtimes.ir.cache_kinds import RecurrentCache
 from edgekit.runtimes.ir.formats import FP16, Array, Element
 from edgekit.runtimes.ir.graph import Graph
 
@@ -19,17 +24,13 @@ def head_strips(head_size: int) -> int:
     return blocks_for(head_size, STRIP)
 
 
-def all_strips(graph: Graph) -> int:
-    return sum(cache.heads * head_strips(cache.head_size) for cache in graph.caches)
-
-
 def cache_element(graph: Graph) -> Element:
     """The KV cache's element type on the GPU, where floats are always fp16."""
     return next((cache.element for cache in graph.caches if cache.element.is_integer), FP16)
 
 
 def sequence_bytes(graph: Graph, length: int) -> int:
-    return _cache_bytes(graph, length) + length * _SEEN_BYTES
+    return cache_layout(graph, length).size(length) + length * _SEEN_BYTES
 
 
 def strip_bytes(element: Element) -> int:
@@ -37,8 +38,21 @@ def strip_bytes(element: Element) -> int:
     return CACHE_BLOCK * (STRIP * element.bits // 8 + 2 * element.is_integer)
 
 
-def _cache_bytes(graph: Graph, length: int) -> int:
-    return blocks_for(length, CACHE_BLOCK) * all_strips(graph) * strip_bytes(cache_element(graph))
+def record_bytes(state: RecurrentCache) -> int:
+    """A matrix's record has each key only once, however many heads share it."""
+    if len(state.shape) == 2:
+        return state.record_bytes
+    return 4 * (state.shape[0] * state.shape[2] + math.prod(state.shape[:2]) * (state.shape[3] + 1))
+
+
+def cache_layout(graph: Graph, context: int) -> CacheLayout:
+    strip = strip_bytes(cache_element(graph))
+    return CacheLayout(graph, context, CACHE_BLOCK, lambda c: c.heads * head_strips(c.head_size) * strip, record_bytes)
+
+
+def describe_region(region: Region) -> structs.Region:
+    wraps = 1 < region.blocks < NEVER_WRAPS
+    return structs.Region(region.start // 16, *((region.blocks, -(-(1 << 32) // region.blocks)) if wraps else (0, 0)))
 
 
 class CudaStates(States):
@@ -54,35 +68,39 @@ class CudaStates(States):
 
 
 class CudaSequence(Sequence):
-    def __init__(self, kernels: Kernels, graph: Graph, capacity: int) -> None:
+    def __init__(self, kernels: Kernels, graph: Graph, capacity: int, layout: CacheLayout) -> None:
         super().__init__(graph, capacity)
-        self._device = kernels.device
-        self._strips, self._element = all_strips(graph), cache_element(graph)
+        self._device, self.layout, self._element = kernels.device, layout, cache_element(graph)
+        self._regions = [region for region in (layout.ring, layout.full) if region.block_bytes]
         self._keep_kernel = kernels.get(MEMORY, "keep")
         with self._device as device:  # it comes zeroed, so a snapshot of whole blocks holds nothing of another text
-            self.address = device.allocate(sequence_bytes(graph, capacity))
-        self.seen_address = self.address + _cache_bytes(self.graph, capacity)
+            self.address = device.allocate(layout.size(capacity) + capacity * _SEEN_BYTES)
+        self.seen_address = self.address + layout.size(capacity)
         weakref.finalize(self, device.abandoned.append, self.address)
 
     def _move(self, path: list[int]) -> None:
         """Does not wait, so the GPU moves rows while the host drafts."""
-        kept, bits, grid = len(self.tokens), self._element.bits, (self._strips // 32 + 1, 1, 1)
+        kept, bits = len(self.tokens), self._element.bits
         with self._device as device:
-            for first in range(0, len(path), MAX_MOVES):
-                slots = tuple([kept + row for row in path[first : first + MAX_MOVES]])
-                arguments = KeepArguments(self.address, bits, self._strips, kept + first, len(slots), slots)
-                device.launch(Launch(self._keep_kernel, grid, 128, arguments))
+            for region in self._regions:
+                place, strips = describe_region(region), region.block_bytes // strip_bytes(self._element)
+                for first in range(0, len(path), MAX_MOVES):
+                    slots = tuple([kept + row for row in path[first : first + MAX_MOVES]])
+                    arguments = KeepArguments(self.address, place, bits, strips, kept + first, len(slots), slots)
+                    device.launch(Launch(self._keep_kernel, (strips // 32 + 1, 1, 1), 128, arguments))
 
-    def _read(self, length: int) -> list[Array]:
+    def _read(self, extent: Extent) -> list[Array]:
         with self._device as device:
-            return [device.download(self.address, np.empty(_cache_bytes(self.graph, length), np.uint8))]
+            runs = self.layout.runs(extent)
+            return [device.download(self.address + run.start, np.empty(run.stop - run.start, np.uint8)) for run in runs]
 
-    def _write(self, length: int, saved: list[Array] | None) -> None:
-        size = _cache_bytes(self.graph, length)
-        if saved and saved[0].nbytes != size:
+    def _write(self, extent: Extent, saved: list[Array] | None) -> None:
+        runs = self.layout.runs(extent)
+        if saved is not None and [part.nbytes for part in saved] != [run.stop - run.start for run in runs]:
             raise ValueError("the snapshot is of another model or backend")
         with self._device as device:
-            if size and saved:
-                device.upload(self.address, saved[0])
-            elif size:
-                device.clear(self.address, size)
+            for index, run in enumerate(runs):
+                if saved:
+                    device.upload(self.address + run.start, saved[index])
+                else:
+                    device.clear(self.address + run.start, run.stop - run.start)

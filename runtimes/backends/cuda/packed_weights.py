@@ -51,7 +51,7 @@ class PackedMatrix:
 class PackedWeights:
     def __init__(self, bundle: Bundle) -> None:
         self.arena = Arena()
-        self._bundle = bundle
+        self._bundle, self.stored = bundle, bundle.weights
         self._matrices: dict[object, PackedMatrix] = {}
         self._vectors: dict[str, Block] = {}
 

@@ -5,18 +5,39 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from edgekit.runtimes.backends.cuda import arguments as structs
-from edgekit.runtimes.backends.cuda.activations import Activations
+from edgekit.runtimes.backends.cuda.activations import MAX_ROWS, Activations
 from edgekit.runtimes.backends.cuda.arena import Arena, Block
-from edgekit.runtimes.backends.cuda.arguments import STORE, Heads, HeadSource, MatmulArguments, TrailingNorm
+from edgekit.runtimes.backends.cuda.arguments import (
+    STORE,
+    Heads,
+    HeadSource,
+    MatmulArguments,
+    Results,
+    Source,
+    TrailingNorm,
+)
 from edgekit.runtimes.backends.cuda.attention import AttentionLayers
 from edgekit.runtimes.backends.cuda.autotune import Tuning
 from edgekit.runtimes.backends.cuda.device import Launch
-from edgekit.runtimes.backends.cuda.fusion import Matmul, Operation, PlaceHeads, placing, trailing_norm
+from edgekit.runtimes.backends.cuda.fusion import (
+    Followed,
+    Follower,
+    Matmul,
+    Operation,
+    PlaceHeads,
+    changes_cache,
+    fuse,
+    placing,
+    trailing_norm,
+)
 from edgekit.runtimes.backends.cuda.kernels import ROWS, Kernels, blocks_for, threads_for
+from edgekit.runtimes.backends.cuda.kv_cache import cache_layout
 from edgekit.runtimes.backends.cuda.packed_weights import PackedMatrix, PackedWeights, Projection, Shape
+from edgekit.runtimes.backends.cuda.recurrent import RecurrentLayers
 from edgekit.runtimes.backends.cuda.sampler import DeviceSampler
 from edgekit.runtimes.backends.cuda.step import Step
 from edgekit.runtimes.backends.cuda.tilings import splits_for
+from edgekit.runtimes.backends.cuda.views import with_views
 from edgekit.runtimes.backends.kernel_headers import OPERATION_NUMBERS
 from edgekit.runtimes.backends.lowering import Instruction
 from edgekit.runtimes.ir.graph import LOGITS, Graph
@@ -37,14 +58,30 @@ class Program:
     """The constructor only reserves memory. The arenas must be allocated before any method is called."""
 
     def __init__(
-        self, graph: Graph, fused: list[Operation], weights: PackedWeights, arena: Arena, step: Step, kernels: Kernels
+        self,
+        graph: Graph,
+        instructions: list[Instruction],
+        weights: PackedWeights,
+        arena: Arena,
+        step: Step,
+        kernels: Kernels,
+        context: int,
     ) -> None:
+        fused, views = with_views(fuse(instructions, weights.stored), weights.stored)
+        self.layout = cache_layout(graph, context)
+        self.looked_up = {
+            name: arena.share(4 * MAX_ROWS * weights.stored[name].shape[1], name)
+            for name in graph.mapped_tables.values()
+        }
+        """Each mapped table's rows for a step, which the host uploads."""
+        self._cached = max((end for end, operation in enumerate(fused, 1) if changes_cache(operation)), default=0)
         self._operations, self._weights, self._step, self._kernels = fused, weights, step, kernels
         self._processors = kernels.device.gpu.processors
         self._result = Value(LOGITS, graph.vocabulary, selected=True)
-        self.activations = Activations(arena, fused, self._result)
+        self.activations = Activations(arena, fused, views, self._result)
         layers = [place.attention for operation in fused if (place := placing(operation))]
-        self.attention = AttentionLayers(arena, graph, layers, self._processors)
+        self.attention = AttentionLayers(arena, graph, self.layout, layers, self._processors)
+        self._recurrent = RecurrentLayers(arena, graph, self.layout)
         self._sampler = DeviceSampler(arena, graph.vocabulary) if graph.vocabulary else None
         self._arrivals = arena.share(4, "arrivals")
         for operation in fused:
@@ -54,10 +91,12 @@ class Program:
     def logits(self) -> int:
         return self.activations.floats(self._result)
 
-    def stages(self, rows: int, selected: int, tuning: Tuning, fuses_norms: bool = False) -> Iterator[Stage]:
+    def stages(
+        self, rows: int, selected: int, tuning: Tuning, fuses_norms: bool = False, only_caches: bool = False
+    ) -> Iterator[Stage]:
         """The launches of one step, in order. `fuses_norms` is only for the smallest bucket."""
-        norm = None
-        for operation, following in zip(self._operations, [*self._operations[1:], None], strict=True):
+        norm, operations = None, self._operations[: self._cached or None] if only_caches else self._operations
+        for operation, following in zip(operations, [*operations[1:], None], strict=True):
             if isinstance(operation, PlaceHeads):
                 yield Stage(self._place_heads(operation, rows), (operation,))
             elif operation is norm or not (count := selected if operation.output.selected else rows):
@@ -68,12 +107,17 @@ class Program:
                 launch = tuning.tiling(shape, count).launch(self._kernels, shape, count, self._matmul(operation, norm))
                 yield Stage(launch, (operation, norm) if norm else (operation,))
             else:
-                yield Stage(self._instruction(operation, count), (operation,))
+                followed = operation if isinstance(operation, Followed) else None
+                first, followers = (followed.first, followed.followers) if followed else (operation, ())
+                assert isinstance(first, Instruction)
+                yield Stage(self._instruction(first, self._results(operation.output, followers), count), (operation,))
         if selected and self._sampler:
             yield from map(Stage, self._sampler.launches(self._kernels, self._step, self.logits, selected))
 
-    def launches(self, rows: int, selected: int, tuning: Tuning, fuses_norms: bool = False) -> list[Launch]:
-        return [stage.launch for stage in self.stages(rows, selected, tuning, fuses_norms)]
+    def launches(
+        self, rows: int, selected: int, tuning: Tuning, fuses_norms: bool = False, only_caches: bool = False
+    ) -> list[Launch]:
+        return [stage.launch for stage in self.stages(rows, selected, tuning, fuses_norms, only_caches)]
 
     def matmuls(self) -> dict[tuple[Shape, bool], list[MatmulArguments]]:
         """The arguments of its matmuls, grouped by shape and by whether they run on the selected rows alone."""
@@ -89,10 +133,13 @@ class Program:
         elif isinstance(operation, PlaceHeads):
             for head in operation.inputs:
                 self._vector(head.norm)
+        elif isinstance(operation, Followed):
+            for instruction in (operation.first, *(follower.instruction for follower in operation.followers)):
+                self._sources(instruction, rows=False)
         elif operation.kind == "embed":
             self._table(operation)
         else:
-            self._vector(operation)
+            self._sources(operation, rows=False)
 
     def _matrix(self, matmul: Matmul) -> PackedMatrix:
         keys = matmul.heads.attention.keys if matmul.heads else None
@@ -105,8 +152,22 @@ class Program:
     def _vector(self, instruction: Instruction | None) -> Block:
         return self._weights.vector(instruction.weight) if instruction and instruction.weight else Block(0)
 
+    def _sources(self, instruction: Instruction, rows: bool = True) -> list[Source]:
+        """Its operands: any rows, and then any vectors, which the first call reserves."""
+        if instruction.weight in self.looked_up:
+            return [Source(self.looked_up[instruction.weight].address, instruction.output.width)]
+        vectors = (self._weights.vector(name) for name in (instruction.weight, *instruction.more_weights) if name)
+        return [*map(self.activations.source, instruction.inputs * rows), *(Source(each.address) for each in vectors)]
+
+    def _results(self, output: Value, followers: tuple[Follower, ...]) -> Results:
+        steps = []
+        for instruction, other, gates in followers:
+            source = self.activations.source(other) if other else Source(self._vector(instruction).address)
+            steps.append(structs.Follower(source.floats, source.stride, OPERATION_NUMBERS[instruction.kind], gates))
+        return Results(self.activations.output(output), tuple(steps), len(steps))
+
     def heads(self, place: PlaceHeads) -> Heads:
-        angles = (self.activations.floats(head.angles) for head in (place.inputs[0], place.inputs[-2]))
+        angles = (self.activations.floats(head.angles) for head in (place.inputs[0], place.inputs[-2:][0]))
         return self.attention.heads(place.attention, self._step.table.address, *angles)
 
     def _matmul(self, matmul: Matmul, norm: Instruction | None = None) -> MatmulArguments:
@@ -132,30 +193,31 @@ class Program:
     def _place_heads(self, place: PlaceHeads, rows: int) -> Launch:
         heads, sources = self.heads(place), []
         for source, offset, norm, _ in place.inputs:
-            address, epsilon = self.activations.floats(source) + 4 * offset, norm.factor if norm else 0
-            sources.append(HeadSource(address, self._vector(norm).address, source.width, epsilon))
-        grid = rows, heads.query_heads + 2 * heads.key_heads, 1
+            own, epsilon = self.activations.source(source), norm.factor if norm else 0
+            sources.append(HeadSource(own.floats + 4 * offset, self._vector(norm).address, own.stride, epsilon))
+        grid = rows, heads.query_heads + 2 * heads.key_heads * (len(sources) > 1), 1
         arguments = structs.PlaceArguments(heads, sources[0], *sources[-2:])
         return Launch(self._kernels.get(ROWS, "place_heads"), grid, 32, arguments)
 
-    def _instruction(self, instruction: Instruction, rows: int) -> Launch:
+    def _instruction(self, instruction: Instruction, results: Results, rows: int) -> Launch:
         kernels, step, width = self._kernels, self._step.table.address, instruction.output.width
-        output = self.activations.output(instruction.output)
         if instruction.kind == "attention":
-            return self.attention.launch(kernels, instruction, step, output, rows)
+            return self.attention.launch(kernels, instruction, step, results.output, rows)
         if instruction.kind == "embed":
-            embed = structs.EmbedArguments(step, self._table(instruction).describe(), output)
+            embed = structs.EmbedArguments(step, self._table(instruction).describe(), results.output)
             return Launch(kernels.get(ROWS, "embed"), (rows, 1, 1), threads_for(blocks_for(width, 4)), embed)
+        if instruction.state:
+            return self._recurrent.launch(kernels, instruction, step, self._sources(instruction), results)
 
-        first, second = (*instruction.inputs, None, None)[:2]
+        first, second = (*self._sources(instruction), Source(), Source())[:2]
         arguments = structs.RowArguments(
             step=step,
             rows=self._step.count_address(instruction.output.selected),
-            first=self.activations.floats(first),
-            second=self.activations.floats(second) or self._vector(instruction).address,
-            first_stride=first.width if first else 0,
-            second_stride=second.width if second else 0,
-            output=output,
+            first=first.floats,
+            second=second.floats,
+            first_stride=first.stride,
+            second_stride=second.stride,
+            results=results,
             piece=instruction.piece,
             factor=instruction.factor,
         )

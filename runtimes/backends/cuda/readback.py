@@ -34,7 +34,8 @@ def read_cache(device: Device, address: int, heads: Heads, element: Element, slo
     blocks, count = range(slots.start // CACHE_BLOCK, blocks_for(slots.stop, CACHE_BLOCK)), 2 * heads.key_heads
     stored = np.empty((len(blocks), count, heads.strips, strip_bytes(element)), np.uint8)
     for block, into in zip(blocks, stored, strict=True):
-        device.download(address + (block * heads.all_strips + heads.first_strip) * stored.shape[-1], into)
+        strip = block % (heads.region.ring_blocks or block + 1) * heads.all_strips + heads.first_strip
+        device.download(address + 16 * heads.region.start + strip * stored.shape[-1], into)
     shape = (*stored.shape[:3], CACHE_BLOCK, STRIP)
     if not element.is_integer:
         values = stored.view(np.float16).reshape(shape).astype(np.float32)

@@ -8,13 +8,16 @@ import numpy as np
 from edgekit.runtimes.backends.contract import Segment
 from edgekit.runtimes.backends.cuda.arguments import GATE, STORE, STRIP, Heads
 from edgekit.runtimes.backends.cuda.device import Device
-from edgekit.runtimes.backends.cuda.fusion import HeadInput, Matmul, Operation, PlaceHeads
+from edgekit.runtimes.backends.cuda.fusion import Followed, HeadInput, Matmul, Operation, PlaceHeads, main_instruction
 from edgekit.runtimes.backends.cuda.kv_cache import CudaSequence, cache_element
 from edgekit.runtimes.backends.cuda.packed_weights import Projection
 from edgekit.runtimes.backends.cuda.program import Program
 from edgekit.runtimes.backends.cuda.readback import read_cache, read_operand, read_queries
+from edgekit.runtimes.backends.cuda.state_references import StateBefore, read_state
+from edgekit.runtimes.backends.kernel_headers import SEES_KEPT, SEES_SEGMENT
 from edgekit.runtimes.backends.lowering import Instruction
 from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.ir.graph import KEY_POSITIONS, POSITIONS, VISIBLE, graph_inputs
 from edgekit.runtimes.ir.operations import rowwise
@@ -50,22 +53,35 @@ class References:
         """With `sample`, only some of a large matmul's outputs are computed."""
         self._device, self._bundle, self._program, self._samples = device, bundle, program, sample
         self._segments, self._element = segments, cache_element(segments[0].sequence.graph)
+        self._sequences = [each.sequence for each in segments if isinstance(each.sequence, CudaSequence)]
         self._trees = [graph_inputs(len(s.sequence.tokens), s.tokens, s.sequence.parents, []) for s in segments]
         self._positions = np.concatenate([tree[POSITIONS] for tree in self._trees])
         self._starts = np.cumsum([0, *(len(segment.tokens) for segment in segments)])
         self._selected = [start + row for start, s in zip(self._starts, segments, strict=False) for row in s.selected]
 
-    def inputs_of(self, matmul: Matmul) -> MatmulInputs:
-        return MatmulInputs(self._operand(matmul.input), self._floats(matmul.addend) if matmul.addend else None)
+    def inputs_of(self, operation: Operation) -> MatmulInputs | list[StateBefore] | None:
+        """The inputs that the kernel may overwrite, which must be read before it runs."""
+        if isinstance(operation, Matmul):
+            return MatmulInputs(
+                self._operand(operation.input), self._floats(operation.addend) if operation.addend else None
+            )
+        main = main_instruction(operation)
+        return (
+            [StateBefore(self._device, each, main.state) for each in self._sequences] if main and main.state else None
+        )
 
-    def comparisons(self, operation: Operation, inputs: MatmulInputs | None) -> Iterator[Comparison]:
-        """What to compare once the kernel has run. `inputs` are a matmul's, read before it ran."""
+    def comparisons(
+        self, operation: Operation, inputs: MatmulInputs | list[StateBefore] | None
+    ) -> Iterator[Comparison]:
+        """What to compare once the kernel has run."""
         if isinstance(operation, PlaceHeads):
             sources = [self._floats(head.source)[:, head.offset :] for head in operation.inputs]
             yield from self._placed(operation, sources)
         elif isinstance(operation, Matmul):
-            assert inputs
+            assert isinstance(inputs, MatmulInputs)
             yield from self._matmul(operation, *inputs)
+        elif isinstance(operation, Followed) or operation.state:
+            yield from self._followed(operation, inputs if isinstance(inputs, list) else [])
         elif operation.kind == "put_out":
             yield from self._put_out(operation)
         else:
@@ -75,8 +91,9 @@ class References:
         return len(self._selected if value.selected else self._positions)
 
     def _floats(self, value: Value) -> Array:
-        rows = np.empty((self._rows(value), value.width), np.float32)
-        return self._device.download(self._program.activations.floats(value), rows)
+        whole, start = self._program.activations.view(value)
+        rows = np.empty((self._rows(value), whole.width), np.float32)
+        return self._device.download(self._program.activations.floats(whole), rows)[:, start : start + value.width]
 
     def _operand(self, value: Value) -> Array:
         return read_operand(self._device, self._program.activations.operand(value), self._rows(value), value.width)
@@ -90,11 +107,35 @@ class References:
         if self._program.activations.operand(value):
             yield Comparison(_as_fp16(expected), self._operand(value)[:, columns])
 
+    def _followed(self, operation: Followed | Instruction, states: list[StateBefore]) -> Iterator[Comparison]:
+        first, followers = (
+            (operation.first, operation.followers) if isinstance(operation, Followed) else (operation, ())
+        )
+        expected = self._recurrent(first, states) if states else self._instruction(first)
+        terms = np.zeros(len(expected))
+        for instruction, other, gates in followers:
+            operands = [self._floats(other)] if other else [*map(self._vector, filter(None, [instruction.weight]))]
+            assert instruction.call
+            terms = np.abs(expected).max(axis=1) * (instruction.kind == "add")
+            expected = instruction.call.operation.reference(
+                expected, *(map(rowwise.silu.reference, operands) if gates else operands)
+            )
+        for comparison in self._stored(operation.output, expected, slice(None)):
+            yield comparison._replace(terms=terms)
+        for before, sequence in zip(states, self._sequences, strict=False):
+            if first.state and len(sequence.provisional) <= LOG_ROWS:
+                yield Comparison(before.after(), read_state(self._device, sequence, first.state))
+
+    def _recurrent(self, layer: Instruction, states: list[StateBefore]) -> Array:
+        vectors = [self._vector(name) for name in (layer.weight, *layer.more_weights) if name]
+        by_segment = zip(*(np.split(self._floats(value), self._starts[1:-1]) for value in layer.inputs), strict=True)
+        return np.vstack([each.outputs(layer, [*rows], vectors) for each, rows in zip(states, by_segment, strict=True)])
+
     def _instruction(self, instruction: Instruction) -> Array:
         kind, piece, width = instruction.kind, instruction.piece, instruction.output.width
         if kind == "attention":
             return np.vstack(list(self._attention(instruction)))
-        if kind == "embed":
+        if kind in ("embed", "mapped_embed"):
             tokens = [token for segment in self._segments for token in segment.tokens]
             return as_floats(self._bundle.weights[instruction.weight or ""][tokens])
         if kind == "columns":
@@ -139,6 +180,10 @@ class References:
 
     def _placed(self, place: PlaceHeads, sources: list[Array]) -> Iterator[Comparison]:
         heads, rows = self._program.heads(place), len(self._positions)
+        if len(sources) == 1:
+            own = self._as_placed(heads, place.inputs[0], sources[0][:, : heads.query_heads * heads.size], False)
+            yield Comparison(_as_fp16(own), read_queries(self._device, heads, rows))
+            return
         counts = [heads.query_heads, heads.key_heads, heads.key_heads][-len(sources) :]
         *queries, keys, values = (
             self._as_placed(heads, head, source[:, : count * heads.size], is_value=head is place.inputs[-1])
@@ -175,8 +220,10 @@ class References:
         for segment, tree, own in zip(self._segments, self._trees, queries, strict=True):
             keys, values = np.split(self._cache(heads, segment), 2, axis=1)
             positions, key_positions = tree[POSITIONS], tree[KEY_POSITIONS]
+            if attention.sight == SEES_KEPT:
+                positions, tree = positions - 1, {VISIBLE: key_positions < positions[:, None]}
             is_near = positions[:, None] - key_positions < (attention.window or np.inf)
-            visible = tree[VISIBLE][-1 if attention.bidirectional else slice(None)]
+            visible = tree[VISIBLE][-1 if attention.sight == SEES_SEGMENT else slice(None)]
             visible = visible & (is_near | (key_positions < attention.sinks))
             for rows in (slice(first, first + _QUERIES_AT_ONCE) for first in range(0, len(own), _QUERIES_AT_ONCE)):
                 mask = positions[rows], key_positions, visible[rows]

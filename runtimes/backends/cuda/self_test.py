@@ -7,7 +7,7 @@ from edgekit.runtimes.backends.cuda.activations import ROW_BUCKETS
 from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, MAX_SELECTED
 from edgekit.runtimes.backends.cuda.device import Device
 from edgekit.runtimes.backends.cuda.kernels import blocks_for
-from edgekit.runtimes.backends.cuda.kv_cache import CudaSequence, all_strips, cache_element, strip_bytes
+from edgekit.runtimes.backends.cuda.kv_cache import CudaSequence, cache_element
 from edgekit.runtimes.ir.graph import TARGET, path_to
 from edgekit.runtimes.sampling.params import SamplingParams
 from edgekit.runtimes.sampling.sampler import Sampler
@@ -29,33 +29,46 @@ def run_every_kernel(backend: Backend, device: Device, name: str, cached: int, f
     sizes = list(dict.fromkeys(min(rows, sequence.capacity) for rows in (fused_rows, *ROW_BUCKETS) if rows))
     source = backend.new_states(sizes[-1], graph.input_width) if graph.input_width else None
     sink = backend.new_states(sizes[-1], graph.output_width) if graph.output_width else None
-    sequence.fill(sequence.capacity)
-    with device:
-        if source:
+    if source:
+        with device:
             device.upload(source.address, random.standard_normal((source.rows, source.width), np.float32))
-        # Random fp16 fills the cache. In a quantized one, any bytes are codes, and these scales bring them to about 1.
-        element = cache_element(graph)
-        block, divisor = all_strips(graph) * strip_bytes(element) // 2, element.middle if element.is_integer else 1
-        halves = (random.standard_normal(block + sequence.capacity, np.float32) / divisor).astype(np.float16)
-        for index in range(blocks_for(sequence.capacity, CACHE_BLOCK) if block else 0):
-            device.upload(sequence.address + 2 * block * index, halves[index : index + block])
+    is_crossing = any(call.function == "CrossAttention" for call in graph.calls)
 
     for index, rows in enumerate(sizes):
-        sequence.rewind(min(cached, sequence.capacity - rows))
+        if (length := min(cached, sequence.capacity - rows)) != sequence.rewind(length) or not index:
+            _fill_at_random(device, sequence, length, random)
         tokens = random.integers(min(graph.token_limit, graph.vocabulary or graph.token_limit), size=rows).tolist()
-        is_tree = rows <= MAX_SELECTED
-        parents = [(row - 1) // 2 if is_tree else row - 1 for row in range(rows)]
-        selected = list(range(rows))[-(rows if is_tree else ROW_BUCKETS[0]) :] if graph.vocabulary else []
+        is_tree = rows <= min(MAX_SELECTED, graph.tree_rows)
+        parents = [-1 if is_crossing else (row - 1) // 2 if is_tree else row - 1 for row in range(rows)]
+        selected = list(range(rows))[-(rows if rows <= MAX_SELECTED else ROW_BUCKETS[0]) :] if graph.vocabulary else []
         draw = None
         if name == TARGET:  # the rows after the first selected one count as drafts
             text = np.resize(tokens, len(sequence.tokens) + selected[0] + 1).tolist()
             draw = Sampler(_SAMPLINGS[index % len(_SAMPLINGS)], text).draw()
         states = (source, list(range(rows))) if source else None, (sink, 0) if sink else None
         backend.run(name, [Segment(sequence, tokens, parents, selected, draw, *states)])
-        sequence.keep(path_to(rows - 1, parents) if graph.caches else [])
+        sequence.keep(path_to(rows - 1, parents) if graph.written_caches else [])
+        if graph.recurrent and len(sequence.tokens) + 4 <= sequence.capacity:  # a replay, and rows below earlier rows
+            for level in ([-1, 0], [1, 0]):
+                backend.run(name, [Segment(sequence, tokens[:1] * 2, level, [0])])
+            sequence.keep([])
 
     if name == TARGET:  # two texts whose queries lie in one tile, each with an old span that the other must not see
         blank = backend.new_sequence(name, 2 * CACHE_BLOCK)
         blank.fill(blank.capacity - 3)
-        sequence.rewind(blank.capacity - 3)
+        _fill_at_random(device, sequence, blank.capacity - 3, random)
         backend.run(name, [Segment.chain(text, tokens[:3], [2]) for text in (blank, sequence)])
+
+
+def _fill_at_random(device: Device, sequence: CudaSequence, length: int, random: np.random.Generator) -> None:
+    """In a quantized cache any bytes are codes, and the scales among them bring those to about 1."""
+    sequence.fill(length)
+    layout, element = sequence.layout, cache_element(sequence.graph)
+    with device:
+        if layout.log_start:
+            device.upload(sequence.address, random.standard_normal(layout.log_start // 4, np.float32))
+        for region in (each for each in (layout.ring, layout.full) if each.block_bytes):
+            block, divisor = region.block_bytes // 2, element.middle if element.is_integer else 1
+            halves = (random.standard_normal(block + length, np.float32) / divisor).astype(np.float16)
+            for index in range(min(blocks_for(length, CACHE_BLOCK), region.blocks)):
+                device.upload(sequence.address + region.start + 2 * block * index, halves[index : index + block])

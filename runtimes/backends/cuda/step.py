@@ -11,6 +11,7 @@ from edgekit.runtimes.backends.cuda.arena import Arena
 from edgekit.runtimes.backends.cuda.arguments import MAX_SELECTED, DrawArguments, StepHeader, StepRow
 from edgekit.runtimes.backends.cuda.device import Device
 from edgekit.runtimes.backends.cuda.kv_cache import CudaSequence
+from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
 from edgekit.runtimes.sampling.params import COLDEST
 from edgekit.runtimes.sampling.scores import CANDIDATES, Draw, LogitBuffer, Scores
 
@@ -111,6 +112,13 @@ def _state_addresses(segment: Segment) -> list[tuple[int, ...]]:
     return [(read & _ALL_BITS, read >> 32, write & _ALL_BITS, write >> 32) for read, write in pairs]
 
 
+def _history(sequence: CudaSequence, earlier: int) -> list[int]:
+    ancestors: list[int] = []
+    for parent in sequence.parents if len(sequence.parents) <= LOG_ROWS else ():
+        ancestors.append(ancestors[parent] | 1 << parent if parent >= 0 else 0)
+    return [earlier, sum([1 << row for row in sequence.pending]), *ancestors[earlier:]]
+
+
 def _add_rows(segment: Segment, first_row: int, rows: "array[int]", tail: "array[int]", tail_start: int) -> None:
     """Appends the segment's rows as the words of StepRow, since a flat list is built far faster than structs."""
     sequence = segment.sequence
@@ -118,6 +126,9 @@ def _add_rows(segment: Segment, first_row: int, rows: "array[int]", tail: "array
     kept, earlier = len(sequence.tokens), len(sequence.parents) - len(segment.tokens)
     high, low = divmod(sequence.address, 1 << 32)
     states, last_row = _state_addresses(segment), first_row + len(segment.tokens) - 1
+    history = tail_start + len(tail)
+    if sequence.graph.recurrent:
+        tail.fromlist(_history(sequence, earlier))
     root: tuple[int, tuple[int, ...]] = kept, ()
     paths: list[tuple[int, tuple[int, ...]]] = []
     words: list[int] = []
@@ -135,7 +146,7 @@ def _add_rows(segment: Segment, first_row: int, rows: "array[int]", tail: "array
             parent_row = first_row + parent - earlier if parent >= earlier else _ALL_BITS  # -1
             position = trunk + len(branch) - 1
             words += (low, high, *states[row - earlier], tokens[row], position, slot, trunk)
-            words += (branch_start + len(branches), parent_row, last_row, 0)
+            words += (branch_start + len(branches), parent_row, last_row, history)
             branches += branch
     rows.fromlist(words)
     tail.fromlist(branches)

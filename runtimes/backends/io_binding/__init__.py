@@ -20,6 +20,7 @@ from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.dialects import interface as names
 from edgekit.runtimes.dialects.interface import CacheForm, Interface, Shape, capacity_for
+from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
 from edgekit.runtimes.ir.graph import STATES
 from edgekit.runtimes.sampling.scores import Scores
 
@@ -102,7 +103,7 @@ class IoBindingBackend(Backend):
             for _ in range(4):
                 device.wait()
                 start = time.perf_counter()
-                device.copy_rows(Rows(address + half, half), Rows(address, half), half, 1)
+                self._copy(address + half, address, half)
                 device.wait()
                 times.append(time.perf_counter() - start)
             device.free(address)
@@ -115,7 +116,11 @@ class IoBindingBackend(Backend):
     def _check_fit(self, bundle: Bundle) -> None:
         """Checks that the model fits, given that each graph holds its own copy of shared weights."""
         weights = sum(bundle.step_bytes(name) for name in bundle.graphs)
-        runtime = _LIBRARY_BYTES + bundle.cache_bytes(self.capacity) - bundle.cache_bytes(self.options.context)
+        graphs, context = bundle.cache_holders, self.options.context
+        runtime = _LIBRARY_BYTES + sum(
+            graph.cache_bytes(self.capacity) - graph.cache_bytes(context) for graph in graphs
+        )
+        runtime += max(graph.state_bytes + self.max_rows * graph.record_bytes for graph in graphs)  # in the frame
         self.room = check_fit(self.options, weights, bundle.cache_bytes, runtime, self.device.own_free_bytes())
 
     def _new_sequence(self, graph: str, capacity: int) -> Sequence:
@@ -169,12 +174,23 @@ class IoBindingBackend(Backend):
         assert isinstance(sequence, IoBindingSequence)
         for name, run in interface.appended.items():
             strip = sequence.strip(run)
-            new_rows = Rows(frame.tensors[name].address, frame.shape.rows * strip.slot_bytes)
-            self.device.copy_rows(strip.at(start), new_rows, count * strip.slot_bytes, strip.heads)
+            for first, size in strip.runs(start, start + count):
+                address = frame.tensors[name].address + (first - start) * strip.slot_bytes
+                self.device.copy_rows(
+                    strip.at(first), Rows(address, frame.shape.rows * strip.slot_bytes), size, strip.heads
+                )
+        if states := interface.graph.recurrent:  # the new ones lie in the frame as the old ones do in the sequence
+            self._copy(sequence.address, frame.tensors[states[0].name + names.NEW].address, sequence.state_bytes)
+            if (end := len(sequence.provisional)) <= LOG_ROWS:
+                record, new = interface.graph.record_bytes, frame.tensors[names.LOG + names.NEW].address
+                self._copy(sequence.addresses[names.LOG] + (end - count) * record, new, count * record)
         if segment.writes and names.NEW_STATES in frame.tensors:
             (sink, first), size = segment.writes, 4 * interface.graph.output_width
             place = Rows(sink.address + 4 * first * sink.width, 4 * sink.width)
             self.device.copy_rows(place, Rows(frame.tensors[names.NEW_STATES].address, size), size, count)
+
+    def _copy(self, to: int, source: int, size: int) -> None:
+        self.device.copy_rows(Rows(to, size), Rows(source, size), size, 1)
 
     def _scores(self, interface: Interface, frame: Frame, selected: int) -> Scores:
         logits = DeviceLogits(self.device, frame.logits, interface.graph.vocabulary)

@@ -8,14 +8,19 @@ import numpy as np
 
 from edgekit.runtimes.backends.contract import Segment
 from edgekit.runtimes.dialects import interface as names
-from edgekit.runtimes.dialects.interface import MASKED, MAX_ROWS, MAX_SELECTED, CacheForm, Interface, Shape
+from edgekit.runtimes.dialects.interface import MASKED, MAX_ROWS, MAX_SELECTED, Interface, Shape
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.ir.graph import LOGITS, POSITIONS, SELECTED, STATES
+from edgekit.runtimes.ir.lineage import lineage_inputs
 from edgekit.runtimes.ir.weights import as_floats
 
 LEAST_SPAN = 256
 _ROW_BUCKETS = (1, 2, 4, 8, 16, 32, MAX_SELECTED, 128, MAX_ROWS)
 _ALIGNMENT = 256
+
+
+def aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 class Tensor(NamedTuple):
@@ -83,8 +88,10 @@ class Frame:
         positions = np.array(depths) + kept
         values: dict[str, Array | list[int]] = {POSITIONS: positions[-count:], SELECTED: segment.selected}
         values |= {names.START: [start], names.LAST: [start + self.shape.rows - 1]}
-        if table := self._interface.embedding:
-            values[names.EMBEDDED] = as_floats(self._interface.bundle.weights[table][segment.tokens])
+        for name, table in self._interface.tables.items():
+            values[name] = as_floats(self._interface.bundle.weights[table][segment.tokens])
+        if sequence.graph.recurrent:
+            values |= lineage_inputs(parents, count, sequence.pending, self.shape.rows)
         for name, value in values.items():
             if name in arrays:
                 arrays[name][: len(value)], arrays[name][len(value) :] = value, 0
@@ -93,25 +100,26 @@ class Frame:
 
     def _fill_mask(self, mask: names.Mask, kept: int, positions: Array, ancestors: Array) -> None:
         count, slots = len(ancestors), self.arrays[mask.name][0, 0]
-        seen = ancestors | mask.bidirectional
-        slots[:, :kept], slots[:, kept:] = 0, MASKED
+        seen = (ancestors | mask.bidirectional) & (not mask.is_crossing)
+        first = max(kept - mask.window, 0) if mask.ring_slots else 0  # the oldest slot that any row can see
+        ordered = np.empty_like(slots) if mask.ring_slots else slots
+        ordered[:, : kept - first], ordered[:, kept - first :] = 0, MASKED
         if mask.window:
-            oldest = positions[-count:] - mask.window + 1
+            oldest = positions[-count:] - mask.window + (not mask.is_crossing)
             seen &= positions >= oldest[:, None]
-            for row, first in enumerate(oldest.tolist()):
-                slots[row, : min(max(first, 0), kept)] = MASKED
+            for row, start in enumerate(oldest.tolist()):
+                ordered[row, : min(max(start, first), kept) - first] = MASKED
         bias, earlier = np.where(seen, 0, MASKED), len(positions) - count
-        if self._interface.form is CacheForm.APPENDED:
-            new = self.arrays[mask.name + names.NEW][0, 0]
-            slots[:count, kept : kept + earlier] = bias[:, :earlier]
+        if (new := self.arrays.get(mask.name + names.NEW)) is not None:
             new[:] = MASKED
-            new[:count, :count] = bias[:, earlier:]
-        else:
-            slots[:count, kept : kept + len(positions)] = bias
+            new[0, 0, :count, :count], bias = bias[:, earlier:], bias[:, :earlier]
+        ordered[:count, kept - first :][:, : bias.shape[1]] = bias
+        if mask.ring_slots:
+            slots[:] = np.roll(ordered, first, axis=1)
 
     def _place(self, placed: list[str]) -> int:
         for name in placed:
             port, self._offsets[name] = self._ports[name], self.size
             size = math.prod(port.shape(self.shape)) * np.dtype(port.dtype).itemsize
-            self.size += size + -size % _ALIGNMENT
+            self.size += aligned(size)
         return self.size

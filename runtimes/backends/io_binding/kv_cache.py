@@ -1,15 +1,19 @@
-"""A KV cache on the GPU: one [heads, capacity, head size] array after another, so that strided copies span them."""
+"""A sequence's caches on the GPU: any recurrent states, their log, and then one [heads, slots, head size] array after
+another, so that strided copies span them."""
 
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from edgekit.runtimes.backends.checkpoints import Extent
 from edgekit.runtimes.backends.cuda.device import Device, Rows
+from edgekit.runtimes.backends.io_binding.frame import aligned
 from edgekit.runtimes.backends.kv_cache import Sequence
-from edgekit.runtimes.dialects.interface import adjacent_runs
-from edgekit.runtimes.ir.cache_kinds import Cache
+from edgekit.runtimes.dialects.interface import LOG, adjacent_runs, slots_of
+from edgekit.runtimes.ir.cache_kinds import LOG_ROWS, Cache
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.ir.graph import Graph
 
@@ -21,9 +25,17 @@ class Strip(NamedTuple):
     heads: int
     slot_bytes: int
     slots: int
+    is_window: bool
 
     def at(self, slot: int) -> Rows:
-        return Rows(self.address + slot * self.slot_bytes, self.slots * self.slot_bytes)
+        return Rows(self.address + slot % self.slots * self.slot_bytes, self.slots * self.slot_bytes)
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """These slots in runs that do not wrap around, each as its first slot and its bytes in a head."""
+        while start < stop:
+            end = min(stop, start - start % self.slots + self.slots)
+            yield start, (end - start) * self.slot_bytes
+            start = end
 
 
 class CachePool:
@@ -45,27 +57,36 @@ class CachePool:
 
 
 class IoBindingSequence(Sequence):
+    """Unused slots and records are kept finite. A failed request may leave NaN, which a mask does not hide."""
+
     def __init__(self, pool: CachePool, graph: Graph, capacity: int) -> None:
         super().__init__(graph, capacity)
         self._device, self._slots = pool.device, pool.slots
-        self.address = pool.take(self, graph.cache_bytes(pool.slots)) if graph.caches else 0
+        sizes = {state.name: state.state_bytes for state in graph.recurrent} | {LOG: LOG_ROWS * graph.record_bytes}
+        sizes |= {cache.name: slots_of(cache, pool.slots) * cache.bytes_at(1) for cache in graph.caches}
+        self.address = pool.take(self, sum(map(aligned, sizes.values()))) if graph.layout else 0
         self.addresses, address = {}, self.address
-        for cache in graph.caches:
-            self.addresses[cache.name], address = address, address + cache.bytes_at(pool.slots)
+        for name, size in sizes.items():
+            self.addresses[name], address = address, address + aligned(size)
+        self.state_bytes = self.addresses[LOG] - self.address
         self._strips = [self.strip(run) for run in adjacent_runs(graph.caches, list(graph.caches))]
         self.written = 0
         """The slots from here on hold zeros."""
 
     def strip(self, run: list[Cache]) -> Strip:
         heads, first = sum(cache.heads for cache in run), run[0]
-        return Strip(self.addresses[first.name], heads, first.bytes_at(1) // first.heads, self._slots)
+        slots = slots_of(first, self._slots)
+        return Strip(self.addresses[first.name], heads, first.bytes_at(1) // first.heads, slots, bool(first.ring_slots))
 
     def _rewound(self) -> None:
-        """Zeroes the dropped slots. A failed request may have left NaN there, which a mask does not hide."""
-        kept = len(self.tokens)
+        kept, record = len(self.tokens), self.graph.record_bytes
         with self._device as device:
-            for strip in self._strips if self.written > kept else ():
-                device.clear_rows(strip.at(kept), (self.written - kept) * strip.slot_bytes, strip.heads)
+            for strip in self._strips:
+                end = min(self.written, self.reach) if strip.slots < self._slots else self.written
+                for first, size in strip.runs(kept, end):
+                    device.clear_rows(strip.at(first), size, strip.heads)
+            for row in set(range(LOG_ROWS)).difference(self.pending) if record else ():
+                device.clear(self.addresses[LOG] + row * record, record)
         self.written = kept
 
     def _move(self, path: list[int]) -> None:
@@ -75,22 +96,36 @@ class IoBindingSequence(Sequence):
                 for strip in self._strips if row != place else ():
                     device.copy_rows(strip.at(kept + place), strip.at(kept + row), strip.slot_bytes, strip.heads)
 
-    def _read(self, length: int) -> list[Array]:
-        saved = [np.empty((strip.heads, length * strip.slot_bytes), np.uint8) for strip in self._strips]
+    def _parts(self, extent: Extent) -> list[tuple[Rows, int, int]]:
+        """Each run of memory, with its number of rows and their bytes."""
+        parts = [
+            (strip.at(0), strip.heads, (extent.ring_slots if strip.is_window else extent.slots) * strip.slot_bytes)
+            for strip in self._strips
+        ]
+        if extent.log_rows is not None:
+            parts.append((Rows(self.address, 0), 1, self.state_bytes + extent.log_rows * self.graph.record_bytes))
+        return [part for part in parts if part[2]]
+
+    def _read(self, extent: Extent) -> list[Array]:
+        saved = []
         with self._device as device:
-            for strip, part in zip(self._strips, saved, strict=True):
-                for head, row in enumerate(part):
-                    device.download(strip.at(head * strip.slots).address, row)
+            for (address, stride), count, size in self._parts(extent):
+                saved.append(np.empty((count, size), np.uint8))
+                for index, row in enumerate(saved[-1]):
+                    device.download(address + index * stride, row)
         return saved
 
-    def _write(self, length: int, saved: list[Array] | None) -> None:
-        """Uploads a snapshot. There is nothing to zero, since `rewind` has done that."""
-        self.written = length
-        if saved is None or not length:
-            return
-        if [part.shape for part in saved] != [(strip.heads, length * strip.slot_bytes) for strip in self._strips]:
+    def _write(self, extent: Extent, saved: list[Array] | None) -> None:
+        """Full caches need no zeroing, since `rewind` does that."""
+        parts = self._parts(extent)
+        self.written = max(self.written, extent.slots, self.reach)
+        if saved is not None and [part.shape for part in saved] != [part[1:] for part in parts]:
             raise ValueError("the snapshot is of another model or backend")
         with self._device as device:
-            for strip, part in zip(self._strips, saved, strict=True):
-                for head, row in enumerate(part):
-                    device.upload(strip.at(head * strip.slots).address, row)
+            if extent.log_rows is not None:
+                device.clear(self.address, self.state_bytes + LOG_ROWS * self.graph.record_bytes)
+                for strip in (strip for strip in self._strips if strip.is_window):
+                    device.clear(strip.address, strip.heads * strip.slots * strip.slot_bytes)
+            for ((address, stride), *_), rows in zip(parts, saved or (), strict=False):
+                for index, row in enumerate(rows):
+                    device.upload(address + index * stride, row)

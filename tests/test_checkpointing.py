@@ -15,6 +15,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
 from edgekit.runtimes.ir.graph import TARGET, path_to
 from edgekit.runtimes.ir.lineage import MOST_TAPS
+from edgekit.runtimes.ir.operations.rowwise import MOST_LARGEST
 from support.checkpoints import edit_json, random_tokens, save_checkpoint
 
 CONTEXT, RING = 2304, 640
@@ -208,4 +209,8 @@ def test_thinning_keeps_the_latest_and_the_widest_apart():
 
 
 def test_the_kernels_have_the_registry_s_limits():
-    assert [*map(Declarations(OPERATIONS_HEADER).constant, ("LOG_ROWS", "MOST_TAPS"))] == [LOG_ROWS, MOST_TAPS]
+    assert [*map(Declarations(OPERATIONS_HEADER).constant, ("LOG_ROWS", "MOST_TAPS", "MOST_LARGEST"))] == [
+        LOG_ROWS,
+        MOST_TAPS,
+        MOST_LARGEST,
+    ]

@@ -78,6 +78,10 @@ class Decoder:
     logit_cap: float = 0.0
     at_layer: Callable[["Decoder", int], "Decoder"] = field(default=lambda layer, index: layer, repr=False)
     """Changes any other settings that differ by layer."""
+    around: Callable[[GraphBuilder, str, str], tuple[str, Callable[[str], str]]] = field(
+        default=lambda net, x, module: (x, lambda y: y), repr=False
+    )
+    """Changes a sublayer's normed input, and gives the change to its output, as DFlash2's convolutions do."""
     storage: Storage = field(default_factory=Storage)
     ignored: tuple[str, ...] = ()
     """The starts of the names of tensors that a checkpoint may hold, and that nothing reads."""
@@ -227,6 +231,7 @@ class Decoder:
         self, net: GraphBuilder, x: str, module: str, window: int, normed: str = "", bidirectional: bool = False
     ) -> str:
         normed = normed or net.norm(x, f"{module}.input_layernorm", self.epsilon)
+        normed, finish = self.around(net, normed, f"{module}.attention_conv")
         gates = self.heads * (1 if self.gates_whole_heads else self.head_size)
         gate = self.gated_attention and net.linear(normed, f"{module}.self_attn.gate_proj", gates, self.gate_bias)
         heads = self.project_heads(net, normed, module, "q" if self.lender else "qkv")
@@ -234,17 +239,18 @@ class Decoder:
         scale = (self.attention_scale or self.head_size**-0.5) * (score_gain(self._own_rope) if self._own_rope else 1)
         y = net.attention(heads, scale, self.attention_cap, window, bidirectional)
         if gate:
-            y = net.call("SigmoidGate", y, net.repeat(gate, self.head_size) if self.gates_whole_heads else gate)
+            gate = net.spread(gate, np.arange(gates).repeat(self.head_size)) if self.gates_whole_heads else gate
+            y = net.call("SigmoidGate", y, gate)
         y = net.linear(y, f"{module}.self_attn.o_proj", self.hidden, self.output_bias)
-        return self._add_output(net, x, y, f"{module}.post_attention_layernorm")
+        return self._add_output(net, x, finish(y), f"{module}.post_attention_layernorm")
 
     def _mlp(self, net: GraphBuilder, x: str, module: str) -> str:
-        normed = net.norm(x, f"{module}.{self._mlp_norm}", self.epsilon)
+        normed, finish = self.around(net, net.norm(x, f"{module}.{self._mlp_norm}", self.epsilon), f"{module}.mlp_conv")
         names = ["gate_proj"] * self.gated_mlp + ["up_proj"]
         *gate, up = (net.linear(normed, f"{module}.mlp.{name}", self.intermediate, self.mlp_bias) for name in names)
         y = net.gate(up, gate[0], self.activation) if gate else net.call(self.activation, up)
         y = net.linear(y, f"{module}.mlp.down_proj", self.hidden, self.mlp_bias)
-        return self._add_output(net, x, y, f"{module}.post_feedforward_layernorm", self.mlp_headroom)
+        return self._add_output(net, x, finish(y), f"{module}.post_feedforward_layernorm", self.mlp_headroom)
 
     def _add_output(self, net: GraphBuilder, x: str, y: str, norm: str, headroom: float = 1.0) -> str:
         epsilon = (self.output_epsilon or self.epsilon) / headroom**2

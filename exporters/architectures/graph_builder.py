@@ -64,9 +64,11 @@ class GraphBuilder:
         ends = accumulate(widths)
         return [self.call("Span", x, start=end - width, width=width) for width, end in zip(widths, ends, strict=True)]
 
-    def repeat(self, x: str, times: int) -> str:
-        places = np.arange(self.width(x), dtype=np.float32).repeat(times)
-        return self.call("Spread", x, self._constant(f"constant.repeat.{self.width(x)}.{times}", places))
+    def spread(self, x: str, columns: Array) -> str:
+        places = columns.astype(np.float32)
+        return self.call(
+            "Spread", x, self._constant(f"places.{hashlib.sha256(places.tobytes()).hexdigest()[:8]}", places)
+        )
 
     def gate(self, x: str, gate: str, activation: str) -> str:
         return self.call("Multiply", self.call(activation, gate), x)
@@ -129,9 +131,11 @@ class GraphBuilder:
         y = self.call("Convolution", x, weight, self.state(module, taps - 1, width), ANCESTORS)
         return self.add_bias(y, module) if bias else y
 
-    def derived(self, name: str, shape: tuple[int, ...], length: int, change: Callable[[Array], Array]) -> str:
+    def derived(
+        self, name: str, shape: tuple[int, ...], length: int, change: Callable[[Array], Array], part: str = ""
+    ) -> str:
         """A vector that is computed from the checkpoint's tensor of this name and shape. Training leaves it alone."""
-        stored, name = self._take(name, *shape), f"{self._prefix}{name}{DERIVED}"
+        stored, name = self._take(name, *shape), f"{self._prefix}{name}{part}{DERIVED}"
         self._known[name] = self.weights[name] = LazyWeight((length,), lambda i, j: change(stored.whole())[i:j])
         return name
 

@@ -46,6 +46,7 @@ READERS: dict[str, Callable[[DraftReader], Draft]] = {
     "hydra": medusa_hydra.read_hydra,
     "dflash": dflash.read_dflash,
     "dspark": dflash.read_dflash,
+    "dflash2": dflash.read_dflash,
     "draft-model": _read_model,
 }
 
@@ -89,10 +90,14 @@ def naming_draft(name: str) -> Iterator[None]:
 
 def _recognise(config: Config, checkpoint: Checkpoint) -> str:
     if kind := config.values.get("speculators_model_type"):
-        if kind not in (known := ("eagle3", "dflash", "dspark")):
+        if kind not in (known := ("eagle3", "dflash", "dflash2", "dspark")):
             raise CheckpointError(f"The speculators type {kind!r} is not supported. These are: {', '.join(known)}.")
         return str(kind)
-    if "dflash_config" in config.values or any(name.startswith("markov_head.") for name in checkpoint):
+    if any(name.startswith("candidate_selector.") for name in checkpoint):
+        return "dflash2"
+    if any(name.startswith("markov_head.") for name in checkpoint):
+        return "dspark"
+    if "dflash_config" in config.values:
         return "dflash"
     if any(name.startswith("hydra_") for name in checkpoint):
         return "hydra"

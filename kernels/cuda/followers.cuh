@@ -3,7 +3,7 @@
 #include "operations.h"
 #include "output.cuh"
 
-constexpr int MOST_FOLLOWERS = 2;
+constexpr int MOST_FOLLOWERS = 3;
 
 struct Follower {
   const float* other;  // rows, or a constant with a stride of 0

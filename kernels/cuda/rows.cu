@@ -69,6 +69,7 @@ DEVICE float element(const RowArguments& args, int row, int column) {
     case OP_SIGMOID_GATE: return first[column] / (1 + expf(-second[column]));
     case OP_SQUARED_RELU: return first[column] < 0 ? 0 : first[column] * first[column];
     case OP_SPAN: case OP_MAPPED_EMBED: return first[args.piece + column];  // the host has looked a table's rows up
+    case OP_PREVIOUS_ROW: return row && args.step->row(row - 1).last >= row ? first[column - args.first_stride] : 0;
     case OP_SOFTCAP: return softcap(first[column], args.factor);
     case OP_GATHER_ROWS: return args.first[args.step->selections[row].row * args.first_stride + column];
     case OP_ANGLES: {
@@ -93,6 +94,35 @@ KERNEL(elementwise, RowArguments, 1024) {
   if (!follow_with_row(args.rows)) return;
   for (int column = threadIdx.x; column < args.results.output.width; column += blockDim.x)
     args.results.put(blockIdx.x, column, element(args, blockIdx.x, column));
+}
+
+// The largest of the block's values that lies below `count` - 1 others, with equal values counted once.
+DEVICE float ranked_value(float value, int count) {
+  float bound = block_max(value);
+  for (int rank = 1; rank < count; ++rank) bound = block_max(value < bound ? value : -3e38f);
+  return bound;
+}
+
+// The threads' own largest values give a bound that few pass, and those few are then ranked. `piece` is the count.
+KERNEL(keep_largest, RowArguments, 1024) {
+  __shared__ float passed[1024];
+  __shared__ int count;
+  if (!follow_with_row(args.rows)) return;
+  const int width = args.results.output.width;
+  const float* x = args.first + size_t(blockIdx.x) * args.first_stride;
+  if (threadIdx.x == 0) count = 0;
+  float own = -3e38f;
+  for (int i = threadIdx.x; i < width; i += blockDim.x) own = fmaxf(own, x[i]);
+  float bound = ranked_value(own, args.piece);
+  __syncthreads();
+  for (int i = threadIdx.x; i < width; i += blockDim.x)
+    if (x[i] >= bound) {
+      const int place = atomicAdd(&count, 1);
+      if (place < blockDim.x) passed[place] = x[i];
+    }
+  __syncthreads();
+  if (count <= blockDim.x) bound = ranked_value(threadIdx.x < count ? passed[threadIdx.x] : -3e38f, args.piece);
+  for (int i = threadIdx.x; i < width; i += blockDim.x) args.results.put(blockIdx.x, i, x[i] < bound ? -1e9f : x[i]);
 }
 
 KERNEL(put_out, RowArguments, 1024) {

@@ -20,19 +20,18 @@ class DraftSpec:
     context: str | None
     """The graph that takes in the committed text, if the drafter has a cache of its own."""
     levels: Annotated[list[str], Meta(min_length=1)]
-    """The graph that drafts after a node, by the node's depth. Some methods use one for all depths.
-
-    DSpark lists that one, and then the block that prepares its input.
-    """
+    """The graph that drafts after a node, by the node's depth. Some methods use one for all depths."""
     settings: dict[str, int] = field(default_factory=dict)
     gains: _Gains = field(default_factory=lambda: [0.45, 0.35, 0.25, 0.12])
     """What it adds to the training-free drafters at each of NODE_PRICES. The planner starts from this."""
     facts: dict[str, Any] = field(default_factory=dict)
     """Information that `inspect` shows."""
+    block: str | None = None
+    """For DSpark and DFlash2, the graph that runs once a round, and whose hidden states the level scores."""
 
     @property
     def graphs(self) -> list[str]:
-        return [*([self.context] if self.context else []), *self.levels]
+        return [name for name in (self.context, *self.levels, self.block) if name]
 
     def check(self, graphs: dict[str, Graph]) -> None:
         """Raises ValueError if a graph is missing. How the graphs fit together is checked whenever one runs."""

@@ -35,8 +35,9 @@ def inline(net: Network, call: Call, inputs: Sequence[ir.Value]) -> list[ir.Valu
         if not _is_valid(node.op_type, len(operands), attributes, net.opsets[""]):
             net.opsets[""] = body.opset_imports[""]
         outputs = net.ops(node.op_type, operands, len(node.outputs), **attributes)
-        if schema.outputs[0].type_str != schema.inputs[0].type_str:
-            outputs[0].type = None  # the runtime infers it
+        for output, formal in zip(outputs, schema.outputs, strict=False):
+            if formal.type_str != schema.inputs[0].type_str:
+                output.type = None  # the runtime infers it
         values.update(zip(node.outputs, outputs, strict=True))
     results = [values[output] for output in body.outputs]
     for result in results:

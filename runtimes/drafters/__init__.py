@@ -25,6 +25,7 @@ METHODS: dict[str, type[NetworkDrafter]] = {
     "hydra": MedusaHydraDrafter,
     "dflash": DFlashDrafter,
     "dspark": DSparkDrafter,
+    "dflash2": DSparkDrafter,
     "draft-model": ModelDrafter,
     "swift": SwiftDrafter,
 }

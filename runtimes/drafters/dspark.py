@@ -1,4 +1,4 @@
-"""DSpark: DFlash's block, and then a Markov head that corrects each depth's logits for the token before."""
+"""DSpark and DFlash2: DFlash's block, and then a head that corrects each depth's logits for the token before."""
 
 from edgekit.runtimes.backends.contract import Backend, Segment
 from edgekit.runtimes.backends.kv_cache import Sequence
@@ -13,10 +13,10 @@ from edgekit.runtimes.drafters.network import SequenceState
 class DSparkDrafter(DFlashDrafter):
     """The block leaves its hidden states on the device, and the head scores each node from its depth's row."""
 
-    graphs_with_logits = 1
-
     def __init__(self, bundle: Bundle, backend: Backend, spec: DraftSpec, planner: CostModel) -> None:
-        self._head, self._block = spec.levels
+        if not spec.block:
+            raise ValueError("it has no block")
+        (self._head,), self._block = spec.levels, spec.block
         self._block_seconds = planner.predict(bundle.step_bytes(self._block) / bundle.step_bytes())
         super().__init__(bundle, backend, spec, planner)
         self._no_cache = backend.new_sequence(self._head, backend.max_selected)

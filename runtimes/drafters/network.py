@@ -59,8 +59,6 @@ class NetworkDrafter(Drafter):
     shift: ClassVar[int] = 0
     """The cache's row for one position takes the token this much later."""
     needs_context: ClassVar[bool] = True
-    graphs_with_logits: ClassVar[int | None] = None
-    """How many of the spec's levels score tokens, if not all. The others only prepare hidden states for those."""
     first_level_factor: ClassVar[float] = 1.25
     """What the first level is worth with all that it opens up, in multiples of its own gain."""
 
@@ -189,7 +187,7 @@ class NetworkDrafter(Drafter):
 
     def _check_graphs(self) -> None:
         graphs, spec = self._backend.graphs, self.spec
-        levels = [graphs[name] for name in spec.levels[: self.graphs_with_logits]]
+        levels = [graphs[name] for name in spec.levels]
         if not spec.context and self.needs_context:
             raise ValueError("it has no context graph")
         if not all(level.vocabulary for level in levels) or len({level.layout for level in levels}) > 1:

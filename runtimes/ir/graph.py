@@ -91,10 +91,10 @@ class Graph:
 
     @property
     def head_calls(self) -> tuple[Call, ...]:
-        """The LM head and all that follows it. It is the last matmul, or the first of two whose sum is the logits."""
+        """The LM head and all that follows it. It is the last matmul, or the first of two that add to the logits."""
         if not self.vocabulary or not self.matmuls:
             return ()
-        is_sum = self.calls[-1].inputs == tuple(call.output for call in self.matmuls[-2:]) and len(self.matmuls) > 1
+        is_sum = self.calls[-1].inputs[1:] == (self.matmuls[-1].output,) and len(self.matmuls) > 1
         return self.calls[self.calls.index(self.matmuls[-1 - is_sum]) :]
 
     def calls_of(self, block: Block) -> tuple[Call, ...]:

@@ -35,6 +35,7 @@ FAULTS = [
     ("attention", "attention.cu", "min(index + i / 2, count - 1)", "min(index + i / 2, min(count, 2) - 1)"),
     ("attention", "attention.cu", "if (joins) span += args.parts;", "if (joins) span += 2 * args.parts;"),
     ("attention", "attention.cu", " & sight.row.cache == leader.cache", ""),
+    ("keep_largest", "rows.cu", "if (count <= blockDim.x) bound", "if (count <= 0) bound"),
     ("keep", "memory.cu", "= *at(args.slots[i]);", "= *at(args.slots[i] - (i == 4));"),
     ("rank", "rank.cu", "= token_of(ranked);", "= token_of(ranked) ^ (row == 50);"),
     ("sample", "sample.cu", "draw.top_k ? top_k_bound(", "draw.top_k < 0 ? top_k_bound("),
@@ -55,9 +56,10 @@ def small_gpu(monkeypatch):
 
 @pytest.mark.twin
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault[0])
-def test_a_fault_in_each_kernel_is_refused_by_name(bundles, tmp_path, monkeypatch, small_gpu, fault):
+def test_a_fault_in_each_kernel_is_refused_by_name(bundles, drafted, tmp_path, monkeypatch, small_gpu, fault):
     kernel, *change = fault
     folder = RELEASED if kernel == "put_out" else bundles("qwen3.5" if "recurrent.cu" in change else "llama3")
+    folder = drafted("dflash2", "int4") if kernel == "keep_largest" else folder
     plant(tmp_path, monkeypatch, *change)
     with pytest.raises(edgekit.BackendError, match=f"^The kernel (.* or )?{kernel} .*departs from the reference"):
         edgekit.load(folder, backend="cuda", kv="int8" if kernel == "place_heads" else None)

@@ -73,17 +73,9 @@ def test_tensors(copy_of, refused, change, message):
     refused(folder, message)
 
 
-@pytest.mark.parametrize(
-    ("kind", "tensor", "variant"),
-    [
-        ("dflash", "candidate_selector.hidden_projection", "DFlash2"),
-        ("dflash", "markov_head.markov_w1", "DSpark is supported only in the layout"),
-        ("dspark", "markov_head.joint_proj", "DSpark with"),
-    ],
-)
-def test_a_variant_is_known_by_its_tensors(copy_of, refused, kind, tensor, variant):
-    edit_tensors(folder := copy_of(kind), lambda tensors: tensors.update({f"{tensor}.weight": np.zeros((2, 2))}))
-    refused(folder, variant)
+def test_a_variant_is_known_by_its_tensors(copy_of, refused):
+    edit_tensors(folder := copy_of("dspark"), lambda each: each.update({"markov_head.joint_proj.weight": np.zeros(2)}))
+    refused(folder, "DSpark with a recurrent")
 
 
 def test_another_tokenizer(copy_of, refused):

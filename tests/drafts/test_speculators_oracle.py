@@ -20,7 +20,7 @@ PROMPT = "the quick brown fox"
 
 
 @pytest.mark.skipif(not PACKAGES, reason="`make test` installs speculators apart, and names the folder")
-@pytest.mark.parametrize("kind", ["eagle3", "eagle3.1", "dflash", "dspark", "dspark.1", "load"])
+@pytest.mark.parametrize("kind", ["eagle3", "eagle3.1", "dflash", "dspark", "dspark.1", "dflash2", "load"])
 def test_depths_one_to_three(deep_checkpoint, deep_bundles, tmp_path, monkeypatch, kind):
     base, folder = deep_bundles("fp32"), tmp_path / "head"
     with edgekit.load(base) as model:
@@ -43,5 +43,7 @@ def test_depths_one_to_three(deep_checkpoint, deep_bundles, tmp_path, monkeypatc
     ]
     assert {len(path) for _, path, _, _ in on_the_text} == {0, 1, 2}
     for known, path, tokens, probs in on_the_text:
-        expected = dict(zip(drafter._vocabulary, log_softmax(logits[len(path), len(known) - 1]), strict=True))
+        expected = dict(
+            zip(drafter._vocabulary or range(263), log_softmax(logits[len(path), len(known) - 1]), strict=True)
+        )
         np.testing.assert_allclose(np.log(probs), [expected[token] for token in tokens], atol=5e-3)

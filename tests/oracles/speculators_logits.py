@@ -12,6 +12,7 @@ import torch
 import transformers
 from speculators.config import SpeculatorsConfig, VerifierConfig
 from speculators.models.dflash import DFlashDraftModel, DFlashSpeculatorConfig
+from speculators.models.dflash2 import DFlash2DraftModel, DFlash2SpeculatorConfig
 from speculators.models.dspark import DSparkDraftModel, DSparkSpeculatorConfig
 from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from speculators.proposals.greedy import GreedyTokenProposalConfig
@@ -21,6 +22,7 @@ LAYER = {"vocab_size": 263, "hidden_size": 128, "intermediate_size": 192, "head_
 LAYER |= {"num_attention_heads": 4, "num_key_value_heads": 2, "attn_implementation": "eager"}
 BLOCKS = {
     "dflash": (DFlashDraftModel, DFlashSpeculatorConfig, {}),
+    "dflash2": (DFlash2DraftModel, DFlash2SpeculatorConfig, {"selector_rank": 32}),
     "dspark": (DSparkDraftModel, DSparkSpeculatorConfig, {"markov_rank": 32}),
     "dspark.1": (
         DSparkDraftModel,
@@ -42,7 +44,7 @@ def write(target_folder, folder, kind):
     verifier, method = VerifierConfig.from_pretrained(target_folder), kind.removesuffix(".1")
     proposals = {"proposal_methods": [GreedyTokenProposalConfig()], "default_proposal_method": "greedy"}
     shared = {"speculators_config": SpeculatorsConfig(algorithm=method, verifier=verifier, **proposals)}
-    shared["draft_vocab_size"] = int(KEPT.sum())
+    shared["draft_vocab_size"] = len(KEPT) if kind == "dflash2" else int(KEPT.sum())  # which cannot be trimmed
     if kind in BLOCKS:
         network, config, own = BLOCKS[kind]
         layer = transformers.Qwen3Config(num_hidden_layers=2, **LAYER)
@@ -55,7 +57,8 @@ def write(target_folder, folder, kind):
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.3 if parameter.ndim == 1 else 0.1)
     ids = KEPT.nonzero()[:, 0]
-    model.load_vocab_mappings(KEPT, ids - torch.arange(len(ids)))
+    if kind != "dflash2":
+        model.load_vocab_mappings(KEPT, ids - torch.arange(len(ids)))
     model.load_verifier_weights()
     model.save_pretrained(folder)
     return model
@@ -72,7 +75,12 @@ def block_logits(model, features, tokens, last):
     """Every block's logits, and their rows' places in the text. DSpark gives its logits only to its loss."""
     everywhere, runs, seen, backbone = torch.ones_like(tokens), [], [], model._backbone_forward
     if not isinstance(model, DSparkDraftModel):
-        _, logits, _, _, places = backbone(features, tokens, everywhere, last, tokens * 0, max_anchors=tokens.shape[1])
+        rows, logits, _, _, places = backbone(
+            features, tokens, everywhere, last, tokens * 0, max_anchors=tokens.shape[1]
+        )
+        if isinstance(model, DFlash2DraftModel):
+            best = model.candidate_selector.select(logits, rows, model._predecessor_ids(tokens, places).reshape(1, -1))
+            logits = torch.full_like(logits, -torch.inf).scatter(-1, *best)
         return logits, places
     model._backbone_forward = lambda *given, **named: runs.append(backbone(*given, **named)) or runs[0]
     sys.modules[DSparkDraftModel.__module__].compute_metrics = lambda x, *_, **__: (seen.append(x), None)

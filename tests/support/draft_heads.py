@@ -45,9 +45,25 @@ class Head:
         table = self.tensor(f"{module}.weight", VOCABULARY, H) if module else self.target.model.embed_tokens.weight
         return table[tokens]
 
-    def finish_layer(self, residual, rows, module, shape, mask=None, head_norms=False, bias=False):
+    def finish_layer(self, residual, rows, module, shape, mask=None, head_norms=False, bias=False, convolves=False):
         """Attention over `rows`, for the last of them that `residual` covers, and then the MLP."""
         size, count = shape["head_dim"], len(residual)
+
+        def around(x, name):
+            if not convolves:
+                return x, lambda y: y
+            changes = self.linear(x, f"{module}.{name}.kernel_projection", 2 * 3 * H // 8).view(count, 2, 3, -1)
+            kernels = self.tensor(f"{module}.{name}.base_kernel", 2, 3, H, spread=0.4) + changes.repeat_interleave(8, 3)
+
+            def convolve(side, y):
+                return torch.stack(
+                    [sum(kernels[i, side, t] * y[i - t] for t in range(min(i + 1, 3))) for i in range(count)]
+                )
+
+            return convolve(0, x), lambda y: convolve(1, y)
+
+        own, finish = around(rows[-count:], "attention_conv")
+        rows = torch.cat([rows[:-count], own])
 
         def heads(kind, x, number):
             y = self.linear(x, f"{module}.self_attn.{kind}_proj", number * size, bias).view(len(x), number, size)
@@ -63,12 +79,13 @@ class Head:
         k, v = (heads(kind, rows, shape["num_key_value_heads"]).repeat_interleave(group, 1) for kind in "kv")
         mask = torch.ones(len(rows), len(rows)).tril().bool()[-count:] if mask is None else mask
         weights = (torch.einsum("qhd,khd->hqk", q, k) / size**0.5).masked_fill(~mask, -torch.inf).softmax(-1)
-        x = residual + self.linear(torch.einsum("hqk,khd->qhd", weights, v).flatten(1), f"{module}.self_attn.o_proj", H)
-        normed = self.norm(x, f"{module}.post_attention_layernorm", shape["rms_norm_eps"])
+        mixed = torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
+        x = residual + finish(self.linear(mixed, f"{module}.self_attn.o_proj", H))
+        normed, finish = around(self.norm(x, f"{module}.post_attention_layernorm", shape["rms_norm_eps"]), "mlp_conv")
         gate, up = (
             self.linear(normed, f"{module}.mlp.{kind}_proj", shape["intermediate_size"]) for kind in ("gate", "up")
         )
-        return x + self.linear(silu(gate) * up, f"{module}.mlp.down_proj", H)
+        return x + finish(self.linear(silu(gate) * up, f"{module}.mlp.down_proj", H))
 
     def trimmed_logits(self, x):
         self.tensors["d2t"] = KEPT - torch.arange(len(KEPT))
@@ -142,13 +159,13 @@ def hydra(prefix, grounded, tap=-1):
     return forward
 
 
-def block_states(head, stream, text):
+def block_states(head, stream, text, convolves=False):
     context = head.norm(head.linear(torch.cat([stream[2], stream[6]], 1), "fc", H), "hidden_norm")
     u = head.embed([text[-1], 7, 7, 7, 7])
     distance = torch.arange(len(context), len(context) + 5)[:, None] - torch.arange(len(context) + 5)
     for index, mask in enumerate([(distance >= 0) & (distance < 12), distance > -9]):
         rows = torch.cat([context, head.norm(u, f"layers.{index}.input_layernorm")])
-        u = head.finish_layer(u, rows, f"layers.{index}", LAYER, mask=mask, head_norms=True)
+        u = head.finish_layer(u, rows, f"layers.{index}", LAYER, mask=mask, head_norms=True, convolves=convolves)
     return head.norm(u, "norm")
 
 
@@ -161,6 +178,15 @@ def dspark(head, stream, text, guesses):
     token = head.tensor("markov_head.markov_w1.weight", VOCABULARY, 32, spread=1)[[*text, *guesses][-1]]
     gate = head.linear(torch.cat([state, token]), "markov_head.gate_proj", 32, bias=True).sigmoid()
     return head.target.lm_head(state) + head.linear(gate * token, "markov_head.markov_w2", VOCABULARY)
+
+
+def dflash2(head, stream, text, guesses):
+    state = block_states(head, stream, text, convolves=True)[1 + len(guesses)]
+    unary = 4 * torch.tanh(head.target.lm_head(state) * 2 / 4)
+    before = head.tensor("candidate_selector.predecessor_codebook", VOCABULARY, 32, spread=0.4)[[*text, *guesses][-1]]
+    context = before * head.linear(state, "candidate_selector.hidden_projection", 32)
+    scores = unary + head.tensor("candidate_selector.successor_codebook", VOCABULARY, 32) @ context
+    return scores.masked_fill(unary < unary.topk(40).values[-1], -torch.inf)
 
 
 _TRIMMED = {"draft_vocab_size": len(KEPT)}
@@ -181,6 +207,9 @@ _DFLASH |= {
 }
 _DSPARK = {"speculators_model_type": "dspark", "transformer_layer_config": LAYER | _DFLASH}
 _DSPARK |= {"block_size": 5, "mask_token_id": 7, "aux_hidden_state_layer_ids": [2, 6]}
+_DEEPSPEC = LAYER | _DFLASH | {"dflash_config": None, **_DFLASH["dflash_config"]}
+_DFLASH2 = {"conv_kernel_size": 3, "conv_group_size": 8, "selector_top_k": 40}
+_DFLASH2 |= {"output_multiplier": 2, "final_logit_softcapping": 4}
 HEADS = {
     "eagle": (eagle, "pytorch_model.bin", LAYER | {"architectures": ["LlamaForCausalLM"], "qkv_bias": True}),
     "eagle3-safeailab": (eagle3([2, 4, 5], table="embed_tokens"), "pytorch_model.bin", LAYER | _TRIMMED),
@@ -210,6 +239,8 @@ HEADS = {
     ),
     "dflash": (dflash, "model.safetensors", LAYER | _DFLASH),
     "dspark": (dspark, "model.safetensors", _DSPARK),
+    "dspark-deepspec": (dspark, "model.safetensors", _DEEPSPEC),
+    "dflash2": (dflash2, "model.safetensors", LAYER | _DFLASH | {"dflash_config": _DFLASH["dflash_config"] | _DFLASH2}),
 }
 """The forward pass, the file and the config."""
 

@@ -184,9 +184,9 @@ class Configuration:
             runs = [(name, 1, 1) for name in names]
         elif spec.method == "dflash" and spec.context:
             runs = [(spec.context, committed, 0), (names[0], spec.settings["block_size"], spec.settings["block_size"])]
-        elif spec.method == "dspark" and spec.context:
+        elif spec.block and spec.context:
             runs = [(spec.levels[0], rows, rows) for rows in levels]
-            runs += [(spec.context, committed, 0), (spec.levels[1], spec.settings["block_size"], 0)]
+            runs += [(spec.context, committed, 0), (spec.block, spec.settings["block_size"], 0)]
         elif spec.context and draft.graphs[spec.context].vocabulary:
             runs[0] = spec.context, committed, 1
         costs = (step_cost(device.rates, device.traits, self._works[x], n, m, cached) for x, n, m in runs)

@@ -106,6 +106,19 @@ static void rank(const Op* op, float* logits, int32_t* tokens, float* chances) {
   for (int k = 0; k < CANDIDATES; ++k) chances[k] = expf(chances[k] - largest) / total;
 }
 
+static void keep_largest(const Op* op, const float* x, float* out) {
+  const int count = op->piece;
+  float largest[MOST_LARGEST];
+  for (int k = 0; k < count; ++k) largest[k] = -INFINITY;
+  for (int i = 0; i < op->width; ++i) {
+    int k = count - 1;
+    if (!(x[i] > largest[k])) continue;
+    for (; k && x[i] > largest[k - 1]; --k) largest[k] = largest[k - 1];
+    largest[k] = x[i];
+  }
+  for (int i = 0; i < op->width; ++i) out[i] = x[i] < largest[count - 1] ? -1e9f : x[i];
+}
+
 // Copies between a row and its states, starting at their column `piece`.
 static void move_states(const Op* op, const Row* row, const float* from, float* to) {
   const Segment* segment = row->segment;
@@ -130,6 +143,11 @@ static void run_row(const Op* op, const Step* step, int row) {
       break;
     case OP_SPAN: memcpy(out, a + op->piece, sizeof(float) * op->width); break;
     case OP_MAPPED_EMBED: memcpy(out, a, sizeof(float) * op->width); break;  // the host has looked the row up
+    case OP_PREVIOUS_ROW:
+      if (row == step->rows[row].segment->first_row) memset(out, 0, sizeof(float) * op->width);
+      else memcpy(out, row_of(op->a, row - 1), sizeof(float) * op->width);
+      break;
+    case OP_KEEP_LARGEST: keep_largest(op, a, out); break;
     case OP_SIGMOID_GATE: for (int i = 0; i < op->width; i += LANES) AT(out + i) = gated(AT(a + i), AT(b + i)); break;
     case OP_SOFTCAP: for (int i = 0; i < op->width; i += LANES) AT(out + i) = softcap(AT(a + i), op->factor); break;
     case OP_MULTIPLY: for (int i = 0; i < op->width; i += LANES) AT(out + i) = AT(a + i) * AT(b + i); break;

@@ -132,6 +132,8 @@ def _split_into_stages(instructions: list[Instruction]) -> list[list[Instruction
 
 def _can_join(stage: list[Instruction], instruction: Instruction) -> bool:
     first = stage[0]
+    if instruction.kind == "previous_row":  # another thread may be making that row
+        return False
     if instruction.kind in _ROW_KINDS:  # one thread takes a row through the whole stage
         return first.kind in _ROW_KINDS and first.output.selected == instruction.output.selected
     if instruction.kind == "linear":

@@ -112,8 +112,9 @@ def _could_sample(segment: Segment, scores: Scores, index: int, token: int) -> b
 def _compare(name: str, comparison: Comparison) -> None:
     """Raises if a row is out of tolerance. One whose reference is not finite is the model's overflow, and passes."""
     expected, actual = (rows.reshape(len(rows), -1) for rows in comparison[:2])
-    sizes = np.where(expected == NEVER, 0, np.abs(expected))  # it marks a token that a trimmed head lacks
-    largest, errors = np.maximum(sizes.max(axis=1), comparison.terms), np.abs(actual - expected).max(axis=1)
+    sizes = np.where(expected <= NEVER / 2, 0, np.abs(expected))  # it marks a token that a trimmed head lacks
+    errors = np.where((expected <= NEVER / 2) & (actual <= NEVER / 2), 0, np.abs(actual - expected)).max(axis=1)
+    largest = np.maximum(sizes.max(axis=1), comparison.terms)
     allowed = (TOLERANCE + comparison.step) * largest + _LEAST_HALF * (1 + 1 / (comparison.step or 1))
     if (wrong := np.isfinite(largest) & ~(errors <= allowed)).any():
         row = int(wrong.argmax())

@@ -65,7 +65,7 @@ class Followed:
 
 
 Operation: TypeAlias = Instruction | Matmul | PlaceHeads | Followed
-_TAKE_FOLLOWERS = ("norm", "gelu", "convolution", "delta_net", "mamba2")
+_TAKE_FOLLOWERS = ("norm", "gelu", "spread", "convolution", "delta_net", "mamba2")
 
 
 class _Linear(NamedTuple):

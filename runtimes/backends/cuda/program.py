@@ -224,6 +224,13 @@ class Program:
         if instruction.kind == "norm":
             grid, threads = (rows, width // instruction.piece, 1), _norm_threads(instruction)
             return Launch(kernels.get(ROWS, "norm_rows"), grid, threads, arguments)
+        if instruction.kind == "keep_largest":
+            return Launch(
+                kernels.get(ROWS, "keep_largest"),
+                (rows, 1, 1),
+                threads_for(max(width // 4, 4 * instruction.piece)),
+                arguments,
+            )
         if instruction.kind == "put_out":
             threads = threads_for(arguments.first_stride // 2 + 1)
             return Launch(kernels.get(ROWS, "put_out"), (rows, 1, 1), threads, arguments)

@@ -145,6 +145,8 @@ class References:
         if kind == "angles":
             angles = self._positions.astype(np.float32)[:, None] * inputs[0]
             return np.hstack([np.cos(angles), np.sin(angles)])
+        if kind == "previous_row":
+            return np.vstack([rowwise.previous_row.reference(x) for x in np.split(inputs[0], self._starts[1:-1])])
         if kind == "gather_rows":
             return inputs[0][self._selected]
         if kind == "rotary":

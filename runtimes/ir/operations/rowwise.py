@@ -18,6 +18,7 @@ from edgekit.runtimes.ir.operations.definition import (
 
 NEVER = -1e9
 """The logit of a token that a trimmed head lacks."""
+MOST_LARGEST = 256
 GELU_SLOPE, GELU_BEND = 1.5957691216, 0.044715
 """GELU's tanh form is x * sigmoid(slope * x * (1 + bend * x ** 2))."""
 
@@ -171,6 +172,59 @@ def span(x: Tensor, start: int, width: int) -> Tensor:
 )
 def concatenate(a: Tensor, b: Tensor) -> Tensor:
     return array_namespace(a).concat([a, b], axis=1)
+
+
+@operation(
+    ALL_ROWS,
+    cost=Cost(launches=1),
+    version=2,
+    onnx="""
+    PreviousRow (x) => (y) {
+        zero = Constant <value_ints = [0]> ()
+        one = Constant <value_ints = [1]> ()
+        last = Constant <value_ints = [-1]> ()
+        first_row = Slice (x, zero, one, zero)
+        blank = Sub (first_row, first_row)
+        padded = Concat <axis = 0> (blank, x)
+        y = Slice (padded, zero, last, zero)
+    }
+    """,
+)
+def previous_row(x: Tensor) -> Tensor:
+    """For each of a chain's rows in this run, the one before it, or zeros."""
+    xp = array_namespace(x)
+    return xp.concat([xp.zeros_like(x[:1]), x[:-1]])
+
+
+def _largest_width(x: Any, count: int) -> int:
+    require(0 < count <= min(x.width, MOST_LARGEST), "its count is out of range")
+    return int(x.width)
+
+
+@operation(
+    ROWS,
+    width=_largest_width,
+    cost=Cost(launches=1),
+    version=2,
+    onnx="""
+    KeepLargest <count> (x) => (y) {
+        zero = Constant <value_ints = [0]> ()
+        one = Constant <value_ints = [1]> ()
+        last = Constant <value_ints = [-1]> ()
+        number = Constant <value_int: int = @count> ()
+        numbers = Add (zero, number)
+        largest, places = TopK <axis = 1> (x, numbers)
+        least = Slice (largest, last, numbers, one)
+        is_less = Less (x, least)
+        never = Constant <value_float = -1e9> ()
+        y = Where (is_less, never, x)
+    }
+    """,
+)
+def keep_largest(x: Tensor, count: int) -> Tensor:
+    """All but each row's `count` largest become a logit that is never chosen."""
+    xp = array_namespace(x)
+    return xp.where(x < xp.sort(x, axis=1)[:, -count, None], NEVER, x)
 
 
 def _spread_width(x: Any, places: Any) -> int:

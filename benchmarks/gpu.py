@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from gpu_few_sms import PROCESSORS, bytes_per_second_and_sm
-from shapes import SHAPES
+from shapes import CONFIGS, SHAPES
 
 from edgekit.cli.tables import print_table
 from edgekit.errors import BackendError
@@ -54,7 +54,7 @@ class Figure(NamedTuple):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1B", "3B", "8B"])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1B", "3B", "8B", *CONFIGS])
     parser.add_argument("--runs", type=int, default=30)
     parser.add_argument("--gpu", type=int)
     arguments = parser.parse_args()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from shapes import SHAPES
 
 from edgekit.doctor.machine import describe_machine
 from edgekit.doctor.tiny_model import export_tiny_model
@@ -108,9 +109,10 @@ def compare_texts(session: Session, prompt: str, count: int, raw: bool = False) 
 
 
 def every_kernel(scratch: Path) -> None:
-    """For a sanitiser: each kernel alone and then in graphs, with a draft head, a quantized cache and large heads."""
+    """For a sanitiser: each kernel alone and then in graphs, with a head, a quantized cache and each kind of layer."""
     released = ROOT / "tests" / "fixtures" / "format-1"
     wide = [replace(llama_shape(1, 128, 128, 2, 1, 5000), head_size=size) for size in (128, 256)]
+    wide += [SHAPES["tiny-Qwen3.5"], SHAPES["tiny-Gemma-4"]]
     for bundle in (Bundle(released), Bundle(released, kv="int4"), *(RandomBundle(shape, 64, INT8) for shape in wide)):
         with closing(CudaBackend(bundle, BackendOptions(256, 1))) as backend:
             backend.use_tuning({FUSED_NORMS: "2"})

@@ -14,7 +14,7 @@ from gpu_check.processes import Runner, ending, out_of_time
 from gpu_check.report import Outcome, Report
 from gpu_check.suite import Suite
 
-_SHAPES = ("1B", "3B", "8B")
+_SHAPES, _TINY_SHAPES = ("1B", "3B", "8B", "Qwen3.5-2B", "Gemma-4-E2B"), ("tiny", "tiny-Qwen3.5")
 _CORES_FOR_A_SHARD, _BYTES_FOR_A_SHARD, _MOST_SHARDS = 2, 8 << 30, 6
 _CANNOT_SANITISE = re.compile(r"Device not supported|debugger interface|debugging features are not enabled")
 
@@ -42,7 +42,7 @@ class Parts:
         self._tests("tests", "not tensorrt and not ort-cuda", 300)
 
     def speed(self) -> None:
-        for shape in ["tiny"] if self.runner.on_twin else _SHAPES:
+        for shape in _TINY_SHAPES if self.runner.on_twin else _SHAPES:
             self._command(f"speed of {shape}", 150, self._benchmark("gpu.py", "--shapes", shape))
 
     def library(self, name: str) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from edgekit.errors import InputError
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.blocks import Block
@@ -36,6 +38,11 @@ class LazyWeight:
 
     def floats(self, start: int, stop: int) -> Array:
         return as_floats(self.rows(start, stop))
+
+    def take(self, rows: list[int]) -> Array:
+        """These rows in fp32. Each is read once, and no others are."""
+        read = {row: self.floats(row, row + 1) for row in set(rows)}
+        return np.concatenate([read[row] for row in rows])
 
     def map(self, change: Callable[[Array], Array]) -> "LazyWeight":
         """The weight with an elementwise function applied."""

@@ -22,7 +22,7 @@ def evaluate(
 
 
 def _embed(tokens: Array, table: LazyWeight) -> Array:
-    return np.concatenate([table.floats(token, token + 1) for token in tokens.tolist()])
+    return table.take(tokens.tolist())
 
 
 def _linear(x: Array, matrix: LazyWeight) -> Array:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch.nn import functional
 
+from edgekit.exporters.model import LazyWeight
 from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.ir.interpreter import interpret
 from edgekit.runtimes.ir.operations.attention import attention_mask
@@ -15,7 +16,7 @@ from edgekit.runtimes.ir.operations.rowwise import softcap
 def run_graph(graph: Graph, weights: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Runs a graph, and returns every value by name. A cache's name gives any rows that came in, and then the new.
 
-    In place of a matrix, `weights` may hold the function that multiplies by it.
+    In place of a matrix, `weights` may hold the function that multiplies by it, and of a table, a LazyWeight.
     """
     values = dict(inputs)
     for call, _, output in interpret(graph, weights, inputs, KERNELS):
@@ -23,6 +24,13 @@ def run_graph(graph: Graph, weights: Mapping[str, Tensor], inputs: Mapping[str, 
         if call.function == "CacheWrite":
             values[call.inputs[1]] = output
     return values
+
+
+def _embed(tokens: Tensor, table: Tensor | LazyWeight) -> Tensor:
+    tokens = tokens.clamp(max=table.shape[0] - 1)  # a draft model's table may be shorter
+    if isinstance(table, LazyWeight):
+        return torch.from_numpy(table.take(tokens.tolist())).to(tokens.device)
+    return table[tokens].float()
 
 
 def _norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -51,7 +59,8 @@ def _attention(
 
 
 KERNELS: dict[str, Callable[..., Tensor]] = {
-    "Embed": lambda tokens, table: table[tokens.clamp(max=len(table) - 1)].float(),  # a draft model's may be shorter
+    "Embed": _embed,
+    "MappedEmbed": _embed,
     "Linear": lambda x, matrix: matrix(x) if callable(matrix) else functional.linear(x, matrix),
     "Norm": _norm,
     "Silu": functional.silu,

@@ -6,7 +6,7 @@ A reference takes the state alone, and no row of the log.
 
 from typing import Any
 
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace, device, is_torch_array
 
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
 from edgekit.runtimes.ir.lineage import ANCESTORS, LINEAGE, MOST_TAPS
@@ -242,7 +242,7 @@ def delta_net(
     v, betas = _by_head(values, groups, members), _by_head((1 + xp.tanh(strengths / 2)) / 2, groups, members)
     fade, decays = _decays(_by_head(rates * _softplus(steps + bias), groups, members), lineage)
     eye = xp.eye(values.shape[0], dtype=values.dtype, device=device(values))
-    updates = xp.linalg.solve(eye + betas * (k @ k.mT) * decays * (1 - eye), betas * (v - fade * (k @ state)))
+    updates = _solve_lower(eye + betas * (k @ k.mT) * decays * (1 - eye), betas * (v - fade * (k @ state)))
     return _by_row(fade * (q @ state) + (q @ k.mT * decays) @ updates) * key_size**-0.5
 
 
@@ -296,6 +296,14 @@ def mamba2(
     fade, decays = _decays(_by_head(rates * dt, groups, members), lineage)
     mixed = fade * (q @ state) + (q @ k.mT * decays) @ (v * _by_head(dt, groups, members))
     return _by_row(mixed + v * _by_head(skip[None], groups, members))
+
+
+def _solve_lower(matrix: Tensor, right: Tensor) -> Tensor:
+    """torch's general solver fails on batches of large matrices once its number of threads has been set."""
+    linalg = array_namespace(matrix).linalg
+    return (
+        linalg.solve_triangular(matrix, right, upper=False) if is_torch_array(matrix) else linalg.solve(matrix, right)
+    )
 
 
 def _softplus(x: Tensor) -> Tensor:

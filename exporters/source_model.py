@@ -110,6 +110,7 @@ class Original:
         if self._layout:
             return import_model(self.architecture, checkpoint, self._layout, as_floats)
         if self._adapter and not self._holds_adapter:
+            self._adapter.ignore(MTP_PREFIX, *self.architecture.ignored)
             return self.architecture.build(Adapted(checkpoint, self._adapter, self.architecture.tied))
         return self.architecture.build(checkpoint)
 

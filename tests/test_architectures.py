@@ -93,6 +93,13 @@ def test_lower_precisions_match_transformers_given_the_same_weights(
         assert kl_divergence(expected, model.logits(TOKENS)).mean() < limit
 
 
+@pytest.mark.parametrize("family", ["gemma3", "phi4", *UNRELEASED])
+def test_int4_matches_transformers_where_weights_are_stored_otherwise(checkpoints, bundles, host_backend, family):
+    expected = reference_logits(checkpoints(family), TOKENS, Bundle(bundles(family)).weights)
+    with edgekit.load(bundles(family), backend=host_backend) as model:
+        assert kl_divergence(expected, model.logits(TOKENS)).mean() < 0.005
+
+
 @pytest.mark.parametrize(("quant", "limit"), [("fp16", 0.001), ("int8", 0.01), ("int4", 0.1)])
 def test_stored_weights_are_close_to_the_checkpoint_s(bundles, quant, limit):
     exact = Bundle(bundles("qwen3", "fp32")).weights

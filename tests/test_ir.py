@@ -124,7 +124,7 @@ def test_blocks_that_do_not_fit_the_calls_are_refused(bundle, change, message):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda model: setattr(model.graph.node[3], "op_type", "DeltaNet"), "the operation DeltaNet"),
+        (lambda model: setattr(model.graph.node[3], "op_type", "Hyena"), "the operation Hyena"),
         (lambda model: setattr(model.opset_import[-1], "version", 9), "version 9 of edgekit's operations"),
     ],
 )

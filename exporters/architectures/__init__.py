@@ -50,21 +50,22 @@ def describe(config: Config, context: int | None = None) -> Decoder:
     if (family := _unsupported_family(config)) or kind not in ARCHITECTURES:
         what = f"{kind!r} is a {family} model, and those are" if family else f"The architecture {kind!r} is"
         other_way = "" if family else " Any decoder that Optimum has exported to ONNX can also be named as the model."
-        known = ", ".join(sorted([*ARCHITECTURES, *WRAPPERS]))
+        known = ", ".join(sorted([*ARCHITECTURES, *WRAPPERS], key=str.lower))
         raise CheckpointError(f"{what} not supported. These are: {known}.{other_way}")
     decoder = ARCHITECTURES[kind](config)
-    if not any(layer.heads and not layer.mixers[0] for layer in decoder.layers):
-        raise CheckpointError(
-            "This model has no attention layer. Only hybrids of recurrent layers with it are supported."
-        )
+    attending = [layer for layer in decoder.layers if layer.heads and not layer.mixers[0]]
+    if not attending:
+        raise CheckpointError(f"This {kind} model has no attention layer. Recurrent layers need one beside them.")
+    if all(layer.lender for layer in attending):
+        raise CheckpointError(f"This {kind} model reads another model's caches. Name it with --draft, for that one.")
     return decoder.for_context(context)
 
 
 def _unsupported_family(config: Config) -> str | None:
     values = config.values
-    if values.get("vision_config") or values.get("audio_config"):
-        return "vision" if values.get("vision_config") else "speech"
-    return "mixture-of-experts" if _has_experts(config) else None
+    if _has_experts(config) or (type(tower := values.get("text_config")) is dict and _has_experts(Config(tower))):
+        return "mixture-of-experts"
+    return "vision" if values.get("vision_config") else "speech" if values.get("audio_config") else None
 
 
 def _has_experts(config: Config) -> bool:

@@ -23,6 +23,11 @@ _ACTIVATIONS = {"silu": "Silu", "swish": "Silu", "gelu_pytorch_tanh": "Gelu", "g
 _ACTIVATIONS |= {"relu2": "SquaredRelu"}
 
 
+def check_heads(heads: int, kv_heads: int, head_size: int) -> None:
+    if heads % kv_heads or head_size % 2:
+        raise CheckpointError(f"{heads} heads of size {head_size} cannot share {kv_heads} key heads with RoPE.")
+
+
 @dataclass(frozen=True)
 class Decoder:
     vocabulary: int
@@ -102,8 +107,7 @@ class Decoder:
         if "num_key_value_heads" in config.values or not kv_heads:  # null means one for each head
             kv_heads = config.integer("num_key_value_heads", heads)
         head_size = config.integer("head_dim", head_size or hidden // heads)
-        if heads % kv_heads or head_size % 2:
-            raise CheckpointError(f"{heads} heads of size {head_size} cannot share {kv_heads} key heads with RoPE.")
+        check_heads(heads, kv_heads, head_size)
         return cls(
             vocabulary=config.integer("vocab_size"),
             hidden=hidden,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures import gemma, per_layer_inputs
-from edgekit.exporters.architectures.decoder import Decoder
+from edgekit.exporters.architectures.decoder import Decoder, check_heads
 from edgekit.exporters.architectures.layer_types import FULL, SLIDING
 from edgekit.exporters.architectures.rope import ropes_by_layer_type
 from edgekit.exporters.architectures.storage import Storage
@@ -20,22 +20,27 @@ def describe(config: Config) -> Decoder:
     config = config.with_defaults(**_SIZES, num_attention_heads=8, sliding_window=512)
     ropes = ropes_by_layer_type(config, _ROPES)
     is_embedder = config.values.get("use_bidirectional_attention") == "all"  # "vision" concerns pictures alone
-    plain = Config(config.values | {"rope_parameters": None, "use_bidirectional_attention": is_embedder})
-    decoder = gemma.describe_shared(plain, 131_072, period=6)
+    plain = {"rope_parameters": None, "sliding_window": config.integer("sliding_window", 512)}
+    decoder = gemma.describe_shared(
+        Config(config.values | plain | {"use_bidirectional_attention": is_embedder}), 131_072, period=6
+    )
     windows = (*decoder.windows[:-1], 0)  # transformers makes the last layer global, whatever the config says
     own_caches = len(windows) - config.integer("num_kv_shared_layers", 0, least=0)
     lenders = {window: layer for layer, window in enumerate(windows[: max(own_caches, 0)])}
     if own_caches and lenders.keys() != set(windows):
         raise CheckpointError("In config.json, num_kv_shared_layers leaves a kind of layer with no cache to share.")
     keys_as_values, is_wide = (config.flag(key, False) for key in ("attention_k_eq_v", "use_double_wide_mlp"))
-    sizes = _layer_sizes(config, windows, keys_as_values)
+    shapes = [_head_shape(own, decoder) for own in _layer_sizes(config, windows, keys_as_values)]
+    if own_caches and any(shapes[at] != shapes[lenders[windows[at]]] for at in range(own_caches, len(windows))):
+        raise CheckpointError("In config.json, per_layer_config gives other heads to layers that share one cache.")
 
     def at_layer(layer: Decoder, index: int) -> Decoder:
         shares = index >= own_caches
+        head_size, kv_heads = shapes[index]
         return replace(
             layer,
-            head_size=sizes[index].integer("head_dim", layer.head_size),
-            kv_heads=sizes[index].integer("num_key_value_heads", layer.kv_heads),
+            head_size=head_size,
+            kv_heads=kv_heads,
             intermediate=layer.intermediate * (2 if shares and is_wide else 1),
             keys_as_values=keys_as_values and not windows[index],
             lender=f"model.layers.{lenders.get(windows[index])}" if shares else "",
@@ -48,6 +53,7 @@ def describe(config: Config) -> Decoder:
     return replace(
         decoder,
         windows=windows,
+        rope=ropes[FULL],
         ropes=tuple(ropes[SLIDING if window else FULL] for window in windows),
         head_norms=True,
         value_norms=True,
@@ -78,6 +84,12 @@ def _layer_sizes(config: Config, windows: tuple[int, ...], keys_as_values: bool)
             f"In config.json, per_layer_config sets {others[0]}, which must be the same in all layers."
         )
     return [Config(each) for each in sizes]
+
+
+def _head_shape(own: Config, decoder: Decoder) -> tuple[int, int]:
+    size, kv_heads = own.integer("head_dim", decoder.head_size), own.integer("num_key_value_heads", decoder.kv_heads)
+    check_heads(decoder.heads, kv_heads, size)
+    return size, kv_heads
 
 
 def _with_headroom(name: str, weight: LazyWeight) -> LazyWeight:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures import llama
 from edgekit.exporters.architectures.decoder import Decoder
 from edgekit.exporters.architectures.layer_types import FULL, LINEAR, layer_types
@@ -30,6 +31,8 @@ def describe(config: Config) -> Decoder:
 
 
 def describe_granite4(config: Config) -> Decoder:
+    sizes = {"vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 11_008, "num_hidden_layers": 32}
+    config = config.with_defaults(**sizes, num_attention_heads=32, max_position_embeddings=2048)
     config = config.with_defaults(layer_types=config.values.get("layers_block_type"))
     kinds = layer_types(config, (FULL, LINEAR), lambda layer: LINEAR)
     mixers = tuple(_mamba(config) if kind == LINEAR else None for kind in kinds)
@@ -45,13 +48,20 @@ def describe_granite4(config: Config) -> Decoder:
 
 def _mamba(config: Config) -> Mamba2:
     require_silu(config, "hidden_act")
-    heads = config.integer("mamba_n_heads", 128)
+    heads, width = (
+        config.integer("mamba_n_heads", 128),
+        config.integer("mamba_expand", 2) * config.integer("hidden_size"),
+    )
+    if width % heads:
+        raise CheckpointError(
+            f"In config.json, mamba_n_heads must divide mamba_expand * hidden_size, which is {width}."
+        )
     return Mamba2(
         name="mamba",
         groups=config.integer("mamba_n_groups", 1),
         heads=heads,
         state_size=config.integer("mamba_d_state", 256),
-        head_size=config.integer("mamba_expand", 2) * config.integer("hidden_size") // heads,
+        head_size=width // heads,
         taps=read_taps(config, "mamba_d_conv", 4),
         convolution_bias=config.flag("mamba_conv_bias", True),
         bias=config.flag("mamba_proj_bias", False),

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from edgekit.exporters.architectures.decoder import Decoder
-from edgekit.exporters.architectures.layer_types import FULL, SLIDING, layer_types
+from edgekit.exporters.architectures.layer_types import FULL, SLIDING, layer_types, sliding_window
 from edgekit.exporters.architectures.mixers import ShortConvolution, read_taps
 from edgekit.exporters.architectures.rope import ropes_by_layer_type
 from edgekit.exporters.architectures.storage import Storage
@@ -33,15 +33,17 @@ def describe_lfm2(config: Config) -> Decoder:
 def describe_lfm3(config: Config) -> Decoder:
     sizes = {"vocab_size": 128_000, "hidden_size": 2048, "intermediate_size": 7680, "num_hidden_layers": 24}
     config = config.with_defaults(**sizes, num_attention_heads=16, head_dim=128, tie_word_embeddings=True)
+    config = config.with_defaults(sliding_window=256, norm_eps=config.values.get("rms_norm_eps"))
     pattern = (SLIDING, _CONV, FULL, _CONV)
     kinds = layer_types(config, (FULL, SLIDING, _CONV), lambda layer: pattern[layer % 4] if layer else _CONV)
-    ropes, window = ropes_by_layer_type(config, _LFM3_ROPES), config.integer("sliding_window", 256)
+    ropes, window = ropes_by_layer_type(config, _LFM3_ROPES), sliding_window(config)
     bias, has_sandwich = config.flag("attention_bias", False), config.flag("use_sandwich_norm", True)
     plain = Config(config.values | {"rope_parameters": None})
     decoder = _describe(plain, kinds, _SANDWICH_NAMES if has_sandwich else {}, kv_heads=4, taps=7)
     return replace(
         decoder,
         windows=tuple(window if kind == SLIDING else 0 for kind in kinds),
+        rope=ropes[FULL],
         ropes=tuple(map(ropes.get, kinds)),
         qkv_bias=bias,
         output_bias=bias,

@@ -22,12 +22,15 @@ class GatedDeltaNet:
     taps: int
     epsilon: float
 
+    def __post_init__(self) -> None:
+        _check_groups(self.key_heads, self.heads)
+
     def build(self, net: GraphBuilder, x: str, layer: str) -> str:
         module, keys, values = f"{layer}.linear_attn", self.key_heads * self.key_size, self.heads * self.value_size
         widths = {"qkv": 2 * keys + values, "z": values, "a": self.heads, "b": self.heads}
         mixed, gate, *gates = (net.linear(x, f"{module}.in_proj_{name}", width) for name, width in widths.items())
         heads = net.split(net.call("Silu", net.convolution(mixed, f"{module}.conv1d", self.taps)), keys, keys, values)
-        state = net.state(module, *_groups(self.key_heads, self.heads), self.key_size, self.value_size)
+        state = net.state(module, self.key_heads, self.heads // self.key_heads, self.key_size, self.value_size)
         y = net.call("DeltaNet", *heads, *gates, *_decay(net, module, self.heads), state, LINEAGE)
         y = net.gate(net.norm(y, f"{module}.norm", self.epsilon, self.value_size), gate, "Silu")
         return net.linear(y, f"{module}.out_proj", net.width(x))
@@ -46,13 +49,16 @@ class Mamba2:
     step_limits: tuple[float, float]
     epsilon: float
 
+    def __post_init__(self) -> None:
+        _check_groups(self.groups, self.heads)
+
     def build(self, net: GraphBuilder, x: str, layer: str) -> str:
         module, keys, values = f"{layer}.{self.name}", self.groups * self.state_size, self.heads * self.head_size
         widths = values, values + 2 * keys, self.heads
         gate, mixed, steps = net.split(net.linear(x, f"{module}.in_proj", sum(widths), self.bias), *widths)
         mixed = net.call("Silu", net.convolution(mixed, f"{module}.conv1d", self.taps, self.convolution_bias))
         v, k, q = net.split(mixed, values, keys, keys)
-        state = net.state(module, *_groups(self.groups, self.heads), self.state_size, self.head_size)
+        state = net.state(module, self.groups, self.heads // self.groups, self.state_size, self.head_size)
         vectors = net.weight(f"{module}.D", self.heads), *_decay(net, module, self.heads)
         least, most = self.step_limits
         y = net.gate(net.call("Mamba2", q, k, v, steps, *vectors, state, LINEAGE, least=least, most=most), gate, "Silu")
@@ -96,10 +102,9 @@ def require_silu(config: Config, key: str) -> None:
         raise CheckpointError(f"In config.json, {key} is {activation!r}, and recurrent layers take only 'silu'.")
 
 
-def _groups(groups: int, heads: int) -> tuple[int, int]:
+def _check_groups(groups: int, heads: int) -> None:
     if heads % groups:
         raise CheckpointError(f"{heads} recurrent heads cannot share {groups} key heads.")
-    return groups, heads // groups
 
 
 def _decay(net: GraphBuilder, module: str, heads: int) -> tuple[str, str]:

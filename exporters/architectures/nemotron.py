@@ -22,10 +22,10 @@ def describe(config: Config) -> Decoder:
     values = (
         _SIZES | config.values | {key: config.values[old] for old, key in _OLDER_KEYS.items() if old in config.values}
     )
-    kinds = listed_layers(config)
+    listed = listed_layers(config)
     values |= {
-        "layer_types": kinds,
-        "num_hidden_layers": len(kinds),
+        "layer_types": listed,
+        "num_hidden_layers": len(listed),
         "hidden_act": values.get("mlp_hidden_act", "relu2"),
     }
     config = Config(values | {"rms_norm_eps": config.number("layer_norm_epsilon", 1e-5)})

@@ -94,6 +94,10 @@ class Adapter:
         names = f"{_PREFIX}{module}.modules_to_save.{kind}", _PREFIX + name
         return next((each for each in names if each in self.tensors), self.frozen_copy(name))
 
+    def ignore(self, *prefixes: str) -> None:
+        """Lets it hold updates for these weights of the base model, which the network does not read."""
+        self.tensors.ignore(*(_PREFIX + prefix for prefix in prefixes))
+
     def touches(self, name: str) -> bool:
         return any(each.startswith(_PREFIX + name.removesuffix("weight")) for each in self.tensors)
 
@@ -107,7 +111,7 @@ class Adapter:
             return base
         up, down = factors
         scale, magnitude = self._scale(stem, len(down)), f"{stem}magnitude_vector"
-        is_dora = magnitude in self.tensors and name != EMBEDDING
+        is_dora = magnitude in self.tensors and f"{stem}A.weight" in self.tensors  # never a table
         lengths = self.tensors.take(magnitude, len(up)).whole() if is_dora else None
 
         def rows(start: int, stop: int) -> Array:

@@ -20,16 +20,19 @@ WRAPPERS = {
     "gemma3": _Wrapper("gemma3_text", True, ("final_logit_softcapping",)),
     "gemma4": _Wrapper("gemma4_text", True),
     "gemma4_unified": _Wrapper("gemma4_unified_text", True),
-    "lfm2_vl": _Wrapper("lfm2", True),
+    "lfm2_vl": _Wrapper("lfm2", True, ("tie_embedding",)),
     "lfm3_vl": _Wrapper("lfm3", True),
     "mistral3": _Wrapper("mistral", True, ("layer_types",)),
     "muse_glimmer": _Wrapper("muse_glimmer_text", False),
     "nemotron_h_omni": _Wrapper("nemotron_h", None),
+    "NemotronH_Nano_Omni_Reasoning_V3": _Wrapper("nemotron_h", None),  # NVIDIA's own checkpoints have these two
+    "NemotronH_Nano_VL_V2": _Wrapper("nemotron_h", None),
     "qwen3_5": _Wrapper("qwen3_5_text", False),
 }
 WRAPPED_IN = "wrapped_in"
 """The key under which a tower's config names its wrapper."""
 
+_TIES = "tie_word_embeddings"
 _SHARED_SETTINGS = ("eos_token_id", "quantization_config")
 _TOWER = re.compile(r"^(model\.)?(language_model\.)?(model\.|backbone\.)?")
 _ENCODERS = re.compile(
@@ -47,7 +50,9 @@ def read_text_config(source: Source) -> Config:
     values |= dict.fromkeys(wrapper.ignored if values["model_type"] == wrapper.tower else ())
     values |= {key: config.values[key] for key in _SHARED_SETTINGS if config.values.get(key) is not None}
     if wrapper.ties_by_default is not None:
-        values["tie_word_embeddings"] = config.flag("tie_word_embeddings", wrapper.ties_by_default)
+        # Loaded as a causal LM, Qwen3.5 goes by its tower's setting. LFM2 has an older key.
+        is_tied = config.flag(_TIES, wrapper.ties_by_default or Config(values).flag(_TIES, False))
+        values[_TIES] = config.flag("tie_embedding", is_tied)
     return Config(values | {WRAPPED_IN: kind})
 
 
@@ -56,4 +61,5 @@ def text_model_name(name: str) -> str | None:
     if _ENCODERS.match(name):
         return None
     inner = re.sub(r"^embeddings?\.", "embed_tokens.", _TOWER.sub("", name))
+    inner = inner.replace(".self_attn.g_proj.", ".self_attn.gate_proj.")  # LFM3's name in memory, and so in adapters
     return f"model.{inner}" if _BASE_MODEL.match(inner) else inner if inner.startswith(("lm_head.", "mtp.")) else name

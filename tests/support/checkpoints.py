@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from edgekit.exporters.architectures import describe
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.config import Config
+from edgekit.exporters.sources.wrappers import text_model_name
 from edgekit.profiles.files import FileRecord
 from edgekit.runtimes.bundle.manifest import Manifest
 
@@ -214,10 +215,13 @@ def load_oracle(folder):
 def reference_logits(folder, tokens, weights=None):
     """With a bundle's `weights` in place of the checkpoint's, if they are given."""
     model = load_oracle(folder)
-    for name, parameter in model.named_parameters() if weights else ():
-        parameter.data = torch.tensor(as_floats(weights[name])) - int(counts_from_one(model.config.model_type, name))
-        if name == "model.norm.weight":
-            parameter.data /= getattr(model.config, "output_multiplier", 1)
+    if weights:
+        state = {text_model_name(name): tensor for name, tensor in model.state_dict().items()}
+        storage = describe(Config(json.loads((folder / "config.json").read_text()))).storage
+        stored = {name: tensor.numpy() for name, tensor in state.items()}
+        for name in [name for name in weights if storage.locate(name)[0] in stored]:
+            storage.put(stored, name, as_floats(weights[name]))
+            state[own := storage.locate(name)[0]].copy_(torch.tensor(stored[own]))
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
 

@@ -26,6 +26,6 @@ def with_graphs(bundle: Bundle, graphs: dict[str, Graph]) -> Bundle:
 def open_for_export(
     bundle: Bundle, scratch: Path | None, context: int = CONTEXT, threads: int | None = None, gpu: int | None = None
 ) -> closing[Backend]:
-    spill_folder = scratch if bundle.weight_bytes > MOST_RESIDENT_BYTES else None
+    spill_folder = scratch if bundle.resident_bytes > MOST_RESIDENT_BYTES else None
     options = BackendOptions(context, threads or default_threads(), spill_folder, gpu=gpu)
     return closing(BackendSelector(bundle, options).open("auto"))

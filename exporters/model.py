@@ -91,10 +91,16 @@ class Model:
         return self.blocks[-1]
 
     @property
+    def mapped_tables(self) -> set[str]:
+        """The weights that are only ever read a few rows at a time."""
+        return {name for graph in self.graphs.values() for name in graph.mapped_tables.values()}
+
+    @property
     def layer_sizes(self) -> list[int]:
-        """The first layer's query heads, KV heads and MLP channels, before any width pruning."""
-        keys, first = self.graphs[TARGET].caches[0], {block.kind: block for block in reversed(self.sublayers)}
-        if not {"attention", "mlp"} <= first.keys():
-            raise InputError("The model has no layer of attention and an MLP for a draft head to copy.")
-        queries, channels = (self.weights[block.readers[0]].shape[0] for block in (first["attention"], first["mlp"]))
+        """The query heads and KV heads of the first attention, and the first MLP's channels, before width pruning."""
+        first = {block.kind: self.weights[block.writer].shape for block in reversed(self.sublayers)}
+        if "attention" not in first:
+            raise InputError("The model has no layer of attention for a draft head to copy.")
+        keys, (hidden, queries) = self.graphs[TARGET].caches[0], first["attention"]
+        channels = first["mlp"][1] if "mlp" in first else 4 * hidden  # a Nemotron-H need not have an MLP
         return list(self.facts.get("unpruned_layer", [queries // keys.head_size, keys.heads, channels]))

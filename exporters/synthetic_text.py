@@ -1,6 +1,7 @@
 """Text that the target generates, for calibration, for counting tokens, and for measuring and training drafters."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -132,7 +133,8 @@ class TextGenerator:
         self._temperatures, self._min_p = _VARIED if is_varied else _TYPICAL
         self._engine = Engine(bundle, backend, FixedPlanner(1))
         self._openings, self._seeds = openings(bundle, prompts, seed, is_varied), itertools.count(seed << 24)
-        fitting = _MOST_CACHE_BYTES // bundle.target.cache_bytes(self._context)
+        unused = math.prod(bundle.target.checkpoints(self._context))  # these requests take no checkpoints
+        fitting = _MOST_CACHE_BYTES // (bundle.target.sequence_bytes(self._context) - unused)
         self._batch_size = max(1, min(batch_size, fitting))
         self._writing: dict[Request, _Recorder] = {}
 

@@ -32,7 +32,8 @@ def assert_refused(checkpoint, message, error=edgekit.CheckpointError, **options
     [
         ({"model_type": "mixtral"}, "'mixtral' is not supported. These are: gemma2, gemma3, gemma3_text"),
         ({"model_type": "qwen3_moe", "num_experts": 64}, "'qwen3_moe' is a mixture-of-experts model.*These are"),
-        ({"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}, "is a recurrent model"),
+        ({"model_type": "granitemoehybrid"}, "'granitemoehybrid' is a mixture-of-experts model"),
+        ({"model_type": "mamba2"}, "'mamba2' is not supported"),
         ({"model_type": "mllama", "vision_config": {"hidden_size": 8}}, "'mllama' is a vision model"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4' is not supported"),
         ({"model_type": "ministral3"}, "lacks llama_4_scaling_beta"),
@@ -54,6 +55,48 @@ def assert_refused(checkpoint, message, error=edgekit.CheckpointError, **options
 def test_bad_configs(checkpoint, changes, message):
     edit_json(checkpoint / "config.json", **changes)
     assert_refused(checkpoint, message)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("qwen3.5", {"layer_types": ["linear_attention"] * 3}, "qwen3_5_text model has no attention layer"),
+        ("qwen3.5", {"layer_types": ["conv"] * 3}, "layer_types must give full_attention or linear_attention"),
+        ("qwen3.5", {"linear_num_key_heads": 3}, "4 recurrent heads cannot share 3"),
+        ("qwen3.5", {"linear_conv_kernel_dim": 9}, "linear_conv_kernel_dim is 9, and the limit is 8"),
+        ("qwen3.5", {"hidden_act": "gelu_new"}, "recurrent layers take only 'silu'"),
+        (
+            "qwen3.5",
+            {"model_type": "qwen3_5_moe", "text_config": {"num_experts": 8}, "vision_config": {"depth": 1}},
+            "'qwen3_5_moe' is a mixture-of-experts model",
+        ),
+        ("gemma4", {"enable_moe_block": True}, "'gemma4_text' is a mixture-of-experts model"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "no cache to share"),
+        ("gemma4", {"num_kv_shared_layers": 4}, "reads another model's caches.*--draft"),
+        ("gemma4", {"per_layer_config": {"1": {"head_dim": 64}}}, "other heads to layers that share one cache"),
+        ("gemma4", {"vocab_size_per_layer_input": 9}, "must equal vocab_size"),
+        ("gemma4u", {"per_layer_config": {"1": {"num_key_value_heads": 3}}}, "cannot share 3"),
+        ("gemma4u", {"per_layer_config": {"1": {"sliding_window": 3}}}, "per_layer_config sets sliding_window"),
+        ("gemma4u", {"use_bidirectional_attention": "all"}, "embeds text"),
+        ("lfm2", {"layer_types": ["conv"] * 2}, "lfm2 model has no attention layer"),
+        ("lfm2", {"model_type": "lfm2_moe", "num_experts": 8}, "'lfm2_moe' is a mixture-of-experts model"),
+        ("granite4h", {"mamba_n_heads": 7}, "mamba_n_heads must divide"),
+        ("granite4h", {"time_step_limit": [2, 1]}, "time_step_limit must be two rising numbers"),
+        ("nemotron", {"layers_block_type": ["mamba", "moe", "attention"]}, "'nemotron_h' is a mixture-of-experts"),
+        ("nemotron", {"layers_block_type": ["mamba", "mlp"]}, "nemotron_h model has no attention layer"),
+    ],
+)
+def test_bad_configs_of_hybrids_and_gemma_4(checkpoints, tmp_path, family, changes, message):
+    edit_json(shutil.copy(checkpoints(family) / "config.json", tmp_path / "config.json"), **changes)
+    with pytest.raises(edgekit.CheckpointError, match=message):
+        edgekit.export(tmp_path, tmp_path / "out")
+
+
+@pytest.mark.parametrize(("quant", "gates"), [("int4", "int8"), ("fp16", "fp16")])
+def test_the_gates_of_a_recurrence_are_at_least_int8(bundles, quant, gates):
+    weights = Bundle(bundles("qwen3.5", quant)).weights
+    found = {name: weights[f"model.layers.0.linear_attn.in_proj_{name}.weight"] for name in ("qkv", "z", "a", "b")}
+    assert [WeightFormat.of(each).element.value for each in found.values()] == [quant, quant, gates, gates]
 
 
 @pytest.mark.parametrize(

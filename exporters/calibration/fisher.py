@@ -2,9 +2,18 @@
 
 import torch
 
-from edgekit.exporters.calibration.stages import Batch, Network, advance_streams, first_batches, run_stage
+from edgekit.exporters.calibration.stages import (
+    Batch,
+    Network,
+    Stage,
+    Stream,
+    advance_streams,
+    first_batches,
+    run_stage,
+)
 from edgekit.exporters.progress import Progress
 from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.operations.definition import Tensor
 
 _TOKENS = 2048
 
@@ -22,16 +31,33 @@ def measure_fisher(network: Network, batches: list[Batch], progress: Progress) -
         for batch, stream in zip(batches, entering.pop(), strict=True):
             logits = run_stage(network.head, weights, batch, stream.requires_grad_())[network.head.block.output]
             drawn = torch.multinomial(logits.detach().softmax(1).cpu(), 1, generator=random)[:, 0].to(logits.device)
-            gradients += torch.autograd.grad(torch.nn.functional.cross_entropy(logits, drawn, reduction="sum"), stream)
+            loss = torch.nn.functional.cross_entropy(logits, drawn, reduction="sum")
+            gradients.append({network.head.block.input: torch.autograd.grad(loss, stream)[0]})
         found = {}
         for stage in reversed(network.sublayers):
             weights, totals = network.load(stage), [0] * len(stage.matmuls)
-            for index, stream in enumerate(entering.pop()):
-                values = run_stage(stage, weights, batches[index], stream.requires_grad_())
-                wanted = [stream, *(values[call.output] for call in stage.matmuls)]
-                gradients[index], *slopes = torch.autograd.grad(values[stage.block.output], wanted, gradients[index])
+            for batch, stream, own in zip(batches, entering.pop(), gradients, strict=True):
+                slopes = _backward(stage, weights, batch, Stream.of(stream), own)
                 totals = [total + slope.square().sum(0) for total, slope in zip(totals, slopes, strict=True)]
             for name, total in zip(stage.block.matrices, totals, strict=True):
                 found[name] = torch.nan_to_num(total / (2 * tokens), 0, 1e20).cpu().numpy()
             advance(2)
     return found
+
+
+def _backward(
+    stage: Stage, weights: dict[str, Tensor], batch: Batch, stream: Stream, gradients: dict[str, Tensor]
+) -> list[Tensor]:
+    """Moves `gradients` from the stage's outputs to its inputs, and returns those of its matmuls' outputs."""
+    read = {name for call in stage.graph.calls for name in call.inputs}
+    residual = stream.residual.detach().requires_grad_()
+    borrowed = {name: value.detach().requires_grad_() for name, value in stream.lent.items() if name in read}
+    values = run_stage(stage, weights, batch, Stream(residual, stream.lent | borrowed))
+    inputs = {stage.block.input: residual} | borrowed
+    outputs = {stage.block.output: Stream.of(values[stage.block.output]).residual}
+    outputs |= {name: values[name] for name in stage.lends}
+    wanted = [*inputs.values(), *(values[call.output] for call in stage.matmuls)]
+    slopes = torch.autograd.grad([*outputs.values()], wanted, [gradients.pop(name) for name in outputs])
+    for name, slope in zip(inputs, slopes, strict=False):
+        gradients[name] = gradients.get(name, 0) + slope
+    return list(slopes[len(inputs) :])

@@ -7,7 +7,7 @@ import torch
 
 from edgekit.errors import NumericalError
 from edgekit.exporters.calibration.imatrix import input_importance
-from edgekit.exporters.calibration.stages import Batch, Network, Stage, run_stage
+from edgekit.exporters.calibration.stages import Batch, Network, Stage, Stream, run_stage
 from edgekit.exporters.calibration.store import Store
 from edgekit.exporters.progress import Progress
 from edgekit.runtimes.ir.formats import Array
@@ -60,23 +60,44 @@ def measure_hessians(network: Network, batches: list[Batch], store: Store, progr
     stages = network.sublayers
     if _HEAD in store and all(stage.name in store for stage in stages):
         return
-    saved = store.read(_STREAMS)
-    done = int(saved["done"][0]) if saved else 0
-    if done and all(stage.name in store for stage in stages[:done]):
-        streams = [network.tensor(saved.pop(str(index))) for index in range(len(batches))]
-    else:
-        done, streams = 0, network.values(batches, [network.embedding])
+    done, streams = _saved_streams(network, store) or (0, network.values(batches, [network.embedding]))
     with progress("Measuring activations", len(stages)) as advance:
         advance(done)
         for stage in stages[done:]:
             store.write(stage.name, _measure(stage, network.load(stage), batches, streams))
-            arrays = {str(index): stream.cpu().numpy() for index, stream in enumerate(streams)}
-            store.write(_STREAMS, arrays | {"done": np.array([done := done + 1])})
+            _save_streams(list(map(Stream.of, streams)), done := done + 1, store)
             advance(1)
     norm = network.tensor(network.model.weights[network.head.block.norm].whole())
     shares = [input_importance((stream * norm).cpu().numpy()) for stream in streams]
     store.write(_HEAD, {"importance": np.mean(shares, axis=0)})
-    store.remove(_STREAMS)
+    for name in (_STREAMS, *(name for stage in network.stages for name in stage.lends)):
+        store.remove(name)
+
+
+def _save_streams(streams: list[Stream], done: int, store: Store) -> None:
+    """A lent value never changes, and can be far wider than the residual stream, so it is saved only once."""
+
+    def by_batch(tensors: list[Tensor]) -> dict[str, Array]:
+        return {str(index): tensor.cpu().numpy() for index, tensor in enumerate(tensors)}
+
+    for name in (name for name in streams[0].lent if name not in store):
+        store.write(name, by_batch([stream.lent[name] for stream in streams]))
+    store.write(_STREAMS, by_batch([stream.residual for stream in streams]) | {"done": np.array([done])})
+
+
+def _saved_streams(network: Network, store: Store) -> tuple[int, list[Tensor]] | None:
+    """How many sublayers an earlier run has measured, and each batch's stream after them."""
+    if not (saved := store.read(_STREAMS)):
+        return None
+    stages = network.sublayers[: int(saved.pop("done")[0])]
+    if not all(name in store for name in (*(stage.name for stage in stages), *stages[-1].carries)):
+        return None
+    lent, streams = {name: store.read(name) for name in stages[-1].carries}, []
+    for batch in map(str, range(len(saved))):
+        residual = network.tensor(saved.pop(batch))
+        own = {name: network.tensor(each.pop(batch)) for name, each in lent.items()}
+        streams.append(Stream(residual, own) if own else residual)
+    return len(stages), streams
 
 
 def _measure(stage: Stage, weights: dict[str, Tensor], batches: list[Batch], streams: list[Tensor]) -> dict[str, Array]:
@@ -84,11 +105,11 @@ def _measure(stage: Stage, weights: dict[str, Tensor], batches: list[Batch], str
     hidden, width = weights[stage.block.writer].shape
     zeros = weights[stage.block.writer].new_zeros
     read, written, weighted_sum, sums = zeros(hidden, hidden), zeros(width, width), zeros(width), zeros(2, width)
-    tokens, total = sum(map(len, streams)), 0.0
+    tokens, total = sum(len(batch.tokens) for batch in batches), 0.0
     for index, batch in enumerate(batches):
         values = run_stage(stage, weights, batch, streams[index])
         streams[index], x = values[stage.block.output], values[stage.matmuls[-1].inputs[0]]
-        powers = streams[index].square().mean(1)
+        powers = Stream.of(streams[index]).residual.square().mean(1)
         counts = torch.where(powers > 0, 1 / powers.clamp(min=1e-12), 0)
         _add_upper_half(read, values[stage.matmuls[0].inputs[0]])
         _add_upper_half(written, x * counts.sqrt()[:, None])
@@ -99,7 +120,7 @@ def _measure(stage: Stage, weights: dict[str, Tensor], batches: list[Batch], str
     results = {"read": _pack_upper(read) / tokens, "written": _pack_upper(written) / total}
     results["mean"] = weighted_sum / total
     results["fluctuation"] = (sums[1] - sums[0].square()).clamp(min=0)
-    if not all(result.isfinite().all() for result in (*results.values(), *streams)):
+    if not all(x.isfinite().all() for x in (*results.values(), *(Stream.of(each).residual for each in streams))):
         raise NumericalError(f"The model's values are not finite at {stage.name}, so it cannot be calibrated.")
     return {name: result.cpu().numpy() for name, result in results.items()} | {"tokens": np.array([tokens])}
 

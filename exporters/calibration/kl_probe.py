@@ -34,7 +34,7 @@ class KlProbe:
                 weights = dict(unchanged)
                 for name, weight in replaced.items():
                     if weight and id(weight) not in loaded:
-                        loaded[id(weight)] = self._network.tensor(weight.whole())
+                        loaded[id(weight)] = self._network.loaded(name, weight)
                     weights[name] = loaded[id(weight)]
                 results[path] = self._run(stage, weights, streams)
             numbers = {path: number for number, path in enumerate(results)}

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
-from edgekit.exporters.model import Model
+from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.torch_graph import run_graph
 from edgekit.runtimes.ir import graph as names
 from edgekit.runtimes.ir.blocks import Block
@@ -24,6 +25,10 @@ class Stage:
     block: Block
     graph: Graph
     weights: tuple[str, ...]
+    lends: tuple[str, ...]
+    """Its other values that later stages read: shared keys and values, or per-layer inputs."""
+    carries: tuple[str, ...]
+    """What it and the stages before have lent, and later ones still read."""
 
     @cached_property
     def matmuls(self) -> list[Call]:
@@ -36,8 +41,19 @@ class Stage:
 
     @cached_property
     def keys(self) -> Cache | None:
-        """The key cache, or None if the block is not attention."""
+        """The key cache, or None if the block writes none."""
         return next(iter(self.graph.written_caches), None)
+
+
+class Stream(NamedTuple):
+    """The residual stream with the lent values that travel beside it. Where there are none, it is a bare tensor."""
+
+    residual: Tensor
+    lent: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, stream: "Stream | Tensor") -> "Stream":
+        return stream if isinstance(stream, cls) else cls(stream, {})
 
 
 def bias_of(matrix: str) -> str:
@@ -78,16 +94,26 @@ def first_batches(batches: list[Batch], tokens: int) -> list[Batch]:
 class Network:
     def __init__(self, model: Model, device: object) -> None:
         self.model, self.device = model, device
-        self.stages = [self._stage(model.graphs[TARGET], block) for block in model.blocks]
+        self.stages = list(self._stages(model.graphs[TARGET]))
         self.embedding, *self.sublayers, self.head = self.stages
 
-    def _stage(self, graph: Graph, block: Block) -> Stage:
-        calls = graph.calls_of(block)
-        weights = dict.fromkeys(name for call in calls for name in call.inputs if name in self.model.weights)
-        return Stage(block, replace(graph, calls=calls, blocks=()), tuple(weights))
+    def _stages(self, graph: Graph) -> Iterator[Stage]:
+        blocks, carried = self.model.blocks, list[str]()
+        last_reader = {name: block for block in blocks for call in graph.calls_of(block) for name in call.inputs}
+        for block in blocks:
+            calls, lent = graph.calls_of(block), graph.lent_by(block)
+            read = dict.fromkeys(name for call in calls for name in call.inputs)
+            states = tuple(cache for cache in graph.recurrent if cache.name in read)
+            carried = [name for name in (*carried, *lent) if last_reader[name] is not block]
+            own = replace(graph, calls=calls, blocks=(), recurrent=states)
+            yield Stage(block, own, tuple(filter(self.model.weights.__contains__, read)), tuple(lent), tuple(carried))
 
     def load(self, stage: Stage) -> dict[str, Tensor]:
-        return {name: self.tensor(self.model.weights[name].whole()) for name in stage.weights}
+        return {name: self.loaded(name, self.model.weights[name]) for name in stage.weights}
+
+    def loaded(self, name: str, weight: LazyWeight) -> Tensor | LazyWeight:
+        """A weight as `run_stage` takes it. A mapped table stays lazy."""
+        return weight if name in self.model.mapped_tables else self.tensor(weight.whole())
 
     def tensor(self, array: object) -> Tensor:
         return torch.tensor(array, device=self.device)
@@ -101,9 +127,16 @@ class Network:
 
 
 def run_stage(stage: Stage, weights: Mapping[str, Tensor], batch: Batch, stream: Tensor) -> dict[str, Tensor]:
-    """Runs a stage on the residual stream, and returns every value by name. The embedding's `stream` is None."""
-    entering = {} if stream is None else {stage.block.input: stream}
-    return run_graph(stage.graph, weights, batch.inputs() | entering)
+    """Runs a stage, and returns every value by name. The embedding's `stream` is None.
+
+    The block's output is the next stage's `stream`, and so is a Stream if the stage carries lent values.
+    """
+    residual, lent = Stream.of(stream)
+    entering = {} if residual is None else {stage.block.input: residual}
+    values = run_graph(stage.graph, weights, batch.inputs() | lent | entering)
+    if stage.carries:
+        values[stage.block.output] = Stream(values[stage.block.output], {name: values[name] for name in stage.carries})
+    return values
 
 
 def advance_streams(

@@ -10,6 +10,7 @@ import torch
 
 from edgekit.exporters.calibration.fisher import measure_fisher
 from edgekit.exporters.calibration.hessians import fluctuation, head_importance, measure_hessians
+from edgekit.exporters.calibration.imatrix import input_importance
 from edgekit.exporters.calibration.kl_probe import KlProbe
 from edgekit.exporters.calibration.stages import Network, batches_of, first_batches
 from edgekit.exporters.calibration.store import Store
@@ -96,11 +97,10 @@ class Compressor:
                     errors[name] = [sublayer.errors(name, format) for format in formats[name]]
                 advance(1)
         for name in [name for name in formats if name not in candidates]:
-            importance = head_importance(self._store) if name == self._network.head.block.writer else None
-            candidates[name] = {}
+            importance, candidates[name] = self._importance(name), {}
             for format in formats[name]:
                 table = in_format(name, weights[name], format, importance, recipe.positive)
-                if len(formats[name]) > 1:  # a search reads each many times
+                if len(formats[name]) > 1 and name not in model.mapped_tables:  # a search reads each many times
                     table = stored_matrix(name, table, recipe.positive, self._store)
                 candidates[name][format] = table
         finest = {name: each[formats[name][-1]] for name, each in candidates.items()}
@@ -133,8 +133,18 @@ class Compressor:
 
         return fit
 
+    def _importance(self, name: str) -> Array | None:
+        """That of the inputs of a matrix outside the layers, or None for a table that is only looked up."""
+        embedding = self._network.embedding
+        if name == self._network.head.block.writer:
+            return head_importance(self._store)
+        if name not in embedding.graph.matrices:
+            return None
+        tokens = torch.cat([batch.tokens for batch in first_batches(self._batches, _TABLE_TOKENS)])
+        return input_importance(self._network.model.weights[embedding.block.writer].take(tokens.tolist()))
+
     def _table_kl(self, network: Network, name: str, weights: list[LazyWeight], key: str) -> list[float]:
-        """The KL divergence of an embedding or LM head in each format. They are large enough to be worth running."""
+        """The KL divergence of a matrix outside the layers in each format. They are few enough to run."""
 
         def measure() -> dict[str, Array]:
             probe = KlProbe(network, first_batches(self._batches, _TABLE_TOKENS))

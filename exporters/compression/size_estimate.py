@@ -1,6 +1,7 @@
 """What can be known of a variant without running the model: its shapes, its formats and its least size."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -11,11 +12,12 @@ from edgekit.exporters.calibration.stages import Network
 from edgekit.exporters.model import Model
 from edgekit.exporters.pruning import flap, layer_removal
 from edgekit.exporters.quantization import mixed_precision
-from edgekit.exporters.quantization.precision import choose_formats
+from edgekit.exporters.quantization.precision import choose_formats, gate_matrices
 from edgekit.exporters.variant import Variant
 from edgekit.exporters.writers.weights import stored_bytes
 from edgekit.runtimes.bundle.manifest import SPARSE
 from edgekit.runtimes.ir.formats import FP32, WeightFormat
+from edgekit.runtimes.ir.graph import TARGET
 
 Formats: TypeAlias = dict[str, list[WeightFormat]]
 
@@ -30,7 +32,12 @@ def rough_shape(model: Model, variant: Variant) -> Model:
     """A model of about the pruned one's size. It refuses impossible pruning before any long work."""
     pruning = variant.pruning
     if pruning.depth:
-        model = layer_removal.without_layers(model, list(range(layer_removal.count_dropped(model, pruning.depth))))
+        sizes, dropped = Counter[int](), list[int]()
+        for block in model.sublayers:
+            sizes[block.layer] += sum(math.prod(model.weights[name].shape) for name in block.matrices)
+        for _ in range(layer_removal.count_dropped(model, pruning.depth)):  # the smallest, to err on the large side
+            dropped.append(min(layer_removal.droppable(model, dropped), key=sizes.__getitem__))
+        model = layer_removal.without_layers(model, sorted(dropped))
     if pruning.width:
         network = Network(model, "cpu")
         equal = {block.writer: np.ones(model.weights[block.writer].shape[1]) for block in model.sublayers}
@@ -48,6 +55,7 @@ def formats_of(model: Model, variant: Variant) -> Formats:
         return {name: [format] for name, format in choose_formats(model, variant.precision).items()}
     matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) > 1}
     formats = {name: mixed_precision.candidate_formats(weight.shape[1]) for name, weight in matrices.items()}
+    formats |= {name: formats[name][-1:] for name in gate_matrices(model.graphs[TARGET])}
     if variant.precision.head_quant:
         head = model.head.writer
         formats[head] = [choose_formats(replace(model, weights={head: matrices[head]}), variant.precision)[head]]

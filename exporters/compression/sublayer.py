@@ -16,7 +16,7 @@ from edgekit.exporters.pruning.flap import prune_weights
 from edgekit.exporters.pruning.sparsity import sparsified
 from edgekit.exporters.quantization.awq import apply_awq
 from edgekit.exporters.quantization.gptq import Gptq
-from edgekit.exporters.quantization.precision import check_range
+from edgekit.exporters.quantization.precision import check_range, gate_matrices
 from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.host import default_threads
 from edgekit.runtimes.ir.formats import FP32, Array, WeightFormat
@@ -87,7 +87,7 @@ def _compress(stage: Stage, weights: dict[str, Tensor], hessians: Hessians, reci
     if recipe.kept:
         prune_weights(stage, weights, hessians, recipe.kept)
     if recipe.sparsifies:
-        for name in stage.block.matrices:
+        for name in set(stage.block.matrices) - gate_matrices(stage.graph):
             weights[name] = sparsified(weights[name], hessians.written if name == stage.block.writer else hessians.read)
     if any(format.group_size for formats in recipe.formats.values() for format in formats):
         apply_awq(stage, weights, hessians)

@@ -6,6 +6,7 @@ from edgekit.exporters.calibration.kl_probe import KlProbe
 from edgekit.exporters.calibration.stages import Batch, Network, first_batches
 from edgekit.exporters.calibration.store import Store
 from edgekit.exporters.progress import Progress
+from edgekit.exporters.pruning.layer_removal import droppable
 
 _TOKENS = 1024
 _TRIED_AGAIN = 4
@@ -23,7 +24,7 @@ def choose_layers(network: Network, count: int, batches: list[Batch], store: Sto
         advance(len(dropped))
         probe = KlProbe(network, first_batches(batches, _TOKENS))
         while len(dropped) < count:
-            remaining = [int(layer) for layer in added_kl.argsort() if layer not in dropped]
+            remaining = sorted(droppable(network.model, dropped), key=added_kl.__getitem__)
             tried = remaining[:_TRIED_AGAIN] if dropped else remaining
             skips = [[block.writer for block in blocks if block.layer in (*dropped, layer)] for layer in tried]
             added_kl[tried] = np.array(probe.divergences([dict.fromkeys(skip) for skip in skips])) - divergence

@@ -22,9 +22,12 @@ def choose_units(network: Network, share: float, multiple: int, saliency: dict[s
     cuts, orders, total = [], {}, 0
     for stage in network.sublayers:
         values = sum(int(np.prod(network.model.weights[name].shape)) for name in stage.block.matrices)
+        total += values
+        if not _is_prunable(stage):
+            continue
         units, step = _units(stage, network.model), 1 if stage.keys else multiple
         scores = saliency[stage.block.writer].reshape(units, -1).sum(axis=1)
-        orders[stage.name], total = np.argsort(-scores, kind="stable"), total + values
+        orders[stage.name] = np.argsort(-scores, kind="stable")
         for kept in range(step, units, step):
             lost = scores[orders[stage.name][kept : kept + step]]
             cuts.append((lost.mean() * units / values, -kept, stage.name, len(lost) * values / units))
@@ -90,6 +93,12 @@ def _cut(weight: LazyWeight, places: Array, axis: int) -> LazyWeight:
     if axis:
         return LazyWeight(shape, lambda start, stop: weight.floats(start, stop)[:, places])
     return LazyWeight(shape, lambda start, stop: weight.whole()[places[start:stop]])
+
+
+def _is_prunable(stage: Stage) -> bool:
+    """Whether its units stand alone. Heads do not if their cache is shared, or if a table spreads gates over them."""
+    spreads = any(call.function == "Spread" for call in stage.graph.calls)
+    return stage.block.kind == "mlp" or bool(stage.keys and not stage.lends and not spreads)
 
 
 def _units(stage: Stage, model: Model) -> int:

@@ -10,27 +10,48 @@ _LARGEST_FACTOR = 16.0
 """A bound on the scales, since a GPU holds activations in fp16, and so does the KV cache."""
 _EXPONENT = 0.125
 """Half of the optimum for the calibration data. All of it neglects inputs that are rare there, and does worse."""
+_MOST_GROWTH = 2.0
+"""Of the inner values of an MLP whose output is normalised. As in Gemma, those can be near fp16's limit."""
 
 
 def apply_awq(stage: Stage, weights: dict[str, Tensor], hessians: Hessians) -> None:
     """Scales a sublayer in place. The inverse scales fold into what makes each input, so it computes the same."""
+    if stage.block.norm:
+        _scale_readers(stage, weights, hessians)
+    if (factors := _fold_before_writer(stage, weights, hessians)) is not None:
+        weights[stage.block.writer] *= factors
+        hessians.written.div_(factors).div_(factors[:, None])
+
+
+def _scale_readers(stage: Stage, weights: dict[str, Tensor], hessians: Hessians) -> None:
     factors = _factors(hessians.read.diagonal(), _column_powers([weights[name] for name in stage.block.readers]))
     weights[stage.block.norm] /= factors
     for name in stage.block.readers:
         weights[name] *= factors
     hessians.read.div_(factors).div_(factors[:, None])
 
-    carrier, writer = stage.block.readers[-1], weights[stage.block.writer]
+
+def _fold_before_writer(stage: Stage, weights: dict[str, Tensor], hessians: Hessians) -> Tensor | None:
+    """Divides the writer's inputs by their scales, and returns those. None if no weight can do that exactly."""
+    product, carrier = stage.matmuls[-1], stage.block.readers[-1]
+    maker = next(call for call in stage.graph.calls if call.output == product.inputs[0])
+    powers = hessians.written.diagonal(), _column_powers([weights[stage.block.writer]])
+    if maker.function == "Multiply" and maker.inputs[1] in weights:  # as the weight of Mamba-2's last norm
+        weights[maker.inputs[1]] /= (factors := _factors(*powers))
+        return factors
+    is_squared = maker.function == "SquaredRelu" and stage.block.readers == (carrier,)
+    if not stage.block.is_linear and not is_squared:
+        return None
     head_size = stage.keys.head_size if stage.keys else 1
     shape = len(weights[carrier]) // head_size, -1, head_size  # several heads can read each row of the values
-    powers = hessians.written.diagonal(), _column_powers([writer])
     shared = _factors(*(power.reshape(shape).mean(1, keepdim=True) for power in powers))
-    weights[carrier] /= shared.reshape(-1, 1)
+    if stage.block.kind == "mlp" and sum(call.function == "Norm" for call in stage.graph.calls) > 1:
+        shared = shared.clamp(min=1 / _MOST_GROWTH)
+    divisors = shared.sqrt().flatten() if is_squared else shared.flatten()
+    weights[carrier] /= divisors[:, None]
     if bias_of(carrier) in weights:
-        weights[bias_of(carrier)] /= shared.flatten()
-    factors = shared.expand_as(powers[1].reshape(shape)).flatten()
-    writer *= factors
-    hessians.written.div_(factors).div_(factors[:, None])
+        weights[bias_of(carrier)] /= divisors
+    return shared.expand_as(powers[1].reshape(shape)).flatten()
 
 
 def _column_powers(matrices: list[Tensor]) -> Tensor:

@@ -10,6 +10,8 @@ from edgekit.errors import CheckpointError, InputError
 from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.quantization.rtn import quantize
 from edgekit.runtimes.ir.formats import FP16, FP32, GROUP_SIZES, INT8, Array, Element, WeightFormat
+from edgekit.runtimes.ir.graph import Graph
+from edgekit.runtimes.ir.lineage import LINEAGE
 from edgekit.runtimes.ir.weights import Weight
 from edgekit.runtimes.option_checks import check_choice
 
@@ -59,6 +61,11 @@ class Precision:
         return Element(self.head_quant) if self.head_quant else INT8 if self.layers.is_integer else self.layers
 
     @property
+    def gates(self) -> Element:
+        """The type of `gate_matrices`."""
+        return INT8 if self.layers.is_integer else self.layers
+
+    @property
     def is_quantized(self) -> bool:
         return self.layers.is_integer or self.head.is_integer
 
@@ -75,12 +82,14 @@ def apply_precision(model: Model, precision: Precision, importance: dict[str, Ar
 def choose_formats(model: Model, precision: Precision) -> dict[str, WeightFormat]:
     """A format for each matrix that is still in fp32. Nothing is quantized twice."""
     heads = {call.inputs[1] for graph in model.graphs.values() for call in graph.head_calls[:1]}
+    elements = {name: precision.gates for graph in model.graphs.values() for name in gate_matrices(graph)}
+    elements |= dict.fromkeys(heads, precision.head)
     formats = {}
     substitutes: dict[int, str] = {}
     for name, weight in model.weights.items():
         if len(weight.shape) == 1 or weight.format.element is not FP32:
             continue
-        formats[name] = WeightFormat(element := precision.head if name in heads else precision.layers)
+        formats[name] = WeightFormat(element := elements.get(name, precision.layers))
         if element.is_integer:
             wanted = precision.group_size or _DEFAULT_GROUP
             group = max((size for size in GROUP_SIZES if size <= wanted and weight.shape[1] % size == 0), default=0)
@@ -90,6 +99,12 @@ def choose_formats(model: Model, precision: Precision) -> dict[str, WeightFormat
     for inputs, substitute in substitutes.items():
         log.warning("The group size does not divide %d, so matrices with that many inputs use %s.", inputs, substitute)
     return formats
+
+
+def gate_matrices(graph: Graph) -> set[str]:
+    """The matrices that feed a recurrence directly. They have a row a head, and errors in its decay build up."""
+    scanned = {name for call in graph.calls if LINEAGE in call.inputs for name in call.inputs}
+    return {call.inputs[1] for call in graph.matmuls if call.output in scanned}
 
 
 def with_cache_type(model: Model, quant: str) -> Model:

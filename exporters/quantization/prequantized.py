@@ -20,6 +20,7 @@ from edgekit.runtimes.ir.graph import TARGET, Call
 from edgekit.runtimes.ir.weights import QuantizedMatrix
 
 _OLDER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_TABLES = ("model.embed_tokens", "lm_head.")
 
 log = logging.getLogger("edgekit")
 
@@ -83,7 +84,7 @@ class _Unpacked:
         keeps_zeros = element is INT4 and bool((zeros != 2 ** (packed.bits - 1)).any())
         if is_scattered := bool((np.diff(order) < 0).any()):
             self.orders[name] = order
-        if ".layers." not in name and (is_scattered or keeps_zeros):
+        if name.startswith(_TABLES) and (is_scattered or keeps_zeros):
             raise _inexact(name, "an embedding or a head cannot have zero points or scattered groups")
         read_codes = packed.codes  # so that the wide scales are not kept
 

@@ -1,5 +1,6 @@
 """Each step on its own, against a plain statement of what it is for."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -20,9 +21,11 @@ from edgekit.exporters.quantization.gptq import Gptq
 from edgekit.exporters.quantization.rtn import quantize
 from edgekit.exporters.source_model import Original
 from edgekit.exporters.sources.hub import Source
+from edgekit.exporters.torch_graph import run_graph
 from edgekit.runtimes.ir.formats import INT4, WeightFormat
+from edgekit.runtimes.ir.graph import LOGITS, TARGET
 from edgekit.runtimes.validation.reference_logits import kl_divergence
-from support.checkpoints import FAMILIES, as_floats, random_tokens, reference_logits, relative_error
+from support.checkpoints import FAMILIES, RECURRENT, as_floats, random_tokens, reference_logits, relative_error
 
 PASSAGES = [random_tokens(length, length) for length in (150, 90, 200, 100)]
 BATCHES = list(batches_of(PASSAGES, "cpu"))
@@ -52,25 +55,75 @@ def test_stages_on_joined_passages_compute_the_model(checkpoints, networks, fami
     assert relative_error(torch.cat(network.values(BATCHES, network.stages)).numpy(), expected) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["llama3", "qwen3", "muse"])
+@pytest.mark.parametrize("family", ["llama3", "qwen3", "muse", "gemma4", "gemma4u", *RECURRENT])
 def test_balancing_changes_the_weights_and_not_what_they_compute(networks, family, tmp_path):
     network = networks(family)
     measure_hessians(network, BATCHES, Store(tmp_path), no_progress)
     stream = network.values(BATCHES, [network.embedding])[0]
-    for stage in network.sublayers[:2]:
-        weights, moments = network.load(stage), Hessians.load(Store(tmp_path), stage, "cpu")
-        expected = run_stage(stage, weights, BATCHES[0], stream)[stage.block.output]
-        power = output_errors(weights[stage.block.writer], moments.written)
+    for stage in network.sublayers:
+        block, weights, moments = stage.block, network.load(stage), Hessians.load(Store(tmp_path), stage, "cpu")
+        expected = run_stage(stage, weights, BATCHES[0], stream)[block.output]
+        power = output_errors(weights[block.writer], moments.written)
         apply_awq(stage, weights, moments)
-        assert not any(
-            torch.allclose(weights[name], network.load(stage)[name], rtol=0.01) for name in stage.block.matrices
-        )
-        torch.testing.assert_close(
-            run_stage(stage, weights, BATCHES[0], stream)[stage.block.output], expected, atol=1e-4, rtol=0
-        )
-        torch.testing.assert_close(
-            output_errors(weights[stage.block.writer], moments.written), power, atol=0, rtol=1e-4
-        )
+        changed = {
+            name for name, was in network.load(stage).items() if not torch.allclose(weights[name], was, rtol=0.01)
+        }
+        assert changed >= set(block.readers if block.norm else ())
+        assert block.writer in changed or not (block.is_linear or family in ("granite4h", "nemotron"))
+        found = run_stage(stage, weights, BATCHES[0], stream)[block.output]
+        torch.testing.assert_close(found, stream := expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(output_errors(weights[block.writer], moments.written), power, atol=0, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "growth"), [("gemma4u", 2), ("llama", 16)])
+def test_balancing_leaves_gemma_most_of_its_headroom(networks, family, growth, tmp_path):
+    network = networks(family)
+    measure_hessians(network, BATCHES, Store(tmp_path), no_progress)
+    weights, moments = network.load(stage := network.sublayers[1]), Hessians.load(Store(tmp_path), stage, "cpu")
+    moments.written[0, 0] *= 1e-12  # a channel that the text leaves quiet
+    before = weights[stage.block.writer].clone()
+    apply_awq(stage, weights, moments)
+    assert (before / weights[stage.block.writer]).max() == pytest.approx(growth)
+
+
+def test_the_delta_rule_runs_on_threads_that_training_has_set(checkpoints, networks, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    network, expected = networks("qwen3.5"), reference_logits(checkpoints("qwen3.5"), PASSAGES[0])
+    assert relative_error(network.values(BATCHES[:1], network.stages)[0][: len(expected)].numpy(), expected) < 1e-4
+
+
+def test_lent_values_are_saved_once_and_resumed_from(networks, tmp_path, monkeypatch):
+    network, written, write = networks("gemma4"), [], Store.write
+
+    def interrupted_write(store, name, arrays):
+        written.append(name)
+        if name == network.sublayers[7].name and written.count(name) == 1:
+            raise KeyboardInterrupt
+        write(store, name, arrays)
+
+    measure_hessians(network, BATCHES, whole := Store(tmp_path / "whole"), no_progress)
+    monkeypatch.setattr(Store, "write", interrupted_write)
+    with pytest.raises(KeyboardInterrupt):
+        measure_hessians(network, BATCHES, resumed := Store(tmp_path / "resumed"), no_progress)
+    measure_hessians(network, BATCHES, resumed, no_progress)
+    lent = [name for stage in network.stages for name in stage.lends]
+    assert [written.count(name) for name in (network.sublayers[0].name, *lent)] == [1] * 6
+    assert not any(name in resumed for name in lent)
+    np.testing.assert_equal(*(store.read(network.sublayers[-1].name) for store in (whole, resumed)))
+
+
+def test_sensitivity_follows_shared_keys_and_values_back_to_their_lender(networks):
+    network, batch = networks("gemma4"), BATCHES[0]
+    weights = {name: each for stage in network.stages for name, each in network.load(stage).items()}
+    weights[network.embedding.block.writer].requires_grad_()
+    values = run_graph(network.model.graphs[TARGET], weights, batch.inputs())
+    drawn = torch.multinomial(values[LOGITS].detach().softmax(1), 1, generator=torch.Generator().manual_seed(0))
+    products = {call.inputs[1]: values[call.output] for stage in network.sublayers for call in stage.matmuls}
+    loss = torch.nn.functional.cross_entropy(values[LOGITS], drawn[:, 0], reduction="sum")
+    found = measure_fisher(network, [batch], no_progress)
+    for name, slope in zip(products, torch.autograd.grad(loss, [*products.values()]), strict=True):
+        np.testing.assert_allclose(found[name], slope.square().mean(0) / 2, rtol=1e-3)
 
 
 @pytest.mark.parametrize("positive", [False, True])

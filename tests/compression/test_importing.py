@@ -56,10 +56,21 @@ def test_packed_weights_arrive_exactly(checkpoints, tmp_path, settings, caplog):
     assert bundle.weights["lm_head.weight"].dtype == np.float16 and "scales" not in caplog.text
 
 
-def test_stacked_matrices_keep_their_order_of_inputs(checkpoints, tmp_path):
-    folder, weights = save_packed(checkpoints("phi4"), tmp_path / "in", desc_act=True)
-    edit_tensors(floats := shutil.copytree(checkpoints("phi4"), tmp_path / "floats"), lambda t: t.update(weights))
-    with edgekit.load(export(folder).folder) as model:
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {"desc_act": True}) for family in ("phi4", "qwen3.5", "gemma4", "lfm2", "granite4h", "nemotron")),
+        *((family, {"quant_method": "awq"}) for family in ("qwen3.5", "gemma4u", "lfm3")),
+    ],
+    ids=str,
+)
+def test_renamed_stacked_and_interleaved_matrices_keep_their_order(checkpoints, tmp_path, family, settings):
+    folder, weights = save_packed(checkpoints(family), tmp_path / "in", group_size=32, **settings)
+    edit_tensors(floats := shutil.copytree(checkpoints(family), tmp_path / "floats"), lambda t: t.update(weights))
+    bundle = export(folder)
+    widened = [name for name in bundle.target.matrices[:-1] if isinstance(bundle.weights[name], np.ndarray)]
+    assert len(widened) == 2 * (family == "phi4")  # its keys, into which LongRoPE's gain is folded
+    with edgekit.load(bundle.folder, backend="cpu") as model:
         assert kl_divergence(reference_logits(floats, TOKENS), model.logits(TOKENS)).mean() < 0.003
 
 

@@ -1,5 +1,6 @@
 """Quantized checkpoints, packed one field at a time as their formats describe, and by compressed-tensors itself."""
 
+import re
 import shutil
 
 import numpy as np
@@ -26,6 +27,7 @@ def gptq_tensors(codes, zeros, scales, groups, settings):
 
 def awq_tensors(codes, zeros, scales, groups, settings):
     def interleaved(fields):
+        fields = np.pad(fields, ((0, 0), (0, -fields.shape[1] % 8)))
         return words_of(fields.reshape(len(fields), -1, 8)[..., [0, 2, 4, 6, 1, 3, 5, 7]].reshape(fields.shape), 4)
 
     return {"qweight": interleaved(codes.T), "qzeros": interleaved(zeros.T), "scales": scales.T}
@@ -38,7 +40,7 @@ def save_packed(source, folder, scale_type="<f2", **settings):
     random, weights, levels = np.random.default_rng(0), {}, 2 ** settings["bits"]
 
     def pack(tensors):
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        for name in [name for name in tensors if tensors[name].ndim == 2 and not re.search("embed|lm_head", name)]:
             outputs, inputs = tensors.pop(name).shape
             groups = np.arange(inputs) // (settings["group_size"] if settings["group_size"] > 0 else inputs)
             if settings.get("desc_act"):

@@ -46,6 +46,10 @@ class Workload(NamedTuple):
     launches: int
     widest: int
     """The width of the widest activation, apart from the logits."""
+    state_bytes: int = 0
+    """The recurrent layers' states, which every step reads and writes once."""
+    state_products: int = 0
+    """Their multiply-adds for each row."""
 
 
 class Cost(NamedTuple):
@@ -87,6 +91,8 @@ def step_cost(rates: Rates, traits: BackendTraits, work: Workload, rows: int, se
     for window, query_width, cache_bytes in work.attention:
         seen = min(context + rows / 2, window or float("inf"))
         parts.append((seen * cache_bytes, 2 * rows * seen * query_width / rates.attention_per_second))
+    if work.state_bytes:
+        parts.append((2 * work.state_bytes, rows * work.state_products / rates.attention_per_second))
     values = rows * work.row_values + selected * work.selected_values
     seconds = computing = work.launches * rates.launch_seconds + values / rates.values_per_second
     reading = 0.0

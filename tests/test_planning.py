@@ -5,26 +5,36 @@ import json
 import logging
 import shlex
 import sys
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import edgekit
 from edgekit.cli import app
+from edgekit.exporters.architectures.graph_builder import GraphBuilder
 from edgekit.exporters.model import Model
 from edgekit.exporters.progress import no_progress
 from edgekit.exporters.quantization.precision import Precision
+from edgekit.exporters.source_model import Original
+from edgekit.exporters.sources.hub import Source
 from edgekit.planning import device_benchmark
 from edgekit.planning.expected_tokens import best_trees
 from edgekit.planning.planned_model import PlannedModel
+from edgekit.planning.random_bundle import RandomBundle
 from edgekit.planning.search import ConfigurationSearch
-from edgekit.planning.workload import workload_of
+from edgekit.planning.workload import ShapesOnly, workload_of
 from edgekit.profiles.catalogue import SHARES, look_up
 from edgekit.profiles.cost import BACKEND_TRAITS, Attention, Matrices, Rates, Workload, prefill_seconds, step_cost
+from edgekit.runtimes.backends import open_backend
+from edgekit.runtimes.backends.contract import BackendOptions
 from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.ir.formats import INT8
 from edgekit.runtimes.ir.graph import TARGET
+from support.checkpoints import RECURRENT, random_tokens
 
 LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
 LLAMA_8B |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -96,6 +106,71 @@ def test_the_config_alone_gives_the_bundle_s_bytes(checkpoints, bundles, family,
         ConfigurationSearch(planned, look_up("rtx-4090")).configure(Precision(quant), (), None).weight_bytes
         == bundle.weight_bytes
     )
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma4u", *RECURRENT])
+def test_planned_memory_is_what_the_runtime_counts(checkpoints, bundles, family):
+    bundle, planned = Bundle(bundles(family)), PlannedModel(str(checkpoints(family)))
+    configuration = ConfigurationSearch(planned, look_up("rtx-4090")).configure(Precision(), (), None)
+    assert configuration.weight_bytes == bundle.resident_bytes
+    assert (bundle.resident_bytes < bundle.weight_bytes) == (family == "gemma4")
+    assert all(configuration.cache_bytes(length) == bundle.cache_bytes(length) for length in (0, 100, 5000))
+    shapes = planned.in_precision(Precision())
+    assert workload_of(shapes.graphs[TARGET], shapes.weights) == workload_of(bundle.target, Model.of(bundle).weights)
+    assert plan(checkpoints(family), "rtx-4090", "--draft", "swift")[1]["context"] == 512
+
+
+@pytest.mark.parametrize("drafter", ["gemma4", "qwen3.5"])
+def test_a_draft_model_s_caches_are_planned_as_they_are_loaded(checkpoints, bundles, tmp_path, drafter):
+    planned = PlannedModel(str(bundles("llama")))
+    search = ConfigurationSearch(planned, look_up("rtx-4090"))
+    configuration = search.configure(Precision(), [planned.draft(str(checkpoints(drafter)))], None)
+    bundle = Bundle(edgekit.export(bundles("llama"), tmp_path / "out", draft=checkpoints(drafter), warm_seconds=0))
+    assert (configuration.weight_bytes, configuration.cache_bytes(5000)) == (
+        bundle.resident_bytes,
+        bundle.cache_bytes(5000),
+    )
+
+
+def test_a_step_reads_and_writes_the_recurrent_states_once(bundles):
+    bundle, rates = Bundle(bundles("qwen3.5")), Rates(100, 1000, 500, 1, 2000, 50, 0.25, overlap=1)
+    work, scans, tails = workload_of(bundle.target, Model.of(bundle).weights), 2 * 4 * 32 * 48, 2 * 3 * 320
+    assert (work.state_bytes, work.state_products) == (4 * (scans + tails), 4 * scans + tails)
+    whole, bare = (step_cost(rates, BACKEND_TRAITS["cpu"], x, 8, 8, 20) for x in (work, work._replace(state_bytes=0)))
+    assert whole.reading_seconds - bare.reading_seconds == pytest.approx(2 * work.state_bytes / 100)
+    assert whole.computing_seconds - bare.computing_seconds == pytest.approx(8 * work.state_products / 2000)
+
+
+def test_attention_to_another_layer_s_cache_or_another_graph_s_is_counted(bundles):
+    bundle = Bundle(bundles("gemma4"))
+    work = workload_of(bundle.target, Model.of(bundle).weights)
+    assert work.attention == (Attention(20, 2 * 128, 2 * 256), Attention(0, 2 * 256, 2 * 512))
+    net, caches = GraphBuilder(ShapesOnly()), bundle.target.caches
+    net.borrow_caches(caches)
+    mixed = net.call("CrossAttention", net.columns(0, 128), caches[0].name, caches[1].name, scale=1.0, window=20)
+    assert workload_of(net.finish(None, mixed), {}).attention == (Attention(20, 128, 256),)
+
+
+def test_the_longest_context_of_a_hybrid_counts_its_states_once(config):
+    planned = PlannedModel(config({"model_type": "qwen3_5_text"}))
+    needed = ConfigurationSearch(planned, device := look_up("rtx-4090")).configure(Precision(), (), None).memory(8192)
+    exact = ConfigurationSearch(planned, replace(device, memory_bytes=needed))
+    assert exact.configure(Precision(), (), None).longest_context() == 8192
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma4u", *RECURRENT])
+def test_random_bundles_of_every_kind_of_layer_run(checkpoints, bundles, family):
+    bundle = RandomBundle(Original(Source(str(checkpoints(family)))).architecture, 64, INT8)
+    assert bundle.workload() == workload_of(bundle.target, Model.of(Bundle(bundles(family))).weights)
+    assert not any(bundle.weights[name].codes.strides[0] for name in bundle.target.mapped_tables.values())
+    with closing(open_backend("cpu", bundle, BackendOptions(128, 1))) as backend:
+        logits = backend.extend(TARGET, backend.new_sequence(TARGET), random_tokens(100))
+    assert np.isfinite(logits).all() and logits.std(axis=1).min() > 0.5
+
+
+def test_sizes_that_no_graph_can_have_get_no_plan(config):
+    with pytest.raises(edgekit.CheckpointError, match="too wide"):
+        plan(config({"model_type": "qwen3_5_text", "linear_key_head_dim": 2**21}), "rtx-4090")
 
 
 def test_probing_finds_the_rates_of_a_simulated_device(monkeypatch):

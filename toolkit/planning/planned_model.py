@@ -20,7 +20,7 @@ from edgekit.exporters.source_model import Original
 from edgekit.exporters.sources.config import Config
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.tokenizer import read_tokenizer
-from edgekit.exporters.sources.wrappers import read_text_config
+from edgekit.exporters.sources.wrappers import WRAPPED_IN, read_text_config
 from edgekit.planning.workload import ShapesOnly, with_size
 from edgekit.runtimes.bundle import Bundle, is_bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
@@ -47,7 +47,10 @@ class PlannedModel:
             self._read_bundle(Bundle(user_path(name)))
             return
         original = Original(Source(name), context=context)
-        self.model = original.architecture.build(ShapesOnly())
+        try:
+            self.model = original.architecture.build(ShapesOnly())
+        except ValueError as error:  # sizes that an export would refuse for not fitting the tensors
+            raise CheckpointError(f"The config.json of {name} cannot be planned for: {error}.") from error
         self.default_context = min(DEFAULT_CONTEXT, self.model.max_context)
         if original.quantization:
             self.fixed = _stored_precision(original.quantization)
@@ -87,14 +90,20 @@ class PlannedModel:
     def _read_draft(self, name: str, source: str) -> Draft:
         target = Target(self.model)
         if (share := skipped_share(source)) is not None:
-            count = len(self.model.sublayers)
-            skipped = set(np.linspace(1, count - 1, max(1, int(share * count))).astype(int).tolist())
+            blocks = self.model.sublayers
+            free = [
+                i for i, block in enumerate(blocks) if block.kind != "recurrent" and not target.graph.lent_by(block)
+            ]
+            places = np.linspace(1, len(free) - 1, max(1, int(share * len(blocks)))).astype(int)
+            skipped = {index for place, index in enumerate(free) if place in places}
             return Draft(DraftSpec(name, "swift", None, [name]), {name: target.without(skipped)}, {})
         if is_bundle(user_path(source)):
             return _bundled(name, Bundle(user_path(source)))
         with naming_draft(source):
             config = read_text_config(Source(source))
-            if not _HEAD_KEYS & config.values.keys() and config.integer("num_hidden_layers", 1) > 1:
+            # A wrapper's tower may leave its layers uncounted, and Nemotron-H's config only lists them.
+            usual = 2 if config.values.keys() & {WRAPPED_IN, "layers_block_type"} else 1
+            if not _HEAD_KEYS & config.values.keys() and config.integer("num_hidden_layers", usual) > 1:
                 return READERS["draft-model"](DraftReader(name, config, ShapesOnly(), target))
         head = DraftSource(source)
         acceptance = head.config.section("edgekit").get("held_out_acceptance")

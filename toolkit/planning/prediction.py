@@ -17,7 +17,8 @@ from edgekit.profiles.cost import prefill_seconds, runtime_bytes, step_cost
 from edgekit.profiles.device import Device
 from edgekit.runtimes.backends import BACKENDS
 from edgekit.runtimes.backends.memory import RUNTIME_BYTES, longest_context
-from edgekit.runtimes.ir.graph import TARGET, only_used
+from edgekit.runtimes.ir.cache_kinds import FullCache
+from edgekit.runtimes.ir.graph import TARGET, Graph, only_used
 
 _PROMPT_TOKENS = 512
 _DEEPEST = 8
@@ -91,17 +92,20 @@ class Configuration:
         for_drafts = precision.for_drafts()
         for draft in self._drafts:
             narrowed = apply_precision(replace(model, graphs=draft.graphs, weights=draft.weights), for_drafts, {})
-            graphs |= narrowed.graphs
+            graphs |= {name: _as_loaded(graph, graphs[TARGET]) for name, graph in narrowed.graphs.items()}
             weights |= narrowed.weights
         self._works = {name: workload_of(graph, weights) for name, graph in graphs.items()}
         self.max_context = model.max_context
-        self.weight_bytes = int(sum(weight.nbytes for weight in only_used(weights, graphs).values()))
+        mapped, used = replace(model, graphs=graphs).mapped_tables, only_used(weights, graphs)
+        self.weight_bytes = int(sum(weight.nbytes for name, weight in used.items() if name not in mapped))
+        """The weights that take memory. A mapped table stays in the file."""
+        self._largest_tree = min(LARGEST_TREE, graphs[TARGET].tree_rows)
         self.refusal = BACKENDS[device.backend].refusal(graphs.values(), weights)
-        self._cache_owners = {graph.caches: graph for graph in graphs.values()}.values()
+        self._cache_owners = {graph.layout: graph for graph in graphs.values()}.values()
         self._runtime_bytes = runtime_bytes(device.traits, self._works[TARGET], self._full_vocab, device.shares_memory)
 
     def cache_bytes(self, context: int) -> int:
-        return sum(graph.cache_bytes(context) for graph in self._cache_owners)
+        return sum(graph.sequence_bytes(context) for graph in self._cache_owners)
 
     def memory(self, context: int) -> int:
         return self.weight_bytes + self._runtime_bytes + self.cache_bytes(context)
@@ -120,7 +124,7 @@ class Configuration:
         """The longest context that fits: the model's own, or a multiple of 512."""
         if self.shortfall(self.max_context) <= 0:
             return self.max_context
-        return longest_context(self.cache_bytes, -self.shortfall(0), self.max_context, 512)
+        return longest_context(self.cache_bytes, self.cache_bytes(0) - self.shortfall(0), self.max_context, 512)
 
     def predict(self, context: int, assumed: AssumedAcceptance, last_only: bool = False) -> Prediction:
         """Predicts with the fastest drafter, as decoding would choose, or with the last one if `last_only`."""
@@ -148,12 +152,12 @@ class Configuration:
         """The speed with the best tree. A draft network runs in every round, which shows whether it would lose."""
         verifying = [
             self.device.step(self._works[TARGET], size, cached).seconds + _ROUND_SECONDS + (size - 1) * _NODE_SECONDS
-            for size in range(1, LARGEST_TREE + 1)
+            for size in range(1, self._largest_tree + 1)
         ]
         drafting: dict[tuple[int, ...], float] = {(): 0.0}
         speeds = []
         for deepest in range(1, self._depth(draft) + 1) if draft else [LARGEST_TREE]:
-            for size, tree in enumerate(best_trees(acceptance, deepest), 1):
+            for size, tree in enumerate(best_trees(acceptance, deepest)[: self._largest_tree], 1):
                 if tree.levels not in drafting:
                     drafting[tree.levels] = self._drafting_seconds(draft, tree.levels, cached) if draft else 0.0
                 if size > 1 or not draft:
@@ -191,6 +195,13 @@ class Configuration:
             runs[0] = spec.context, committed, 1
         costs = (step_cost(device.rates, device.traits, self._works[x], n, m, cached) for x, n, m in runs)
         return sum(cost.seconds + _CALL_SECONDS for cost in costs)
+
+
+def _as_loaded(graph: Graph, target: Graph) -> Graph:
+    """A drafter's graph as a bundle opens it. Caches of its own are never rings."""
+    if graph.caches == target.caches:
+        return graph
+    return replace(graph, caches=tuple(FullCache(c.name, c.heads, c.head_size, c.element) for c in graph.caches))
 
 
 def _trimmed(draft: Draft, size: int | None, model: Model) -> Draft:

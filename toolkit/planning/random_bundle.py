@@ -7,17 +7,19 @@ import numpy as np
 
 from edgekit.exporters.architectures.decoder import Decoder
 from edgekit.exporters.model import LazyWeight
+from edgekit.exporters.quantization.precision import Precision, choose_formats
 from edgekit.planning.workload import ShapesOnly, workload_of
 from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.cost import Workload
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import Manifest
 from edgekit.runtimes.bundle.weight_file import WeightFile
-from edgekit.runtimes.ir.formats import FP16, INT4, Array, Element
+from edgekit.runtimes.ir.formats import FP16, INT4, Array, Element, WeightFormat
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
 
 _HEAD_GAIN = 8  # so that the logits are as peaked as a trained model's, and drafters find something to propose
+_STEP_BIAS = -4  # so that a recurrent head keeps about 95% of its state at each token
 
 
 def llama_shape(layers: int, hidden: int, intermediate: int, heads: int, kv_heads: int, vocabulary: int) -> Decoder:
@@ -30,18 +32,26 @@ class RandomBundle(Bundle):
     def __init__(
         self, decoder: Decoder, group_size: int, head: Element, signed: bool = True, layers: Element = INT4
     ) -> None:
-        self._identity = fingerprint(decoder, group_size, head, signed, layers)
         model = decoder.build(ShapesOnly())
+        is_quantized = layers.is_integer or head.is_integer
+        formats = choose_formats(model, Precision(layers.value, group_size if is_quantized else None, head.value))
+        shapes = [weight.shape for weight in model.weights.values()]
+        self._identity = fingerprint(model.graphs, shapes, formats, decoder.max_context, signed)
         self.folder, self.manifest = Path(), Manifest({}, {}, decoder.max_context, [], {}, {})
         self.weight_file = WeightFile(Path(__file__))  # there are no pages to release
         self.graphs = {TARGET: model.graphs[TARGET].with_caches(FP16)}
         self.weights: dict[str, Weight] = {}
+        shared_matrix, mapped = functools.cache(_random_matrix), model.mapped_tables  # it may have over 8 shapes
         for name, weight in model.weights.items():
-            if len(weight.shape) == 1:
-                self.weights[name] = weight.floats(0, weight.shape[0])
+            if name in mapped:
+                self.weights[name] = _repeated(
+                    _random_matrix(1, weight.shape[1], formats[name], 1, signed), weight.shape[0]
+                )
+            elif name in formats:
+                gain = _HEAD_GAIN if name == model.head.writer else 1
+                self.weights[name] = shared_matrix(*weight.shape, formats[name], gain, signed)
             else:
-                element, gain = (head, _HEAD_GAIN) if name == model.head.writer else (layers, 1)
-                self.weights[name] = _random_matrix(*weight.shape, element, group_size, gain, signed)
+                self.weights[name] = weight.whole() * (_STEP_BIAS if name.endswith(".dt_bias") else 1)
 
     @property
     def identity(self) -> str:
@@ -55,11 +65,20 @@ class RandomBundle(Bundle):
 
 
 @functools.lru_cache(maxsize=8)  # layers share their values on the host, and have copies of their own on the GPU
-def _random_matrix(outputs: int, inputs: int, element: Element, group_size: int, gain: float, signed: bool) -> Weight:
-    random, groups = np.random.default_rng(0), (outputs, inputs // group_size)
+def _random_matrix(outputs: int, inputs: int, format: WeightFormat, gain: float, signed: bool) -> Weight:
+    random, element, group_size = np.random.default_rng(0), format.element, format.group_size
     if not element.is_integer:
         return np.asarray(random.standard_normal((outputs, inputs), np.float32) * gain / inputs**0.5, np.float16)
+    groups = outputs, inputs // group_size
     codes = random.integers(256, size=(*groups, group_size * element.bits // 8), dtype=np.uint8)
     scale = gain * (12 / inputs) ** 0.5 / 2**element.bits
     scales = random.choice(np.array([-scale if signed else scale, scale], np.float16), groups)
     return QuantizedMatrix(codes, scales, element)
+
+
+def _repeated(row: Weight, count: int) -> Weight:
+    """A table of equal rows, in the memory of one."""
+    if not isinstance(row, QuantizedMatrix):
+        return np.broadcast_to(row, (count, *row.shape[1:]))
+    codes, scales = (np.broadcast_to(part, (count, *part.shape[1:])) for part in (row.codes, row.scales))
+    return QuantizedMatrix(codes, scales, row.element)

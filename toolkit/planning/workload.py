@@ -14,6 +14,9 @@ from edgekit.runtimes.ir.formats import INT4, Element, WeightFormat
 from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.ir.shapes import infer_shapes
 
+_STATE_PASSES = {"Convolution": 1, "Mamba2": 3, "DeltaNet": 4}
+"""A row's multiply-adds for each value of a state. A scan reads it once or twice, advances it, and replays that."""
+
 
 class ShapesOnly(Checkpoint):
     """Stands in for a checkpoint: whatever the config implies is there, and is all ones."""
@@ -44,6 +47,9 @@ def workload_of(graph: Graph, weights: Mapping[str, LazyWeight]) -> Workload:
     shapes = infer_shapes(graph, weights)
     values, sizes = Counter[tuple[str, bool]](), Counter[tuple[str, bool]]()
     queries, cached = Counter[int](), Counter[int]()
+    caches = {cache.name: cache for cache in graph.caches}
+    caches |= {name: value.cache for name, value in shapes.items() if value.cache}
+    states, state_products = {cache.name: math.prod(cache.shape) for cache in graph.recurrent}, 0
     for call in graph.calls:
         cost, output = call.operation.cost, shapes[call.output]
         if cost.multiplies_matrix:
@@ -52,7 +58,8 @@ def workload_of(graph: Graph, weights: Mapping[str, LazyWeight]) -> Workload:
             sizes[kind] += int(matrix.nbytes)
         if cost.reads_cache:
             queries[window := int(call.attributes["window"])] += output.width
-            cached[window] += sum(cache.bytes_at(1) for x in call.inputs if x in shapes and (cache := shapes[x].cache))
+            cached[window] += sum(caches[name].bytes_at(1) for name in call.inputs if name in caches)
+        state_products += sum(_STATE_PASSES[call.function] * states[name] for name in call.inputs if name in states)
     rows = [value.width for value in shapes.values() if not value.selected]
     return Workload(
         matrices=tuple(Matrices(*kind, count, sizes[kind]) for kind, count in values.items()),
@@ -61,4 +68,6 @@ def workload_of(graph: Graph, weights: Mapping[str, LazyWeight]) -> Workload:
         selected_values=sum(value.width for value in shapes.values() if value.selected),
         launches=sum(call.operation.cost.launches for call in graph.calls),
         widest=max(rows, default=0),
+        state_bytes=graph.state_bytes,
+        state_products=state_products,
     )

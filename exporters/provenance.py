@@ -1,6 +1,8 @@
 """Whether a bundle was made from a model: by the bundle's record of its source, or else by its weights."""
 
+import math
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from edgekit.exporters.numpy_graph import evaluate
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import REFERENCE
 from edgekit.runtimes.ir.formats import Array
-from edgekit.runtimes.ir.graph import TARGET, Graph, graph_inputs, only_used
+from edgekit.runtimes.ir.graph import TARGET, Call, Graph, graph_inputs, only_used
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 from edgekit.runtimes.validation.reference_logits import PROBE_PARENTS, kl_divergence
 
@@ -20,6 +22,7 @@ _ROWS_AT_ONCE = 1024
 _SLACK = 1e-5
 """A tolerance, relative to the largest value, for another machine's arithmetic in merging an adapter."""
 _ROW_SCALED = ("v_proj.weight", "up_proj.weight")
+_WITH_SETTINGS = ("Attention", "Norm", "Softcap", "Silu", "Gelu", "SquaredRelu", "Mamba2")
 _LEAST_SAME_SIGNS = 0.75
 """The share of signs that must agree. Half do between unrelated weights."""
 _MOST_WRAPPED_DIVERGENCE = 0.5
@@ -46,17 +49,39 @@ def difference(bundle: Bundle, model: Model, identity: dict[str, Any], is_quanti
         return None
     if record.get("layers", 0) + len(record.get("dropped_layers", ())) != model.facts["layers"]:
         return "it has another number of layers"
-    name = _first_mismatch(bundle, model)
+    name = _first_mismatch(bundle, _with_headroom_of(bundle.target, model))
     return name and f"its {name} differs"
 
 
 def _settings(graph: Graph) -> set[tuple[str, str]]:
     """What a config sets beside shapes and weights: activations, epsilons, windows, scales and caps."""
+    with_headroom = _mlp_output_norms(graph).values()
     return {
         (call.function, repr(sorted((key, float(np.float32(x))) for key, x in call.attributes.items() if x)))
         for call in graph.calls
-        if call.function in ("Attention", "Norm", "Softcap", "Silu", "Gelu")
+        if call.function in _WITH_SETTINGS and call not in with_headroom
     }
+
+
+def _mlp_output_norms(graph: Graph) -> dict[str, Call]:
+    """Each norm on an MLP's output, by the name of that MLP's last reader.
+
+    Gemma's MLPs have that reader and this epsilon shrunk, as headroom for fp16. Older bundles have not.
+    """
+    norms = {}
+    for block in (block for block in graph.blocks if block.kind == "mlp"):
+        if (last := [call for call in graph.calls_of(block) if call.function == "Norm"][-1]).inputs[1] != block.norm:
+            norms[block.readers[-1]] = last
+    return norms
+
+
+def _with_headroom_of(graph: Graph, model: Model) -> Model:
+    """The model with its MLPs at the scale that they have in this graph."""
+    wanted, weights = _mlp_output_norms(graph), dict(model.weights)
+    for name, norm in _mlp_output_norms(model.graphs[TARGET]).items():
+        if name in wanted and (ratio := wanted[name].attributes["epsilon"] / norm.attributes["epsilon"]) > 0:
+            weights[name] = weights[name].scaled(2.0 ** round(math.log2(ratio) / 2))
+    return replace(model, weights=weights)
 
 
 def _is_retrained(bundle: Bundle) -> bool:

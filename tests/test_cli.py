@@ -15,6 +15,7 @@ import edgekit
 from edgekit.bench import BUILT_IN, run_pairs, summarise
 from edgekit.cli import app
 from edgekit.runtimes import session
+from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.decoding.planner import FixedPlanner
 from support.checkpoints import save_checkpoint
 
@@ -184,3 +185,20 @@ def test_a_terminal_in_ascii_gets_escapes_and_its_stray_keys_a_message(bundle, t
     os.write(keyboard, b"caf\xe9\nHi\n\x04")
     chat = subprocess.run([*COMMAND, "run", folder, "--regex=é"], stdin=terminal, capture_output=True, timeout=600)
     assert (chat.returncode, chat.stdout) == (0, b"> > \\xe9\n> ") and b"not valid Unicode" in chat.stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "fixed"),
+    [
+        ("llama", []),
+        ("gemma4", ["sliding_windows", "checkpoints"]),
+        ("lfm3", ["sliding_windows", "recurrent_states", "checkpoints"]),
+    ],
+)
+def test_inspect_tells_what_grows_what_is_fixed_and_what_is_mapped(tmp_path, family, fixed):
+    source = save_checkpoint(tmp_path / "in", family, max_position_embeddings=2000)
+    bundle = Bundle(edgekit.export(source, tmp_path / "out", warm_seconds=0))
+    facts, text = json.loads(run("inspect", bundle.folder, "--json")[0]), run("inspect", bundle.folder)[0]
+    assert list(facts["fixed_cache_bytes"]) == fixed and all(part.replace("_", " ") in text for part in fixed)
+    assert 2000 * facts["cache_bytes_per_token"] + sum(facts["fixed_cache_bytes"].values()) == bundle.cache_bytes(2000)
+    assert (facts["mapped_bytes"] > 0) == ("stay in the file" in text) == (family == "gemma4")

@@ -52,6 +52,16 @@ def compared(checkpoints, bundles, tmp_path_factory):
     return json.loads(output), (folder / "page.html").read_text()
 
 
+@pytest.mark.parametrize("family", ["gemma4", "qwen3.5", "lfm3", "nemotron"])
+def test_hybrids_and_gemma_4_are_compared_with_their_source_and_timed(checkpoints, bundles, tmp_path, family):
+    flags = "--source", checkpoints(family), "--prompts", write_lines(tmp_path / "prompts", {"turns": ["Why?"]})
+    exact, rounded = json.loads(evaluate(bundles(family, "fp32"), bundles(family), *flags, "--tokens=96", "--json"))[
+        "bundles"
+    ]
+    assert exact["kl_divergence"] < 1e-5 < rounded["kl_divergence"]
+    assert exact["speed"]["identical"] and rounded["speed"]["identical"]
+
+
 def test_the_figures_agree_with_torch(compared, checkpoints, bundles):
     report, tokens = compared[0], byte_tokenizer().encode(TEXT).ids
     passages = tokens[:512], tokens[512:632]

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from lm_eval.models.huggingface import HFLM
 from edgekit.errors import InputError
 from edgekit.evaluation.harness import HarnessModel, Tasks
 from edgekit.runtimes.session import Session
-from support.checkpoints import byte_tokenizer
+from edgekit.runtimes.validation.reference_logits import log_softmax
+from support.checkpoints import byte_tokenizer, reference_logits
 
 CONTEXT = 96
 LONG = "The river rises in the hills, and it reaches the sea after three days. " * 3
@@ -41,6 +43,21 @@ def test_likelihoods_agree_with_the_harness_own_model(pair):
 
     own, expected = (model.loglikelihood_rolling(requests("loglikelihood_rolling", (LONG,), ("Hi",))) for model in pair)
     assert own == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4"])
+def test_choices_and_questions_share_their_start_on_any_kind_of_cache(checkpoints, bundles, monkeypatch, family):
+    choices = [(LONG + question, answer) for question in ("Why?", "How?", "Is it?") for answer in (" Yes", " No!")]
+    session, rows = Session(bundles(family, "fp32"), backend="cpu"), []
+    with closing(session.backend) as device:
+        run = device.run
+        monkeypatch.setattr(device, "run", lambda graph, parts: rows.extend(parts[0].tokens) or run(graph, parts))
+        scores = HarnessModel(session).loglikelihood(requests("loglikelihood", *choices))
+    # A hybrid runs the shared start again for the second question, which shows where the texts fork.
+    assert len(rows) == (1 + (family == "qwen3.5")) * len(LONG) + len("WhyHowIs it") + 6 * 4
+    tokens = byte_tokenizer().encode("".join(choices[-1])).ids
+    expected = log_softmax(reference_logits(checkpoints(family), tokens))[range(-5, -1), tokens[-4:]].sum()
+    assert scores[-1][0] == pytest.approx(expected, rel=1e-4)
 
 
 def test_generation_agrees_and_stops(pair):

@@ -101,6 +101,20 @@ def test_the_same_weights_under_another_config_are_another_model(checkpoints, ex
     assert_refused(bundle, other, f"its config gives another {part}")
 
 
+def test_a_gemma_bundle_without_headroom_knows_its_source(checkpoints, export, monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr("edgekit.exporters.architectures.gemma._MLP_HEADROOM", 1)
+        bundle = export(checkpoints("gemma3"))
+    assert Original.of([bundle], str(checkpoints("gemma3")))
+
+
+def test_other_limits_on_a_recurrent_step_make_another_model(checkpoints, export, tmp_path):
+    bundle, other = export(checkpoints("nemotron")), shutil.copytree(checkpoints("nemotron"), tmp_path / "other")
+    assert Original.of([bundle], str(other))
+    edit_json(other / "config.json", time_step_limit=[0, 1])
+    assert_refused(bundle, other, "its config gives another Mamba2")
+
+
 def test_an_imported_bundle_refuses_a_fine_tune_of_its_float_model(checkpoint, export):
     bundle = export(checkpoint)
     bundle.manifest.options["imported"] = "gptq"

@@ -11,7 +11,9 @@ from edgekit.errors import BundleError
 from edgekit.model_cache import cached_bundle_path
 from edgekit.runtimes.bundle import Bundle, is_bundle
 from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, CORPUS, RECYCLING_TABLE, TENSORRT
+from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
 from edgekit.runtimes.ir.formats import WeightFormat
+from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.option_checks import format_size, user_path
 
 
@@ -32,6 +34,7 @@ def inspect(
     kept = facts["options"].get("target_vocab")
     trimmed = f", of which it can write only {kept}" if kept else ""
     tensorrt, drafts = facts["options"].get(TENSORRT), facts["drafts"]
+    mapped = facts["mapped_bytes"]
     lines = {
         "folder": facts["folder"],
         **{name: value for name, value in facts["source"].items() if value is not None},
@@ -39,8 +42,9 @@ def inspect(
         "vocabulary": f"{facts['vocabulary']}{trimmed}",
         "longest context": facts["max_context"],
         "weights": "; ".join(f"{format_size(size)} in {name}" for name, size in facts["weight_bytes"].items()),
+        **({"mapped": f"{format_size(mapped)} of them stay in the file, and are read a row a token"} if mapped else {}),
         **_compression_lines(facts["options"]),
-        "cache": f"{format_size(facts['cache_bytes_per_token'])} a token",
+        "cache": _cache_line(facts),
         "stop tokens": facts["stop_tokens"],
         "generation": _generation_line(facts["generation"]),
         "chat template": "yes" if facts["chat_template"] else "no",
@@ -52,6 +56,27 @@ def inspect(
     }
     for name, value in lines.items():
         print(f"{name:<17} {value}")
+
+
+def _cache_line(facts: dict[str, Any]) -> str:
+    line = f"{format_size(facts['cache_bytes_per_token'])} a token"
+    parts = facts["fixed_cache_bytes"].items()
+    fixed = ", ".join(f"{format_size(size)} of {part.replace('_', ' ')}" for part, size in parts)
+    return f"{line}, and at any length at most {fixed}" if fixed else line
+
+
+def _cache_sizes(graph: Graph, context: int) -> dict[str, Any]:
+    """What grows with a text, and what does not. A ring that is as long as the context never stops growing."""
+    rings = [cache for cache in graph.caches if 0 < cache.ring_slots < context]
+    fixed = {
+        "sliding_windows": sum(cache.bytes_at(context) for cache in rings),
+        "recurrent_states": graph.state_bytes + LOG_ROWS * graph.record_bytes,
+        "checkpoints": math.prod(graph.checkpoints(context)),
+    }
+    return {
+        "cache_bytes_per_token": sum(cache.bytes_at(1) for cache in graph.caches if cache not in rings),
+        "fixed_cache_bytes": {part: size for part, size in fixed.items() if size},
+    }
 
 
 def _compression_lines(options: dict[str, Any]) -> dict[str, str]:
@@ -87,7 +112,8 @@ def _describe(bundle: Bundle) -> dict[str, Any]:
         "vocabulary": bundle.target.vocabulary,
         "max_context": manifest.max_context,
         "weight_bytes": dict(weight_bytes.most_common()),
-        "cache_bytes_per_token": bundle.target.cache_bytes(1),
+        "mapped_bytes": bundle.weight_bytes - bundle.resident_bytes,
+        **_cache_sizes(bundle.target, manifest.max_context),
         "stop_tokens": manifest.stop_tokens,
         "generation": manifest.generation,
         "chat_template": CHAT_TEMPLATE in manifest.files,

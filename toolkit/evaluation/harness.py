@@ -14,6 +14,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from edgekit.errors import EdgekitError, InputError
 from edgekit.model import Model
+from edgekit.runtimes.backends.checkpoints import common_length
 from edgekit.runtimes.backends.contract import Segment
 from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.ir.graph import TARGET
@@ -77,13 +78,26 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             return 0.0, True
         tokens = [*context, *continuation][-room - 1 : -1]  # cut from the left, as for the harness's own models
         unscored = tokens[: -len(continuation)]
-        sequence.rewind(sequence.shared_length(unscored))
-        while chunk := unscored[len(sequence.tokens) :][: backend.max_rows]:
-            backend.run(TARGET, [Segment.chain(sequence, chunk, [])])
-            sequence.keep(list(range(len(chunk))))
+        fork = common_length(sequence.tokens, unscored)
+        sequence.rewind(fork)
+        for end in (
+            fork,
+            len(unscored),
+        ):  # the next question will differ near the first, and the next choice at the last
+            self._prefill(sequence, unscored[len(sequence.tokens) : end])
         logits = backend.extend(TARGET, sequence, tokens[len(unscored) :])
         total = sum(log_softmax(row)[token] for row, token in zip(logits, continuation, strict=True))
         return float(total), logits.argmax(axis=1).tolist() == continuation
+
+    def _prefill(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Runs the tokens, and lets the sequence return to their end."""
+        backend = self._session.backend
+        for start in range(0, len(tokens), backend.max_rows):
+            chunk = tokens[start : start + backend.max_rows]
+            backend.run(TARGET, [Segment.chain(sequence, chunk, [])])
+            sequence.keep(list(range(len(chunk))))
+        if tokens and sequence.most_checkpoints:
+            sequence.checkpoint()
 
 
 class Tasks:

@@ -29,7 +29,7 @@ def main() -> None:
 def write_checkpoint(settings: dict[str, Any], folder: Path) -> None:
     config = transformers.AutoConfig.for_model(**settings, eos_token_id=None)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+        model = transformers.AutoModelForCausalLM.from_config(config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     noise = torch.randn(_DISTINCT_VALUES, generator=torch.Generator().manual_seed(0))

@@ -207,7 +207,11 @@ def test_portable_bodies_stand_in_for_a_dialect_s_rules(checkpoints, tmp_path, b
 @pytest.mark.parametrize("source", ["cpu/ops/rowwise.h", "cuda/rows.cu"])
 def test_every_numbered_operation_on_rows_has_its_kernel(source):
     numbers = Declarations(KERNELS / "operations.h").enum("Operation")
-    elsewhere = {"OP_EMBED", "OP_NORM", "OP_QUANTIZE", "OP_RANK", "OP_PUT_OUT"} if "cuda" in source else set()
+    elsewhere = (
+        {"OP_EMBED", "OP_NORM", "OP_QUANTIZE", "OP_RANK", "OP_PUT_OUT", "OP_KEEP_LARGEST"}
+        if "cuda" in source
+        else set()
+    )
     wanted = {name for name, number in numbers.items() if number < numbers["OP_LINEAR"]} - elsewhere
     assert wanted <= set(re.findall(r"OP_\w+", (KERNELS / source).read_text()))
 

@@ -24,7 +24,7 @@ def convolve_around(settings: Config, net: GraphBuilder, x: str, module: str) ->
     changes = net.linear(x, f"{module}.kernel_projection", 2 * taps * width // group)
 
     def convolve(side: int, rows: str) -> str:
-        terms = []
+        terms: list[str] = []
         for tap in range(side * taps, (side + 1) * taps):
             rows = net.call("PreviousRow", rows) if terms else rows
             base = net.derived(f"{module}.base_kernel", (2, taps, width), width, partial(_row, tap), part=f".{tap}")

@@ -35,7 +35,7 @@ def quantization_settings(source: Source, config: Config) -> dict[str, Any]:
 
 
 def import_model(architecture: Decoder, checkpoint: Checkpoint, layout: Layout, as_floats: bool) -> Model:
-    tensors = _Unpacked(checkpoint, layout, as_floats)
+    tensors = _Unpacked(checkpoint, layout, as_floats, architecture.mlp_headroom)
     model = architecture.build(tensors)
     if not tensors.has_packed:
         raise CheckpointError(
@@ -54,8 +54,9 @@ def import_model(architecture: Decoder, checkpoint: Checkpoint, layout: Layout, 
 
 
 class _Unpacked:
-    def __init__(self, checkpoint: Checkpoint, layout: Layout, as_floats: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, layout: Layout, as_floats: bool, mlp_headroom: float) -> None:
         self._checkpoint, self._layout, self._as_floats = checkpoint, layout, as_floats
+        self._mlp_headroom = mlp_headroom
         self.orders: dict[str, Array] = {}
         """The permutation of the inputs, for each matrix whose groups are scattered by activation order."""
         self.has_packed, self.worst_scale_error = False, 0.0
@@ -101,7 +102,8 @@ class _Unpacked:
 
     def _in_fp16(self, name: str, scales: Array) -> Array:
         check_range(name, scales)
-        fp16 = scales.astype(np.float16)
+        headroom = self._mlp_headroom if name.endswith("mlp.up_proj.weight") else 1  # small scales lose bits to it
+        fp16: Array = (scales / headroom).astype(np.float16) * headroom
         errors = np.abs(fp16 - scales) / np.maximum(np.abs(scales).max(axis=1, keepdims=True), 1e-30)
         self.worst_scale_error = max(self.worst_scale_error, float(errors.max()))
         return fp16

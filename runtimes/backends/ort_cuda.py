@@ -127,8 +127,8 @@ class OrtCudaBackend(IoBindingBackend):
 
     def _can_capture(self, interface: Interface) -> bool:
         """Whether CUDA graphs are safe. Older builds replay a Concat of unequal or many parts from stale memory."""
-        joins = interface.form is CacheForm.APPENDED or interface.appended or interface.graph.recurrent
-        joins = joins or any(call.function == "Concatenate" for call in interface.calls)
+        joins = interface.form is CacheForm.APPENDED or bool(interface.appended or interface.graph.recurrent)
+        joins |= any(call.function in ("Concatenate", "PreviousRow") for call in interface.calls)
         return not joins or tuple(map(int, self._runtime.__version__.split(".")[:2])) >= _CAPTURES_ANY_CONCAT
 
     def _start(self, binding: Binding, sequence: IoBindingSequence, frame: Frame) -> None:

@@ -8,7 +8,7 @@ from edgekit.runtimes.option_specs import Spec
 
 AnyPath = str | os.PathLike[str]
 Quant = Literal["int4", "int8", "fp16", "fp32"]
-TrainingMethod = Literal["eagle3", "medusa", "hydra", "hydra++", "draft-model", "recover"]
+TrainingMethod = Literal["eagle3", "medusa", "hydra", "hydra++", "mtp", "draft-model", "recover"]
 
 SOURCE, QUANTIZATION, SIZE, DRAFTERS = "Source", "Quantization", "Size and pruning", "Drafters"
 TARGET, TRAINING, DATA = "Target device", "Training", "Training data"
@@ -43,7 +43,11 @@ class ExportOptions(VariantOptions, total=False):
     vocab_from: Annotated[AnyPath | None, Spec("Keep only this text's tokens. Changes the text.", SIZE, metavar="FILE")]
     draft: Annotated[
         AnyPath | Sequence[AnyPath] | None,
-        Spec("A draft head, a smaller model or bundle, or `swift`. Repeatable.", DRAFTERS, metavar="SOURCE"),
+        Spec(
+            "A draft head, a smaller model or bundle, or `swift`. `none` drops the model's own. Repeatable.",
+            DRAFTERS,
+            metavar="SOURCE",
+        ),
     ]
     draft_vocab: Annotated[int | str | None, Spec("Trim the drafters' heads to N tokens.", DRAFTERS, metavar="N|auto")]
     draft_corpus: Annotated[
@@ -63,7 +67,8 @@ class ExportOptions(VariantOptions, total=False):
 
 class TrainOptions(TypedDict, total=False):
     method: Annotated[
-        TrainingMethod | None, Spec("eagle3 (the default), medusa, hydra, hydra++, draft-model, or recover.", TRAINING)
+        TrainingMethod | None,
+        Spec("eagle3 (the default), medusa, hydra, hydra++, mtp, draft-model, or recover.", TRAINING),
     ]
     init: Annotated[AnyPath | None, Spec("Start from this head, or this smaller model.", TRAINING, metavar="SOURCE")]
     minutes: Annotated[float, Spec("Time for training.", TRAINING, 60.0, limits=(0,))]

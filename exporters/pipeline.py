@@ -1,5 +1,6 @@
 """The export pipeline: from a checkpoint to a bundle for each variant, or from a bundle to one with additions."""
 
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from edgekit.errors import InputError
 from edgekit.exporters.calibration.store import store_beside
 from edgekit.exporters.compression.variants import BuiltVariant, VariantBuilder, too_small
 from edgekit.exporters.drafts.additions import Additions, WantedDrafts
+from edgekit.exporters.drafts.built_in import usable_built_in
 from edgekit.exporters.drafts.extension import Extension
 from edgekit.exporters.drafts.measurement import best_effort
 from edgekit.exporters.drafts.recycling_table import CONTEXT_TEXT, make_recycling_table
@@ -28,9 +30,16 @@ from edgekit.exporters.writers.staged_folder import staged_folder
 from edgekit.exporters.writers.tensorrt import TensorRtOptions, tensorrt_options, write_tensorrt
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
+from edgekit.runtimes.option_checks import format_size
 
 _MANIFEST_GROWTH = 4096
 """Bytes left for the manifest to list TensorRT's files."""
+
+log = logging.getLogger("edgekit")
+
+
+class _TooLargeError(Exception):
+    """A bundle exceeds max_size even with its smallest model. Its argument is the bundle's size."""
 
 
 class Extras(NamedTuple):
@@ -54,15 +63,18 @@ def export_checkpoint(
     """Writes each variant's bundle to the folder of its name, within `folder`."""
     builder = VariantBuilder(original, variants, calibration, extras.additions, progress)
     check_context(extras.options, builder.model.max_context)
-    wanted = WantedDrafts(extras.additions.drafts, [])
+    built_in = usable_built_in(original.base, Target(builder.model)) if extras.additions.keeps_own_drafts else None
+    wanted = WantedDrafts(extras.additions.drafts, [], built_in)
     wanted.read(Target(builder.model), original.text.tokenizer)
+    if built_in:
+        log.info("The MTP layer of %s will be a drafter. `--draft none` leaves it out.", original.base.name)
 
     with ExitStack() as stack:
         made = builder.make(lambda: stack.enter_context(store_beside(folder)))
         sizes = [count_bytes(each.model(0)) for each in made.values()]
         spills = max(sizes) > MOST_RESIDENT_BYTES and extras.warm_seconds > 0
         copies = extras.tensorrt.copies if extras.tensorrt else 0
-        needed = sum(sizes) + max((spills + bool(extras.additions)) * max(sizes), copies * sum(sizes))
+        needed = sum(sizes) + max((spills + bool(extras.additions or wanted)) * max(sizes), copies * sum(sizes))
         with staged_folder(folder, needed) as staging:
             for variant, each in made.items():
                 _write_variant(original, each, extras, wanted, staging / variant, progress)
@@ -73,14 +85,29 @@ def export_checkpoint(
 def _write_variant(
     original: Original, made: BuiltVariant, extras: Extras, wanted: WantedDrafts, folder: Path, progress: Progress
 ) -> None:
-    base = folder / "base" if extras.additions else folder
+    try:
+        _write_fitting(original, made, extras, wanted, folder, progress)
+    except _TooLargeError as error:
+        if not wanted.built_in:
+            raise too_small(made.max_size or 0, *error.args) from None
+        log.warning("The MTP layer is left out, since the bundle takes at least %s with it.", format_size(*error.args))
+        shutil.rmtree(folder)
+        rest = wanted.without_built_in()
+        additions = extras.additions if rest else replace(extras.additions, draft_vocab=None)
+        _write_variant(original, made, extras._replace(additions=additions), rest, folder, progress)
+
+
+def _write_fitting(
+    original: Original, made: BuiltVariant, extras: Extras, wanted: WantedDrafts, folder: Path, progress: Progress
+) -> None:
+    base = folder / "base" if extras.additions or wanted else folder
     for model in _until_it_fits(made, folder):
         bundle = original.write_bundle(model, made.options | extras.options, base, progress)
         write_reference(bundle, original.text.encode(PROBE_TEXT), progress)
         if extras.warm_seconds:
             _warm_drafter(bundle, original.text.encode(CONTEXT_TEXT), extras.warm_seconds, progress)
         record_new_files(bundle.manifest, base)
-        if extras.additions:
+        if base != folder:
             Extension(Bundle(base), extras.additions, wanted).write(folder, extras.warm_seconds, progress)
             shutil.rmtree(base)
 
@@ -94,7 +121,7 @@ def _until_it_fits(made: BuiltVariant, folder: Path) -> Iterator[Model]:
             return
         written = count_bytes(model)
         if written == (least := count_bytes(made.model(made.max_size))):
-            raise too_small(made.max_size, size)
+            raise _TooLargeError(size)
         while count_bytes(model) > max(least, written - (size - made.max_size)):
             reserved += max(size - made.max_size, made.max_size // 1000)
             model = made.model(reserved)
@@ -105,7 +132,8 @@ def extend_bundle(base: Bundle, folder: Path, extras: Extras, progress: Progress
     base.require_own_graph()
     additions, tensorrt, warm_seconds, options = extras
     base.manifest = replace(base.manifest, options=base.manifest.options | options)
-    extension = Extension(base, additions, WantedDrafts(additions.drafts, list(base.drafts))) if additions else None
+    wanted = WantedDrafts(additions.drafts, list(base.drafts) if additions.keeps_own_drafts else [])
+    extension = Extension(base, additions, wanted) if additions or not additions.keeps_own_drafts else None
     remedy = " For LongRoPE's long factors, export the checkpoint again." * base.manifest.has_short_rope
     check_context(options, base.manifest.max_context, remedy)
     with staged_folder(folder, base.weight_bytes * (1 + (tensorrt.copies if tensorrt else 0))) as staging:

@@ -101,6 +101,11 @@ class Original:
         return TokenizerFiles.read(self._text_sources, self._config, self.vocabulary)
 
     @property
+    def base(self) -> Source:
+        """What holds the weights: the source itself, or an adapter's base model."""
+        return self._base
+
+    @property
     def _text_sources(self) -> list[Source]:
         return [self._adapter.source, self._base] if self._adapter else [self._base]
 

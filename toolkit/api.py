@@ -44,7 +44,7 @@ def export(
     `edgekit export --help` describes every option.
     """
     # Imported here because the ONNX libraries take over a second, and running a bundle needs none of them.
-    from edgekit.exporters.drafts.additions import Additions
+    from edgekit.exporters.drafts.additions import NO_DRAFT, Additions
     from edgekit.exporters.optimum_onnx import optimum_file, wrap
     from edgekit.exporters.pipeline import Extras, export_checkpoint, extend_bundle
     from edgekit.exporters.source_model import Original
@@ -65,7 +65,8 @@ def export(
     sources = [os.fspath(source) for source in ([draft] if isinstance(draft, str | os.PathLike) else draft or ())]
     corpus = None if options["draft_corpus"] is None else LongText(user_path(options["draft_corpus"])).records
     domain = None if options["vocab_from"] is None else LongText(user_path(options["vocab_from"])).pieces
-    additions = Additions(sources, options["draft_vocab"], corpus, domain, options["draft_corpus_all"])
+    added, keeps_own = [source for source in sources if source != NO_DRAFT], NO_DRAFT not in sources
+    additions = Additions(added, options["draft_vocab"], corpus, domain, options["draft_corpus_all"], keeps_own)
     bars = progress_bar if progress else no_progress
     with _path_errors():
         folder = Path(os.path.realpath(user_path(output)))
@@ -75,7 +76,7 @@ def export(
                 f"{model} is already a bundle. Drafters or a format can be added to it, but for another precision "
                 "or for pruning, export from the original checkpoint."
             )
-        if base and not (additions or format or context or engines or device):
+        if base and not (additions or sources or format or context or engines or device):
             raise InputError(f"{model} is already a bundle, and runs as it is. Name a drafter or a format to add.")
         inherited = base.manifest.options.get(TENSORRT) if base else None
         tensorrt = tensorrt_options(format, context if device is None else None, engines, inherited)

@@ -54,6 +54,8 @@ class Decoder:
     """Whether the keys' projection serves for the values too."""
     lender: str = ""
     """The earlier layer whose keys and values this one reads, if it has none of its own."""
+    borrowed: tuple[str, ...] = ()
+    """The target's caches of keys and values that this layer of a drafter attends to, if it has none of its own."""
     mixers: tuple[Mixer | None, ...] = ()
     """Each layer's recurrent mixer, or None for attention. Empty if all have attention."""
     gated_mlp: bool = True
@@ -158,8 +160,8 @@ class Decoder:
         self, net: GraphBuilder, x: str, module: str, window: int = 0, normed: str = "", bidirectional: bool = False
     ) -> str:
         """Adds one decoder layer to a draft head. `normed` is attention's input, if that is not the norm of `x`."""
-        x = self._mlp(net, self._attention(net, x, module, window, normed, bidirectional), module)
-        return self._layer_scalar(net, x, module)
+        x = self._attention(net, x, module, window, normed, bidirectional) if self.heads else x
+        return self._layer_scalar(net, self._mlp(net, x, module), module) if self.intermediate else x
 
     def project_heads(self, net: GraphBuilder, x: str, layer: str, kinds: str = "qkv") -> list[str]:
         """Projects `x` to queries, keys and values, and caches the last two. `kinds` may be "q" or "kv"."""
@@ -229,10 +231,13 @@ class Decoder:
         normed = normed or net.norm(x, f"{module}.input_layernorm", self.epsilon)
         gates = self.heads * (1 if self.gates_whole_heads else self.head_size)
         gate = self.gated_attention and net.linear(normed, f"{module}.self_attn.gate_proj", gates, self.gate_bias)
-        heads = self.project_heads(net, normed, module, "q" if self.lender else "qkv")
+        heads = self.project_heads(net, normed, module, "q" if self.lender or self.borrowed else "qkv")
         heads += [net.cached(f"{self.lender}.self_attn{kind}") for kind in (KEYS, VALUES) if self.lender]
         scale = (self.attention_scale or self.head_size**-0.5) * (score_gain(self._own_rope) if self._own_rope else 1)
-        y = net.attention(heads, scale, self.attention_cap, window, bidirectional)
+        if self.borrowed:
+            y = net.call("CrossAttention", *heads, *self.borrowed, scale=scale, window=window)
+        else:
+            y = net.attention(heads, scale, self.attention_cap, window, bidirectional)
         if gate:
             y = net.call("SigmoidGate", y, net.repeat(gate, self.head_size) if self.gates_whole_heads else gate)
         y = net.linear(y, f"{module}.self_attn.o_proj", self.hidden, self.output_bias)

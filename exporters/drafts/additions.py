@@ -1,5 +1,6 @@
 """What an export adds to a finished model: drafters, a corpus, and trimmed heads."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -15,6 +16,9 @@ from edgekit.exporters.drafts.target import Target
 from edgekit.runtimes.bundle import is_bundle
 from edgekit.runtimes.option_checks import check_choice, check_integer, user_path
 
+NO_DRAFT = "none"
+"""As a drafter's source, it leaves out those that the model comes with."""
+
 
 @dataclass(frozen=True)
 class Additions:
@@ -25,6 +29,8 @@ class Additions:
     domain: Callable[[], Iterator[str]] | None = None
     """Gives the text whose tokens the target's LM head is to keep."""
     keeps_whole_corpus: bool = False
+    keeps_own_drafts: bool = True
+    """Whether a checkpoint's MTP layer is taken, and a bundle's drafters stay."""
 
     def __post_init__(self) -> None:
         check_choice("draft_corpus_all", self.keeps_whole_corpus, [False, True])
@@ -40,8 +46,9 @@ class Additions:
 class WantedDrafts:
     """The drafters to add. They are opened before any long work starts, so that a wrong one is refused at once."""
 
-    def __init__(self, sources: list[str], taken_names: list[str]) -> None:
-        self.published: dict[str, DraftSource | BundledDraftModel] = {}
+    def __init__(self, sources: list[str], taken_names: list[str], built_in: DraftSource | None = None) -> None:
+        self.built_in = built_in
+        self.published: dict[str, DraftSource | BundledDraftModel] = {built_in.method: built_in} if built_in else {}
         self.skipping: dict[str, float] = {}
         for source in sources:
             taken = {*taken_names, *self.published, *self.skipping}
@@ -50,6 +57,15 @@ class WantedDrafts:
             else:
                 opened = BundledDraftModel(user_path(source)) if is_bundle(user_path(source)) else DraftSource(source)
                 self.published[_free_name(opened.method, taken)] = opened
+
+    def __bool__(self) -> bool:
+        return bool(self.published or self.skipping)
+
+    def without_built_in(self) -> "WantedDrafts":
+        rest = copy.copy(self)
+        rest.built_in = None
+        rest.published = {name: source for name, source in self.published.items() if source is not self.built_in}
+        return rest
 
     def read(self, target: Target, tokenizer: Tokenizer) -> list[Draft]:
         return [source.read(name, target, tokenizer) for name, source in self.published.items()]

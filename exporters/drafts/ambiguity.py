@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.drafts.eagle import FEEDS_NORM_BACK, is_specforge
+from edgekit.exporters.drafts.mtp import READS_NORMED
 from edgekit.exporters.drafts.readers import DraftSource
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.sources.config import Config
@@ -45,6 +46,9 @@ def best_reading(draft: Draft, source: DraftSource, target: Target, measure: Cal
 
 
 def _ambiguities(method: str, config: Config, target: Target) -> list[Ambiguity]:
+    # vLLM gives an MTP layer the state after the final norm. speculators trains on the last layer's output.
+    if method == "mtp" and "speculators_model_type" in config.values and READS_NORMED not in config.values:
+        return [Ambiguity("the model's state after its final norm", "the state before it", {READS_NORMED: False})]
     if method not in ("eagle", "eagle3", "dflash") or "speculators_model_type" in config.values:
         return []
     found, theta = [], target.model.facts["rope"]["rope_theta"]

@@ -1,6 +1,6 @@
 """A drafter's graphs and weights, and the parts that several published layouts share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures.decoder import Decoder
 from edgekit.exporters.architectures.graph_builder import GraphBuilder
+from edgekit.exporters.architectures.storage import Storage
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.checkpoint import Checkpoint
@@ -35,6 +36,8 @@ class Draft:
     """The weights that the bundle does not have yet. Any in fp32 will take the target's precision."""
     vocabulary: Array | None = None
     """The target's token id for each logit, if the drafter's LM head is trimmed."""
+    storage: Storage = field(default_factory=Storage)
+    """How its checkpoint stores the weights, for training to put them back."""
 
     @classmethod
     def of(cls, bundle: Bundle, name: str) -> "Draft":
@@ -62,6 +65,12 @@ class DraftReader:
         self.name, self.config, self.checkpoint, self.target = name, config, checkpoint, target
         self.net = GraphBuilder(checkpoint, f"{name}/")
         self._graphs: dict[str, Graph] = {}
+        self._storage = Storage()
+
+    def stored_as(self, storage: Storage) -> GraphBuilder:
+        """Starts `net` anew, for tensors that are stored in a family's own way."""
+        self._storage, self.net = storage, GraphBuilder(self.checkpoint, f"{self.name}/", storage)
+        return self.net
 
     def layer_shape(self, config: Config, module: str) -> Decoder:
         """The draft's decoder layer, of which `module` is the first. Its heads and RoPE need not be the target's.
@@ -121,4 +130,4 @@ class DraftReader:
     ) -> Draft:
         self.checkpoint.check_all_used()
         spec = DraftSpec(self.name, method, context, levels, settings)
-        return Draft(spec, self._graphs, self.net.weights, vocabulary)
+        return Draft(spec, self._graphs, self.net.weights, vocabulary, self._storage)

@@ -33,7 +33,7 @@ def read_eagle(reader: DraftReader) -> Draft:
             x = layer.layer(net, x, f"layers.{index}", normed="" if index else x)  # the first has no input norm
         return target.logits(net, net.gather_rows(x)), x
 
-    graphs = _first_and_next(reader, target.final_state(net), step)
+    graphs = first_and_next(reader, target.final_state(net), step)
     return reader.draft("eagle", *graphs).with_facts(rope_theta=layer.rope["rope_theta"])
 
 
@@ -60,14 +60,12 @@ def read_eagle3(reader: DraftReader) -> Draft:
         final = net.norm(x, "norm", layer.epsilon) if has_norm else x
         return net.linear(net.gather_rows(final), "lm_head", size), final if feeds_norm_back else x
 
-    graphs = _first_and_next(reader, _project(reader, layers, layer.epsilon), step)
+    graphs = first_and_next(reader, _project(reader, layers, layer.epsilon), step)
     draft = reader.draft("eagle3", *graphs, reader.vocabulary(size))
     return draft.with_facts(reads_layers=layers, rope_theta=layer.rope["rope_theta"])
 
 
-def _first_and_next(
-    reader: DraftReader, features: str, step: Callable[[str], tuple[str, str]]
-) -> tuple[str, list[str]]:
+def first_and_next(reader: DraftReader, features: str, step: Callable[[str], tuple[str, str]]) -> tuple[str, list[str]]:
     first = reader.end_graph("first", *step(features))
     return first, [reader.end_graph("next", *step(reader.net.columns(0, reader.target.hidden)))]
 

@@ -20,6 +20,7 @@ from edgekit.exporters.drafts.measurement import generate_samples, measure_draft
 from edgekit.exporters.drafts.readers import DraftSource
 from edgekit.exporters.drafts.suffix_corpus import CorpusIndex
 from edgekit.exporters.drafts.target import Target
+from edgekit.exporters.export_backend import with_graphs
 from edgekit.exporters.model import Model
 from edgekit.exporters.progress import Progress
 from edgekit.exporters.quantization.precision import Precision, apply_precision
@@ -44,8 +45,10 @@ class Extension:
         self._sources = wanted.published
         self._tokenizer = Tokenizer.from_str(base.read_text(files.TOKENIZER) or "")
         self._special = vocab_trim.special_tokens(self._tokenizer, base.manifest.stop_tokens)
-        self._target = Target(Model.of(base))
-        self._drafts = [Draft.of(base, name) for name in base.drafts] + wanted.read(self._target, self._tokenizer)
+        self._kept = list(base.drafts) if additions.keeps_own_drafts else []
+        bare = base if self._kept else with_graphs(base, {TARGET: replace(base.target, outputs=())})
+        self._target = Target(Model.of(bare))
+        self._drafts = [Draft.of(base, name) for name in self._kept] + wanted.read(self._target, self._tokenizer)
         if additions.draft_vocab and not self._drafts and not wanted.skipping:
             raise InputError("draft_vocab trims a drafter's head, and there is none. Add one with --draft.")
 
@@ -54,7 +57,7 @@ class Extension:
         base, additions = self._base, self._additions
         self._copy_kept_files(folder)
         domain = self._domain_tokens()
-        is_measured = seconds and (additions.drafts or additions.draft_vocab)
+        is_measured = seconds and (self._sources or self._skipping or additions.draft_vocab)
         samples = generate_samples(base, folder, seconds, progress) if is_measured else []
         counts = self._count_and_index(samples, folder)
         for name, share in self._skipping.items():
@@ -65,8 +68,7 @@ class Extension:
             for place, draft in enumerate(self._drafts):
                 if isinstance(source := self._sources.get(draft.spec.name), DraftSource):
                     self._drafts[place] = best_reading(draft, source, self._target, trial)
-        if size := additions.draft_vocab:
-            self._drafts = [vocab_trim.trim_to(size, draft, counts, self._target) for draft in self._drafts]
+        self._drafts = [self._trimmed(draft, counts) for draft in self._drafts]
 
         manifest = self._write_model(self._drafts, domain, folder, progress)
         bundle = Bundle(folder)
@@ -74,12 +76,18 @@ class Extension:
             write_reference(bundle, base.read_arrays(files.REFERENCE)["tokens"].tolist(), progress)
             del manifest.files[files.REFERENCE]
         if samples:
-            changed = [name for name in bundle.drafts if name not in base.drafts or additions.draft_vocab]
+            changed = [name for name in bundle.drafts if name not in self._kept or additions.draft_vocab]
             specs = measure_drafters(bundle, changed, samples, seconds / 2, progress)
             for name in changed:
                 report_acceptance(specs[name])
             manifest = replace(manifest, drafts=[asdict(spec) for spec in specs.values()])
         record_new_files(manifest, folder)
+
+    def _trimmed(self, draft: Draft, counts: vocab_trim.TokenCounts) -> Draft:
+        size = self._additions.draft_vocab
+        if draft.spec.name not in self._kept and (not size or (size == "auto" and counts.coverage(1) is None)):
+            size = vocab_trim.default_size(draft) or size
+        return vocab_trim.trim_to(size, draft, counts, self._target) if size else draft
 
     def _try_alone(
         self, draft: Draft, samples: list[Sample], scratch: Path, seconds: float, progress: Progress
@@ -96,7 +104,8 @@ class Extension:
             shutil.copyfile(self._base.folder / name, folder / name)
 
     def _count_and_index(self, samples: list[Sample], folder: Path) -> vocab_trim.TokenCounts:
-        counts = vocab_trim.TokenCounts(self._target.vocabulary, self._special)
+        characters = vocab_trim.common_characters(self._tokenizer)
+        counts = vocab_trim.TokenCounts(self._target.vocabulary, self._special, characters)
         for sample in samples:
             counts.add_sample(sample)
         if self._additions.corpus:

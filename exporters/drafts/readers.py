@@ -11,11 +11,11 @@ from tokenizers import Tokenizer
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters import architectures
-from edgekit.exporters.drafts import dflash, eagle, medusa_hydra
+from edgekit.exporters.drafts import assistant, dflash, eagle, medusa_hydra, mtp
 from edgekit.exporters.drafts.draft import Draft, DraftReader
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.drafts.vocab_trim import trim_draft
-from edgekit.exporters.sources.checkpoint import MTP_PREFIX, Checkpoint
+from edgekit.exporters.sources.checkpoint import MTP_PREFIX, Checkpoint, has_weights
 from edgekit.exporters.sources.config import MODEL_FILES, Config
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.tokenizer import read_tokenizer
@@ -36,7 +36,7 @@ def _read_model(reader: DraftReader) -> Draft:
     model = decoder.build(reader.checkpoint, f"{reader.name}/")
     graph = f"{reader.name}.model"
     graphs = {graph: replace(model.graphs[TARGET], blocks=())}
-    return Draft(DraftSpec(reader.name, "draft-model", graph, [graph]), graphs, model.weights)
+    return Draft(DraftSpec(reader.name, "draft-model", graph, [graph]), graphs, model.weights, None, decoder.storage)
 
 
 READERS: dict[str, Callable[[DraftReader], Draft]] = {
@@ -46,19 +46,25 @@ READERS: dict[str, Callable[[DraftReader], Draft]] = {
     "hydra": medusa_hydra.read_hydra,
     "dflash": dflash.read_dflash,
     "dspark": dflash.read_dflash,
+    "mtp": mtp.read_mtp,
+    "assistant": assistant.read_assistant,
     "draft-model": _read_model,
 }
 
 
 class DraftSource:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, source: str | Source, prefers_mtp: bool = False) -> None:
+        """A whole model is a draft model or, with `prefers_mtp`, stands for any MTP layer that it holds."""
+        self._name = source if isinstance(source, str) else source.name
         with naming_draft(self._name):
-            self.source = Source(name)
+            self.source = Source(source) if isinstance(source, str) else source
             self.config = read_text_config(self.source)
             self.checkpoint = Checkpoint(self.source, _FILE_NAMES)
-            self.method = _recognise(self.config, self.checkpoint)
-            if self.method == "draft-model":
+            is_mtp = prefers_mtp and mtp.has_mtp(self.checkpoint)
+            self.method = "mtp" if is_mtp else _recognise(self.config, self.checkpoint)
+            if self.method == "mtp":
+                self.checkpoint.rename(mtp.mtp_name)
+            elif self.method == "draft-model":
                 self.checkpoint.as_causal_lm(architectures.describe(self.config).tied)
 
     def with_settings(self, settings: dict[str, Any]) -> "DraftSource":
@@ -79,6 +85,11 @@ class DraftSource:
         return draft.with_facts(source=self.source.name)
 
 
+def is_mtp_folder(source: Source) -> bool:
+    """Whether it is a folder with an MTP layer and no model. Nothing is downloaded to find out."""
+    return not source.revision and has_weights(source) and _recognise(Config({}), Checkpoint(source)) == "mtp"
+
+
 @contextmanager
 def naming_draft(name: str) -> Iterator[None]:
     try:
@@ -89,7 +100,7 @@ def naming_draft(name: str) -> Iterator[None]:
 
 def _recognise(config: Config, checkpoint: Checkpoint) -> str:
     if kind := config.values.get("speculators_model_type"):
-        if kind not in (known := ("eagle3", "dflash", "dspark")):
+        if kind not in (known := ("eagle3", "dflash", "dspark", "mtp")):
             raise CheckpointError(f"The speculators type {kind!r} is not supported. These are: {', '.join(known)}.")
         return str(kind)
     if "dflash_config" in config.values or any(name.startswith("markov_head.") for name in checkpoint):
@@ -102,9 +113,15 @@ def _recognise(config: Config, checkpoint: Checkpoint) -> str:
         return "eagle3"
     if "fc.weight" in checkpoint:
         return "eagle"
-    if "model.norm.weight" in map(text_model_name, checkpoint):
+    if f"{assistant.PROJECTION}.weight" in checkpoint:
+        return "assistant"
+    if any(str(text_model_name(name)).startswith("model.layers.") for name in checkpoint):
         return "draft-model"
-    raise CheckpointError("It is none of EAGLE, EAGLE-3, Medusa, Hydra, DFlash, DSpark or a whole model.")
+    if mtp.has_mtp(checkpoint):
+        return "mtp"
+    raise CheckpointError(
+        "It is none of EAGLE, EAGLE-3, Medusa, Hydra, DFlash, DSpark, an MTP layer, an assistant or a whole model."
+    )
 
 
 def _trim_to_trained(draft: Draft, learnt: object, target: Target) -> Draft:

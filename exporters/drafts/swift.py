@@ -41,6 +41,8 @@ def search(
     name: str, share: float, bundle: Bundle, target: Target, samples: list[Sample], seconds: float, advance: Advance
 ) -> Draft:
     """Hill-climbs from skipping the most redundant sublayers, keeping each swap that agrees better with the target."""
+    if len(target.skippable) < 2:
+        raise InputError("swift skips attention and MLPs that no other layer depends on, and this model has too few.")
     samples = sorted(samples, key=lambda sample: -len(sample.candidates))[:_TEXTS]
     order = _most_redundant_first(target, samples[0].tokens[-_TOKENS:].tolist() if samples else [0, 1, 2, 3])
     best = set(order[: min(max(1, round(share * len(order))), len(order) - 1)])
@@ -70,12 +72,13 @@ def _neighbours(best: set[int], order: list[int], random: np.random.Generator) -
 
 
 def _most_redundant_first(target: Target, tokens: list[int]) -> list[int]:
-    """The sublayers, by the cosine similarity of the residual stream before and after each."""
+    """The sublayers that can be skipped, by the cosine similarity of the residual stream before and after each."""
     model, inputs = target.model, graph_inputs(0, tokens, list(range(-1, len(tokens) - 1)), [0])
     names = {block.output for block in model.blocks[:-1]}
     streams = [output for call, _, output in evaluate(target.graph, model.weights, inputs) if call.output in names]
     cosines: dict[str, dict[int, float]] = {}
-    for index, (before, after) in enumerate(itertools.pairwise(streams)):
+    for index in target.skippable:
+        before, after = streams[index : index + 2]
         lengths = np.linalg.norm(before, axis=1) * np.linalg.norm(after, axis=1)
         cosines.setdefault(model.sublayers[index].kind, {})[index] = np.median((before * after).sum(axis=1) / lengths)
     # Attention and MLPs alternate. Attention always changes the stream less, but a model without it forgets the text.

@@ -1,6 +1,7 @@
 """What a drafter needs to know of its target, read from the target's graph."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from edgekit.exporters.architectures.decoder import Decoder
 from edgekit.exporters.architectures.graph_builder import SHARED, GraphBuilder
 from edgekit.exporters.architectures.rope import PARTIAL
 from edgekit.exporters.model import LazyWeight, Model
+from edgekit.runtimes.ir.blocks import Block
+from edgekit.runtimes.ir.cache_kinds import Cache
 from edgekit.runtimes.ir.formats import INT4
 from edgekit.runtimes.ir.graph import TARGET, Graph, StateOutput
 
@@ -80,9 +83,34 @@ class Target:
             windows=(0,),
         )
 
+    def last_caches(self, is_sliding: bool) -> tuple[list[Cache], int]:
+        """The keys and values that the last sliding or global layer reads, if there is one, and that layer's window."""
+        graph, caches = self.graph, {cache.name: cache for cache in self.graph.caches}
+        written = {call.output: caches[call.inputs[1]] for call in graph.calls if call.function == "CacheWrite"}
+        for call in reversed(graph.calls):
+            if call.function == "Attention" and bool(window := call.attributes["window"]) == is_sliding:
+                return [written[name] for name in call.inputs[1:3]], int(window)
+        return [], 0
+
+    @cached_property
+    def skippable(self) -> list[int]:
+        """The sublayers that a drafter can skip. Every run must replay a recurrent state, and make the lent values."""
+        blocks = enumerate(self.model.sublayers)
+        return [at for at, block in blocks if block.kind in ("attention", "mlp") and not self.graph.lent_by(block)]
+
     def without(self, skipped: set[int]) -> Graph:
-        """A drafter's graph: the target with the sublayers of these indices skipped."""
-        return replace(self.graph.without([self.model.sublayers[index] for index in skipped]), blocks=())
+        """A drafter's graph: the target with the sublayers of these indices skipped, where they can be."""
+        parts = {block: self._apart_from_scalar(block) for block in self.graph.blocks}
+        graph = replace(self.graph, blocks=tuple(part for each in parts.values() for part in each))
+        dropped = [parts[self.model.sublayers[index]][0] for index in skipped.intersection(self.skippable)]
+        return replace(graph.without(dropped), blocks=())
+
+    def _apart_from_scalar(self, block: Block) -> list[Block]:
+        """An MLP, and then the scalar with which Gemma 4 ends a layer. The next layer expects that, skipped or not."""
+        last = self.graph.calls_of(block)[-1]
+        if block.kind != "mlp" or last.function != "Multiply":
+            return [block]
+        return [replace(block, output=last.inputs[0]), replace(block, input=last.inputs[0])]
 
 
 def _shared(weight: str) -> str:

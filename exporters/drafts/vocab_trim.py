@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -17,6 +18,10 @@ from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.ir.graph import LOGITS, Call, Graph
 from edgekit.runtimes.ir.weights import Weight
 
+DEFAULT_SIZE = 32_768
+
+_CHARACTER = re.compile(r"[\x00-\u017f\u2010-\u2026\u2581]")
+_TIE_BREAK = 1e-6
 _HELD_OUT = 5  # one text in so many, to measure coverage on
 _SIZES = [1 << power for power in range(10, 17)]
 _DEPTH, _ACCEPTANCE = 3, 0.6
@@ -26,9 +31,10 @@ log = logging.getLogger("edgekit")
 
 
 class TokenCounts:
-    def __init__(self, vocabulary: int, special: Iterable[int]) -> None:
+    def __init__(self, vocabulary: int, special: Iterable[int], characters: Iterable[int] = ()) -> None:
         self._special = [token for token in special if token < vocabulary]
         self._counted, self._held_out = np.zeros((2, vocabulary))
+        self._counted[[token for token in characters if token < vocabulary]] = _TIE_BREAK
         self._texts = 0
 
     def add_text(self, tokens: Array) -> None:
@@ -43,7 +49,7 @@ class TokenCounts:
             np.add.at(self._counted, sample.candidates, np.nan_to_num(sample.probs))
 
     def commonest(self, size: int, among: Array | None = None, with_held_out: bool = True) -> Array:
-        """The most frequent ids, sorted. Special tokens always stay. Low ids, which are common pieces, win ties."""
+        """The most frequent ids, sorted. Special tokens stay. Characters win ties, and then low ids."""
         among = np.arange(len(self._counted)) if among is None else among
         counts = self._counted + self._held_out * with_held_out
         counts[self._special] = np.inf
@@ -60,12 +66,23 @@ def special_tokens(tokenizer: Tokenizer, stop_tokens: list[int]) -> list[int]:
     return [*stop_tokens, *tokenizer.get_added_tokens_decoder()]
 
 
+def common_characters(tokenizer: Tokenizer) -> list[int]:
+    """The tokens of one Latin letter, digit or mark. Low ids are common pieces, but SentencePiece puts these last."""
+    return [token for text, token in tokenizer.get_vocab().items() if _CHARACTER.fullmatch(text)]
+
+
 def domain_tokens(tokenizer: Tokenizer, stop_tokens: list[int], whole: int, pieces: Iterable[str]) -> Array:
     """The ids that a target's LM head keeps for this text. Characters and bytes stay, so any word can be spelt."""
     kept = {token for text, token in tokenizer.get_vocab().items() if len(text) == 1 or text.startswith("<0x")}
     for piece in pieces:
         kept.update(plain_tokens(tokenizer, piece, whole))
     return np.array(sorted(token for token in kept.union(special_tokens(tokenizer, stop_tokens)) if token < whole))
+
+
+def default_size(draft: Draft) -> int | None:
+    """What a new drafter is trimmed to unasked. These are published with whole heads, which would be most of a step."""
+    is_whole = draft.spec.method in ("mtp", "assistant") and draft.vocabulary is None
+    return DEFAULT_SIZE if is_whole and draft.head_size > DEFAULT_SIZE else None
 
 
 def trim_to(size: int | str, draft: Draft, counts: TokenCounts, target: Target) -> Draft:

@@ -12,7 +12,6 @@ from accelerate import Accelerator
 from tokenizers import Tokenizer
 
 from edgekit.errors import InputError
-from edgekit.exporters import architectures
 from edgekit.exporters.architectures.storage import Storage
 from edgekit.exporters.drafts import vocab_trim
 from edgekit.exporters.drafts.readers import FILES, DraftSource
@@ -26,7 +25,7 @@ from edgekit.exporters.training.data_generation import generate_data, threads_fo
 from edgekit.exporters.training.initial_heads import INITIAL_HEADS, tapped_layers
 from edgekit.exporters.training.recipe import DRAFT_METHODS, Recipe
 from edgekit.exporters.training.samples import SampleFolder, text_origin
-from edgekit.exporters.training.student import Student
+from edgekit.exporters.training.student import UNROLLED_METHODS, Student
 from edgekit.exporters.training.trainer import Schedule, Trainer
 from edgekit.exporters.training.work_folder import FINISHED_HEAD, FRESH_HEAD, SAMPLES, STATE, WORK
 from edgekit.exporters.writers.staged_folder import save_arrays
@@ -40,6 +39,8 @@ from edgekit.runtimes.ir.graph import TARGET
 
 FORMAT_VERSION = 1
 
+_FROZEN_HEADS = ("medusa", "hydra", "mtp")
+"""Methods whose LM heads are not trained. Scoring all tokens is slow, so they learn the commonest."""
 _RATES = {"fresh": 1e-3, "head": 2e-4, "draft-model": 1e-4}
 """Peak learning rates for a hidden size of 1024. They fall with its square root."""
 
@@ -64,7 +65,7 @@ class _Run:
             raise InputError(
                 f"The head of {bundle.folder} is trimmed. Train on the untrimmed bundle, and trim afterwards."
             )
-        self._source = DraftSource(recipe.init) if recipe.init else None
+        self._source = DraftSource(recipe.init, prefers_mtp=recipe.method == "mtp") if recipe.init else None
         self._method = _method_of(self._source) if self._source else recipe.method or DRAFT_METHODS[0]
         if self._method not in DRAFT_METHODS:
             raise InputError(f"{recipe.init} is a {self._method} drafter, which can be exported but not trained.")
@@ -91,10 +92,10 @@ class _Run:
 
         target = self._bare_target()
         draft = source.read("draft", target, self._tokenizer)
-        if source.method in FILES and draft.vocabulary is None:  # their heads stay frozen, and scoring all is slow
+        if source.method in _FROZEN_HEADS and draft.vocabulary is None:
             draft = vocab_trim.trim_draft(draft, ids, target.model.weights | draft.weights)
-        is_new_eagle3 = source.method == "eagle3" and not self._source
-        student = Student(draft, target, accelerator.device, target.tap_layer(target.layers) if is_new_eagle3 else None)
+        is_new_layer = source.method in UNROLLED_METHODS and not self._source
+        student = Student(draft, target, accelerator.device, target.tap_layer(target.layers) if is_new_layer else None)
         rate = _RATES.get(source.method, _RATES["head" if self._source else "fresh"])
         rate *= min(2, (1024 / target.hidden) ** 0.5)
         schedule = Schedule(rate, bf16_on_cpu=multiplies_bf16())
@@ -107,9 +108,9 @@ class _Run:
             facts: dict[str, Any] = {"format_version": FORMAT_VERSION, "processes": accelerator.num_processes}
             facts |= {"steps": trainer.steps, "seconds": round(trainer.seconds), "samples": len(samples.paths())}
             facts["held_out_acceptance"] = acceptance
-            if source.method in FILES and draft.vocabulary is not None:
+            if source.method in _FROZEN_HEADS and draft.vocabulary is not None:
                 facts["vocabulary"] = draft.vocabulary.tolist()
-            self._save(source, student, facts)
+            self._save(source, draft.storage, student, facts)
             log.info("Saved %s after %d steps, with %s.", self._folder, trainer.steps, student.describe(acceptance))
 
     def _bare_target(self) -> Target:
@@ -139,11 +140,10 @@ class _Run:
             _save_head(folder, self._method.removesuffix("++"), *INITIAL_HEADS[self._method](self._bare_target(), ids))
         return DraftSource(str(folder))
 
-    def _save(self, source: DraftSource, student: Student, facts: dict[str, Any]) -> None:
+    def _save(self, source: DraftSource, storage: Storage, student: Student, facts: dict[str, Any]) -> None:
         tensors = {name: source.checkpoint.as_stored(name) for name in source.checkpoint}
-        finished, storage = self._work / FINISHED_HEAD, Storage()
+        finished = self._work / FINISHED_HEAD
         if source.method == "draft-model":
-            storage = architectures.describe(source.config).storage
             with replacing(finished / TOKENIZER) as partial:
                 partial.write_bytes(self._tokenizer.to_str().encode())
         for name, parameter in student.trained.items():

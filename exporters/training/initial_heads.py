@@ -5,8 +5,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from edgekit.exporters.architectures.layer_types import FULL
+from edgekit.exporters.architectures.rope import PARTIAL
 from edgekit.exporters.drafts.eagle import LAYER_IDS, default_layers
 from edgekit.exporters.drafts.medusa_hydra import PREFIX_LAYER
+from edgekit.exporters.drafts.mtp import LAYER_COUNT, QWEN
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.drafts.vocab_trim import select_rows
 from edgekit.runtimes.ir.formats import Array
@@ -73,6 +76,42 @@ def _eagle3(target: Target, ids: Array) -> InitialHead:
     return config, tensors
 
 
+def _mtp(target: Target, ids: Array) -> InitialHead:
+    """A new MTP layer in Qwen3.5's form, whatever the target's family: q_proj holds a gate, and norms count from 1."""
+    layer, hidden, module = target.layer, target.hidden, f"{QWEN.layers}.0"
+    queries, keys = layer.heads * layer.head_size, layer.kv_heads * layer.head_size
+    shapes = {
+        "q": (2 * queries, hidden, 1),
+        "k": (keys, hidden, 1),
+        "v": (keys, hidden, 1),
+        "o": (hidden, queries, 0.1),
+    }
+    tensors = {
+        f"{QWEN.projection}.weight": np.hstack([_random(hidden, hidden, 0.5), np.eye(hidden, dtype=np.float32) / 2]),
+        **{f"{module}.self_attn.{kind}_proj.weight": _random(*shape) for kind, shape in shapes.items()},
+        **_mlp(module, hidden, layer.intermediate),
+        **_norms(hidden, QWEN.token_norm, QWEN.state_norm, f"{module}.input_layernorm"),
+        **_norms(layer.head_size, f"{module}.self_attn.q_norm", f"{module}.self_attn.k_norm"),
+        f"{QWEN.final_norm}.weight": target.model.weights[target.final_norm].whole(),
+    }
+    rope = target.model.facts["rope"]
+    config = {
+        "model_type": "qwen3_5_text",
+        "vocab_size": target.vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": layer.intermediate,
+        **dict.fromkeys(("num_hidden_layers", LAYER_COUNT), 1),
+        "layer_types": [FULL],
+        "num_attention_heads": layer.heads,
+        "num_key_value_heads": layer.kv_heads,
+        "head_dim": layer.head_size,
+        "rms_norm_eps": layer.epsilon,
+        "max_position_embeddings": layer.max_context,
+        "rope_parameters": {PARTIAL: 1.0} | (layer.rope if rope["rope_type"] == "longrope" else rope),
+    }
+    return config | _base_name(target), {name: x - 1 if x.ndim == 1 else x for name, x in tensors.items()}
+
+
 def _medusa(target: Target, ids: Array) -> InitialHead:
     tensors: dict[str, Array] = {}
     for head in range(_HEADS):
@@ -109,6 +148,7 @@ INITIAL_HEADS: dict[str, Callable[[Target, Array], InitialHead]] = {
     "medusa": _medusa,
     "hydra": lambda target, ids: _hydra(target, has_prefix=False),
     "hydra++": lambda target, ids: _hydra(target, has_prefix=True),
+    "mtp": _mtp,
 }
 """Each method's initialiser, which takes the ids of the tokens that the head is to learn."""
 

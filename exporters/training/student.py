@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
+from edgekit.exporters.architectures.graph_builder import DERIVED
 from edgekit.exporters.calibration.stages import Batch
 from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.drafts.target import Target
@@ -15,10 +16,11 @@ from edgekit.runtimes.ir import graph as names
 from edgekit.runtimes.ir.operations.definition import Tensor
 
 UNROLLED = 3
+UNROLLED_METHODS = ("eagle3", "mtp")
 _DEPTH_DECAY = 0.6
 """The weight of each depth's loss, relative to the depth before."""
 _FEATURE_LOSS_WEIGHT = 3.0
-"""A new EAGLE-3 head also regresses on the input of the target's LM head, since with little text it overfits."""
+"""A new layer also regresses on the input of the target's LM head, since with little text it overfits."""
 EVERY_ROW = slice(None)
 
 
@@ -35,12 +37,16 @@ class Student(torch.nn.Module):  # type: ignore[misc]
         self._final_norm = self._tensor(weights[target.final_norm].whole())
         calls = [call for graph in draft.graphs.values() for call in graph.calls]
         tables = {call.inputs[1] for call in calls if call.function == "Embed"}
-        own, self._weights = f"{draft.spec.name}/", {}
+        mapped = {call.inputs[1] for call in calls if call.function == "MappedEmbed"}
+        own = f"{draft.spec.name}/"
+        self._weights: dict[str, Tensor] = {name: weights[name] for name in mapped}  # too large to load
         self.trained: dict[str, Tensor] = {}
         """The parameters, by their names in the checkpoint."""
-        for name in dict.fromkeys(name for call in calls for name in call.inputs if name in weights):
+        for name in dict.fromkeys(
+            name for call in calls for name in call.inputs if name in weights and name not in mapped
+        ):
             tensor = self._tensor(weights[name].whole())
-            if name.startswith(own) and name.count("/") == 1 and name not in tables:
+            if name.startswith(own) and name.count("/") == 1 and name not in tables and not name.endswith(DERIVED):
                 tensor = self.trained[name.removeprefix(own)] = torch.nn.Parameter(tensor)
             self._weights[name] = tensor
         self._registered = torch.nn.ParameterList(self.trained.values())
@@ -49,7 +55,7 @@ class Student(torch.nn.Module):  # type: ignore[misc]
         self._logit_of[ids] = torch.arange(len(ids), device=device)
 
     def forward(self, samples: list[Sample], unrolled: slice = EVERY_ROW) -> tuple[Tensor, Tensor]:
-        """The loss, and each depth's [top-1 hits, tries]. EAGLE-3 goes deeper only from the `unrolled` rows."""
+        """The loss, and each depth's [top-1 hits, tries]. A layer goes deeper only from the `unrolled` rows."""
         loss, rows = 0.0, 0
         counts: dict[int, Tensor] = {}
         for sample in samples:
@@ -76,7 +82,7 @@ class Student(torch.nn.Module):  # type: ignore[misc]
         features = self._tensor(sample.features.astype(np.float32))
         if self._draft.spec.method == "draft-model":
             yield self._for_last_tokens(self._in_order(tokens[:-1], None, count))
-        elif self._draft.spec.method == "eagle3":
+        elif self._draft.spec.method in UNROLLED_METHODS:
             yield from self._unrolled(tokens, features, count - 1, unrolled)
         else:
             yield from self._by_heads(tokens, features, count - 1)
@@ -120,7 +126,7 @@ class Student(torch.nn.Module):  # type: ignore[misc]
 
     def _feature_loss(self, sample: Sample, values: dict[str, Tensor], column: int) -> Tensor:
         """The squared error of the drafter's last hidden state against the target's, over the latter's variance."""
-        own = values[self._draft.graphs[self._draft.spec.graphs[0]].calls[-1].inputs[0]].float()
+        own = values[self._draft.graphs[self._draft.spec.graphs[0]].head_calls[0].inputs[0]].float()
         stream = self._tensor(sample.features[-len(own) :, column : column + own.shape[1]].astype(np.float32))
         wanted = torch.nn.functional.rms_norm(stream, own.shape[1:], self._final_norm)
         return (own - wanted).square().mean() / wanted.var(0).mean().clamp(min=1e-6)

@@ -147,7 +147,9 @@ class Engine:
             else:
                 segment = Segment.chain(sequence, chunk, [len(chunk) - 1], request.sampler.draw())
                 nodes = [Node(recent_tokens(request.tokens))]
-            batch.append((request, self._with_features(request, segment) if request.features else segment, nodes))
+            # A chunk that writes no hidden states stops at the last cache, which spares Gemma 4 most of its layers.
+            is_read = any(each.reads_features and (nodes or not each.reads_latest_only) for each in request.drafters)
+            batch.append((request, self._with_features(request, segment) if is_read else segment, nodes))
             rows = rows - len(chunk) if nodes else 0
         return batch
 
@@ -193,3 +195,5 @@ class Engine:
         sequence.keep(kept)
         if features and segment.writes:
             features.rows += [segment.writes[1] + row for row in kept]
+        elif features:
+            features.resume_at(len(sequence.tokens))

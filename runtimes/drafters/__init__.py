@@ -5,6 +5,7 @@ from collections.abc import Callable
 from edgekit.runtimes.backends.contract import Backend
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import damaged
+from edgekit.runtimes.drafters.assistant import AssistantDrafter
 from edgekit.runtimes.drafters.contract import Drafter
 from edgekit.runtimes.drafters.cost_benefit import CostModel
 from edgekit.runtimes.drafters.dflash import DFlashDrafter
@@ -21,6 +22,8 @@ DRAFTERS: dict[str, Callable[[Bundle], Drafter]] = {"suffix": SuffixDrafter, "re
 METHODS: dict[str, type[NetworkDrafter]] = {
     "eagle3": EagleDrafter,
     "eagle": EagleDrafter,
+    "mtp": EagleDrafter,
+    "assistant": AssistantDrafter,
     "medusa": MedusaHydraDrafter,
     "hydra": MedusaHydraDrafter,
     "dflash": DFlashDrafter,

@@ -83,6 +83,8 @@ class Drafter(ABC):
     """Proposes tokens for all the sequences of one scope. That affects speed and never the text."""
 
     reads_features = False
+    reads_latest_only = False
+    """Whether it needs the hidden states of no token but the latest."""
     round_seconds = 0.0
     """Spent on running graphs for the latest tree."""
 

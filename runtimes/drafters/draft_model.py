@@ -14,9 +14,9 @@ class ModelDrafter(NetworkDrafter):
     def _deeper(self, sequence: Sequence, state: SequenceState, nodes: list[Node]) -> list[TopK]:
         cache = state.cache or sequence
         first = len(cache.provisional)
-        if first + len(nodes) > cache.tree_room:
-            return []
         parents = [state.places[node.parent] if node.parent else -1 for node in nodes]
+        if first + len(nodes) > cache.tree_room or max(parents) >= first:  # an assistant drops the target's rows
+            return []
         state.places.update(zip(nodes, range(first, first + len(nodes)), strict=True))
         segment = Segment(cache, [node.token for node in nodes], parents, list(range(len(nodes))))
         if state.states:

@@ -1,4 +1,4 @@
-"""EAGLE (arXiv:2401.15077) and EAGLE-3 (arXiv:2503.01840): a small decoder that drafts from hidden states."""
+"""EAGLE (arXiv:2401.15077), EAGLE-3 (arXiv:2503.01840) and MTP: a small decoder that drafts from hidden states."""
 
 from edgekit.runtimes.drafters.draft_model import ModelDrafter
 

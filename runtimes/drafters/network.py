@@ -67,6 +67,7 @@ class NetworkDrafter(Drafter):
     def __init__(self, bundle: Bundle, backend: Backend, spec: DraftSpec, planner: CostModel) -> None:
         self.spec, self._backend, self._planner = spec, backend, planner
         self.reads_features = any(backend.graphs[name].input_width for name in spec.graphs)
+        self.reads_latest_only = not spec.context
         self.depth = 64
         self._check_graphs()
         self._vocabulary = bundle.draft_vocabulary(spec)

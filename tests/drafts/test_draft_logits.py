@@ -60,7 +60,9 @@ def test_guesses_match_the_reference_and_the_text_is_plain(
     assert_matches(shallow, reference, 0.2 if finest == "fp16" else 2e-3)
 
 
-@pytest.mark.parametrize("kind", ["eagle3-specforge", "medusa", "hydra++", "dflash", "dspark", "draft-model", "swift"])
+@pytest.mark.parametrize(
+    "kind", ["eagle3-specforge", "medusa", "hydra++", "dflash", "dspark", "assistant", "draft-model", "swift"]
+)
 def test_guesses_survive_long_prompts_sitting_out_and_a_reused_cache(drafted, heads, deep_oracle, kind, monkeypatch):
     """All go far past the 16 positions that the heads declare."""
     monkeypatch.setattr(hidden_states, "_SPARE_ROWS", 10)

@@ -1,5 +1,7 @@
 """One reference for each operation serves NumPy and torch, and torch's own kernels agree with it."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -24,10 +26,13 @@ def test_every_operation_gives_the_same_values_and_gradients(checkpoints, bundle
     (domain := tmp_path / "domain.txt").write_text("abc")
     trimmed = edgekit.export(checkpoints("gemma2"), tmp_path / "out", quant="fp32", vocab_from=domain, warm_seconds=0)
     seen = set()
-    targets = [(Bundle(each), "target") for each in (trimmed, bundles("ministral3", "fp32"), bundles("muse", "fp32"))]
-    for bundle, name in (*targets, (Bundle(drafted("eagle")), "eagle.first")):
+    families = "ministral3", "muse", "qwen3.5", "gemma4", "nemotron"
+    targets = [(Bundle(each), "target") for each in (trimmed, *(bundles(family, "fp32") for family in families))]
+    for bundle, name in (*targets, *((Bundle(drafted(kind)), f"{kind}.first") for kind in ("eagle", "assistant"))):
         graph, inputs = bundle.graphs[name], graph_inputs(0, random_tokens(len(PARENTS)), PARENTS, [3, 24, 26])
-        inputs[STATES] = np.random.default_rng(0).standard_normal((len(PARENTS), graph.input_width), np.float32)
+        noise = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+        inputs[STATES] = noise((len(PARENTS), graph.input_width))
+        inputs |= {c.name: noise((30, c.heads, c.head_size)) for c in graph.caches if c not in graph.written_caches}
         seen |= {call.function for call in graph.calls}
         expected, gradients = last_output(graph, bundle.weights, inputs, {}), []
         for kernels in ({}, KERNELS):

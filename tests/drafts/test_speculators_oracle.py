@@ -11,6 +11,7 @@ import pytest
 
 import edgekit
 from edgekit.runtimes.validation.reference_logits import log_softmax
+from support.checkpoints import VOCABULARY
 from support.counting import LEAST
 from support.drafting import ScriptedDrafter, ask_always, record_guesses
 
@@ -20,7 +21,7 @@ PROMPT = "the quick brown fox"
 
 
 @pytest.mark.skipif(not PACKAGES, reason="`make test` installs speculators apart, and names the folder")
-@pytest.mark.parametrize("kind", ["eagle3", "eagle3.1", "dflash", "dspark", "dspark.1", "load"])
+@pytest.mark.parametrize("kind", ["eagle3", "eagle3.1", "dflash", "dspark", "dspark.1", "mtp", "load"])
 def test_depths_one_to_three(deep_checkpoint, deep_bundles, tmp_path, monkeypatch, kind):
     base, folder = deep_bundles("fp32"), tmp_path / "head"
     with edgekit.load(base) as model:
@@ -38,10 +39,13 @@ def test_depths_one_to_three(deep_checkpoint, deep_bundles, tmp_path, monkeypatc
         (drafter,) = ask_always(model, 4, ScriptedDrafter(answer, depth=3))
         guesses = record_guesses(monkeypatch)
         model.generate(PROMPT, raw=True, max_tokens=16)
+    depths = 1 if kind == "mtp" else 3  # its deeper steps attend to other rows in training than in decoding
     on_the_text = [
-        guess for guess in guesses if len(guess[1]) < 3 and text[len(guess[0]) :][: len(guess[1])] == guess[1]
+        guess for guess in guesses if len(guess[1]) < depths and text[len(guess[0]) :][: len(guess[1])] == guess[1]
     ]
-    assert {len(path) for _, path, _, _ in on_the_text} == {0, 1, 2}
+    assert {len(path) for _, path, _, _ in on_the_text} == set(range(depths))
     for known, path, tokens, probs in on_the_text:
-        expected = dict(zip(drafter._vocabulary, log_softmax(logits[len(path), len(known) - 1]), strict=True))
+        expected = dict(
+            zip(drafter._vocabulary or range(VOCABULARY), log_softmax(logits[len(path), len(known) - 1]), strict=True)
+        )
         np.testing.assert_allclose(np.log(probs), [expected[token] for token in tokens], atol=5e-3)

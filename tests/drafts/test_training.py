@@ -66,6 +66,7 @@ def first_guess_rate(bundle, head, folder):
         ("medusa", 0.18, False),
         ("hydra", 0.5, False),
         ("hydra++", 0.5, False),
+        ("mtp", 0.5, False),
         ("draft-model", 0.18, False),
     ],
 )
@@ -87,7 +88,17 @@ def test_a_trained_drafter_is_accepted(
 
 
 @pytest.mark.parametrize(
-    "kind", ["eagle3-safeailab", "eagle3-speculators", "medusa", "hydra", "hydra-ungrounded", "hydra++", "draft-model"]
+    "kind",
+    [
+        "eagle3-safeailab",
+        "eagle3-speculators",
+        "mtp-speculators",
+        "medusa",
+        "hydra",
+        "hydra-ungrounded",
+        "hydra++",
+        "draft-model",
+    ],
 )
 def test_the_training_module_gives_the_reference_s_logits_as_the_exported_graph_does(
     deep_bundles, deep_oracle, heads, kind
@@ -112,7 +123,7 @@ def test_the_training_module_gives_the_reference_s_logits_as_the_exported_graph_
     assert len(by_depth) == (1 if kind == "draft-model" else 3)
     for depth, ((guessed, logits), (some_guessed, some_logits)) in enumerate(zip(by_depth, strided, strict=True)):
         assert guessed.tolist() == list(range(-len(logits), 0))
-        assert (len(some_guessed) < len(guessed)) == ("eagle3" in kind and depth > 0)
+        assert (len(some_guessed) < len(guessed)) == (kind.startswith(("eagle3", "mtp")) and depth > 0)
         np.testing.assert_allclose(some_logits, logits[some_guessed], atol=1e-4)
         for back in (1, 4):
             expected = reference(tokens[: 20 - back - depth], tokens[20 - back - depth : 20 - back])
@@ -130,7 +141,7 @@ def test_it_starts_from_a_published_head_and_keeps_its_layout(deep_bundles, head
     assert 0 < max(changes) < 0.05
 
 
-@pytest.mark.parametrize("family", ["gemma2", "phi4", "granite4"])
+@pytest.mark.parametrize("family", ["gemma2", "phi4", "granite4", "qwen3.5", "gemma4", "nemotron"])
 def test_a_draft_model_is_saved_in_its_family_s_layout(learnable, checkpoints, tmp_path, monkeypatch, family):
     students = []
     monkeypatch.setattr(drafter, "Student", lambda *given: students.append(Student(*given)) or students[0])

@@ -14,6 +14,7 @@ from speculators.config import SpeculatorsConfig, VerifierConfig
 from speculators.models.dflash import DFlashDraftModel, DFlashSpeculatorConfig
 from speculators.models.dspark import DSparkDraftModel, DSparkSpeculatorConfig
 from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
+from speculators.models.mtp import MTPDraftModel, MTPSpeculatorConfig
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 
 KEPT = torch.arange(263) % 4 != 2
@@ -39,6 +40,8 @@ EAGLES = {
 
 
 def write(target_folder, folder, kind):
+    if kind == "mtp":
+        return write_mtp(target_folder, folder)
     verifier, method = VerifierConfig.from_pretrained(target_folder), kind.removesuffix(".1")
     proposals = {"proposal_methods": [GreedyTokenProposalConfig()], "default_proposal_method": "greedy"}
     shared = {"speculators_config": SpeculatorsConfig(algorithm=method, verifier=verifier, **proposals)}
@@ -56,6 +59,21 @@ def write(target_folder, folder, kind):
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.3 if parameter.ndim == 1 else 0.1)
     ids = KEPT.nonzero()[:, 0]
     model.load_vocab_mappings(KEPT, ids - torch.arange(len(ids)))
+    model.load_verifier_weights()
+    model.save_pretrained(folder)
+    return model
+
+
+def write_mtp(target_folder, folder):
+    """A Qwen3.5 layer. Its norms count from 1, so any mean will do."""
+    proposals = {"proposal_methods": [GreedyTokenProposalConfig(speculative_tokens=1)]}
+    verifier = VerifierConfig.from_pretrained(target_folder)
+    shared = SpeculatorsConfig(algorithm="mtp", verifier=verifier, default_proposal_method="greedy", **proposals)
+    layer = transformers.Qwen3_5TextConfig(num_hidden_layers=8, **LAYER | {"head_dim": 64})
+    layer.rope_parameters["mrope_section"] = [3, 3, 2]
+    model = MTPDraftModel(MTPSpeculatorConfig(transformer_layer_config=layer, speculators_config=shared))
+    for parameter in model.parameters():
+        parameter.data.normal_(0.0, 0.3 if parameter.ndim == 1 else 0.1)
     model.load_verifier_weights()
     model.save_pretrained(folder)
     return model
@@ -96,6 +114,8 @@ def main(target_folder, folder, text, kind):
         for root, block in zip(places[::4].tolist(), found[0].unflatten(0, (-1, 4)), strict=True):
             if root:
                 logits[:, root] = block[first : first + 3]
+    elif kind == "mtp":
+        logits[0, 1:-1] = model(tokens, features)[0][0][0]
     else:
         steps = []
         model.lm_head.register_forward_hook(lambda _, x, y: steps.append(y[0]))

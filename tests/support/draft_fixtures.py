@@ -9,8 +9,11 @@ import transformers
 import edgekit
 from support.checkpoints import save_checkpoint
 from support.draft_heads import HEADS, LAYERS, save_head
+from support.native_drafters import save_assistant, save_mtp
 
-KINDS = [*HEADS, "draft-model", "swift"]
+OWN_TARGETS = {"mtp": "qwen3.5", "assistant": "gemma4"}
+"""The drafters that need a family of their own as the target."""
+KINDS = [*HEADS, *OWN_TARGETS, "draft-model", "swift"]
 
 
 @pytest.fixture(scope="session")
@@ -47,17 +50,18 @@ def heads(deep_oracle, checkpoints, tmp_path_factory):
                 "qwen3"
             ), lambda text, guesses: model(torch.tensor([text + guesses])).logits[0, -1].detach().numpy()
         folder = tmp_path_factory.mktemp("head")
+        if kind in OWN_TARGETS:
+            return folder, (save_mtp if kind == "mtp" else save_assistant)(folder, checkpoints(OWN_TARGETS[kind]))
         return folder, save_head(folder, kind, deep_oracle)
 
     return make
 
 
 @pytest.fixture(scope="session")
-def drafted(deep_bundles, heads, tmp_path_factory):
+def drafted(deep_bundles, bundles, heads, tmp_path_factory):
     @functools.cache
     def export(kind, quant="fp32"):
-        return edgekit.export(
-            deep_bundles(quant), tmp_path_factory.mktemp("drafted"), draft=heads(kind)[0], warm_seconds=0
-        )
+        base = bundles(OWN_TARGETS[kind], quant, warm_seconds=0) if kind in OWN_TARGETS else deep_bundles(quant)
+        return edgekit.export(base, tmp_path_factory.mktemp("drafted"), draft=heads(kind)[0], warm_seconds=0)
 
     return export

@@ -142,6 +142,19 @@ def hydra(prefix, grounded, tap=-1):
     return forward
 
 
+def speculators_mtp(head, stream, text, guesses):
+    """With a Qwen3 layer, which has no gate, and whose norms count from 0."""
+    states, tokens, layer = stream[-1], text[1:] + guesses, "mtp_layers.0"
+    while True:
+        token = head.norm(head.embed(tokens[: len(states)]), f"{layer}.token_layernorm")
+        u = head.linear(torch.cat([token, head.norm(states, f"{layer}.hidden_layernorm")], 1), f"{layer}.input_proj", H)
+        last = head.finish_layer(u, head.norm(u, f"{layer}.input_layernorm"), layer, LAYER, head_norms=True)
+        last = head.norm(last[-1:], f"{layer}.final_layernorm")
+        if len(states) == len(tokens):
+            return head.target.lm_head(last[0])
+        states = torch.cat([states, last])
+
+
 def block_states(head, stream, text):
     context = head.norm(head.linear(torch.cat([stream[2], stream[6]], 1), "fc", H), "hidden_norm")
     u = head.embed([text[-1], 7, 7, 7, 7])
@@ -198,6 +211,11 @@ HEADS = {
         eagle3([1, 4, 6], bias=True),
         "model.safetensors",
         LAYER | _TRIMMED | {"model_type": "qwen3", "aux_hidden_states_layer_ids": [0, 3, 5]},
+    ),
+    "mtp-speculators": (
+        speculators_mtp,
+        "model.safetensors",
+        {"speculators_model_type": "mtp", "transformer_layer_config": LAYER | {"num_hidden_layers": LAYERS}},
     ),
     "medusa": (medusa(2, own_heads=True), "medusa_lm_head.pt", {"medusa_num_heads": 2}),
     "medusa-2": (medusa(1, own_heads=False), "medusa_lm_head.safetensors", {"medusa_num_heads": 3, "version": "2"}),

@@ -41,13 +41,14 @@ def plan(
         return
     if model is None:
         raise InputError("Name a model, as in: edgekit plan HuggingFaceTB/SmolLM2-1.7B-Instruct --device orin-nano-8gb")
+    from edgekit.exporters.drafts.additions import NO_DRAFT
     from edgekit.planning.devices import find_device
     from edgekit.planning.planned_model import PlannedModel
     from edgekit.planning.prediction import AssumedAcceptance
     from edgekit.planning.search import ConfigurationSearch
 
-    planned = PlannedModel(model, context)
-    drafts = [planned.draft(source) for source in draft or ()]
+    planned = PlannedModel(model, context, keeps_own := NO_DRAFT not in (draft or ()))
+    drafts = [planned.draft(source) for source in draft or () if source != NO_DRAFT]
     assumed = AssumedAcceptance()
     if acceptance is not None:
         check_number("acceptance", acceptance, 0.01, 0.99)
@@ -60,6 +61,7 @@ def plan(
     if not planned.fixed:
         command += ["--quant", best.precision.quant, *["--head-quant", "int4"] * bool(best.precision.head_quant)]
     command += ["--context", str(best.context)]
+    command += ["--draft", NO_DRAFT] * (not keeps_own)
     command += ["--draft", str(best.drafter)] * (best.drafter in (draft or ()))
     command += ["--draft-vocab", str(best.draft_vocab)] * bool(best.draft_vocab)
     report = {

@@ -9,7 +9,7 @@ from edgekit.runtimes.sampling.scores import CANDIDATES
 TRAINING_FREE = 0.35
 """The training-free drafters' acceptance rate. It gives about the tokens a round that they reach on Spec-Bench."""
 ASSUMED = {"eagle3": 0.65, "eagle": 0.6, "dflash": 0.6, "draft-model": 0.6, "swift": 0.6, "hydra": 0.5, "medusa": 0.45}
-ASSUMED["dspark"] = ASSUMED["dflash"]
+ASSUMED |= {"dspark": ASSUMED["dflash"], "mtp": ASSUMED["eagle3"], "assistant": ASSUMED["eagle3"]}
 """The acceptance rate of each method's first choice, for a drafter that has not been measured."""
 LARGEST_TREE = 32
 _RUNNER_UP = 0.4

@@ -30,7 +30,7 @@ def choose_for(
             "tensorrt` alone, copy the bundle to the device, and build them there: `edgekit prepare BUNDLE --backend "
             "tensorrt`."
         )
-    planned, vocab = PlannedModel(model, context), extras.additions.draft_vocab
+    planned, vocab = PlannedModel(model, context, extras.additions.keeps_own_drafts), extras.additions.draft_vocab
     chosen: dict[str, Variant] = {}
     contexts = []
     for name, variant in variants.items():

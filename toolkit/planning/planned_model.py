@@ -8,15 +8,19 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from edgekit.errors import CheckpointError
+from edgekit.exporters.drafts import mtp
+from edgekit.exporters.drafts.built_in import usable_built_in
 from edgekit.exporters.drafts.draft import Draft, DraftReader
 from edgekit.exporters.drafts.draft_model import as_draft_model
 from edgekit.exporters.drafts.eagle import read_eagle3
-from edgekit.exporters.drafts.readers import READERS, DraftSource, check_same_tokens, naming_draft
+from edgekit.exporters.drafts.readers import READERS, DraftSource, check_same_tokens, is_mtp_folder, naming_draft
 from edgekit.exporters.drafts.swift import skipped_share
 from edgekit.exporters.drafts.target import Target
+from edgekit.exporters.drafts.vocab_trim import default_size, trim_draft
 from edgekit.exporters.model import Model
 from edgekit.exporters.quantization.precision import Precision, apply_precision
 from edgekit.exporters.source_model import Original
+from edgekit.exporters.sources.checkpoint import has_weights
 from edgekit.exporters.sources.config import Config
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.tokenizer import read_tokenizer
@@ -36,7 +40,7 @@ _HEAD_KEYS = {"speculators_model_type", "dflash_config", "draft_vocab_size", "me
 
 
 class PlannedModel:
-    def __init__(self, name: str, context: int | None = None) -> None:
+    def __init__(self, name: str, context: int | None = None, keeps_own_drafts: bool = True) -> None:
         """Reads a bundle, or only the config of a checkpoint."""
         self._name = name
         self.own_drafts: list[Draft] = []
@@ -45,10 +49,13 @@ class PlannedModel:
         self.is_bundle = is_bundle(user_path(name))
         if self.is_bundle:
             self._read_bundle(Bundle(user_path(name)))
+            self.own_drafts *= keeps_own_drafts
             return
         original = Original(Source(name), context=context)
         self.model = original.architecture.build(ShapesOnly())
         self.default_context = min(DEFAULT_CONTEXT, self.model.max_context)
+        if keeps_own_drafts and (draft := _built_in(original.base, Target(self.model))):
+            self.own_drafts.append(replace(draft, spec=replace(draft.spec, name=f"{draft.spec.name} (built in)")))
         if original.quantization:
             self.fixed = _stored_precision(original.quantization)
 
@@ -70,7 +77,7 @@ class PlannedModel:
         if draft.spec.method == "draft-model" and abs(its - own) > _MOST_PADDING * own:
             with naming_draft(source):
                 check_same_tokens(_tokenizer(source), _tokenizer(self._name))
-        return replace(draft, spec=replace(draft.spec, name=source))
+        return _trimmed_by_default(replace(draft, spec=replace(draft.spec, name=source)), self.model)
 
     def trainable_head(self) -> Draft | None:
         """The EAGLE-3 head that `edgekit train` would make, if the model can have one."""
@@ -93,8 +100,9 @@ class PlannedModel:
         if is_bundle(user_path(source)):
             return _bundled(name, Bundle(user_path(source)))
         with naming_draft(source):
-            config = read_text_config(Source(source))
-            if not _HEAD_KEYS & config.values.keys() and config.integer("num_hidden_layers", 1) > 1:
+            config = read_text_config(found := Source(source))
+            is_model = not _HEAD_KEYS & config.values.keys() and config.integer("num_hidden_layers", 1) > 1
+            if is_model and not is_mtp_folder(found):  # which may have its target's config
                 return READERS["draft-model"](DraftReader(name, config, ShapesOnly(), target))
         head = DraftSource(source)
         acceptance = head.config.section("edgekit").get("held_out_acceptance")
@@ -106,6 +114,22 @@ class PlannedModel:
         self.fixed = Precision.recorded(options)
         for draft in (Draft.of(bundle, name) for name in bundle.drafts):
             self.own_drafts.append(replace(draft, spec=replace(draft.spec, name=f"{draft.spec.name} (bundled)")))
+
+
+def _built_in(source: Source, target: Target) -> Draft | None:
+    """The MTP layer that an export would take. Where the tensors are not at hand, the config says if there is one."""
+    if not source.revision and has_weights(source):
+        found = usable_built_in(source, target, checks_values=False)
+        return found and _trimmed_by_default(found.read(found.method, target, None), target.model)
+    if not (config := read_text_config(source)).integer(mtp.LAYER_COUNT, 0, least=0):
+        return None
+    draft = mtp.build_mtp(DraftReader("mtp", config, ShapesOnly(), target), mtp.QWEN, [mtp.gated_layer(config)])
+    return _trimmed_by_default(draft, target.model)
+
+
+def _trimmed_by_default(draft: Draft, model: Model) -> Draft:
+    size = default_size(draft)
+    return trim_draft(draft, np.arange(size), model.weights | draft.weights) if size else draft
 
 
 def _tokenizer(name: str) -> Tokenizer:

@@ -88,6 +88,7 @@ class Engine:
         fork = common_length(sequence.tokens, request.tokens[:-1]) if sequence.most_checkpoints else 0
         is_forked, reused = fork < len(sequence.tokens), sequence.rewind(reused)
         if request.uses_cache:
+            fork -= bool(fork and request.features)  # a head pairs the state before the fork with the token after it
             request.marks = checkpoint_marks(sequence, request.tokens, request.stop_tokens, fork * is_forked)
         if features:
             features.resume_at(reused)

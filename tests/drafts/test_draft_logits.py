@@ -2,41 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
 
 import edgekit
 from edgekit.runtimes.drafters import hidden_states
-from edgekit.runtimes.validation.reference_logits import log_softmax
+from support.draft_checks import PROMPT, assert_matches, skipping_reference
 from support.draft_fixtures import KINDS
 from support.drafting import ScriptedDrafter, ask_always, record_guesses
-
-PROMPT = "the quick brown fox"
-
-
-def assert_matches(guesses, reference, tolerance, depths=3):
-    assert {len(path) for _, path, _, _ in guesses} >= set(range(depths))
-    for text, path, tokens, probs in guesses:
-        expected = log_softmax(reference(text, path))
-        np.testing.assert_allclose(np.log(probs), expected[tokens], atol=tolerance)
-        assert expected[tokens[0]] >= expected.max() - tolerance
-
-
-def skipping_reference(oracle, skips):
-    """The text goes through the whole model, and only the root and the guesses through what is left of it."""
-
-    @torch.no_grad()
-    def logits(text, guesses):
-        cache, hooks = oracle(torch.tensor([text[:-1]])).past_key_values, []
-        for kind, index in map(str.split, skips):
-            layer = oracle.model.layers[int(index)]
-            last = layer.mlp.down_proj if kind == "mlp" else layer.self_attn.o_proj
-            hooks.append(last.register_forward_hook(lambda _, x, y: y * 0))
-        result = oracle(torch.tensor([text[-1:] + guesses]), past_key_values=cache).logits[0, -1].numpy()
-        for hook in hooks:
-            hook.remove()
-        return result
-
-    return logits
 
 
 def reference_for(model, kind, heads, oracle):

@@ -81,11 +81,14 @@ def mtp_logits(target, layer):
     return logits
 
 
+def random_mtp_layer(config):
+    return disturb((NemotronMtp if config.model_type == "nemotron_h" else QwenMtp)(config), config.model_type)
+
+
 def random_mtp(checkpoint):
     """Gives the tensors too."""
     target = load_oracle(checkpoint)
-    kind = target.config.model_type
-    layer = disturb((NemotronMtp if kind == "nemotron_h" else QwenMtp)(target.config), kind)
+    layer = random_mtp_layer(target.config)
     return {f"mtp.{name}": tensor for name, tensor in layer.state_dict().items()}, mtp_logits(target, layer)
 
 

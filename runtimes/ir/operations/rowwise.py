@@ -64,7 +64,8 @@ def silu(x: Tensor) -> Tensor:
 
 @operation(ROWS, onnx='Gelu (x) => (y) { y = Gelu <approximate = "tanh"> (x) }')
 def gelu(x: Tensor) -> Tensor:
-    return x / (1 + array_namespace(x).exp(-GELU_SLOPE * x * (1 + GELU_BEND * x * x)))
+    # With exp, the gradient is NaN from about -10, which Gemma 4's per-layer gates reach.
+    return x * (1 + array_namespace(x).tanh(GELU_SLOPE / 2 * x * (1 + GELU_BEND * x * x))) / 2
 
 
 @operation(

@@ -14,7 +14,7 @@ from edgekit.errors import InputError
 from edgekit.exporters.calibration.store import store_beside
 from edgekit.exporters.compression.variants import BuiltVariant, VariantBuilder, too_small
 from edgekit.exporters.drafts.additions import Additions, WantedDrafts
-from edgekit.exporters.drafts.built_in import usable_built_in
+from edgekit.exporters.drafts.built_in import claims_built_in, usable_built_in
 from edgekit.exporters.drafts.extension import Extension
 from edgekit.exporters.drafts.measurement import best_effort
 from edgekit.exporters.drafts.recycling_table import CONTEXT_TEXT, make_recycling_table
@@ -68,6 +68,8 @@ def export_checkpoint(
     wanted.read(Target(builder.model), original.text.tokenizer)
     if built_in:
         log.info("The MTP layer of %s will be a drafter. `--draft none` leaves it out.", original.base.name)
+    elif not wanted and extras.additions.keeps_own_drafts and claims_built_in(original.base):
+        extras = _without_draft_vocab(extras)  # which a plan may have chosen for that layer
 
     with ExitStack() as stack:
         made = builder.make(lambda: stack.enter_context(store_beside(folder)))
@@ -93,8 +95,11 @@ def _write_variant(
         log.warning("The MTP layer is left out, since the bundle takes at least %s with it.", format_size(*error.args))
         shutil.rmtree(folder)
         rest = wanted.without_built_in()
-        additions = extras.additions if rest else replace(extras.additions, draft_vocab=None)
-        _write_variant(original, made, extras._replace(additions=additions), rest, folder, progress)
+        _write_variant(original, made, extras if rest else _without_draft_vocab(extras), rest, folder, progress)
+
+
+def _without_draft_vocab(extras: Extras) -> Extras:
+    return extras._replace(additions=replace(extras.additions, draft_vocab=None))
 
 
 def _write_fitting(

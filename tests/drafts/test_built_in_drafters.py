@@ -105,7 +105,7 @@ def test_every_variant_has_it_unless_it_cannot_fit(with_mtp, tmp_path, caplog):
         return {each.name: (folder_bytes(each), list(Bundle(each).drafts)) for each in folder.iterdir()}
 
     least = folder_bytes(edgekit.export(with_mtp, tmp_path / "least", draft="none", head_quant="int4", **QUICK))
-    limits = {"tight": least + 70_000, "roomy": least + 250_000}
+    limits = {"tight": least + 70_000, "roomy": least + 400_000}
     found = sizes(
         "out", variants={name: {"max_size": size} for name, size in limits.items()} | {"8": {"quant": "int8"}}
     )
@@ -121,11 +121,13 @@ def test_every_variant_has_it_unless_it_cannot_fit(with_mtp, tmp_path, caplog):
         (lambda t: t["mtp.norm.weight"].fill(np.nan), "holds NaN"),
         (lambda t: t.update({"mtp.layers.0.mlp.experts.0.up_proj.weight": np.ones(1)}), "mixture of experts"),
         (lambda t: t.update({"mtp.fc.qweight": np.ones(1, np.int32)}), "already quantized"),
+        (lambda t: [t.pop(name) for name in list(t) if name.startswith("mtp.")], "has no mtp.* tensors"),
     ],
 )
 def test_one_that_cannot_be_used_is_left_out_with_a_line(with_mtp, tmp_path, caplog, change, reason):
     edit_tensors(with_mtp, change)
-    assert not Bundle(edgekit.export(with_mtp, tmp_path / "out", **QUICK)).drafts
+    edit_json(with_mtp / "config.json", mtp_num_hidden_layers=1)
+    assert not Bundle(edgekit.export(with_mtp, tmp_path / "out", draft_vocab=64, **QUICK)).drafts
     assert any("The MTP layer of in is left out" in line and reason in line for line in caplog.messages)
 
 
@@ -155,6 +157,12 @@ def test_a_plan_counts_it(with_mtp, checkpoints, heads, tmp_path):
     assert report["command"].count("--draft none") == 1
     _, report = plan(checkpoints("qwen3.5"), "--draft", str(heads("mtp")[0]))
     assert report["configurations"][1]["predicted_memory_bytes"] == plan(with_mtp)[0]
+
+
+def test_an_export_for_a_device_takes_it_unless_told_not_to(with_mtp, tmp_path):
+    for draft, expected in ((None, ["mtp"]), ("none", [])):
+        folder = edgekit.export(with_mtp, tmp_path / str(draft), device="orin-nano-8gb", draft=draft, **QUICK)
+        assert list(Bundle(folder).drafts) == expected
 
 
 def test_training_goes_on_from_it_in_its_layout(with_mtp, bundles, tmp_path):

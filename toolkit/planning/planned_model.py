@@ -120,7 +120,7 @@ def _built_in(source: Source, target: Target) -> Draft | None:
     """The MTP layer that an export would take. Where the tensors are not at hand, the config says if there is one."""
     if not source.revision and has_weights(source):
         found = usable_built_in(source, target, checks_values=False)
-        return found and _trimmed_by_default(found.read(found.method, target, None), target.model)
+        return _trimmed_by_default(found.read(found.method, target, None), target.model) if found else None
     if not (config := read_text_config(source)).integer(mtp.LAYER_COUNT, 0, least=0):
         return None
     draft = mtp.build_mtp(DraftReader("mtp", config, ShapesOnly(), target), mtp.QWEN, [mtp.gated_layer(config)])

@@ -71,8 +71,10 @@ class RecoveryStudent(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self._network, self._adapters, self._teacher = network, adapters, teacher
         self._teacher_weights = teacher.load(teacher.head)
-        names = {name for stage in network.stages for name in stage.weights} - set(adapters)
-        self._weights = {name: network.tensor(network.model.weights[name].whole()) for name in names} | adapters
+        self._weights: dict[str, Tensor] = dict(adapters)
+        for stage in network.stages:  # `load` leaves a mapped table on disk
+            missing = tuple(name for name in stage.weights if name not in self._weights)
+            self._weights |= network.load(replace(stage, weights=missing))
         self._registered = torch.nn.ModuleList(adapters.values())
 
     def forward(self, samples: list[Sample], unrolled: slice | None = None) -> tuple[Tensor, Tensor]:

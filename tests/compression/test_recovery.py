@@ -52,6 +52,17 @@ def test_a_quantized_bundle_keeps_its_codes_and_its_drafters(original, variants,
     assert np.array_equal(old.codes, new.codes) and not np.array_equal(old.scales, new.scales)
 
 
+@pytest.mark.parametrize(("family", "prune"), [("qwen3.5", None), ("gemma4", None), ("nemotron", "depth:0.25")])
+def test_hybrids_and_shared_caches_recover_in_their_matrices_alone(checkpoints, recover, tmp_path, family, prune):
+    options = {"prune": prune, "calibration_tokens": prune and 512, "warm_seconds": 0}
+    before = Bundle(edgekit.export(checkpoints(family), tmp_path / "in", **options))
+    after = Bundle(recover(before.folder, source=checkpoints(family), samples=None, minutes=0.4, data_minutes=2))
+    start, end = after.manifest.options["recovery"]["held_out_kl"]
+    changed = {key for key, old in before.weights.items() if (as_floats(old) != as_floats(after.weights[key])).any()}
+    assert end < start and layout(after) == layout(before)
+    assert changed == {name for block in before.target.blocks[1:-1] for name in block.matrices}
+
+
 def test_a_run_that_does_harm_changes_nothing(variants, recover, monkeypatch, caplog):
     monkeypatch.setattr(recovery, "_SCHEDULE", recovery._SCHEDULE._replace(rate=1.0))
     before, after = Bundle(variants["width"]), Bundle(recover(variants["width"], minutes=0.1))

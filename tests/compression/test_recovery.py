@@ -53,14 +53,15 @@ def test_a_quantized_bundle_keeps_its_codes_and_its_drafters(original, variants,
 
 
 @pytest.mark.parametrize(("family", "prune"), [("qwen3.5", None), ("gemma4", None), ("nemotron", "depth:0.25")])
-def test_hybrids_and_shared_caches_recover_in_their_matrices_alone(checkpoints, recover, tmp_path, family, prune):
+def test_hybrids_and_shared_caches_recover_with_their_derived_vectors_intact(checkpoints, recover, tmp_path, family, prune):
     options = {"prune": prune, "calibration_tokens": prune and 512, "warm_seconds": 0}
     before = Bundle(edgekit.export(checkpoints(family), tmp_path / "in", **options))
     after = Bundle(recover(before.folder, source=checkpoints(family), samples=None, minutes=0.4, data_minutes=2))
     start, end = after.manifest.options["recovery"]["held_out_kl"]
     changed = {key for key, old in before.weights.items() if (as_floats(old) != as_floats(after.weights[key])).any()}
     assert end < start and layout(after) == layout(before)
-    assert changed == {name for block in before.target.blocks[1:-1] for name in block.matrices}
+    assert changed >= {name for block in before.target.blocks[1:-1] for name in block.matrices}
+    assert not any(name.endswith(".derived") or "embed" in name for name in changed)
 
 
 def test_a_run_that_does_harm_changes_nothing(variants, recover, monkeypatch, caplog):

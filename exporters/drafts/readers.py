@@ -1,7 +1,7 @@
 """Recognises what kind of drafter a folder or a hub id holds."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,7 @@ from edgekit.exporters.drafts import assistant, dflash, eagle, medusa_hydra, mtp
 from edgekit.exporters.drafts.draft import Draft, DraftReader
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.drafts.vocab_trim import trim_draft
-from edgekit.exporters.sources.checkpoint import MTP_PREFIX, Checkpoint, has_weights
+from edgekit.exporters.sources.checkpoint import MTP_PREFIX, Checkpoint
 from edgekit.exporters.sources.config import MODEL_FILES, Config
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.tokenizer import read_tokenizer
@@ -85,9 +85,8 @@ class DraftSource:
         return draft.with_facts(source=self.source.name)
 
 
-def is_mtp_folder(source: Source) -> bool:
-    """Whether it is a folder with an MTP layer and no model. Nothing is downloaded to find out."""
-    return not source.revision and has_weights(source) and _recognise(Config({}), Checkpoint(source)) == "mtp"
+def has_decoder_layers(names: Iterable[str]) -> bool:
+    return any(str(text_model_name(name)).startswith("model.layers.") for name in names)
 
 
 @contextmanager
@@ -115,7 +114,7 @@ def _recognise(config: Config, checkpoint: Checkpoint) -> str:
         return "eagle"
     if f"{assistant.PROJECTION}.weight" in checkpoint:
         return "assistant"
-    if any(str(text_model_name(name)).startswith("model.layers.") for name in checkpoint):
+    if has_decoder_layers(checkpoint):
         return "draft-model"
     if mtp.has_mtp(checkpoint):
         return "mtp"

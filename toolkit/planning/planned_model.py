@@ -1,6 +1,7 @@
 """The target model and its drafters as the planner sees them: graphs and weight shapes, without values."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,18 +14,18 @@ from edgekit.exporters.drafts.built_in import usable_built_in
 from edgekit.exporters.drafts.draft import Draft, DraftReader
 from edgekit.exporters.drafts.draft_model import as_draft_model
 from edgekit.exporters.drafts.eagle import read_eagle3
-from edgekit.exporters.drafts.readers import READERS, DraftSource, check_same_tokens, is_mtp_folder, naming_draft
+from edgekit.exporters.drafts.readers import READERS, DraftSource, check_same_tokens, has_decoder_layers, naming_draft
 from edgekit.exporters.drafts.swift import skipped_share
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.drafts.vocab_trim import default_size, trim_draft
 from edgekit.exporters.model import Model
 from edgekit.exporters.quantization.precision import Precision, apply_precision
 from edgekit.exporters.source_model import Original
-from edgekit.exporters.sources.checkpoint import has_weights
+from edgekit.exporters.sources.checkpoint import Checkpoint
 from edgekit.exporters.sources.config import Config
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.tokenizer import read_tokenizer
-from edgekit.exporters.sources.wrappers import read_text_config
+from edgekit.exporters.sources.wrappers import WRAPPED_IN, read_text_config
 from edgekit.planning.workload import ShapesOnly, with_size
 from edgekit.runtimes.bundle import Bundle, is_bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
@@ -52,7 +53,10 @@ class PlannedModel:
             self.own_drafts *= keeps_own_drafts
             return
         original = Original(Source(name), context=context)
-        self.model = original.architecture.build(ShapesOnly())
+        try:
+            self.model = original.architecture.build(ShapesOnly())
+        except ValueError as error:  # sizes that an export would refuse for not fitting the tensors
+            raise CheckpointError(f"The config.json of {name} cannot be planned for: {error}.") from error
         self.default_context = min(DEFAULT_CONTEXT, self.model.max_context)
         if keeps_own_drafts and (draft := _built_in(original.base, Target(self.model))):
             self.own_drafts.append(replace(draft, spec=replace(draft.spec, name=f"{draft.spec.name} (built in)")))
@@ -94,15 +98,22 @@ class PlannedModel:
     def _read_draft(self, name: str, source: str) -> Draft:
         target = Target(self.model)
         if (share := skipped_share(source)) is not None:
-            count = len(self.model.sublayers)
-            skipped = set(np.linspace(1, count - 1, max(1, int(share * count))).astype(int).tolist())
+            blocks = self.model.sublayers
+            free = [
+                i for i, block in enumerate(blocks) if block.kind != "recurrent" and not target.graph.lent_by(block)
+            ]
+            places = np.linspace(1, len(free) - 1, max(1, int(share * len(blocks)))).astype(int)
+            skipped = {index for place, index in enumerate(free) if place in places}
             return Draft(DraftSpec(name, "swift", None, [name]), {name: target.without(skipped)}, {})
         if is_bundle(user_path(source)):
             return _bundled(name, Bundle(user_path(source)))
         with naming_draft(source):
             config = read_text_config(found := Source(source))
-            is_model = not _HEAD_KEYS & config.values.keys() and config.integer("num_hidden_layers", 1) > 1
-            if is_model and not is_mtp_folder(found):  # which may have its target's config
+            # A wrapper's tower may leave its layers uncounted, and Nemotron-H's config only lists them.
+            usual = 2 if config.values.keys() & {WRAPPED_IN, "layers_block_type"} else 1
+            is_model = not _HEAD_KEYS & config.values.keys() and config.integer("num_hidden_layers", usual) > 1
+            names = _tensors_at_hand(found)  # a folder of MTP tensors may have its target's config
+            if is_model and not (mtp.has_mtp(names) and not has_decoder_layers(names)):
                 return READERS["draft-model"](DraftReader(name, config, ShapesOnly(), target))
         head = DraftSource(source)
         acceptance = head.config.section("edgekit").get("held_out_acceptance")
@@ -116,9 +127,16 @@ class PlannedModel:
             self.own_drafts.append(replace(draft, spec=replace(draft.spec, name=f"{draft.spec.name} (bundled)")))
 
 
+def _tensors_at_hand(source: Source) -> list[str]:
+    """The names of a folder's tensors, if it has them all. A plan downloads none, and needs none."""
+    with suppress(CheckpointError):
+        return [] if source.revision else list(Checkpoint(source))
+    return []
+
+
 def _built_in(source: Source, target: Target) -> Draft | None:
     """The MTP layer that an export would take. Where the tensors are not at hand, the config says if there is one."""
-    if not source.revision and has_weights(source):
+    if _tensors_at_hand(source):
         found = usable_built_in(source, target, checks_values=False)
         return _trimmed_by_default(found.read(found.method, target, None), target.model) if found else None
     if not (config := read_text_config(source)).integer(mtp.LAYER_COUNT, 0, least=0):

@@ -1,7 +1,7 @@
 """Recognises what kind of drafter a folder or a hub id holds."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters import architectures
-from edgekit.exporters.drafts import dflash, eagle, medusa_hydra
+from edgekit.exporters.drafts import assistant, dflash, eagle, medusa_hydra, mtp
 from edgekit.exporters.drafts.draft import Draft, DraftReader
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.drafts.vocab_trim import trim_draft
@@ -36,7 +36,7 @@ def _read_model(reader: DraftReader) -> Draft:
     model = decoder.build(reader.checkpoint, f"{reader.name}/")
     graph = f"{reader.name}.model"
     graphs = {graph: replace(model.graphs[TARGET], blocks=())}
-    return Draft(DraftSpec(reader.name, "draft-model", graph, [graph]), graphs, model.weights)
+    return Draft(DraftSpec(reader.name, "draft-model", graph, [graph]), graphs, model.weights, None, decoder.storage)
 
 
 READERS: dict[str, Callable[[DraftReader], Draft]] = {
@@ -47,19 +47,25 @@ READERS: dict[str, Callable[[DraftReader], Draft]] = {
     "dflash": dflash.read_dflash,
     "dspark": dflash.read_dflash,
     "dflash2": dflash.read_dflash,
+    "mtp": mtp.read_mtp,
+    "assistant": assistant.read_assistant,
     "draft-model": _read_model,
 }
 
 
 class DraftSource:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, source: str | Source, prefers_mtp: bool = False) -> None:
+        """A whole model is a draft model or, with `prefers_mtp`, stands for any MTP layer that it holds."""
+        self._name = source if isinstance(source, str) else source.name
         with naming_draft(self._name):
-            self.source = Source(name)
+            self.source = Source(source) if isinstance(source, str) else source
             self.config = read_text_config(self.source)
             self.checkpoint = Checkpoint(self.source, _FILE_NAMES)
-            self.method = _recognise(self.config, self.checkpoint)
-            if self.method == "draft-model":
+            is_mtp = prefers_mtp and mtp.has_mtp(self.checkpoint)
+            self.method = "mtp" if is_mtp else _recognise(self.config, self.checkpoint)
+            if self.method == "mtp":
+                self.checkpoint.rename(mtp.mtp_name)
+            elif self.method == "draft-model":
                 self.checkpoint.as_causal_lm(architectures.describe(self.config).tied)
 
     def with_settings(self, settings: dict[str, Any]) -> "DraftSource":
@@ -80,6 +86,10 @@ class DraftSource:
         return draft.with_facts(source=self.source.name)
 
 
+def has_decoder_layers(names: Iterable[str]) -> bool:
+    return any(str(text_model_name(name)).startswith("model.layers.") for name in names)
+
+
 @contextmanager
 def naming_draft(name: str) -> Iterator[None]:
     try:
@@ -90,7 +100,7 @@ def naming_draft(name: str) -> Iterator[None]:
 
 def _recognise(config: Config, checkpoint: Checkpoint) -> str:
     if kind := config.values.get("speculators_model_type"):
-        if kind not in (known := ("eagle3", "dflash", "dflash2", "dspark")):
+        if kind not in (known := ("eagle3", "dflash", "dflash2", "dspark", "mtp")):
             raise CheckpointError(f"The speculators type {kind!r} is not supported. These are: {', '.join(known)}.")
         return str(kind)
     if any(name.startswith("candidate_selector.") for name in checkpoint):
@@ -107,9 +117,15 @@ def _recognise(config: Config, checkpoint: Checkpoint) -> str:
         return "eagle3"
     if "fc.weight" in checkpoint:
         return "eagle"
-    if "model.norm.weight" in map(text_model_name, checkpoint):
+    if f"{assistant.PROJECTION}.weight" in checkpoint:
+        return "assistant"
+    if has_decoder_layers(checkpoint):
         return "draft-model"
-    raise CheckpointError("It is none of EAGLE, EAGLE-3, Medusa, Hydra, DFlash, DSpark or a whole model.")
+    if mtp.has_mtp(checkpoint):
+        return "mtp"
+    raise CheckpointError(
+        "It is none of EAGLE, EAGLE-3, Medusa, Hydra, DFlash, DSpark, an MTP layer, an assistant or a whole model."
+    )
 
 
 def _trim_to_trained(draft: Draft, learnt: object, target: Target) -> Draft:

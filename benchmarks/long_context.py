@@ -36,7 +36,7 @@ def main() -> None:
             held[kv], logits[kv] = (backend, sequence), backend.extend(TARGET, sequence, tokens[-SCORED:])
         steps = [{kv: time_tree(*each, 1) for kv, each in held.items()} for _ in range(STEPS)]
         for kv, (_, sequence) in held.items():
-            size = sum(part.nbytes for part in sequence.save().cache)
+            size = sequence.save().nbytes
             divergence = kl_divergence(logits["fp16"], logits[kv]).mean()
             seconds = statistics.median(step[kv] for step in steps)
             print(f"{kv}: {size / 1e6:.0f} MB, KL {divergence:.4f}, {1e3 * seconds:.1f} ms a step")

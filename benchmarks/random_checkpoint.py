@@ -42,6 +42,7 @@ def write_checkpoint(settings: dict[str, Any], folder: Path) -> None:
             tensors[name] = values.repeat(tensor.numel() // len(noise) + 1)[: tensor.numel()].view(tensor.shape).clone()
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    alphabet += [f"<unused{token}>" for token in range(len(alphabet), config.vocab_size)]  # llama.cpp cuts the head
     tokenizer = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))

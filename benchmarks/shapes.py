@@ -27,6 +27,7 @@ SHAPES = {
     "8B": _LLAMA_8B,
     "3B": replace(_LLAMA_8B, hidden=3072, intermediate=8192, heads=24, tied=True, windows=(0,) * 28),
     "1B": replace(llama_shape(16, 2048, 8192, 32, 8, 128256), tied=True),
+    "dense-2B": replace(llama_shape(29, 2048, 6144, 16, 4, 248320), tied=True),  # as large as Qwen3.5-2B
     "tiny": replace(llama_shape(1, 128, 256, 4, 2, 500), tied=True),
     **{name: describe(Config(config)) for name, config in _ALL.items()},
 }

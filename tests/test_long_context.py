@@ -22,7 +22,7 @@ def run(folder, backend, kv, tokens):
     """The logits, and the bytes of the cache."""
     device = open_backend(backend, Bundle(folder, kv=kv), BackendOptions(len(tokens), 2))
     logits = device.extend(TARGET, sequence := device.new_sequence(TARGET), tokens)
-    size = sum(part.nbytes for part in sequence.save().cache)
+    size = sequence.save().nbytes
     device.close()
     return logits, size
 

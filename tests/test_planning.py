@@ -332,9 +332,9 @@ def test_an_export_warns_before_it_needs_the_weights(config, board, tmp_path, ca
 
 
 def test_a_model_that_the_device_s_backend_cannot_run_gets_a_warning(config, tmp_path, caplog):
-    model, refusal = config(LLAMA_1B | {"head_dim": 512}), "The cuda backend takes head sizes"
+    model, refusal = config(LLAMA_1B | {"head_dim": 384}), "The cuda backend takes head sizes"
     (warning,) = plan(model, "rtx-4090")[0]["warnings"]
-    assert warning.startswith(refusal) and "this model has 512" in warning
+    assert warning.startswith(refusal) and "this model has 384" in warning
     assert not plan(config(LLAMA_1B, "usual"), "rtx-4090")[0]["warnings"]
     with pytest.raises(edgekit.CheckpointError):  # it goes on, and finds only a config
         edgekit.export(model, tmp_path / "out", device="rtx-4090")

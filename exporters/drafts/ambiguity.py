@@ -49,7 +49,7 @@ def _ambiguities(method: str, config: Config, target: Target) -> list[Ambiguity]
     # vLLM gives an MTP layer the state after the final norm. speculators trains on the last layer's output.
     if method == "mtp" and "speculators_model_type" in config.values and READS_NORMED not in config.values:
         return [Ambiguity("the model's state after its final norm", "the state before it", {READS_NORMED: False})]
-    if method not in ("eagle", "eagle3", "dflash") or "speculators_model_type" in config.values:
+    if method not in ("eagle", "eagle3", "dflash", "dflash2", "dspark") or "speculators_model_type" in config.values:
         return []
     found, theta = [], target.model.facts["rope"]["rope_theta"]
     sections = config.values, config.section("rope_parameters"), config.section("rope_scaling")

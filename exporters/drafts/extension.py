@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -80,7 +80,7 @@ class Extension:
             specs = measure_drafters(bundle, changed, samples, seconds / 2, progress)
             for name in changed:
                 report_acceptance(specs[name])
-            manifest = replace(manifest, drafts=[asdict(spec) for spec in specs.values()])
+            manifest = replace(manifest, drafts=[spec.stored() for spec in specs.values()])
         record_new_files(manifest, folder)
 
     def _trimmed(self, draft: Draft, counts: vocab_trim.TokenCounts) -> Draft:
@@ -152,5 +152,5 @@ class Extension:
         if maps := {name: ids.astype(np.int32) for name, ids in vocabularies.items() if ids is not None}:
             (folder / files.DRAFT_VOCABULARIES).write_bytes(safetensors.numpy.save(maps))
         options = self._base.manifest.options | ({} if domain is None else {"target_vocab": len(domain)})
-        specs = [asdict(draft.spec) for draft in drafts]
+        specs = [draft.spec.stored() for draft in drafts]
         return record_new_files(replace(self._base.manifest, options=options, files={}, drafts=specs), folder)

@@ -123,12 +123,16 @@ def trim_draft(draft: Draft, ids: Array, weights: dict[str, LazyWeight]) -> Draf
     """Trims a drafter's LM head to `ids`, target tokens that it scores. `weights` are all that its graphs name."""
     rows = ids if draft.vocabulary is None else np.searchsorted(draft.vocabulary, ids)
     graphs, trimmed = dict(draft.graphs), {}
+    # An MTP layer was trained through the target's head, and loses 2 points of acceptance if that is rounded again.
+    select = _stored_rows if draft.spec.method == "mtp" else select_rows
     for name, graph in draft.graphs.items():
         calls = {call.output: call for call in graph.calls}
         for call in (call for call in graph.head_calls if call.inputs[-1] in weights):  # matrices, and any bias
             weight = f"{draft.spec.name}/{len(ids)}/{call.inputs[1]}"
-            trimmed[weight] = select_rows(weights[call.inputs[1]], rows)
+            trimmed[weight] = select(weights[call.inputs[1]], rows)
             calls[call.output] = replace(call, inputs=(call.inputs[0], weight))
+        for call in (call for call in graph.head_calls if call.function == "KeepLargest"):
+            calls[call.output] = replace(call, attributes={"count": min(call.attributes["count"], len(ids))})
         graphs[name] = replace(graph, calls=tuple(calls.values()), vocabulary=graph.vocabulary and len(ids))
     return replace(draft, graphs=graphs, weights=draft.weights | trimmed, vocabulary=ids)
 
@@ -142,6 +146,16 @@ def trim_target(graph: Graph, head: Weight, ids: Array) -> tuple[Graph, dict[str
     calls[-1:] = [replace(calls[-1], output="some_logits"), Call("Spread", ("some_logits", "places"), LOGITS)]
     trimmed = replace(graph, calls=tuple(calls), blocks=(*graph.blocks[:-1], replace(graph.blocks[-1], writer=name)))
     return trimmed, {name: LazyWeight.of(head[ids]), "places": LazyWeight.of(places)}
+
+
+def _stored_rows(weight: LazyWeight, rows: Array) -> LazyWeight:
+    def gather(start: int, stop: int) -> Weight:
+        return weight.rows(0, weight.shape[0])[rows[start:stop]]
+
+    is_rounded = weight.format.element.is_integer
+    return (
+        LazyWeight((len(rows), *weight.shape[1:]), gather, weight.format) if is_rounded else select_rows(weight, rows)
+    )
 
 
 def select_rows(weight: LazyWeight, rows: Array) -> LazyWeight:

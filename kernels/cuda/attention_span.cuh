@@ -138,7 +138,8 @@ DEVICE void multiply_keys(float (&products)[2][4], const Shared& shared, const K
 }
 
 // The scores of this warp's tile, as [side][i] for the position 4 i + lane % 4.
-DEVICE void score_tile(float (&x)[2][4], const float (&products)[2][4], const Shared& shared, int span, Scoring scoring) {
+DEVICE void score_tile(float (&x)[2][4], const float (&products)[2][4], const Shared& shared, int span,
+                       Scoring scoring) {
 #pragma unroll
   for (int n = 0; n < 8; ++n) x[n / 4][n % 4] = products[n % 4 / 2][n / 4 * 2 + n % 2] * scoring.scale;
   if (scoring.cap) {

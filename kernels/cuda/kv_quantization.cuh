@@ -33,7 +33,8 @@ DEVICE void put_codes(const Heads& heads, int row, int cached_head, const float*
   const float inverse = scale & 0x7fff ? 1 / widen(scale) : 0;
 
   uint4* cache = heads.region.in(heads.step->row(row));
-  const int strip = heads.first_strip + cached_head * heads.strips, slot = heads.region.wrapped(heads.step->row(row).slot);
+  const int strip = heads.first_strip + cached_head * heads.strips;
+  const int slot = heads.region.wrapped(heads.step->row(row).slot);
   if (threadIdx.x == 0) *scale_at(cache, heads.bits, heads.all_strips, strip, slot) = scale;
   for (int first = threadIdx.x * in_word; first < size; first += 32 * in_word) {
     unsigned word = 0;

@@ -1,4 +1,4 @@
-// Recurrent layers over a tree. Each keeps a state after the kept text, and a log with a record of each provisional row.
+// Recurrent layers over a tree. Each keeps a state after the kept text, and a log of the provisional rows.
 // A step first replays the records that were accepted, and a chain too long for the log goes straight into the state.
 // blockIdx.z deals out the step's segments.
 #include "block.cuh"
@@ -178,7 +178,8 @@ struct Column {
 
   // Only a column's first lane touches its value in shared memory, so no barrier is needed.
   static DEVICE float for_column(const float (&row)[COLUMNS]) {
-    return __shfl_sync(ALL_LANES, threadIdx.x % PARTS ? 0.0f : row[threadIdx.x / PARTS], threadIdx.x % 32 / PARTS * PARTS);
+    const float value = threadIdx.x % PARTS ? 0.0f : row[threadIdx.x / PARTS];
+    return __shfl_sync(ALL_LANES, value, threadIdx.x % 32 / PARTS * PARTS);
   }
 };
 
@@ -198,7 +199,8 @@ DEVICE void read_head(float (&x)[WIDEST_KEY / 32], const ScanArguments& args, So
 DEVICE float step_size(const ScanArguments& args, int row, int head) {
   const float biased = args.steps.at(row, head) + args.bias.at(0, head);
   const float step = biased > 20 ? biased : log1pf(expf(biased));
-  return args.is_delta ? step : step < args.least_step ? args.least_step : step > args.most_step ? args.most_step : step;
+  if (args.is_delta) return step;
+  return step < args.least_step ? args.least_step : step > args.most_step ? args.most_step : step;
 }
 
 DEVICE float decay_of(const ScanArguments& args, int row, int head) {
@@ -276,8 +278,8 @@ DEVICE void log_keys(const ScanArguments& args, const Segment& segment) {
   }
 }
 
-// Gated DeltaNet and Mamba-2. A block has COLUMNS of a head's values, and blockIdx.y is the head. Its share of the state
-// stays in registers. Where the tree branches, it starts again from the kept state and replays the row's ancestors.
+// Gated DeltaNet and Mamba-2. A block has COLUMNS of a head's values, and blockIdx.y is the head. Its share of the
+// state stays in registers. At a branch, it starts again from the kept state and replays the row's ancestors.
 KERNEL_SHARING_SM(scan, ScanArguments, RECURRENT_THREADS, 2) {
   __shared__ Tokens tokens;
   const int own_column = blockIdx.x * COLUMNS + threadIdx.x / PARTS, value = own_value(args);

@@ -1,6 +1,6 @@
 """A drafter that a bundle holds, as its manifest describes it."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -32,6 +32,10 @@ class DraftSpec:
     @property
     def graphs(self) -> list[str]:
         return [name for name in (self.context, *self.levels, self.block) if name]
+
+    def stored(self) -> dict[str, Any]:
+        """Its entry in the manifest. `block` is there only if used, since a reader refuses fields that it lacks."""
+        return {key: value for key, value in asdict(self).items() if key != "block" or value}
 
     def check(self, graphs: dict[str, Graph]) -> None:
         """Raises ValueError if a graph is missing. How the graphs fit together is checked whenever one runs."""

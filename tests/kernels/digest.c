@@ -8,7 +8,7 @@
 #include "pack.c"
 #include "step.c"
 
-enum { WIDTH = 384, KV_HEADS = 2, VOCABULARY = 101, CONTEXT = 192 };
+enum { WIDTH = 384, KV_HEADS = 2, VOCABULARY = 101, CONTEXT = 192, TAPS = 4, SCAN_HEADS = 8, KEY_SIZE = 32 };
 
 static uint64_t state, digest;
 static void* blocks[64];
@@ -45,17 +45,38 @@ static Matrix random_matrix(Machine* machine, int outputs, int bits, int group, 
   return matrix;
 }
 
+// Places a state and its log at the end of the cache so far.
+static StateEntry add_state(size_t* end, int state_floats, int record_floats) {
+  const size_t log = *end + state_floats * 4;
+  const StateEntry entry = {*end, log, record_floats * 4, SCAN_HEADS, 2, KEY_SIZE, WIDTH / SCAN_HEADS};
+  *end = entry.log_offset + LOG_ROWS * entry.log_stride;
+  return entry;
+}
+
+static Op scan_of(int kind, size_t* end, Tensor out, Tensor a, Tensor b) {
+  const Tensor rates = random_vector(SCAN_HEADS), third = kind == OP_MAMBA2 ? random_vector(SCAN_HEADS) : b;
+  const Tensor bias = random_vector(SCAN_HEADS);
+  for (int head = 0; head < SCAN_HEADS; ++head) row_of(rates, 0)[head] = -fabsf(row_of(rates, 0)[head]) / 8;
+  return (Op){.kind = kind, .cap = 2, .out = out, .a = a, .b = b, .more = {a, b, third, bias, rates},
+              .state = add_state(end, KEY_SIZE * WIDTH, WIDTH + SCAN_HEADS * (KEY_SIZE + TILE))};
+}
+
 static int check_format(Machine* machine, int bits, int group, int head_size, int window, int cache_bits) {
   const int span = group > 64 ? 64 : group, kv_width = KV_HEADS * head_size;
-  const CacheEntry keys = {0, KV_HEADS, head_size, cache_bits, 1};
-  const CacheEntry values = {KV_HEADS * head_bytes(&keys), KV_HEADS, head_size, cache_bits, 0};
-  const size_t block_bytes = 2 * values.offset;
+  CacheEntry keys = {0, 0, (window == 9 ? 128 : CONTEXT) / CACHE_BLOCK, KV_HEADS, head_size, cache_bits, 1};
+  keys.block_bytes = 2 * KV_HEADS * head_bytes(&keys);
+  const CacheEntry values = {keys.block_bytes / 2, keys.block_bytes, keys.blocks, KV_HEADS, head_size, cache_bits, 0};
+  size_t end = keys.blocks * keys.block_bytes;
+  const StateEntry tail = add_state(&end, (TAPS - 1) * WIDTH, WIDTH);
   const Matrix table = random_matrix(machine, VOCABULARY, bits, group, 0);
   const Matrix for_keys = random_matrix(machine, kv_width, bits, group, bits == 4);
   const Tensor x = rows_of(WIDTH), q = rows_of(WIDTH), turned = rows_of(WIDTH), mixed = rows_of(WIDTH);
   const Tensor k = rows_of(kv_width), angles = rows_of(head_size), logits = rows_of(112), best = rows_of(CANDIDATES);
   const Tensor spans = group ? rows_of(WIDTH / span * (span + 8) / 4) : x;
   const Op round_x = {.kind = group ? OP_QUANTIZE : OP_SILU, .piece = span, .out = spans, .a = x};
+  const Tensor taps = random_vector(TAPS * WIDTH);
+  const Op delta_net = scan_of(OP_DELTA_NET, &end, turned, mixed, q);
+  const Op mamba = scan_of(OP_MAMBA2, &end, mixed, turned, x);
   Op ops[] = {
       {.kind = OP_EMBED, .out = mixed, .matrix = table},
       {.kind = OP_NORM, .piece = WIDTH, .factor = 1e-5f, .out = x, .a = mixed, .b = random_vector(WIDTH)},
@@ -71,30 +92,41 @@ static int check_format(Machine* machine, int bits, int group, int head_size, in
       {.kind = OP_SILU, .out = turned, .a = mixed},
       {.kind = OP_GELU, .out = mixed, .a = turned},
       {.kind = OP_SOFTCAP, .factor = 2, .out = turned, .a = mixed},
+      {.kind = OP_CONVOLUTION, .piece = TAPS, .out = mixed, .a = turned, .b = taps, .state = tail},
+      delta_net,
+      mamba,
+      {.kind = OP_SIGMOID_GATE, .out = turned, .a = mixed, .b = q},
+      {.kind = OP_SQUARED_RELU, .out = mixed, .a = turned},
+      {.kind = OP_SPAN, .width = 32, .piece = 48, .out = mixed, .a = q},
+      {.kind = OP_PREVIOUS_ROW, .out = turned, .a = mixed},
+      {.kind = OP_ADD, .out = turned, .a = turned, .b = mixed},
       {.kind = OP_MULTIPLY, .out = mixed, .a = turned, .b = q},
       {.kind = OP_ADD, .out = turned, .a = mixed, .b = x},
       {.kind = OP_GATHER_ROWS, .out = x, .a = turned},
       round_x,
       {.kind = OP_LINEAR, .piece = span, .out = logits, .a = spans, .matrix = table},
-      {.kind = OP_RANK, .width = VOCABULARY, .out = best, .a = logits, .b = rows_of(CANDIDATES)},
+      {.kind = OP_KEEP_LARGEST, .width = VOCABULARY, .piece = 16, .out = mixed, .a = logits},
+      {.kind = OP_RANK, .width = VOCABULARY, .out = best, .a = mixed, .b = rows_of(CANDIDATES)},
   };
   const int op_count = sizeof ops / sizeof *ops;
   for (Op* op = ops; op < ops + op_count; ++op) {
     op->starts_stage = 1;
-    op->on_selected = op >= ops + op_count - 4;
+    op->on_selected = op >= ops + op_count - 5;
     if (!op->width) op->width = WIDTH;
     if (!op->a.data) op->a = x;
     if (!op->b.data) op->b = x;
   }
 
-  int32_t path[MAX_ROWS], length = 0, finite = 1;
-  const Program program = {machine, ops, (CacheEntry[]){keys, values}, op_count, 2, block_bytes};
-  char* cache = zeros(CONTEXT / CACHE_BLOCK * block_bytes);
+  int32_t path[MAX_ROWS], length = 0, finite = 1, pending = 0;
+  const Program program = {machine, ops, (CacheEntry[]){keys, values}, op_count, 2, op_count};
+  char* cache = zeros(end);
   static const int sizes[] = {64, 57, 1, 2, 3, 4, 5, 6, 7, 8, 9, 17};
   for (int round = 0; round < 12; ++round) {
     const int rows = sizes[round];
-    int32_t words[13 + 3 * MAX_ROWS] = {1, (uintptr_t)cache >> 31, (uintptr_t)cache & INT32_MAX, length, 0, rows, rows};
-    int32_t *tokens = words + 13, *parents = tokens + rows, *selected = parents + rows;
+    const uintptr_t address = (uintptr_t)cache;
+    int32_t words[14 + 4 * MAX_ROWS] = {1, address >> 31, address & INT32_MAX, length, 0, rows, rows, pending};
+    int32_t *tokens = words + 14, *parents = tokens + rows, *selected = parents + rows;
+    memcpy(selected + rows, path + MAX_ROWS - pending, pending * sizeof *path);
     for (int r = 0; r < rows; ++r) {
       tokens[r] = draw() % VOCABULARY, selected[r] = r;
       parents[r] = round < 2 || r == 0 ? r - 1 : (int)(draw() % r);
@@ -108,7 +140,7 @@ static int check_format(Machine* machine, int bits, int group, int head_size, in
     int count = 0;
     for (int r = rows - 1; r >= 0; r = parents[r]) path[MAX_ROWS - ++count] = r;
     edgekit_keep(&program, cache, length, path + MAX_ROWS - count, count);
-    length += count;
+    length += count, pending = rows > LOG_ROWS ? 0 : count;
   }
   while (block_count) free(blocks[--block_count]);
   return finite;

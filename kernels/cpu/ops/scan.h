@@ -91,8 +91,10 @@ static void scan(const Op* op, const Step* step, int part, float* scratch) {
   const int head = part % e->heads, size = e->key_size, floats = record_floats(e), own = head * floats;
   float* state = state_of(op, segment) + head * size * e->value_size;
   for (int column = 0; column < e->value_size; column += TILE)
-    for (int i = 0; i < segment->pending_count; ++i)
-      advance(e, state + column * size, state + column * size, record_of(op, segment, segment->pending[i]) + own, column);
+    for (int i = 0; i < segment->pending_count; ++i) {
+      float* tile = state + column * size;
+      advance(e, tile, tile, record_of(op, segment, segment->pending[i]) + own, column);
+    }
 
   Token tokens[MAX_ROWS];
   for (int r = 0; r < segment->rows; ++r) {

@@ -19,6 +19,7 @@ from edgekit.exporters.drafts.readers import DraftSource
 from edgekit.exporters.writers.bundle import folder_bytes
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.formats import INT4
+from edgekit.runtimes.ir.weights import as_floats
 from support.checkpoints import edit_json, edit_tensors, load_oracle
 from support.counting import LEAST, count_steps
 from support.draft_checks import assert_drafts_like
@@ -75,7 +76,11 @@ def test_it_is_quantized_and_trimmed_with_or_without_samples(with_mtp, checkpoin
     bundle = Bundle(edgekit.export(with_mtp, tmp_path / "out", **QUICK | (options or {})))
     graph = bundle.graphs["mtp.next"]
     assert graph.vocabulary == len(bundle.draft_vocabulary(bundle.drafts["mtp"])) == 100
-    assert {bundle.weights[name].element for name in graph.matrices} == {INT4}
+    *layers, head = (bundle.weights[call.inputs[1]] for call in graph.matmuls)
+    assert {matrix.element for matrix in layers} == {INT4}
+    whole = bundle.weights[bundle.target.head_calls[0].inputs[1]]
+    assert np.array_equal(as_floats(head), as_floats(whole)[bundle.draft_vocabulary(bundle.drafts["mtp"])])
+    assert "block" not in bundle.manifest.drafts[0]
 
 
 def test_characters_stay_where_a_tokenizer_puts_them_last():

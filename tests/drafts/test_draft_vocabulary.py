@@ -60,6 +60,19 @@ def test_a_trimmed_head_keeps_the_commonest_and_the_special_tokens(
         np.testing.assert_allclose(np.log(probs), [expected[token] for token in tokens], atol=2e-3)
 
 
+@pytest.mark.parametrize("size", [3, 32])
+def test_a_selector_chooses_among_the_tokens_that_are_kept(drafted, text_file, tmp_path, size, monkeypatch):
+    folder = edgekit.export(
+        drafted("dflash2"), tmp_path / "out", draft_vocab=size, draft_corpus=text_file, warm_seconds=0
+    )
+    guesses, bundle = record_guesses(monkeypatch), Bundle(folder)
+    with edgekit.load(folder) as model:
+        ask_always(model, 3)
+        model.generate("Hi", max_tokens=4)
+    proposed = {token for _, _, tokens, _ in guesses for token in tokens}
+    assert proposed and proposed <= set(bundle.draft_vocabulary(bundle.drafts["dflash2"]))
+
+
 def test_coverage_is_measured_on_text_that_the_choice_has_not_seen():
     counts = TokenCounts(100, [99])
     for token in (10, 10, 20, 10, 30):

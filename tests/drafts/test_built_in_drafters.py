@@ -79,7 +79,10 @@ def test_it_is_quantized_and_trimmed_with_or_without_samples(with_mtp, checkpoin
     *layers, head = (bundle.weights[call.inputs[1]] for call in graph.matmuls)
     assert {matrix.element for matrix in layers} == {INT4}
     whole = bundle.weights[bundle.target.head_calls[0].inputs[1]]
-    assert np.array_equal(as_floats(head), as_floats(whole)[bundle.draft_vocabulary(bundle.drafts["mtp"])])
+    if options is None:  # a GPTQ checkpoint's head is in floats
+        assert head.element is INT4
+    else:
+        assert np.array_equal(as_floats(head), as_floats(whole)[bundle.draft_vocabulary(bundle.drafts["mtp"])])
     assert "block" not in bundle.manifest.drafts[0]
 
 

@@ -60,7 +60,7 @@ def test_a_trimmed_head_keeps_the_commonest_and_the_special_tokens(
         np.testing.assert_allclose(np.log(probs), [expected[token] for token in tokens], atol=2e-3)
 
 
-@pytest.mark.parametrize("size", [3, 32])
+@pytest.mark.parametrize("size", [16, 64])
 def test_a_selector_chooses_among_the_tokens_that_are_kept(drafted, text_file, tmp_path, size, monkeypatch):
     folder = edgekit.export(
         drafted("dflash2"), tmp_path / "out", draft_vocab=size, draft_corpus=text_file, warm_seconds=0

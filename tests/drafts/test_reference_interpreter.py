@@ -28,7 +28,8 @@ def test_every_operation_gives_the_same_values_and_gradients(checkpoints, bundle
     seen = set()
     families = "ministral3", "muse", "qwen3.5", "gemma4", "nemotron"
     targets = [(Bundle(each), "target") for each in (trimmed, *(bundles(family, "fp32") for family in families))]
-    for bundle, name in (*targets, *((Bundle(drafted(kind)), f"{kind}.first") for kind in ("eagle", "assistant"))):
+    drafts = "eagle.first", "assistant.first", "dflash2.block", "dflash2.head"
+    for bundle, name in (*targets, *((Bundle(drafted(name.split(".")[0])), name) for name in drafts)):
         graph, inputs = bundle.graphs[name], graph_inputs(0, random_tokens(len(PARENTS)), PARENTS, [3, 24, 26])
         noise = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
         inputs[STATES] = noise((len(PARENTS), graph.input_width))

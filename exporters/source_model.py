@@ -48,6 +48,8 @@ class Original:
         self._config = read_text_config(self._base)
         if self._adapter and (vocabulary := self._adapter.vocabulary):
             self._config.values["vocab_size"] = vocabulary
+            if self._adapter.replacement("model.embed_tokens_per_layer.weight"):  # Gemma 4's second table
+                self._config.values["vocab_size_per_layer_input"] = vocabulary
         self.architecture = architectures.describe(self._config, context)
         self.vocabulary = self.architecture.vocabulary
         if wrapper := self._config.values.get(WRAPPED_IN):

@@ -73,6 +73,7 @@ def test_bad_configs(checkpoint, changes, message):
         ("gemma4", {"enable_moe_block": True}, "'gemma4_text' is a mixture-of-experts model"),
         ("gemma4", {"num_kv_shared_layers": 3}, "no cache to share"),
         ("gemma4", {"num_kv_shared_layers": 4}, "reads another model's caches.*--draft"),
+        ("gemma4", {"model_type": "gemma4_assistant"}, "reads another model's caches.*--draft"),
         ("gemma4", {"per_layer_config": {"1": {"head_dim": 64}}}, "other heads to layers that share one cache"),
         ("gemma4", {"vocab_size_per_layer_input": 9}, "must equal vocab_size"),
         ("gemma4u", {"per_layer_config": {"1": {"num_key_value_heads": 3}}}, "cannot share 3"),

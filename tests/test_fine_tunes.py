@@ -22,6 +22,7 @@ from support.checkpoints import (
 
 TOKENS = random_tokens(40)
 PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.1\..*down_proj": 3}}
+TABLES = ["embed_tokens", "lm_head"]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -61,7 +62,9 @@ def test_an_adapter_is_merged(checkpoints, tmp_path, family, settings):
     assert relative_error(reference_logits(checkpoints(family), TOKENS), expected[:-1]) > 0.02
 
 
-@pytest.mark.parametrize(("family", "saved"), [("llama", None), ("llama3", ["embed_tokens", "lm_head"])])
+@pytest.mark.parametrize(
+    ("family", "saved"), [("llama", None), ("llama3", TABLES), ("gemma4", [*TABLES, "embed_tokens_per_layer"])]
+)
 def test_added_tokens_and_a_resized_embedding(checkpoints, tmp_path, family, saved):
     expected = save_adapter(checkpoints(family), adapter := tmp_path / "adapter", 300, modules_to_save=saved)
     (tokenizer := byte_tokenizer()).add_tokens([f"<new{number}>" for number in range(42)])
@@ -69,6 +72,12 @@ def test_added_tokens_and_a_resized_embedding(checkpoints, tmp_path, family, sav
     assert relative_error(exported_logits(adapter, tmp_path / "out", 299), expected) < 1e-4
     with edgekit.load(tmp_path / "out") as model:
         assert model.generate("<new41>", raw=True, max_tokens=1).stats.prompt_tokens == 1
+
+
+def test_a_resized_adapter_needs_gemma_s_per_layer_table_too(checkpoints, tmp_path):
+    save_adapter(checkpoints("gemma4"), tmp_path / "adapter", 300, modules_to_save=TABLES)
+    with pytest.raises(edgekit.CheckpointError, match="must also save embed_tokens_per_layer"):
+        edgekit.export(tmp_path / "adapter", tmp_path / "out")
 
 
 @pytest.mark.parametrize("module", ["lm_head", "embed_tokens"])

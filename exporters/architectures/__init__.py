@@ -41,12 +41,15 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "qwen3_5_text": qwen.describe_qwen3_5,
     "smollm3": smollm3.describe,
 }
+_READS_OTHER_CACHES = "This {} model reads another model's caches. Name it with --draft, for that one."
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
 def describe(config: Config, context: int | None = None) -> Decoder:
     """The config's architecture. It needs no weights, so an unsupported model is refused before they download."""
     kind = str(config.values.get("model_type"))
+    if kind.startswith("gemma4") and kind.endswith("_assistant"):
+        raise CheckpointError(_READS_OTHER_CACHES.format(kind))
     if (family := _unsupported_family(config)) or kind not in ARCHITECTURES:
         what = f"{kind!r} is a {family} model, and those are" if family else f"The architecture {kind!r} is"
         other_way = "" if family else " Any decoder that Optimum has exported to ONNX can also be named as the model."
@@ -57,7 +60,7 @@ def describe(config: Config, context: int | None = None) -> Decoder:
     if not attending:
         raise CheckpointError(f"This {kind} model has no attention layer. Recurrent layers need one beside them.")
     if all(layer.lender for layer in attending):
-        raise CheckpointError(f"This {kind} model reads another model's caches. Name it with --draft, for that one.")
+        raise CheckpointError(_READS_OTHER_CACHES.format(kind))
     return decoder.for_context(context)
 
 

@@ -48,7 +48,10 @@ def describe(config: Config) -> Decoder:
 
     size = config.integer("hidden_size_per_layer_input", 256, least=0)
     if size and config.integer("vocab_size_per_layer_input", 262_144) != decoder.vocabulary:
-        raise CheckpointError("In config.json, vocab_size_per_layer_input must equal vocab_size.")
+        raise CheckpointError(
+            "Its vocab_size_per_layer_input must equal vocab_size. "
+            "An adapter that resizes the embedding must also save embed_tokens_per_layer."
+        )
     shared = range(own_caches, len(windows))
     return replace(
         decoder,

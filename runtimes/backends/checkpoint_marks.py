@@ -21,7 +21,7 @@ def checkpoint_marks(sequence: Sequence, prompt: list[int], turn_ends: Container
     wanted += [len(prompt) - _QUESTION] * (len(prompt) - held > 4 * _QUESTION)
     marks: list[int] = []
     for mark in wanted:
-        if held <= mark and all(abs(mark - other) >= _LEAST_GAIN for other in (*known, *marks)):
+        if held <= mark and not any(other <= mark < other + _LEAST_GAIN for other in (*known, *marks)):
             marks.append(mark)
     return sorted(marks[: sequence.most_checkpoints])
 

@@ -40,6 +40,10 @@ class Snapshot(NamedTuple):
         parts = *self.cache, *(part for each in self.checkpoints for part in each.memory)
         return sum(part.nbytes for part in parts)
 
+    def without_a_checkpoint(self) -> "Snapshot":
+        *earlier, own = self.checkpoints
+        return self._replace(checkpoints=(*thinned(earlier, len(earlier) - 1), own))
+
     def shared_length(self, prompt: list[int]) -> int:
         common = common_length(self.tokens, prompt)
         return longest_served(self.checkpoints, common) if self.checkpoints else common

@@ -110,8 +110,8 @@ class PrefixCache:
             self._extra.add(slot.sequence)
         return slot
 
-    def copy(self, sequence: Sequence) -> Prefix:
-        states = {name: drafter.save(sequence) for name, drafter in self.drafters.items()}
+    def copy(self, sequence: Sequence, is_busy: bool = False) -> Prefix:
+        states = {name: drafter.save(sequence, is_busy) for name, drafter in self.drafters.items()}
         return Prefix(sequence.save(), {name: state for name, state in states.items() if state})
 
     def _longest_elsewhere(self, prompt: list[int], scope: str, least: int) -> Prefix | None:
@@ -119,7 +119,7 @@ class PrefixCache:
         copy = max(self._known_in(scope), key=shared, default=None)
         busy = max(self._slots, key=lambda slot: slot.shared_with(prompt, scope))
         if busy.shared_with(prompt, scope) >= max(least, (shared(copy) if copy else 0) + _WORTH_COPYING):
-            return self.copy(busy.sequence)
+            return self.copy(busy.sequence, not busy.is_free)
         if not copy or shared(copy) < least:
             return None
         self._copies.sort(key=lambda each: each is copy)
@@ -143,6 +143,11 @@ class PrefixCache:
             len(tokens) - self._shared(prefix, tokens) < _WORTH_COPYING for prefix in known
         ):
             return
+        copy = self.copy(sequence)._replace(scope=slot.scope)
+        while copy.nbytes > self._budget:
+            if len(copy.target.checkpoints) < 2:
+                return
+            copy = copy._replace(target=copy.target.without_a_checkpoint())
         # One that this text has all but a little of is outdated, as a conversation's earlier turn is.
         self._copies = [
             prefix
@@ -150,7 +155,7 @@ class PrefixCache:
             if prefix.scope != slot.scope
             or len(prefix.target.tokens) - common_length(prefix.target.tokens, tokens) >= _WORTH_COPYING
         ]
-        self._copies.append(self.copy(sequence)._replace(scope=slot.scope))
+        self._copies.append(copy)
         while self.copied_bytes > self._budget:
             del self._copies[0]
 

@@ -109,7 +109,7 @@ class Drafter(ABC):
     def prepare_to_save(self, sequence: Sequence) -> None:  # noqa: B027
         """Takes in all of the text that has just been run."""
 
-    def save(self, sequence: Sequence) -> DraftState | None:
+    def save(self, sequence: Sequence, is_busy: bool) -> DraftState | None:
         """A copy of what would be slow to compute again for this sequence's text."""
         return None
 

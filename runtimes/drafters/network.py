@@ -118,11 +118,14 @@ class NetworkDrafter(Drafter):
         if (state := self.state_of(sequence)).cache:
             self._take_in(state, wants_logits=False)
 
-    def save(self, sequence: Sequence) -> DraftState | None:
-        state = self._states.get(sequence)
-        return (
-            DraftState(state.cache.save(), list(state.text)) if state and state.cache and state.cache.tokens else None
-        )
+    def save(self, sequence: Sequence, is_busy: bool) -> DraftState | None:
+        if not (state := self._states.get(sequence)) or not state.cache:
+            return None
+        if self.reads_features and (features := state.features) and features.start <= len(state.cache.tokens):
+            # A copy has no hidden states, so the target would run again whatever the head had not taken in.
+            known = min(common_length(state.text, sequence.tokens), len(state.text) - self.shift, features.end)
+            self._take_in(state, wants_logits=False, end=known - is_busy)  # a busy one drafts from its last row
+        return DraftState(state.cache.save(), list(state.text)) if state.cache.tokens else None
 
     def load(self, sequence: Sequence, saved: DraftState) -> None:
         if (state := self.state_of(sequence)).cache:
@@ -202,12 +205,14 @@ class NetworkDrafter(Drafter):
         assert state.cache
         return max(0, min(len(state.cache.tokens), common_length(state.text, text) - self.shift))
 
-    def _take_in(self, state: SequenceState, wants_logits: bool) -> list[TopK]:
+    def _take_in(self, state: SequenceState, wants_logits: bool, end: int | None = None) -> list[TopK]:
         """Runs the context graph over all that the cache lacks. Rows that it made from its own guesses are dropped."""
         cache, features, backend = state.cache, state.features, self._backend
         assert cache and self.spec.context
         cache.keep([])
-        end, rankings = features.end if features and self.reads_features else len(state.text), []
+        if end is None:
+            end = features.end if features and self.reads_features else len(state.text)
+        rankings = []
         while (start := len(cache.tokens)) < end:
             stop = chunk_end(cache, state.marks, min(end, start + backend.max_rows))
             tokens, state.root_row = state.text[start + self.shift : stop + self.shift], stop - start - 1

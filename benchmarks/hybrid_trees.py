@@ -7,7 +7,8 @@ from shapes import SHAPES
 from edgekit.cli.tables import print_table
 from edgekit.planning.random_bundle import RandomBundle
 from edgekit.runtimes.backends import open_backend
-from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment, Sequence
+from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment
+from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.ir.formats import INT8
 from edgekit.runtimes.ir.graph import TARGET
 

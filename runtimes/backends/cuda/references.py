@@ -27,6 +27,7 @@ from edgekit.runtimes.ir.shapes import Value
 from edgekit.runtimes.ir.weights import as_floats
 
 _OUTPUTS_AT_ONCE, _QUERIES_AT_ONCE = 512, 64
+_FEW_OUTPUTS = 32
 _SAMPLED_OUTPUTS = 1024
 
 
@@ -169,8 +170,12 @@ class References:
         else:
             product = np.hstack(products)
         expected = product if addend is None else product + addend[:, columns]
+        terms = np.abs(product).max(axis=1)
+        if width < _FEW_OUTPUTS:  # as for a recurrent layer's gates. In some row, all of them may cancel
+            weights = np.vstack([as_floats(self._bundle.weights[each.weight]) for each in matmul.projections])
+            terms = np.maximum(terms, np.sqrt(np.square(operand) @ np.square(weights).T).max(axis=1))
         for comparison in self._stored(matmul.output, expected, columns):
-            yield comparison._replace(terms=np.abs(product).max(axis=1))
+            yield comparison._replace(terms=terms)
 
     def _product(self, operand: Array, projection: Projection, outputs: Array | None = None) -> Array:
         weight = self._bundle.weights[projection.weight]

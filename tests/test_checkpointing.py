@@ -17,7 +17,6 @@ from edgekit.runtimes.ir.graph import TARGET, path_to
 from edgekit.runtimes.ir.lineage import MOST_TAPS
 from edgekit.runtimes.ir.operations.rowwise import MOST_LARGEST
 from support.checkpoints import edit_json, random_tokens, save_checkpoint
-from support.native_drafters import add_mtp
 
 CONTEXT, RING = 2304, 640
 STOP = 257
@@ -181,26 +180,6 @@ def test_a_system_prompt_is_reused_whatever_the_length_of_the_questions(long_bun
     with edgekit.load(long_bundles("qwen3.5"), backend="cpu") as model:
         results = [model.generate(letter * length, system=words(300), max_tokens=2) for letter in "xyz"]
     assert all(result.stats.cached_tokens >= 300 for result in results[1:])
-
-
-@pytest.mark.parametrize("is_paused", [False, True])
-def test_a_copy_serves_as_much_though_the_head_was_resting(tmp_path, is_paused):
-    folder = save_checkpoint(tmp_path / "model", "qwen3.5", max_position_embeddings=1024)
-    edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE, eos_token="</s>")
-    add_mtp(folder, folder)
-    bundle = edgekit.export(folder, tmp_path / "bundle", warm_seconds=0)
-    with edgekit.load(bundle, backend="cpu", prefix_cache="100MB") as model:
-        head, settings = model._session.engine.caches.drafters["mtp"], {"max_tokens": 20, "regex": "[a-z]{20}"}
-        chat = [{"role": "user", "content": words(300)}]
-        expected = model.generate(chat, draft="none", remember=False, **settings)
-        head._cost.should_run = lambda *_: False
-        stream = model.stream(chat, **settings)
-        text = next(stream) if is_paused else "".join(stream)
-        model.generate(words(100, 1), max_tokens=2)
-        second = model.generate([*chat, {"role": "assistant", "content": "No."}, *chat], max_tokens=2)
-        assert second.stats.cached_tokens >= expected.stats.prompt_tokens - 16
-        head._cost.should_run = lambda *_: True
-        assert text + "".join(stream) == expected.text
 
 
 @pytest.mark.parametrize(("share", "keeps_long"), [(0.99, True), (0.1, False)])

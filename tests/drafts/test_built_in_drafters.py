@@ -195,3 +195,22 @@ def test_a_speculators_layer_is_tried_on_the_state_before_the_norm_too(
     caplog.set_level(logging.INFO, "edgekit")
     folder = edgekit.export(deep_bundles("fp32"), tmp_path, draft=heads("mtp-speculators")[0], warm_seconds=LEAST)
     assert not reads_normed(Bundle(folder)) and "The second is kept" in caplog.text
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_a_copy_serves_as_much_though_the_head_was_resting(with_mtp, tmp_path, is_paused):
+    bundle = edgekit.export(with_mtp, tmp_path / "bundle", warm_seconds=0)
+    with edgekit.load(bundle, backend="cpu", prefix_cache="100MB") as model:
+        head, settings = model._session.engine.caches.drafters["mtp"], {"max_tokens": 20, "regex": "[a-z]{20}"}
+        chat = [{"role": "user", "content": "abcde " * 25}]
+        expected = model.generate(chat, draft="none", remember=False, **settings)
+        head._cost.should_run = lambda *_: False
+        stream = model.stream(chat, **settings)
+        text = next(stream) if is_paused else "".join(stream)
+        model.generate("xyz " * 25, max_tokens=2)
+        second = model.generate(
+            [*chat, {"role": "assistant", "content": "No."}, {"role": "user", "content": "Why?"}], max_tokens=2
+        )
+        assert second.stats.cached_tokens >= expected.stats.prompt_tokens - 16
+        head._cost.should_run = lambda *_: True
+        assert text + "".join(stream) == expected.text

@@ -159,7 +159,4 @@ def _stored_rows(weight: LazyWeight, rows: Array) -> LazyWeight:
 
 
 def select_rows(weight: LazyWeight, rows: Array) -> LazyWeight:
-    def gather(start: int, stop: int) -> Array:
-        return np.concatenate([weight.floats(row, row + 1) for row in rows[start:stop].tolist()])
-
-    return LazyWeight((len(rows), *weight.shape[1:]), gather)
+    return LazyWeight((len(rows), *weight.shape[1:]), lambda start, stop: weight.take(rows[start:stop].tolist()))

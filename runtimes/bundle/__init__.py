@@ -107,10 +107,14 @@ class Bundle:
         return self.graphs[TARGET]
 
     @property
+    def mapped_tables(self) -> set[str]:
+        """The weights that are only ever read a few rows at a time."""
+        return {name for graph in self.graphs.values() for name in graph.mapped_tables.values()}
+
+    @property
     def resident_bytes(self) -> int:
         """The size of the weights that a backend loads, which are all but the mapped tables."""
-        tables = {name for graph in self.graphs.values() for name in graph.mapped_tables.values()}
-        return self.weight_bytes - sum(self.weights[name].nbytes for name in tables)
+        return self.weight_bytes - sum(self.weights[name].nbytes for name in self.mapped_tables)
 
     @property
     def weight_bytes(self) -> int:

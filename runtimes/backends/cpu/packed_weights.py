@@ -17,10 +17,9 @@ class PackedWeights:
     def __init__(self, bundle: Bundle, machine: Machine, spill_folder: Path | None) -> None:
         self.vectors: dict[str, Array] = {}
         self.matrices: dict[str, Matrix] = {}
-        tables = {name for graph in bundle.graphs.values() for name in graph.mapped_tables.values()}
-        self.mapped = {name: bundle.weights[name] for name in tables}
+        self.mapped = {name: bundle.weights[name] for name in bundle.mapped_tables}
         for name, weight in bundle.weights.items():
-            if name in tables:
+            if name in self.mapped:
                 continue
             if isinstance(weight, np.ndarray) and weight.ndim == 1:
                 self.vectors[name] = np.pad(weight, (0, -len(weight) % TILE))

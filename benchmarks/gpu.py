@@ -24,7 +24,6 @@ from edgekit.runtimes.ir.formats import INT4, INT8
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.profiler import time_tree
 from edgekit.runtimes.sampling.params import SamplingParams
-from edgekit.runtimes.text.detokenizer import Detokenizer
 from edgekit.runtimes.validation.batch_invariance import check_batch_invariance
 from gpu_check.jobs import run
 
@@ -114,7 +113,6 @@ def time_host(bundle: Bundle, backend: CudaBackend, prompt: list[int]) -> float 
             max_tokens=256,
             sampling=SamplingParams(),
             stop_tokens=(),
-            detokenizer=Detokenizer(None),
             drafters=drafters,
             uses_cache=True,
         )

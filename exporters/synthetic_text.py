@@ -19,7 +19,6 @@ from edgekit.runtimes.drafters.contract import Drafter, Node, Proposal, Round
 from edgekit.runtimes.drafters.hidden_states import HiddenStates
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.sampling.params import SamplingParams
-from edgekit.runtimes.text.detokenizer import Detokenizer
 from edgekit.runtimes.text.prompts import TextCodec
 
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
@@ -93,7 +92,7 @@ def openings(bundle: Bundle, prompts: list[str], seed: int, is_varied: bool = Fa
     """
     codec, random = TextCodec(bundle), np.random.default_rng(seed)
     try:
-        before, found, _ = codec.render_chat(_PLACEHOLDER, None, {}).partition(_PLACEHOLDER)
+        before, found, _ = codec.render_chat(_PLACEHOLDER, None, {}).text.partition(_PLACEHOLDER)
     except InputError:
         before = found = ""
     while True:
@@ -117,7 +116,6 @@ def new_request(
         max_tokens=None,
         sampling=sampling,
         stop_tokens=_EndOfTurns(bundle.manifest.stop_tokens, turns),
-        detokenizer=Detokenizer(None),
         drafters=drafters,
         uses_cache=False,
     )

@@ -29,6 +29,9 @@ class GenerationOptions(PromptOptions, total=False):
     max_tokens: Annotated[
         int | None, Spec("Default: until the model stops or the context is full.", LENGTH, limits=(0,))
     ]
+    max_reasoning_tokens: Annotated[
+        int | None, Spec("Make the model end its reasoning after this many.", LENGTH, limits=(0,))
+    ]
     stop: Annotated[str | Sequence[str] | None, Spec("End before this text. Repeatable.", LENGTH)]
     overflow: Annotated[
         Literal["error", "drop"], Spec("error, or drop: a chat too long to fit loses its old turns.", LENGTH, "error")
@@ -52,6 +55,7 @@ class GenerationOptions(PromptOptions, total=False):
     regex: Annotated[str | None, Spec("Answer with a match of this regular expression.", STRUCTURE)]
     grammar: Annotated[str | None, Spec("Answer by this grammar, in Lark or GBNF.", STRUCTURE, metavar="FILE")]
     tool_choice: Annotated[str, Spec("auto, none, required, or a tool's name.", default="auto", http=False)]
+    parallel_tool_calls: Annotated[bool, Spec("If false, the first call ends the answer.", default=True)]
     logprobs: Annotated[int | None, Spec("Log probabilities, with this many alternatives.", http=False, limits=(0, 20))]
     draft: Annotated[
         str, Spec(f"auto, none, or any of {', '.join(DRAFTERS)} and the bundle's, with commas.", SPECULATION, "auto")

@@ -12,54 +12,64 @@ from typing_extensions import Unpack
 from edgekit.errors import InputError
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.backends.kv_cache import unknown_token
-from edgekit.runtimes.decoding.request import Request
+from edgekit.runtimes.decoding.answer import Answer, BoundAnswer
+from edgekit.runtimes.decoding.request import PromptTooLongError, Request
+from edgekit.runtimes.option_checks import check_choice
 from edgekit.runtimes.option_specs import checked
 from edgekit.runtimes.options import GenerationOptions, PromptOptions
 from edgekit.runtimes.sampling.params import SamplingParams
 from edgekit.runtimes.session import Session
-from edgekit.runtimes.text.prompts import Prompt, without_oldest_turns
-from edgekit.runtimes.text.tools import CallFinder, Tools
+from edgekit.runtimes.text.answer_parser import AnswerParser
+from edgekit.runtimes.text.call_reader import CallReader
+from edgekit.runtimes.text.detokenizer import Detokenizer
+from edgekit.runtimes.text.encoder import rough_length, surely_exceeds
+from edgekit.runtimes.text.messages import Prompt
+from edgekit.runtimes.text.prompts import Chat, without_oldest_turns
+from edgekit.runtimes.text.stop_strings import checked_stops
+from edgekit.runtimes.text.tools import Tools
 
 
 def encode_prompt(session: Session, prompt: Prompt, /, **given: Unpack[PromptOptions]) -> list[int]:
     options = checked(PromptOptions, given)
-    return _encode(session, options, Tools(options["tools"] or (), "auto"), prompt)
+    return _encode(session, prompt, _render(session, options, Tools(options["tools"] or (), "auto"), prompt))
 
 
 def make_request(session: Session, prompt: Prompt, /, **given: Unpack[GenerationOptions]) -> Request:
     start, options = time.monotonic(), checked(GenerationOptions, given)
     tools, max_tokens = Tools(options["tools"] or (), options["tool_choice"]), options["max_tokens"]
-    encode = partial(_encode, session, options, tools)
-    tokens = encode(prompt)
-    if options["overflow"] == "drop" and not isinstance(prompt, str):
-        answer = session.context // 8 if max_tokens is None else min(max_tokens, session.context // 2)
-        if len(tokens) > (room := session.context - max(answer, 1)):
-            tokens = without_oldest_turns(prompt, encode, room)
+    tokenizer, context = session.codec.tokenizer, session.context
+    render = partial(_render, session, options, tools)
+    chat = render(prompt)
+    if chat and options["overflow"] == "drop" and not isinstance(prompt, str):
+        room = context - max(context // 8 if max_tokens is None else min(max_tokens, context // 2), 1)
+        chat = render(without_oldest_turns(prompt, lambda x: _length(session, render(x), room), room))
+    if isinstance(text := chat.unescaped if chat else prompt, str) and surely_exceeds(tokenizer, text, context):
+        raise PromptTooLongError.of(f"over {context}", context)
+    tokens = _encode(session, prompt, chat)
     if not isinstance(salt := options["cache_salt"], str | None):
         raise InputError(f"cache_salt must be a string, not {type(salt).__name__}.")
     scope = "" if salt is None else fingerprint(salt)
-    formats = {name: options.get(name) for name in ("json_schema", "regex", "grammar")}
-    is_free_text = all(source is None for source in formats.values())
+    if len(tokens) >= context:  # now, before the tools' grammars are compiled
+        raise PromptTooLongError.of(len(tokens), context)
     return Request(
         tokens,
-        context=session.context,
+        context=context,
         max_tokens=max_tokens,
         sampling=_sampling(session, options),
         stop_tokens=session.stop_tokens,
-        detokenizer=session.codec.detokenizer(options["stop"], tokens if options["raw"] else []),
         drafters=session.drafters(options["draft"], options["remember"], scope),
         uses_cache=options["remember"],
         scope=scope,
         bans=session.bans,
-        constraint=session.constraint(**formats, tool_choice=tools.grammar()),
-        call_finder=CallFinder(tools) if tools.may_be_called and is_free_text else None,
+        answer=_answer(session, options, tools, tokens, chat),
         logprobs=options["logprobs"],
         timeout=options["timeout"],
         start=start,
     )
 
 
-def _encode(session: Session, options: PromptOptions, tools: Tools, prompt: Prompt) -> list[int]:
+def _render(session: Session, options: PromptOptions, tools: Tools, prompt: Prompt) -> Chat | None:
+    """None for a raw prompt."""
     system, template_args = options["system"], options["template_args"] or {}
     if options["raw"] and (system is not None or template_args or tools.described):
         raise InputError(
@@ -67,13 +77,53 @@ def _encode(session: Session, options: PromptOptions, tools: Tools, prompt: Prom
         )
     if not isinstance(template_args, Mapping):
         raise InputError(f"template_args must be a dictionary, not {template_args!r}.")
-    if options["raw"]:
-        tokens = session.codec.encode_raw(prompt)
-    else:
-        tokens = session.codec.encode_chat(prompt, system, template_args, tools.described)
+    return None if options["raw"] else session.codec.render_chat(prompt, system, template_args, tools.described)
+
+
+def _length(session: Session, chat: Chat | None, room: int) -> int:
+    """A chat's tokens, counted roughly if they are far more than fit."""
+    assert chat
+    codec = session.codec
+    if surely_exceeds(codec.tokenizer, chat.unescaped, 2 * room):
+        return rough_length(codec.tokenizer, chat.unescaped)
+    return len(codec.control_tokens.encode(chat.text))
+
+
+def _encode(session: Session, prompt: Prompt, chat: Chat | None) -> list[int]:
+    tokens = session.codec.control_tokens.encode(chat.text) if chat else session.codec.encode_raw(prompt)
     if (beyond := max(tokens, default=0)) >= (limit := session.bundle.target.token_limit):
         raise unknown_token(beyond, limit)  # now, or it would fail a forward pass that other requests share
     return tokens
+
+
+def _answer(session: Session, options: GenerationOptions, tools: Tools, tokens: list[int], chat: Chat | None) -> Answer:
+    codec, stops = session.codec, checked_stops(options["stop"])
+    check_choice("parallel_tool_calls", options["parallel_tool_calls"], [True, False])
+    most_calls = 1 if tools.must_be_called or not options["parallel_tool_calls"] else None
+    formats = [(name, options.get(name)) for name in ("json_schema", "regex", "grammar")]
+    if len(formats := [(name, source) for name, source in formats if source is not None]) > 1:
+        raise InputError(f"Give only one of {' and '.join(dict(formats))}.")
+    if (most_reasoning := options["max_reasoning_tokens"]) is not None and not chat:
+        raise InputError("A raw prompt's answer is not split into reasoning and content, so it takes no such limit.")
+
+    is_continued, all_stops = not chat or bool(chat.continued), "\0".join(stops)
+    preceding = [token for token in tokens if token not in codec.special_tokens] if is_continued else []
+    shown = {token: text for token, text in codec.special_tokens.items() if text in all_stops}
+    if chat:
+        shown |= {token: text for token, text in codec.special_tokens.items() if codec.answer_format.needs(text)}
+    detokenizer, parser, grammars = Detokenizer(codec.tokenizer, stops, preceding, shown), None, None
+    if chat:
+        answer_format = codec.answer_format
+        reader = CallReader(tools.callable, fingerprint(tokens) if tools.callable else "")
+        parser = AnswerParser(answer_format.regions(bool(tools.callable)), reader, detokenizer.specials)
+        parser.resume(answer_format.begun_answer(chat.text.removesuffix(chat.continued)) + chat.continued)
+    if formats or tools.callable or most_reasoning is not None:
+        from edgekit.runtimes.decoding.answer_grammars import AnswerGrammars  # which imports llguidance
+
+        content = formats[0] if formats else None
+        grammars = AnswerGrammars(session.grammar_tokenizer, codec, content, tools, is_single_call=most_calls == 1)
+    kind = BoundAnswer if formats or tools.must_be_called else Answer
+    return kind(detokenizer, parser, grammars, most_reasoning, most_calls)
 
 
 def _sampling(session: Session, options: GenerationOptions) -> SamplingParams:

@@ -42,7 +42,6 @@ def _compute(session: Session, tokens: list[int]) -> Prefix:
         max_tokens=1,
         sampling=SamplingParams(),
         stop_tokens=(),
-        detokenizer=session.codec.detokenizer(None, []),
         drafters=drafters,
         uses_cache=False,  # a reused KV cache holds the end of another text, which the file would leak
     )

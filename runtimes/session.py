@@ -1,7 +1,7 @@
 """A bundle opened on a backend: everything that requests share."""
 
 import logging
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from edgekit.runtimes.auto_backend import BackendSelector
 from edgekit.runtimes.backends import check_backend_choice
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Room
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.manifest import MANIFEST, TOKENIZER, damaged
+from edgekit.runtimes.bundle.manifest import MANIFEST, damaged
 from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import Planner
 from edgekit.runtimes.decoding.prefix_cache import PrefixCache
@@ -35,8 +35,6 @@ from edgekit.runtimes.text.prompts import TextCodec
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
-
-    from edgekit.runtimes.decoding.grammar_constraint import GrammarConstraint
 
 _LEAST_ROOM = 64  # KV cache positions that the first-load check and the profile need, however short the context
 
@@ -75,7 +73,6 @@ class Session:
             self.bans = BadWordsProcessor(generation, self.bundle.target.vocabulary)
         except ValueError as error:
             raise damaged(folder, f"the generation settings in {MANIFEST} are not valid ({error})") from error
-        self._grammar_tokenizer: LLTokenizer | None = None
 
         measured: set[str] = set()
 
@@ -129,19 +126,13 @@ class Session:
             if name in wanted or "auto" in wanted
         ]
 
-    def constraint(self, **sources: object) -> "GrammarConstraint | None":
-        """Compiles the one schema, regex or grammar given, by its option's name. Imports llguidance on first use."""
-        if not (given := {kind: source for kind, source in sources.items() if source is not None}):
-            return None
-        if len(given) > 1:
-            raise InputError(f"Give only one of {' and '.join(given)}.")
-        from edgekit.runtimes.decoding.grammar_constraint import GrammarConstraint
-        from edgekit.runtimes.text.grammars import compile_grammar, grammar_tokenizer
+    @cached_property
+    def grammar_tokenizer(self) -> "LLTokenizer":
+        """Imports llguidance on first use."""
+        from edgekit.runtimes.text.grammars import grammar_tokenizer
 
-        if not self._grammar_tokenizer:
-            text, vocabulary = self.bundle.read_text(TOKENIZER) or "", self.bundle.target.vocabulary
-            self._grammar_tokenizer = grammar_tokenizer(text, vocabulary, self.bundle.manifest.stop_tokens)
-        return GrammarConstraint(compile_grammar(*given.popitem(), self._grammar_tokenizer))
+        text, vocabulary = self.codec.tokenizer.to_str(), self.bundle.target.vocabulary
+        return grammar_tokenizer(text, vocabulary, self.bundle.manifest.stop_tokens)
 
     def logits(self, tokens: list[int]) -> Array:
         if not 0 < len(tokens) <= self.context:

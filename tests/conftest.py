@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import re
@@ -12,6 +13,7 @@ from edgekit.runtimes import profiler
 from edgekit.runtimes.backends import BACKENDS, CudaBackend, io_binding
 from edgekit.runtimes.backends.cuda import autotune
 from support.checkpoints import HAS_TORCH, save_checkpoint
+from support.families import FAMILIES
 from support.setups import GPU_SETUPS, ON_TWIN, use_setup
 
 pytest_plugins = ["support.draft_fixtures"] * HAS_TORCH
@@ -125,6 +127,13 @@ def bundles(checkpoints, tmp_path_factory):
         return edgekit.export(checkpoints(family), tmp_path_factory.mktemp("bundle"), quant=quant, **options)
 
     return export
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    """A loaded model, by the name of its way of answering."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda name: stack.enter_context(FAMILIES[name].load(tmp_path_factory.mktemp(name))))
 
 
 @pytest.fixture

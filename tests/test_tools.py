@@ -1,91 +1,107 @@
-"""Tools: what the model is told, and which of its answers are calls."""
+"""Tools: whatever a call's grammar allows is read back as arguments that fit the tool's schema."""
 
+import jsonschema
+import numpy as np
 import pytest
 
 import edgekit
 from edgekit import ToolCall
-from edgekit.runtimes.text.tools import CallFinder, Tools
-from support.checkpoints import save_checkpoint
+from support.families import Forbidden, play
 from support.tools import LIGHT, STOP
 
-CALL = '{"name": "light", "arguments": {"room": "hall"}}'
-HALL = ToolCall("light", {"room": "hall"})
+SHORT = {"type": "string", "maxLength": 3}
+PLACE = {"type": "object", "properties": {"x": {"type": "integer", "minimum": 0, "maximum": 9}, "tag": SHORT}}
+RICH = {
+    "type": "object",
+    "$defs": {"place": PLACE | {"required": ["x"]}, "unit": {"enum": ["cm", "it's", 3, None]}},
+    "properties": {
+        "name": SHORT | {"minLength": 1},
+        "code": {"type": "string", "pattern": "^[0-9]{2}/[a-c]$"},
+        "where": {"$ref": "#/$defs/place"},
+        "unit": {"$ref": "#/$defs/unit"},
+        "path": {"type": "array", "items": {"$ref": "#/$defs/place"}, "minItems": 1, "maxItems": 2},
+        "maybe": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+        "fixed": {"const": {"a": [1, "b"]}},
+    },
+    "required": ["name", "where", "unit", "code"],
+}
+NOTATIONS = ["hermes", "xml", "gemma4", "lfm", "muse"]
 
 
-@pytest.fixture(scope="module")
-def roomy(tmp_path_factory):
-    with edgekit.load(
-        save_checkpoint(tmp_path_factory.mktemp("roomy"), "llama3", max_position_embeddings=1024)
-    ) as model:
-        yield model
+def random_call(model, seed, **options):
+    """Follows the grammar with tokens drawn evenly, which finds whatever it allows."""
+    request, random = model._request("Hi", options | {"max_reasoning_tokens": 0}), np.random.default_rng(seed)
+    while not request.finish_reason:
+        allowed = np.flatnonzero(request.constraint.allowed)
+        request.commit(int(random.choice(allowed)), None)
+    return request.result()
 
 
-@pytest.mark.parametrize(
-    ("answer", "text", "calls"),
-    [
-        (f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", "", [HALL] * 2),
-        (f"At once. <tool_call>{CALL}</tool_call>", "At once. ", [HALL]),
-        (f"<tool_call>{CALL}</tool_call> Done.", " Done.", [HALL]),
-        (f"<tool_call>[{CALL}]</tool_call>", "", [HALL]),
-        (f' [{CALL}, {{"name": "stop"}}]', "", [HALL, ToolCall("stop", {})]),
-        (CALL.replace("arguments", "parameters"), "", [HALL]),
-        *(
-            (text, text, [])
-            for text in (
-                CALL.replace("light", "dark"),
-                CALL[:-1],
-                "[1] a <tool> b <tool_",
-                f"See {CALL}",
-                f"{CALL} is JSON",
-            )
-        ),
-    ],
-)
-@pytest.mark.parametrize("size", [1, 5, 1000])
-def test_calls_are_found_however_the_pieces_fall_and_no_text_is_lost(answer, text, calls, size):
-    finder = CallFinder(Tools([LIGHT, STOP], "auto"))
-    pieces = [finder.push(answer[start : start + size]) for start in range(0, len(answer), size)]
-    assert ("".join(pieces) + finder.flush(is_whole=True), finder.calls) == (text, calls)
+@pytest.mark.parametrize("family", NOTATIONS)
+def test_every_call_that_the_grammar_allows_fits_its_schema(families, family):
+    tools, orders = [{"name": "move", "parameters": RICH}, STOP], set()
+    for seed in range(25):
+        result = random_call(families(family), seed, tools=tools, tool_choice="move")
+        (call,) = result.tool_calls
+        jsonschema.validate(call.arguments, RICH | {"additionalProperties": False})
+        orders.add(tuple(call.arguments))
+    assert len(orders) > 10
+
+
+@pytest.mark.parametrize("family", NOTATIONS)
+def test_a_forced_call_fits_a_schema_that_only_json_can_be_held_to(families, family):
+    schema = {"properties": {"day": {"type": "string", "format": "date"}}, "required": ["day"]}
+    (call,) = random_call(families(family), 0, tools=[{"name": "f", "parameters": schema}], tool_choice="f").tool_calls
+    assert [len(part) for part in call.arguments["day"].split("-")] == [4, 2, 2]
 
 
 @pytest.mark.parametrize(("choice", "names"), [("required", {"light", "stop"}), ("light", {"light"})])
-def test_a_required_call_fits_its_tool(roomy, choice, names):
+def test_a_model_makes_the_required_call(families, choice, names):
     options = {"tools": [LIGHT, STOP], "tool_choice": choice, "temperature": 100}
-    results = [roomy.generate("Hi", seed=seed, **options) for seed in range(10)]
+    results = [families("gemma2").generate("Hi", seed=seed, **options) for seed in range(10)]
     assert {(result.text, result.finish_reason) for result in results} == {("", "tool_calls")}
-    calls = [call for result in results for call in result.tool_calls]
-    assert {call.name for call in calls} == names
-    assert all(call.arguments.get("room") in (("hall", "attic") if call.name == "light" else (None,)) for call in calls)
-    cut = roomy.generate("Hi", max_tokens=5, **options)
-    assert (cut.text, cut.tool_calls, cut.finish_reason) == ('{"nam', [], "length")
+    assert {call.name for result in results for call in result.tool_calls} == names
 
 
-@pytest.mark.parametrize("more", [{}, {"additionalProperties": True}, {"required": ["on", "level"]}])
-def test_a_forced_call_has_only_listed_arguments_unless_its_schema_allows_more(roomy, more):
-    tool = {"name": "light", "parameters": {"properties": {"on": {"const": 1}}, "required": ["on"]} | more}
-    options = {"tools": [tool], "tool_choice": "light", "temperature": 100, "max_tokens": 45}
-    results = [roomy.generate("Hi", seed=seed, **options) for seed in range(10)]
-    assert all([call.arguments for call in each.tool_calls] == [{"on": 1}] for each in results) == (not more)
+@pytest.mark.parametrize(
+    ("parameters", "is_open"),
+    [
+        ({"properties": {"on": {"const": 1}}}, False),
+        ({"properties": {"on": {"const": 1}}, "additionalProperties": True}, True),
+        ({"properties": {"on": {"const": 1}}, "required": ["on", "level"]}, True),
+        ({"type": "object"}, True),
+        (None, False),
+    ],
+)
+def test_a_call_has_only_listed_arguments_unless_its_schema_allows_more(families, parameters, is_open):
+    call = '<tool_call>{"name": "f", "arguments": {"level": 2, "on": 1}}</tool_call>'
+    tools = [{"name": "f", "parameters": parameters}]
+    if is_open:
+        assert play(families("hermes"), call, tools=tools).tool_calls == [ToolCall("f", {"level": 2, "on": 1})]
+    else:
+        with pytest.raises(Forbidden):
+            play(families("hermes"), call, tools=tools)
 
 
-def test_a_template_gets_the_tools_or_else_they_are_written_into_the_messages(model, tmp_path):
-    messages = [
-        {"role": "user", "content": "Hi"},
-        {"role": "assistant", "content": None, "tool_calls": [HALL]},
-        {"role": "tool", "content": "done"},
-    ]
-    described = Tools([LIGHT], "auto").described
-    text = model._session.codec.render_chat(messages, "Rules.", {}, described)
-    assert text.startswith("<s>system:Rules.\n\nYou can call") and '"attic"' in text
-    assert f"assistant:<tool_call>{CALL}</tool_call>\n<s>user:The function returned: done" in text
-
-    checkpoint = save_checkpoint(tmp_path, "llama3")
-    template = (
-        "{{ tools[0].function.name }} {{ messages[1].tool_calls[0].function.arguments.room }} {{ messages[2].role }}"
-    )
-    (checkpoint / "chat_template.jinja").write_text(template)
-    with edgekit.load(checkpoint) as aware:
-        assert aware._session.codec.render_chat(messages, None, {}, described) == "light hall tool"
+@pytest.mark.parametrize(
+    "awkward",
+    [
+        {"type": "array", "uniqueItems": True},
+        {"$ref": "#/nowhere"},
+        {"type": "list"},
+        {"not": {"type": "null"}},
+        {"type": "array", "minItems": "one"},
+        {"type": "array", "items": {"$ref": "#/properties/x"}, "uniqueItems": True},
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_only_for_a_forced_call(families, awkward):
+    tools = [{"name": "f", "parameters": {"properties": {"x": awkward}}}, STOP]
+    call = '<tool_call>{"name": "f", "arguments": {"x": []}}</tool_call>'
+    assert play(families("hermes"), call, tools=tools).tool_calls == [ToolCall("f", {"x": []})]
+    with pytest.raises(Forbidden):
+        play(families("hermes"), call.replace('"f"', '"g"'), tools=tools)
+    with pytest.raises(edgekit.InputError, match="tool f cannot be enforced"):
+        families("hermes").stream("Hi", tools=tools, tool_choice="f")
 
 
 @pytest.mark.parametrize(
@@ -94,10 +110,11 @@ def test_a_template_gets_the_tools_or_else_they_are_written_into_the_messages(mo
         ({"tools": "light"}, "list of functions"),
         ({"tools": [{}]}, "Tool 1"),
         ({"tools": [LIGHT, LIGHT]}, "same name"),
+        ({"tools": [LIGHT] * 513}, "limit is 512"),
         ({"tools": [LIGHT], "tool_choice": "dark"}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [LIGHT], "raw": True}, "raw prompt"),
-        ({"tools": [STOP], "tool_choice": "required", "regex": "a"}, "only one"),
+        ({"parallel_tool_calls": "no"}, "parallel_tool_calls"),
     ],
 )
 def test_bad_tools_are_refused(model, options, cause):

@@ -18,7 +18,7 @@ from edgekit.runtimes.option_checks import user_path
 from edgekit.runtimes.options import GenerationOptions, PromptOptions
 from edgekit.runtimes.request_builder import encode_prompt, make_request
 from edgekit.runtimes.session import Session
-from edgekit.runtimes.text.prompts import Prompt
+from edgekit.runtimes.text.messages import Prompt
 from edgekit.streams import AsyncStream, Stream
 
 

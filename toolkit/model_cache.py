@@ -15,7 +15,7 @@ from edgekit.runtimes.option_checks import user_path
 
 _CHECKPOINT_SUFFIXES = (".json", ".jinja", ".safetensors", ".bin")
 _WEIGHTS = [name.replace(".", "*.") for name in MODEL_FILES]  # whole or in shards
-_EXPORT_VERSION = 2
+_EXPORT_VERSION = 3
 """Incremented when export takes more from a checkpoint than it did, so that cached exports are made again."""
 
 
@@ -71,4 +71,5 @@ def _inputs(folder: Path) -> list[Path]:
         paths = [*folder.iterdir(), *folder.glob("onnx/*")]  # an ONNX model's data can have any name
     else:
         paths = [path for path in folder.iterdir() if path.suffix in _CHECKPOINT_SUFFIXES]
+    paths += folder.glob("additional_chat_templates/*")
     return sorted(path for path in paths if path.is_file() and not path.name.startswith(("optimizer", "training_args")))

@@ -107,4 +107,4 @@ def _deliver(ticket: Ticket) -> str | None:
             raise request.error
         return None
     ticket.delivered += 1
-    return request.pieces[ticket.delivered - 1]
+    return request.pieces[ticket.delivered - 1].text

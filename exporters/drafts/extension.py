@@ -33,7 +33,7 @@ from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.ir.graph import TARGET, Graph, only_used
 
-_KEPT_FILES = (files.TOKENIZER, files.CHAT_TEMPLATE, files.RECYCLING_TABLE, files.REFERENCE, files.CORPUS)
+_KEPT_FILES = (*files.TEXT_FILES, files.RECYCLING_TABLE, files.REFERENCE, files.CORPUS)
 _COUNTED_AT_ONCE = 256
 
 log = logging.getLogger("edgekit")

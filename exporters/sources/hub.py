@@ -57,6 +57,13 @@ class Source:
             raise self._never_downloaded(name, "so it is not known whether the model has one")
         return is_here
 
+    def is_known_to_have(self, name: str) -> bool:
+        """For a file that transformers downloads if it exists, and never asks for otherwise."""
+        try:
+            return self.has(name)
+        except CheckpointError:
+            return False
+
     def find(self, name: str) -> Path | None:
         if not self.has(name):
             return None

@@ -15,12 +15,14 @@ from edgekit.exporters.sources.generation_config import GENERATION_CONFIG, read_
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.wrappers import WRAPPED_IN
 from edgekit.profiles.cache import fingerprint
-from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, TOKENIZER, Manifest
+from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, RESPONSE_TEMPLATE, TOKENIZER, TOOL_USE_TEMPLATE, Manifest
 from edgekit.runtimes.text.chat_template import ChatTemplate
 from edgekit.runtimes.text.encodings import read_text
+from edgekit.runtimes.text.response_template import ResponseTemplate
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _SETTINGS, _SPECIAL_TOKENS, _ADDED_TOKENS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+_TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
 _REMEDY = "Saving the tokenizer with transformers writes one."
 
 log = logging.getLogger("edgekit")
@@ -35,6 +37,8 @@ class TokenizerFiles:
     special_tokens: dict[str, str]
     stop_tokens: list[int]
     generation: dict[str, Any]
+    other_templates: dict[str, str]
+    """The template for chats with tools, and the one for answers, by the bundle's file name."""
 
     @classmethod
     def read(cls, sources: list[Source], config: Config, vocabulary: int) -> "TokenizerFiles":
@@ -56,18 +60,21 @@ class TokenizerFiles:
         if not stop_tokens:
             log.warning("The checkpoint names no end token in its vocabulary, so the model will not stop by itself.")
 
-        templates = (_chat_template(source, WRAPPED_IN in config.values) for source in sources)
-        if template := next(filter(None, templates), None):
+        templates = next(filter(None, (_chat_templates(x, WRAPPED_IN in config.values) for x in sources)), {})
+        for template in templates.values():
             try:
                 ChatTemplate(template, special_tokens)
             except InputError as error:
                 log.warning("%s", error)
+        chat_template = templates.pop(CHAT_TEMPLATE, None)
         generation = read_generation(sources, config, stop_tokens, vocabulary)
-        return cls(tokenizer, vocabulary, template, special_tokens, stop_tokens, generation)
+        others = templates | _response_template(sources)
+        return cls(tokenizer, vocabulary, chat_template, special_tokens, stop_tokens, generation, others)
 
     @property
     def identity(self) -> str:
-        return fingerprint(self.tokenizer.to_str(), self.chat_template, self.special_tokens, self.stop_tokens)
+        texts = self.tokenizer.to_str(), self.chat_template, *self.other_templates.values()
+        return fingerprint(*texts, self.special_tokens, self.stop_tokens)
 
     def manifest(self, source: dict[str, Any], options: dict[str, Any], max_context: int) -> Manifest:
         """A manifest with these settings, and no files yet."""
@@ -75,8 +82,9 @@ class TokenizerFiles:
 
     def write(self, folder: Path) -> None:
         (folder / TOKENIZER).write_bytes(self.tokenizer.to_str().encode())
-        if self.chat_template:
-            (folder / CHAT_TEMPLATE).write_bytes(self.chat_template.encode())
+        for name, text in {CHAT_TEMPLATE: self.chat_template, **self.other_templates}.items():
+            if text:
+                (folder / name).write_bytes(text.encode())
 
     def encode(self, text: str) -> list[int]:
         return [token for token in self.tokenizer.encode(text).ids if token < self.vocabulary] or [0]
@@ -159,13 +167,30 @@ def _token_ids(value: object) -> list[int]:
     return ids
 
 
-def _chat_template(source: Source, has_processor: bool) -> str | None:
+def _chat_templates(source: Source, has_processor: bool) -> dict[str, str]:
+    """The default template and the one named tool_use, by the bundle's file name."""
+    named: Any = _optional_json(source, _SETTINGS).get("chat_template")
     if path := source.find("chat_template.jinja"):
-        return read_text(path)
-    template = _optional_json(source, _SETTINGS).get("chat_template")
-    if has_processor and not template:
-        template = _optional_json(source, "chat_template.json").get("chat_template")
-    if isinstance(template, list):  # several, by name
-        defaults = (item for item in template if isinstance(item, dict) and item.get("name") == "default")
-        template = next(defaults, {}).get("template")
-    return template if isinstance(template, str) else None
+        named = {"default": read_text(path)}
+        if source.is_known_to_have(_TOOL_USE_FILE):
+            named["tool_use"] = read_text(source.require(_TOOL_USE_FILE))
+    elif has_processor and not named:
+        named = _optional_json(source, "chat_template.json").get("chat_template")
+    if isinstance(named, list):
+        named = {str(item.get("name")): item.get("template") for item in named if isinstance(item, dict)}
+    named = named if isinstance(named, dict) else {"default": named}
+    found = {CHAT_TEMPLATE: named.get("default"), TOOL_USE_TEMPLATE: named.get("tool_use")}
+    return {file: text for file, text in found.items() if text and isinstance(text, str)}
+
+
+def _response_template(sources: list[Source]) -> dict[str, str]:
+    if not (
+        found := next(filter(None, (_optional_json(x, _SETTINGS).get("response_template") for x in sources)), None)
+    ):
+        return {}
+    try:
+        ResponseTemplate(found)
+    except ValueError as error:
+        log.warning("The response_template in %s is not valid, and is left out: %s.", _SETTINGS, error)
+        return {}
+    return {RESPONSE_TEMPLATE: json.dumps(found)}

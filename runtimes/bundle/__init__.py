@@ -17,6 +17,7 @@ from edgekit.runtimes.bundle.manifest import (
     DRAFT_VOCABULARIES,
     GRAPH_SUFFIX,
     MANIFEST,
+    TEXT_FILES,
     TOKENIZER,
     WEIGHTS,
     WRAPPED,
@@ -130,7 +131,7 @@ class Bundle:
     def text_identity(self) -> str:
         """A hash of the tokenizer, the chat template and the special tokens."""
         manifest = self.manifest
-        texts = [manifest.files.get(name) for name in (TOKENIZER, CHAT_TEMPLATE)]
+        texts = [manifest.files.get(name) for name in TEXT_FILES if name in manifest.files or name == CHAT_TEMPLATE]
         return fingerprint(*texts, manifest.special_tokens, manifest.stop_tokens)
 
     @property

@@ -7,6 +7,7 @@ from edgekit.runtimes.ir.formats import Array
 MOST_FILES, MOST_CALLS, DEEPEST = 256, 50_000, 16
 _LARGEST_FILES = {
     "edgekit.json": 1 << 20,
+    "response_template.json": 1 << 20,
     ".jinja": 1 << 20,
     ".onnx": 64 << 20,
     ".json": 128 << 20,

@@ -6,7 +6,7 @@ from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.drafters.contract import Drafter, Node, Proposal, Round
 
 if TYPE_CHECKING:
-    from edgekit.runtimes.decoding.grammar_constraint import GrammarConstraint
+    from edgekit.runtimes.decoding.grammar_choices import GrammarChoices
 
 _LEAST_PROB = 0.025
 _PROMISING = 0.5  # a node that does not pay alone may pay with its descendants
@@ -20,7 +20,7 @@ def build_tree(
     costs: list[float],
     depth: int,
     branches: bool = True,
-    constraint: "GrammarConstraint | None" = None,
+    constraint: "GrammarChoices | None" = None,
 ) -> list[Node]:
     """The tree that should commit the most tokens a second, where n nodes take costs[n - 1]. Parents come first."""
     nodes, size, vocabulary = [root], 1, sequence.graph.vocabulary

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from edgekit.errors import InputError
 from edgekit.runtimes.backends.kv_cache import Sequence
+from edgekit.runtimes.decoding.answer import Answer
 from edgekit.runtimes.decoding.result import FinishReason, Result, Stats
 from edgekit.runtimes.drafters.contract import Drafter
 from edgekit.runtimes.drafters.hidden_states import HiddenStates
@@ -14,15 +15,19 @@ from edgekit.runtimes.sampling.logits_processors import BadWordsProcessor
 from edgekit.runtimes.sampling.params import SamplingParams
 from edgekit.runtimes.sampling.sampler import Sampler, log_probabilities
 from edgekit.runtimes.sampling.scores import Scores
-from edgekit.runtimes.text.detokenizer import Detokenizer
-from edgekit.runtimes.text.tools import CallFinder, ToolCall
+from edgekit.runtimes.text.answer_parser import Part
 
 if TYPE_CHECKING:
-    from edgekit.runtimes.decoding.grammar_constraint import GrammarConstraint
+    from edgekit.runtimes.decoding.grammar_choices import GrammarChoices
 
 
 class PromptTooLongError(InputError):
     """The prompt fills the context. The server reports it as `context_length_exceeded`."""
+
+    @classmethod
+    def of(cls, count: object, context: int) -> "PromptTooLongError":
+        remedy = "Shorten it, or ask for a larger context."
+        return cls(f"The prompt has {count} tokens, which leaves no room in the context of {context}. {remedy}")
 
 
 class Request:
@@ -34,24 +39,20 @@ class Request:
         max_tokens: int | None,
         sampling: SamplingParams,
         stop_tokens: Container[int],
-        detokenizer: Detokenizer,
         drafters: list[Drafter],
         uses_cache: bool,
         scope: str = "",
         bans: BadWordsProcessor | None = None,
-        constraint: "GrammarConstraint | None" = None,
-        call_finder: CallFinder | None = None,
+        answer: Answer | None = None,
         logprobs: int | None = None,
         timeout: float | None = None,
         start: float = 0.0,
     ) -> None:
+        """Without an `answer` it gives tokens, and no text."""
         if not prompt:
             raise InputError("The prompt is empty.")
         if len(prompt) >= context:
-            raise PromptTooLongError(
-                f"The prompt has {len(prompt)} tokens, which leaves no room in the context of {context}. "
-                "Shorten it, or ask for a larger context."
-            )
+            raise PromptTooLongError.of(len(prompt), context)
         self.tokens = list(prompt)
         self.limit = context if max_tokens is None else min(context, len(prompt) + max_tokens)
         """The most tokens of prompt and output together."""
@@ -66,12 +67,12 @@ class Request:
         """The lengths at which its prefill has yet to take a checkpoint."""
         self.stats = Stats(prompt_tokens=len(prompt))
         self.finish_reason: FinishReason | None = "length" if max_tokens == 0 else None
-        self.constraint = constraint
-        if constraint and constraint.is_complete:
+        self._answer = answer
+        if answer and answer.has_ended:
             self.finish_reason = "stop"
         self.cancelled = False
         """Once set, the request takes no further step."""
-        self.pieces: list[str] = []
+        self.pieces: list[Part] = []
         self.suppliers: list[str | None] = []
         """For each piece, the drafter that supplied its last token."""
         self.features: HiddenStates | None = None
@@ -79,19 +80,22 @@ class Request:
         self.sampling = sampling
         self.sampler = Sampler(sampling, prompt)
         self.stop_tokens = stop_tokens
-        self._detokenizer, self._call_finder = detokenizer, call_finder
         self._deadline = None if timeout is None else (start or time.monotonic()) + timeout
         self._alternatives = logprobs
         self.logprobs: list[dict[int, float]] = []
-        self._tool_calls: list[ToolCall] = []
         self.error: Exception | None = None
+
+    @property
+    def constraint(self) -> "GrammarChoices | None":
+        """What binds the next token."""
+        return self._answer.constraint if self._answer else None
 
     def is_overdue(self) -> bool:
         return self.cancelled or (self._deadline is not None and time.monotonic() >= self._deadline)
 
     def choose(self, scores: Scores, row: int) -> int:
         """The next token, from this row of logits after the grammar, the bans and the sampler."""
-        allowed = self.constraint.allowed if self.constraint else None
+        allowed = constraint.allowed if (constraint := self.constraint) else None
         token = self.sampler.choose(scores, row, self._without_banned(allowed) if self._bans else allowed)
         if self._alternatives is not None:
             self.logprobs.append(log_probabilities(scores.logits_of(row), token, self._alternatives))
@@ -99,14 +103,13 @@ class Request:
 
     def finish(self, reason: FinishReason) -> None:
         if self.finish_reason is None:
-            self._add_text(self._detokenizer.flush(), None)
-            reason = "stop" if self._detokenizer.stopped else reason
-            if finder := self._call_finder:
-                self._call_finder = None
-                self._add_text(finder.flush(is_whole=reason == "stop"), None)
-                self._tool_calls, reason = finder.calls, "tool_calls" if finder.calls else reason
+            if answer := self._answer:
+                self._add(answer.finish(is_whole=reason == "stop"), None)
+                reason = "stop" if answer.has_ended else reason
+                reason = "tool_calls" if reason == "stop" and answer.calls else reason
+                self.stats.reasoning_tokens = answer.reasoning_tokens
             # Released, so that keeping a finished stream keeps no KV cache or drafter alive.
-            self.sequence, self.features, self.constraint, self.drafters = None, None, None, []
+            self.sequence, self.features, self._answer, self.drafters = None, None, None, []
             self.finish_reason = reason  # last, since other threads watch it
 
     def fail(self, error: Exception | None) -> None:
@@ -116,8 +119,18 @@ class Request:
 
     def result(self) -> Result:
         assert self.finish_reason
-        text, generated, seed = "".join(self.pieces), self.tokens[self.stats.prompt_tokens :], int(self.sampling.seed)
-        return Result(text, generated, self.finish_reason, seed, self.stats, self._tool_calls, self.logprobs)
+        parts = self.pieces
+        return Result(
+            text="".join(part.text for part in parts),
+            token_ids=self.tokens[self.stats.prompt_tokens :],
+            finish_reason=self.finish_reason,
+            seed=int(self.sampling.seed),
+            stats=self.stats,
+            tool_calls=[part.tool_call for part in parts if part.tool_call],
+            logprobs=self.logprobs,
+            reasoning="".join(part.reasoning for part in parts),
+            content="".join(part.content for part in parts),
+        )
 
     def _without_banned(self, allowed: Array | None) -> Array | None:
         assert self._bans
@@ -138,17 +151,14 @@ class Request:
         if token in self.stop_tokens:
             self.finish("stop")
             return
-        self._add_text(self._detokenizer.push(token), supplier)
-        if self.constraint:
-            self.constraint.advance(token)
-            if self.constraint.is_complete:
-                self.finish("stop")
-        if self._detokenizer.stopped or len(self.tokens) == self.limit:
+        if answer := self._answer:
+            self._add(answer.push(token), supplier)
+        if answer and answer.has_ended:
+            self.finish("stop")
+        elif len(self.tokens) == self.limit:
             self.finish("length")
 
-    def _add_text(self, piece: str, supplier: str | None) -> None:
-        if self._call_finder:
-            piece = self._call_finder.push(piece)
-        if piece:
+    def _add(self, parts: list[Part], supplier: str | None) -> None:
+        for part in parts:
             self.suppliers.append(supplier)
-            self.pieces.append(piece)
+            self.pieces.append(part)

@@ -16,6 +16,8 @@ class Stats:
     cached_tokens: int = 0
     """Prompt tokens that an earlier request left in the KV cache."""
     generated_tokens: int = 0
+    reasoning_tokens: int = field(default=0, kw_only=True)
+    """Of those generated."""
     time_to_first_token: float = 0.0
     decode_seconds: float = 0.0
     host_seconds: float = 0.0
@@ -57,6 +59,9 @@ class Result:
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[dict[int, float]] = field(default_factory=list)
     """For each token, log probabilities by id: the likeliest in order, then the chosen one if not among them."""
+    reasoning: str = ""
+    content: str = ""
+    """The text without its reasoning."""
 
     def to_dict(self) -> dict[str, Any]:
         rates = {name: getattr(self.stats, name) for name, value in vars(Stats).items() if isinstance(value, property)}

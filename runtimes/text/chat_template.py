@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -20,26 +20,30 @@ _RUN_WORKER = "import sys; sys.path[:] = sys.argv[4:]; import runpy; runpy.run_p
 """Sets sys.path first, since Python starts with the working folder on it, which may be an untrusted bundle."""
 
 
+class MessagesRefusedError(InputError):
+    """The template has raised an error, and has met no limit. It might take the same messages in another shape."""
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], date: datetime | None = None) -> None:
         self._source, self._date = source, date and date.isoformat()
         self._defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **special_tokens}
-        try:
-            self.takes_tools = bool(self._ask(None))
-        except ValueError as error:
-            raise InputError(f"The model's chat template is not valid: {error}. Use a raw prompt.") from error
+        self._ask(None, "The model's chat template is not valid: {}. Use a raw prompt.")
 
-    def render(self, messages: list[Mapping[str, Any]], arguments: Mapping[str, Any]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> str:
+        names = {**self._defaults, **arguments, "messages": messages}
+        return self._ask(names, "The model's chat template cannot render these messages: {}")
+
+    def _ask(self, names: dict[str, Any] | None, failure: str) -> str:
         try:
-            return str(self._ask({**self._defaults, **arguments, "messages": messages}))
+            reply = WORKER.ask(json.dumps([self._source, names, self._date, LONGEST_TEXT], default=_as_json))
         except (ValueError, TypeError, RecursionError) as error:
-            raise InputError(f"The model's chat template cannot render these messages: {error}") from error
-
-    def _ask(self, names: dict[str, Any] | None) -> object:
-        reply = WORKER.ask(json.dumps([self._source, names, self._date, LONGEST_TEXT], default=_as_json))
+            raise InputError(failure.format(error)) from error
         if "error" in reply:
-            raise ValueError(reply["error"])
-        return reply["result"]
+            raise (MessagesRefusedError if names else InputError)(failure.format(reply["error"]))
+        if "limit" in reply:
+            raise InputError(failure.format(reply["limit"]))
+        return str(reply["result"])
 
 
 def _as_json(value: object) -> object:
@@ -90,7 +94,7 @@ class _Worker:
         if reply.endswith(b"\n"):
             return dict(json.loads(reply))
         is_slow = process.returncode == -signal.SIGPROF
-        return {"error": f"it runs for over {MOST_SECONDS:g} s" if is_slow else f"it ended with {process.returncode}"}
+        return {"limit": f"it runs for over {MOST_SECONDS:g} s" if is_slow else f"it ended with {process.returncode}"}
 
     def _stop(self) -> None:
         if process := self._process:

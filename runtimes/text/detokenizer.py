@@ -1,29 +1,47 @@
 """Incremental detokenization, with stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from edgekit.runtimes.text.stop_strings import StopStrings
+
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
+_STAND_INS = range(0xD800, 0xDFFF)  # surrogates, which no decoded text holds
 
 
 class Detokenizer:
     """Turns tokens into text one at a time. It holds back half a character, and what may become a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer | None, stop: Sequence[str] = (), preceding: Sequence[int] = ()) -> None:
-        """Without a tokenizer it gives no text. `preceding` is a raw prompt, after which a leading space is kept."""
-        self.stopped = False
-        self._tokenizer, self._stop, self._held = tokenizer, stop, ""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        preceding: Sequence[int] = (),
+        shown: Mapping[int, str] | None = None,
+    ) -> None:
+        """`preceding` are the ordinary tokens that the text continues, after which a leading space is kept.
+
+        Special tokens give no text. But each in `shown` gives one character, whose meaning is in `specials`.
+        """
+        self._stand_ins = dict(zip(shown or {}, _STAND_INS, strict=False))
+        self.specials = dict(zip(_STAND_INS, (shown or {}).values(), strict=False))
+        self._tokenizer, self.stops = tokenizer, StopStrings(stop, self.specials)
         endings = (list(preceding[-count:]) for count in range(1, _LONGEST_CHARACTER + 1))
         # The tokens of the last piece, and those since. DecodeStream cannot be flushed, so `flush` decodes them itself.
-        self._last = next((ids for ids in endings if tokenizer and "\ufffd" not in tokenizer.decode(ids)), [])
+        self._last = next((ids for ids in endings if "\ufffd" not in tokenizer.decode(ids)), [])
         self._pending: list[int] = []
         self._stream = DecodeStream(self._last, skip_special_tokens=True)
 
+    @property
+    def is_between_characters(self) -> bool:
+        """As far as it can tell: bytes that make no character within four tokens never will."""
+        return not 0 < len(self._pending) < _LONGEST_CHARACTER
+
     def push(self, token: int) -> str:
-        if self._tokenizer is None:
-            return ""
+        if token in self._stand_ins:
+            return self.stops.release(chr(self._stand_ins[token]))
         self._pending.append(token)
         try:
             piece = self._stream.step(self._tokenizer, token)
@@ -33,22 +51,12 @@ class Detokenizer:
         if not piece:
             return ""
         self._last, self._pending = self._pending, []
-        return self._release(piece) if self._stop else piece
+        return self.stops.release(piece)
 
     def flush(self) -> str:
         """Ends the text. Bytes that never completed a character become U+FFFD."""
-        if self.stopped or self._tokenizer is None:
+        if self.stops.is_found:
             return ""
         last, text = self._tokenizer.decode(self._last), self._tokenizer.decode(self._last + self._pending)
-        piece = self._release(text[len(last) :] if text.startswith(last) else self._tokenizer.decode(self._pending))
-        return piece if self.stopped else piece + self._held
-
-    def _release(self, piece: str) -> str:
-        text = self._held + piece
-        if matches := [start for stop in self._stop if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(matches)]
-        starts = range(len(text))
-        safe = next((i for i in starts if any(stop.startswith(text[i:]) for stop in self._stop)), len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        rest = text[len(last) :] if text.startswith(last) else self._tokenizer.decode(self._pending)
+        return self.stops.release(rest) + self.stops.give_up()

@@ -1,118 +1,147 @@
-"""A bundle's tokenizer and chat template."""
+"""A bundle's tokenizer and chat templates."""
 
 import functools
+import json
 import math
+import secrets
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from edgekit.errors import InputError
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, TOKENIZER, damaged
-from edgekit.runtimes.text.chat_template import WORKER, ChatTemplate
-from edgekit.runtimes.text.detokenizer import Detokenizer
-from edgekit.runtimes.text.tools import as_template_call, in_plain_messages
+from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, RESPONSE_TEMPLATE, TOKENIZER, TOOL_USE_TEMPLATE, damaged
+from edgekit.runtimes.text.answer_format import AnswerFormat
+from edgekit.runtimes.text.answer_forms import THINK
+from edgekit.runtimes.text.chat_template import WORKER, ChatTemplate, MessagesRefusedError
+from edgekit.runtimes.text.control_tokens import ControlTokens, unescaped
+from edgekit.runtimes.text.encoder import encode
+from edgekit.runtimes.text.histories import Histories
+from edgekit.runtimes.text.messages import Message, Prompt, as_messages
+from edgekit.runtimes.text.response_template import ResponseTemplate
 
-Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
+_END = str(secrets.randbits(96))
+_SAMPLE_CHAT = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
+
+
+class Chat(NamedTuple):
+    text: str
+    """As rendered, with the messages' spellings of control tokens escaped."""
+    continued: str = ""
+    """Its end, if that is the start of the answer."""
+
+    @property
+    def unescaped(self) -> str:
+        return unescaped(self.text)
 
 
 class TextCodec:
     def __init__(self, bundle: Bundle, date: datetime | None = None) -> None:
-        self._date, self._template_source = date, bundle.read_text(CHAT_TEMPLATE)
-        if self._template_source:
+        self._date, self._folder, self._special_names = date, bundle.folder, bundle.manifest.special_tokens
+        self._source, self._tool_source = bundle.read_text(CHAT_TEMPLATE), bundle.read_text(TOOL_USE_TEMPLATE)
+        self._response_template = bundle.read_text(RESPONSE_TEMPLATE)
+        if self._source:
             WORKER.start()
         try:
-            self._tokenizer = Tokenizer.from_str(bundle.read_text(TOKENIZER) or "")
+            self.tokenizer = Tokenizer.from_str(bundle.read_text(TOKENIZER) or "")
         except Exception as error:  # the library raises nothing narrower
             raise damaged(bundle.folder, f"{TOKENIZER} is not valid ({error})") from error
-        self._special_tokens = bundle.manifest.special_tokens
+        added = self.tokenizer.get_added_tokens_decoder()
+        self.added_tokens = {token.content: id_ for id_, token in added.items()}
+        self.special_tokens = {id_: token.content for id_, token in added.items() if token.special}
+        self._histories: dict[str, Histories] = {}
 
     def encode_raw(self, text: Prompt) -> list[int]:
         if not isinstance(text, str):
             raise InputError("A raw prompt must be a string.")
-        return self._encode(text, add_special_tokens=True)
-
-    def encode_chat(
-        self, prompt: Prompt, system: str | None, template_args: Mapping[str, Any], tools: Sequence[dict[str, Any]] = ()
-    ) -> list[int]:
-        text = self.render_chat(prompt, system, template_args, tools)
-        return self.encode_plain(text)  # the template adds special tokens
-
-    def render_chat(
-        self, prompt: Prompt, system: str | None, template_args: Mapping[str, Any], tools: Sequence[dict[str, Any]] = ()
-    ) -> str:
-        messages = _as_messages(prompt, system)
-        if self._template.takes_tools:
-            return self._template.render(messages, {**template_args, "tools": tools} if tools else template_args)
-        if tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
-            messages = in_plain_messages(messages, list(tools))
-        return self._template.render(messages, template_args)
-
-    def token_text(self, token: int) -> str:
-        return str(self._tokenizer.decode([token], skip_special_tokens=False))
+        return encode(self.tokenizer, text, add_special_tokens=True)
 
     def encode_plain(self, text: str) -> list[int]:
-        return self._encode(text, add_special_tokens=False)
+        return encode(self.tokenizer, text)
 
-    def detokenizer(self, stop: str | Sequence[str] | None, preceding: list[int]) -> Detokenizer:
-        strings = [stop] if isinstance(stop, str) else stop or []
-        if not isinstance(strings, Sequence) or not all(isinstance(string, str) and string for string in strings):
-            raise InputError(f"stop must be one or more strings that are not empty, not {stop!r}.")
-        return Detokenizer(self._tokenizer, list(strings), preceding)
+    def encode_chat(
+        self, prompt: Prompt, system: str | None, template_args: Mapping[str, Any], tools: Sequence[Message] = ()
+    ) -> list[int]:
+        return self.control_tokens.encode(self.render_chat(prompt, system, template_args, tools).text)
+
+    def render_chat(
+        self, prompt: Prompt, system: str | None, template_args: Mapping[str, Any], tools: Sequence[Message] = ()
+    ) -> Chat:
+        # A variable such as `bos_token` is there to name a special token.
+        names = {name: value for name, value in template_args.items() if name in self._special_names}
+        try:
+            given = as_messages(prompt, system), template_args, tools
+            messages, arguments, tools = self.control_tokens.escaped(given)
+        except RecursionError as error:
+            raise InputError("The messages or the template's arguments are nested too deeply.") from error
+        arguments |= names
+        histories = self._histories_of(bool(tools) or "tools" in arguments)
+        if not arguments.get("continue_final_message"):
+            return Chat(self._render(histories, messages, tools, arguments))
+        if arguments.get("add_generation_prompt") or arguments["continue_final_message"] is not True:
+            raise InputError("continue_final_message must be true or false, and excludes add_generation_prompt.")
+        # The space shows whether the template trims the message's end.
+        last = messages[-1] | {"content": f"{messages[-1]['content']}{_END} "}
+        rendered = self._render(histories, [*messages[:-1], last], tools, arguments | {"add_generation_prompt": False})
+        text, found, rest = rendered.rpartition(_END)
+        if not found:
+            raise InputError("continue_final_message cannot apply: the chat template leaves the last message out.")
+        text = text if rest.startswith(" ") else text.rstrip()
+        return Chat(text, text[text.rfind(messages[-1]["content"].strip()) :])
 
     @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        if self._template_source is None:
-            raise InputError("This model has no chat template. Pass --raw (raw=True) to have it continue the text.")
-        return ChatTemplate(self._template_source, self._special_tokens, self._date)
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def answer_format(self) -> AnswerFormat:
         try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"The prompt is not valid Unicode: it holds {text[error.start]!r}.") from error
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            own = None if self._response_template is None else ResponseTemplate(json.loads(self._response_template))
+        except (ValueError, RecursionError) as error:
+            raise damaged(self._folder, f"{RESPONSE_TEMPLATE} is not valid ({error})") from error
+        return AnswerFormat((self._tool_source or "") + (self._source or ""), self.added_tokens, own)
+
+    @functools.cached_property
+    def control_tokens(self) -> ControlTokens:
+        """The special tokens, and any other added token that marks a turn, as DeepSeek's do."""
+        try:
+            sample = self._histories_of(has_tools=False).render(list(_SAMPLE_CHAT), (), {})
+        except MessagesRefusedError:
+            sample = ""
+        thinking = self.answer_format.reasoning or THINK  # an earlier answer may hold these
+        turns = {text for text in self.added_tokens if text in sample and text.strip()[:1] in ("<", "[")}
+        turns -= {thinking.opening, thinking.closing}
+        return ControlTokens(self.tokenizer, {*self.special_tokens.values(), *turns})
+
+    def _histories_of(self, has_tools: bool) -> Histories:
+        if (source := (has_tools and self._tool_source) or self._source) is None:
+            raise InputError("This model has no chat template. Pass --raw (raw=True) to have it continue the text.")
+        if source not in self._histories:
+            template = ChatTemplate(source, self._special_names, self._date)
+            self._histories[source] = Histories(template, source, self.answer_format.written_form)
+        return self._histories[source]
+
+    @staticmethod
+    def _render(histories: Histories, messages: list[Message], tools: Sequence[Message], arguments: Message) -> str:
+        try:
+            return histories.render(messages, tools, arguments)
+        except MessagesRefusedError as error:  # it may quote a message
+            raise InputError(unescaped(str(error))) from None
 
 
-def without_oldest_turns(
-    messages: Sequence[Mapping[str, Any]], encode: Callable[[Prompt], list[int]], room: int
-) -> list[int]:
-    """Encodes a chat, dropping its oldest turns until it fits in `room` tokens. A turn starts at a user's message.
+def without_oldest_turns(messages: Sequence[Mapping[str, Any]], length: Callable[[Prompt], int], room: int) -> Prompt:
+    """Drops a chat's oldest turns until it fits in `room` tokens. A turn starts at a user's message.
 
     The system message and the last turn stay. Half the room is freed at a time, so that the cached prefix lasts.
     """
+    if (whole := length(messages)) <= room:
+        return messages
     starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not starts:
-        return encode(messages)
-
-    @functools.cache
-    def from_turn(turn: int) -> list[int]:
-        return encode([*messages[: starts[0]], *messages[starts[turn] :]])
-
-    def first_within(length: int) -> int:
-        return bisect_left(range(len(starts) - 1), True, key=lambda turn: len(from_turn(turn)) <= length)
-
-    whole, step = len(from_turn(0)), max(1, room // 2)
-    return from_turn(first_within(whole - math.ceil((whole - room) / step) * step))
-
-
-def _as_messages(prompt: Prompt, system: str | None) -> list[Mapping[str, Any]]:
-    if not isinstance(prompt, Sequence):
-        raise InputError(f"A prompt must be a string or a list of messages, not {type(prompt).__name__}.")
-    if not prompt:
-        raise InputError("The prompt is empty.")
-    messages: list[Mapping[str, Any]] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
-    for number, message in enumerate(messages, 1):
-        if isinstance(message, Mapping) and (calls := message.get("tool_calls")):
-            called = [as_template_call(call) for call in (calls if isinstance(calls, Sequence) else [None])]
-            message = messages[number - 1] = {**message, "content": message.get("content") or "", "tool_calls": called}
-        if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
-            raise InputError(f'Message {number} must be a dictionary with a "role" and a "content", both strings.')
-    if system is None:
         return messages
-    if messages[0]["role"] == "system":
-        raise InputError("The messages already start with a system message, so `system` cannot be given too.")
-    return [{"role": "system", "content": system}, *messages]
+
+    def from_turn(turn: int) -> Prompt:
+        return [*messages[: starts[0]], *messages[starts[turn] :]]
+
+    step = max(1, room // 2)
+    most = whole - math.ceil((whole - room) / step) * step
+    return from_turn(bisect_left(range(len(starts) - 1), True, key=lambda turn: length(from_turn(turn)) <= most))

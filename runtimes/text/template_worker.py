@@ -38,25 +38,22 @@ def _refuse(message: str) -> NoReturn:
 
 
 @functools.lru_cache(8)
-def _compile(source: str) -> tuple[Template, bool]:
-    """The compiled template, and whether it refers to `tools`."""
+def _compile(source: str) -> Template:
     extensions = [loopcontrols, _GenerationTag]
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
-    tree = environment.parse(source)
-    takes_tools = any(name.name == "tools" for name in tree.find_all(nodes.Name))
-    return environment.from_string(tree), takes_tools
+    return environment.from_string(source)
 
 
-def _answer(source: str, names: dict[str, Any] | None, date: str | None, longest: int) -> str | bool:
-    template, takes_tools = _compile(source)
+def _answer(source: str, names: dict[str, Any] | None, date: str | None, longest: int) -> str:
+    template = _compile(source)
     if names is None:
-        return takes_tools
+        return ""
     now = datetime.fromisoformat(date) if date else datetime.now()
     text = template.render({"strftime_now": now.strftime} | names)
     if len(text) > longest:
-        raise TemplateError(f"it writes more than {longest} characters")
+        raise OverflowError(f"it writes more than {longest} characters")
     return text
 
 
@@ -71,7 +68,8 @@ def serve(seconds: float, most_bytes: int) -> None:
         try:
             reply: dict[str, Any] = {"result": _answer(*json.loads(line))}
         except Exception as error:  # a template can fail as any expression can
-            reply = {"error": f"it needs over {most_bytes >> 20} MiB" if isinstance(error, MemoryError) else str(error)}
+            is_large = isinstance(error, MemoryError | OverflowError)
+            reply = {"limit" if is_large else "error": str(error) or f"it needs over {most_bytes >> 20} MiB"}
         print(json.dumps(reply), flush=True)
 
 

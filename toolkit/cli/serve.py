@@ -71,7 +71,7 @@ def serve(
             checked = hosts if allow_host or (is_loopback and not api_key) else None
             max_open = loading["max_batch"] + max_queue
             settings = Settings(Path(model).resolve().name, api_key, max_open, max_bytes, checked)
-            service = Server(loaded, session.codec.token_text, settings)
+            service = Server(loaded, lambda token: session.codec.tokenizer.decode([token], False), settings)
             server = DrainingServer(service, drain_seconds)
             # uvicorn raises the signal again once it has drained, and that is a clean end.
             signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from edgekit.runtimes.option_specs import declared
 from edgekit.runtimes.options import GenerationOptions
-from edgekit.runtimes.text.prompts import Prompt
+from edgekit.runtimes.text.messages import Prompt
 
 _DEEPEST = 64
 _PASSED_ON = [name for name, (_, spec) in declared(GenerationOptions).items() if spec.http]

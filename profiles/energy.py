@@ -58,7 +58,24 @@ class Sensor:
 
 
 def board_sensor(root: Path = ROOT) -> Sensor | None:
-    """The whole module's power."""
+    """The whole module's power, with the carrier board's on a Thor."""
+    return _ina238(root) or _ina3221(root)
+
+
+def _ina238(root: Path) -> Sensor | None:
+    """Thor's input rail. The chip has one channel, so the label is the device's own."""
+    labels = root.glob("sys/bus/i2c/drivers/ina238/*/hwmon/hwmon*/label")
+    if not (label := next((label for label in labels if read_text(label) in _INPUT_RAILS), None)):
+        return None
+
+    def watts() -> float | None:
+        microwatts = read_text(label.with_name("power1_input"))
+        return int(microwatts) / 1e6 if microwatts.isdecimal() else None
+
+    return Sensor(f"INA238 {read_text(label)}", watts) if watts() else None
+
+
+def _ina3221(root: Path) -> Sensor | None:
     rails = {read_text(label): label for label in root.glob("sys/bus/i2c/drivers/ina3221/*/hwmon/hwmon*/in?_label")}
     names = [name for name in _INPUT_RAILS if name in rails][:1] or [name for name in _SEPARATE_RAILS if name in rails]
 

@@ -39,6 +39,21 @@ def test_no_rail_is_counted_twice(tmp_path, milliamps, watts):
     assert (sensor and sensor.watts()) == watts
 
 
+@pytest.mark.parametrize(
+    ("label", "microwatts", "name", "watts"),
+    [
+        ("VIN", "16670000", "INA238 VIN", 16.67),
+        ("VIN", "", "INA3221 VDD_GPU + VDD_CPU_SOC_MSS + VIN_SYS_5V0", 10.0),
+        ("CAMERA", "900000", "INA3221 VDD_GPU + VDD_CPU_SOC_MSS + VIN_SYS_5V0", 10.0),
+    ],
+)
+def test_thor_s_input_is_read_alone_where_it_can_be(tmp_path, label, microwatts, name, watts):
+    chip = "sys/bus/i2c/drivers/ina238/2-0044/hwmon/hwmon5"
+    fake_root(tmp_path, {f"{chip}/label": f"{label}\n", f"{chip}/power1_input": f"{microwatts}\n"})
+    sensor = board_sensor(rails(tmp_path, {"VDD_GPU": 200, "VDD_CPU_SOC_MSS": 800, "VIN_SYS_5V0": 1000}))
+    assert (sensor.name, sensor.watts()) == (name, watts)
+
+
 def test_a_running_total_is_preferred_and_a_silent_sensor_gives_nothing(monkeypatch):
     clock, found = [0.0], []
     monkeypatch.setattr(energy, "time", SimpleNamespace(perf_counter=lambda: clock[0]))

@@ -56,6 +56,45 @@ def test_as_people_save_them(tmp_path, encoding):
         assert all(prompt in text for prompt in PROMPTS) and "user" not in text and "\r" not in text
 
 
+@pytest.mark.parametrize(("opening", "closing"), [("```", "```"), ("\n```json ", "```\n\n"), ("~~~~ csv", "~~~~")])
+def test_a_fence_around_the_whole_file_changes_nothing(tmp_path, opening, closing):
+    for name, content in FILES:
+        (path := tmp_path / name).write_text(f"{opening}\n{content}\n{closing}", "utf-8")
+        assert read_prompts(path) == PROMPTS, content
+        assert closing.strip() not in "".join(LongText(path).pieces())
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'Prompt\u00a0,n \n"Yes, or no?",1\nprompt,n,\nSum 2 and 3,2'),
+        ("a.csv", '"prompt\u200b" \t\n"Yes, or no?"\nSum 2 and 3'),
+        ("a.csv", "| # | **Prompt** |\n|--:|:---|\n| 1 | Yes, or no? |\n| 2 | Sum 2 and 3 |"),
+        ("a.md", "| Prompt | Test set |\n| --- | --- |\n| Yes, or no? | total |\n| Sum 2 and 3 | mean |"),
+        ("a.tsv", "prompt \nYes, or no?\nSum 2 and 3"),
+        ("a.txt", "Prompt \nYes, or no?\nSum 2 and 3"),
+        ("a.txt", "id\tprompt \n1\tYes, or no?\n2\tSum 2 and 3"),
+        ("a", '```csv\nid,question\n1,"Yes, or no?"\n2,Sum 2 and 3\n```'),
+    ],
+)
+def test_a_header_is_never_a_prompt(tmp_path, name, content):
+    (tmp_path / name).write_text(content, "utf-8")
+    assert read_prompts(tmp_path / name) == ["Yes, or no?", "Sum 2 and 3"]
+
+
+def test_what_only_resembles_a_header_a_total_or_a_fence_is_kept(tmp_path):
+    prompts = ["Question, if I may: why?", "Total recall?", "Sum 2 3", "42", "What does ``` do?"]
+    (tmp_path / "a.txt").write_text("\n".join(prompts))
+    assert read_prompts(tmp_path / "a.txt") == prompts
+    (tmp_path / "a.csv").write_text('prompt,answer\n"Fix:\n```\nx\n```",\n2+2,\n7,49')
+    assert read_prompts(tmp_path / "a.csv") == ["Fix:\n```\nx\n```", "2+2", "7"]
+    (tmp_path / "a.json").write_text('{"Prompt ": "Total", "tags": ["a", "b"], "id ": "x"}')
+    assert read_prompts(tmp_path / "a.json") == ["Total"]
+    assert "".join(LongText(tmp_path / "a.json").pieces()) == "Total\na\nb\n"
+    (tmp_path / "a.md").write_text(corpus := "```\ntext\n```\nTotal\n---\n```\nb\n```\n")
+    assert "".join(LongText(tmp_path / "a.md").pieces()) == corpus
+
+
 def test_answers_and_categories(tmp_path):
     (tmp_path / "a.csv").write_text('category,instruction,input,answer,output\nmath,Add,"1\n2",3,It is 3')
     assert read_questions(tmp_path / "a.csv") == [Question("conversation", "Add\n\n1\n2", "3", "It is 3")]
@@ -75,6 +114,18 @@ def test_answers_and_categories(tmp_path):
         ("a.csv", b"Why?,Because\n", "line 1: no column is named"),
         ("a.csv", b"prompt,prompt\na,b", "line 1: two columns"),
         ("a.csv", b"prompt\nFine\nYes, or no?", "line 3: there are more cells"),
+        ("a.csv", b"prompt, \nYes, or no?", "line 2: there are more cells"),
+        ("a.csv", b"prompt,n\nWhy?,2\nTotal,2", "line 3: this looks like a total"),
+        ("a.csv", b"id;prompt;cost\n1;Why?;2\nGrand Total:;1;$2,50", "line 3: this looks like a total"),
+        ("a.csv", b"id,prompt,n\n1,Why?,2\n,1,=SUM(C2:C2)", "line 3: this looks like a total"),
+        ("a.md", b"|prompt|n|\n|---|---|\n|Why?|2|\n|**Total**|**2**|", "line 4: this looks like a total"),
+        ("a.txt", b"Why?\n\nTotal: 1 prompt", "line 3: this looks like a total"),
+        ("a.txt", b'Here you are:\n```json\n["Why?"]\n```', "line 2: this is a code fence"),
+        ("a.txt", b"```\nWhy?\n```\nAnything else?", "line 1: this is a code fence"),
+        ("a.csv", b"Here:\n```csv\nprompt\nWhy?\n```\nMore?", "line 5: this is a code fence"),
+        ("a.jsonl", b'```\n{"prompt": "a"}\n{\n```', "line 3, column 2"),
+        ("a.md", b"Here:\n|prompt|\n|---|\n|Why?|", "line 3: this is a rule"),
+        ("a.txt", b"{\\rtf1\\ansi\nWhy?}", "line 1: this is rich text"),
         ("a.csv", b'prompt\n"Never closed\nMore', "line 2: a quote"),
     ],
     ids=lambda value: str(value)[:20],
@@ -94,6 +145,9 @@ PIECES = [
     '"content"',
     "prompt",
     "null",
+    "```",
+    "---",
+    "|",
     "1e999",
     "\\ud800",
 ]

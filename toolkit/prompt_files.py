@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edgekit.errors import InputError
-from edgekit.records import PROMPT_KEYS, Record, RecordFile
+from edgekit.records import PROMPT_KEYS, Record, RecordFile, field_name
 
 _CONVERSATION = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
 """Spec-Bench's eight small categories, which it counts as one task."""
@@ -41,7 +41,7 @@ class LongText:
     """Plain text, or all the strings of records of any shape, but for labels such as roles."""
 
     def __init__(self, path: Path) -> None:
-        self._records = RecordFile(path, may_be_log=True)
+        self._records = RecordFile(path, is_corpus=True)
         if not any(piece.strip() for piece in self.pieces()):
             raise InputError(f"{path} holds no text.")
 
@@ -70,7 +70,7 @@ def _strings_in(value: object) -> Iterator[str]:
             case str(text) if text:
                 yield text
             case dict(fields):
-                waiting += [item for key, item in reversed(fields.items()) if key.lower() not in _LABELS]
+                waiting += [item for key, item in reversed(fields.items()) if field_name(key) not in _LABELS]
             case list(items):
                 waiting += reversed(items)
 
@@ -79,7 +79,7 @@ def _question(record: Record) -> Question:
     place, value, is_plain = record
     if not isinstance(value, dict):
         value = {"prompt": value.removesuffix("\n") if is_plain else value}
-    fields = {key.strip().lower(): item for key, item in value.items()}
+    fields = {field_name(key): item for key, item in value.items()}
     key = next((key for key in PROMPT_KEYS if key in fields), None)
     items = fields[key] if key else ""
     if key not in _TURN_KEYS and isinstance(items, list) and len(items) > 1 and isinstance(items[0], str):

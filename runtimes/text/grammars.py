@@ -4,17 +4,34 @@ import json
 import re
 from collections.abc import Mapping
 
-from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLTokenizer
+from llguidance.gbnf_to_lark import gbnf_to_lark
 from tokenizers import Tokenizer
 
 from edgekit.errors import InputError
-from edgekit.runtimes.text.tools import JSON_STYLE
+from edgekit.runtimes.text.json_schemas import JSON_STYLE, enforceable
 
 _LONGEST_MESSAGE = 400
-MOST_RULES, MOST_PARTS, MOST_CHARACTERS = 500, 3000, 100_000
-"""Limits on a grammar: llguidance recurses through rules and references, and its time is superlinear in the parts."""
-_RULE = re.compile(r"\$ref|::=|^\s*\??[\w-]+\s*(?:\[[^]\n]*\])?\s*:", re.MULTILINE)
-_PART = re.compile(r'[{(\[|?*+]|":')
+_MOST_CHARACTERS, _MOST_GBNF_CHARACTERS = 100_000, 20_000
+"""GBNF is converted in Python, which competes with decoding for the GIL."""
+_REFERENCE = r"(?:\$|\\u0024)(?:r|\\u0072)(?:e|\\u0065)(?:f|\\u0066)"  # $ref, however JSON spells it
+_LIMITS = {
+    "rules and references": (500, re.compile(rf"{_REFERENCE}|^[ \t?!]*[\w-][^\n:]*:", re.MULTILINE)),
+    "keys, groups, classes, choices and repeats": (3000, re.compile(r'[{(\[|?*+]|"\s*:|\\[dpswDPSW]')),
+    "items in lists": (10_000, re.compile(",")),
+    "patterns for keys": (100, re.compile(r'(?:"[^"^]*\^[^"]*|\$)"\s*:')),
+}
+"""llguidance recurses through rules, and its time is superlinear in the rest. Each search here takes linear time."""
+_MOST_CASELESS_CLASSES = 100
+"""Folding the case of one wide class takes milliseconds."""
+_CASELESS = re.compile(r"\(\?[a-zA-Z]{0,6}i|/[msxul]{0,5}i[msxul]{0,5}(?![\w/\"])")
+_CLASS = re.compile(r'(?<!": )\[|\\[pP]')  # not a JSON key's list
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+_ONE_OF = re.compile(r"oneOf constraints are not supported.*")
+_ONE_OF_REMEDY = (
+    "a value might match two branches of a oneOf. Write anyOf instead, "
+    "or make each branch an object that requires the same property, with a const of its own."
+)
 _STAND_IN_EOS = "<|end of the grammar|>"
 
 
@@ -51,25 +68,40 @@ def _definition(kind: str, source: object) -> str:
     if kind != "json_schema":
         if not isinstance(source, str):
             raise TypeError(f"it must be a string, not {type(source).__name__}")
-        return grammar_from("regex" if kind == "regex" else "grammar", _within_limits(source))
+        _check_size(source)
+        if kind == "regex":
+            return LLMatcher.grammar_from_regex(source)
+        # Not llguidance's `grammar_from`, whose test for Lark is quadratic in blank lines.
+        return LLMatcher.grammar_from_lark(_from_gbnf(source) if _GBNF_RULE.search(source) else source)
     schema = json.loads(source) if isinstance(source, str) else source
     if not isinstance(schema, Mapping):
         raise TypeError(f"it must be a JSON object, not {type(schema).__name__}")
-    text = _within_limits(json.dumps(dict(schema), allow_nan=False))
+    _check_size(json.dumps(dict(schema), allow_nan=False))
+    _check_size(text := json.dumps(enforceable(schema)))  # it may have grown
     return LLMatcher.grammar_from_json_schema(text, defaults=JSON_STYLE)
 
 
-def _within_limits(source: str) -> str:
-    if len(source) > MOST_CHARACTERS:
-        raise ValueError(f"it has more than {MOST_CHARACTERS} characters")
-    if len(_RULE.findall(source)) > MOST_RULES:
-        raise ValueError(f"it has more than {MOST_RULES} rules and references")
-    if len(_PART.findall(source)) > MOST_PARTS:
-        raise ValueError(f"it has more than {MOST_PARTS} keys, groups, choices and repeats")
-    return source
+def _from_gbnf(source: str) -> str:
+    if len(source) > _MOST_GBNF_CHARACTERS:
+        raise ValueError(f"it has more than {_MOST_GBNF_CHARACTERS} characters of GBNF. Write it in Lark")
+    try:
+        return gbnf_to_lark(source)
+    except Exception as error:  # it raises plain Exception
+        raise ValueError(f"it is not valid GBNF: {error}") from error
+
+
+def _check_size(source: str) -> None:
+    if len(source) > _MOST_CHARACTERS:
+        raise ValueError(f"it has more than {_MOST_CHARACTERS} characters")
+    for things, (most, pattern) in _LIMITS.items():
+        if len(pattern.findall(source)) > most:
+            raise ValueError(f"it has more than {most} {things}")
+    if _CASELESS.search(source) and len(_CLASS.findall(source)) > _MOST_CASELESS_CLASSES:
+        raise ValueError(f"it has more than {_MOST_CASELESS_CLASSES} classes of characters, and ignores case")
 
 
 def _brief(message: str) -> str:
     """An llguidance error, without the parser state and the whole grammar that it appends."""
     message = message.replace("NoExtensionBias", "it matches no text that the model can write")
+    message = _ONE_OF.sub(_ONE_OF_REMEDY, message)
     return message.partition("<state>")[0].partition("<backtrace>")[0].strip()[:_LONGEST_MESSAGE]

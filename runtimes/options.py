@@ -45,6 +45,7 @@ class GenerationOptions(PromptOptions, total=False):
     repetition_penalty: Annotated[float | None, Spec("Above 1, discourages tokens of the prompt and output.", SAMPLING)]
     presence_penalty: Annotated[float, Spec("Taken off the logit of each token already generated.", SAMPLING, 0.0)]
     frequency_penalty: Annotated[float, Spec("The same, for each time that it was generated.", SAMPLING, 0.0)]
+    logit_bias: Annotated[Mapping[int, float] | None, Spec("Added to logits, by token id. From -100 to 100.")]
     json_schema: Annotated[
         Mapping[str, Any] | str | None,
         Spec("Answer in JSON of this schema.", STRUCTURE, metavar="FILE|JSON", http=False),

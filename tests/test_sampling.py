@@ -79,11 +79,19 @@ def test_the_noise_is_fixed_so_that_a_seed_keeps_its_text():
         ({"repetition_penalty": 2.0}, [4, 6, 1, 1, 1]),  # the prompt's token counts from the start
         ({"presence_penalty": 1.2}, [1, 4, 6, 1, 1]),
         ({"frequency_penalty": 0.4}, [1, 1, 4, 1, 4]),
+        ({"logit_bias": {1: -100, 6: 0.5}}, [4, 4, 4, 4, 4]),
+        ({"logit_bias": {5: 7}, "frequency_penalty": 1.0}, [5, 5, 1, 4, 5]),
+        ({"logit_bias": {5: 100}, "temperature": 1.0, "top_k": 2}, [5, 5, 5, 5, 5]),  # before the filters
     ],
 )
 def test_penalties(penalty, expected):
     sampler = Sampler(SamplingParams(**penalty), [1])
     assert [sampler.choose(rank(LOGITS), 0) for _ in expected] == expected
+
+
+def test_a_biased_token_is_never_left_to_a_device():
+    assert Sampler(SamplingParams(1.0), [0]).draw()
+    assert Sampler(SamplingParams(1.0, logit_bias={1: 2}), [0]).draw() is None
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 1}, {"temperature": 1, "top_p": 0}])

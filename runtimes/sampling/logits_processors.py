@@ -1,4 +1,4 @@
-"""The logits processors: penalties on repeated tokens, and bans on tokens and words."""
+"""The logits processors: penalties on repeated tokens, biases, and bans on tokens and words."""
 
 from array import array
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from edgekit.errors import InputError
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.sampling.params import SamplingParams
 
@@ -31,6 +32,20 @@ class PenaltyProcessor:
         settings, seen, logits = self._settings, logits[tokens], logits.copy()
         seen = np.where(seen > 0, seen / settings.repetition_penalty, seen * settings.repetition_penalty)
         logits[tokens] = seen - settings.presence_penalty * (counts > 0) - settings.frequency_penalty * counts
+        return logits
+
+
+class BiasProcessor:
+    """Adds a request's `logit_bias`."""
+
+    def __init__(self, biases: Mapping[int, float]) -> None:
+        self._tokens, self._biases = np.fromiter(biases, np.intp), np.fromiter(biases.values(), np.float32)
+
+    def apply(self, logits: Array) -> Array:
+        if (last := self._tokens.max()) >= len(logits):
+            raise InputError(f"logit_bias names the token {last}, outside the model's vocabulary of {len(logits)}.")
+        logits = logits.copy()
+        logits[self._tokens] += self._biases
         return logits
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from edgekit.errors import NumericalError
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.sampling import gumbel_noise
-from edgekit.runtimes.sampling.logits_processors import PenaltyProcessor
+from edgekit.runtimes.sampling.logits_processors import BiasProcessor, PenaltyProcessor
 from edgekit.runtimes.sampling.params import COLDEST, SamplingParams
 from edgekit.runtimes.sampling.scores import Draw, Scores
 
@@ -19,7 +19,8 @@ class Sampler:
         self._settings, self._position = settings, len(prompt)
         is_penalised = (settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty) != (1, 0, 0)
         self._penalties = PenaltyProcessor(settings, prompt) if is_penalised else None
-        self._is_greedy = not (is_penalised or settings.temperature)
+        self._bias = BiasProcessor(settings.logit_bias) if settings.logit_bias else None
+        self._is_greedy = not (is_penalised or self._bias or settings.temperature)
 
     @classmethod
     def after(cls, draw: Draw, drafts: list[int]) -> "Sampler":
@@ -32,9 +33,9 @@ class Sampler:
         return sampler
 
     def draw(self) -> Draw | None:
-        """What a backend needs to sample on its device. None if the likeliest token is the choice."""
+        """What a backend needs to sample on its device. None if the choice is greedy, or biased and so made here."""
         seen = self._penalties.seen if self._penalties else None
-        return None if self._is_greedy else Draw(self._settings, self._position, seen)
+        return None if self._is_greedy or self._bias else Draw(self._settings, self._position, seen)
 
     def choose(self, scores: Scores, row: int, allowed: Array | None = None) -> int:
         """The next token. `allowed` is a mask over the vocabulary, from a grammar or from banned words."""
@@ -54,6 +55,7 @@ class Sampler:
             if allowed is None or allowed[token]:
                 return token
         logits = self._penalties.apply(scores.logits_of(row)) if self._penalties else scores.logits_of(row)
+        logits = self._bias.apply(logits) if self._bias else logits
         logits = logits if allowed is None else np.where(allowed[: len(logits)], logits, -np.inf)
         return self._sample(logits) if self._settings.temperature else int(logits.argmax())
 
@@ -90,7 +92,7 @@ class Sampler:
 
 
 def log_probabilities(logits: Array, token: int, alternatives: int) -> dict[int, float]:
-    """Of the likeliest tokens and the chosen one, before penalties, grammar and temperature."""
+    """Of the likeliest tokens and the chosen one, before penalties, biases, grammar and temperature."""
     shifted, count = logits - logits.max(), min(alternatives, len(logits))
     best = np.sort(np.argpartition(shifted, -count)[-count:]) if count else np.zeros(0, int)
     total = math.log(np.exp(shifted).sum(dtype=np.float64))

@@ -31,8 +31,11 @@ class TextCodec:
         self._special_tokens = bundle.manifest.special_tokens
 
     def encode_raw(self, text: Prompt) -> list[int]:
+        ids: Any = text
+        if isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids):
+            return list(ids)
         if not isinstance(text, str):
-            raise InputError("A raw prompt must be a string.")
+            raise InputError("A raw prompt must be a string, or a list of token ids.")
         return self._encode(text, add_special_tokens=True)
 
     def encode_chat(

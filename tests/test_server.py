@@ -1,13 +1,11 @@
 """A real `edgekit serve` on loopback, used through the official client."""
 
-import http.client
 import json
 import re
 import shutil
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -15,13 +13,10 @@ import openai
 import pytest
 
 import edgekit
+from edgekit.server.hosts import cors_origin
 from support.checkpoints import edit_json, save_checkpoint
+from support.http import CHAT, HEADERS, HELLO, KEY, fetch, metric, send, wait_until
 from support.tools import LIGHT
-
-KEY = "secret"
-HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
-HELLO = [{"role": "user", "content": "Hello"}]
-CHAT = "/v1/chat/completions"
 
 
 @pytest.fixture(scope="module")
@@ -62,31 +57,6 @@ def local(folder):
         yield model
 
 
-def send(port, path, body=None, headers=HEADERS, address="127.0.0.1"):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600, source_address=(address, 0))
-    content = json.dumps(body) if isinstance(body, dict) else body
-    connection.request("GET" if body is None else "POST", path, content, headers)
-    return connection
-
-
-def fetch(*arguments):
-    with closing(send(*arguments)) as connection:
-        response = connection.getresponse()
-        return response.status, response.read().decode()
-
-
-def metric(port, name):
-    found = re.search(rf"^edgekit_{re.escape(name)} (\S+)$", fetch(port, "/metrics")[1], re.MULTILINE)
-    return float(found[1]) if found else 0
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 600
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def test_a_chat_whole_and_streamed_is_the_api_s(client, local, port):
     options = {"max_tokens": 40, "temperature": 0.8, "seed": 7, "stop": ["never"], "frequency_penalty": 0.5}
     expected, before = local.generate(HELLO, logprobs=2, **options), metric(port, "generated_tokens_total")
@@ -101,8 +71,9 @@ def test_a_chat_whole_and_streamed_is_the_api_s(client, local, port):
     assert last.usage.prompt_tokens_details.cached_tokens > 0 and chunks[0].choices[0].delta.role == "assistant"
     entries = whole.choices[0].logprobs.content
     assert [x.logprob for x in entries] == [
-        p[token] for token, p in zip(expected.token_ids, expected.logprobs, strict=True)
+        p[token] for token, p in zip(expected.token_ids, expected.logprobs, strict=True) if token < 256
     ]
+    assert "".join(entry.token for entry in entries) == expected.text
     assert {len(entry.top_logprobs) for entry in entries} == {2} and entries == chunks[-1].choices[0].logprobs.content
     assert metric(port, "generated_tokens_total") == before + 80 and metric(port, "tokens_per_second") > 0
 
@@ -111,7 +82,7 @@ def test_a_chat_whole_and_streamed_is_the_api_s(client, local, port):
 def test_completions_models_and_health(client, local, port):
     expected = local.generate("Once", raw=True, max_tokens=16).text
     whole = client.completions.create(model="any", prompt="Once", logprobs=1).choices[0]
-    assert whole.text == expected and len(whole.logprobs.tokens) == len(whole.logprobs.text_offset) == 16
+    assert whole.text == expected == "".join(whole.logprobs.tokens)
     assert (
         "".join(x.choices[0].text for x in client.completions.create(model="", prompt=["Once"], stream=True))
         == expected
@@ -267,6 +238,34 @@ def test_without_a_key_only_its_own_names_are_answered(folder, port):
             assert status(CHAT, "Host", host) == status(CHAT, "Origin", f"http://{host}") == 403
         assert {status(path, "Host", "page.example") for path in ("/health", "/metrics", "/v1/models")} == {403}
     assert fetch(port, "/v1/models", None, HEADERS | {"Host": "page.example"})[0] == 200  # the key guards that one
+
+
+def test_a_listed_page_can_read_answers_and_errors(folder, port):
+    def ask(port, method, path=CHAT, body=None, **headers):
+        with closing(send(port, path, body, {"Origin": page} | headers, method=method)) as connection:
+            response = connection.getresponse()
+            return response.status, response.getheader("access-control-allow-origin")
+
+    page, body = "https://chat.example", {"messages": HELLO, "max_tokens": 1}
+    preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-client"}
+    assert ask(port, "OPTIONS", **preflight) == (405, None) and ask(port, "POST", body=body, **HEADERS) == (200, None)
+    with serving(folder, "--cors=https://Chat.example:443/", "--cors=app://notes", key=None) as (_, listed):
+        assert ask(listed, "OPTIONS", **preflight) == ask(listed, "POST", body=body, **HEADERS) == (200, page)
+        assert ask(listed, "POST", body=body | {"stream": True}, **HEADERS) == (200, page)
+        assert ask(listed, "GET", "/health", Origin="app://notes") == (200, "app://notes")
+        assert ask(listed, "POST", body="{", **HEADERS) == (400, page)
+        assert ask(listed, "GET", "/health", Host="chat.example") == (403, page)
+        assert ask(listed, "GET", "/health", Origin=f"{page}:8443") == (403, None)
+        assert ask(listed, "OPTIONS", Origin="https://other.example", **preflight) == (400, None)
+    with serving(folder, "--cors=*", "--allow-host=llm.example") as (_, keyed):
+        assert ask(keyed, "OPTIONS", **preflight) == ask(keyed, "POST", body=body, **HEADERS) == (200, "*")
+        assert ask(keyed, "GET", "/v1/models") == (401, "*")
+
+
+@pytest.mark.parametrize("origin", ["chat.example", "https://chat.example/page", "https://*.example", "null", ""])
+def test_an_origin_that_no_page_could_have_is_refused(origin):
+    with pytest.raises(edgekit.InputError, match="--cors"):
+        cors_origin(origin)
 
 
 def test_a_proxy_s_name_can_be_allowed_and_the_model_s_settings_apply(folder, local, tmp_path):

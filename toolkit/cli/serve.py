@@ -16,6 +16,7 @@ from edgekit.profiles.host import available_memory
 from edgekit.runtimes.option_checks import at_revision, parse_size
 from edgekit.runtimes.options import PREFIXES, LoadOptions
 from edgekit.runtimes.session import Session
+from edgekit.runtimes.text.token_bytes import TokenBytes
 
 _MOST_PREFIX_BYTES = 10**9
 _Network = partial(Option, rich_help_panel="Network and access")
@@ -33,6 +34,10 @@ def serve(
     allow_host: Annotated[
         list[str] | None, _Network(metavar="NAME", help="Also answer to this Host and Origin, a proxy's. Repeatable.")
     ] = None,
+    cors: Annotated[
+        list[str] | None,
+        _Network(metavar="ORIGIN", help="Let this web page call the server, or * for any. Repeatable."),
+    ] = None,
     max_queue: Annotated[int, _Limit(min=0, help="Requests that may wait, beyond --max-batch.")] = 32,
     max_request_size: Annotated[str, _Limit(metavar="SIZE", help="The largest body.")] = "1MB",
     drain_seconds: Annotated[int, _Limit(min=0, help="How long answers may go on after SIGTERM.")] = 60,
@@ -47,7 +52,7 @@ def serve(
     """Serve a model over HTTP, in the OpenAI protocol."""
     try:
         from edgekit.server.app import Server, Settings
-        from edgekit.server.hosts import host_name
+        from edgekit.server.hosts import cors_origin, host_name
         from edgekit.server.shutdown import DrainingServer
     except ModuleNotFoundError as error:
         raise BackendError(f"The server needs {error.name}: {extra_hint('serve')}") from error
@@ -58,6 +63,7 @@ def serve(
         if not host_name(name) or set(name) & set("*, "):
             raise InputError(f"--allow-host takes one name, such as llm.example.com, not {name!r}.")
     hosts = frozenset(map(host_name, [host, *(allow_host or ())])) - {""}
+    origins = frozenset(map(cors_origin, cors or ()))
     loading["prefix_cache"] = prefix_cache or min(_MOST_PREFIX_BYTES, (available_memory() or 0) // 8)
     with _listen(host, port) as listener:  # first, so that a port in use is known before the model loads
         session = Session(api.find_bundle(at_revision(model, revision)), **loading)
@@ -68,10 +74,12 @@ def serve(
             is_loopback = ipaddress.ip_address(address).is_loopback
             if not api_key and not is_loopback:
                 log.warning("Anyone who reaches this machine can use the model. Set EDGEKIT_API_KEY.")
+            if not api_key and "*" in origins:
+                log.warning("Any web page that you open can use the model. Set EDGEKIT_API_KEY.")
             checked = hosts if allow_host or (is_loopback and not api_key) else None
             max_open = loading["max_batch"] + max_queue
-            settings = Settings(Path(model).resolve().name, api_key, max_open, max_bytes, checked)
-            service = Server(loaded, session.codec.token_text, settings)
+            settings = Settings(Path(model).resolve().name, api_key, max_open, max_bytes, checked, origins)
+            service = Server(loaded, TokenBytes(session.codec._tokenizer, session.stop_tokens), settings)
             server = DrainingServer(service, drain_seconds)
             # uvicorn raises the signal again once it has drained, and that is a clean end.
             signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

@@ -6,28 +6,32 @@ import hmac
 import json
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from edgekit.errors import EdgekitError, InputError, ResourceError
 from edgekit.model import Model
 from edgekit.runtimes.decoding.request import PromptTooLongError
+from edgekit.runtimes.decoding.result import Result
+from edgekit.runtimes.text.token_bytes import TokenBytes
 from edgekit.server.hosts import check_host_and_origin
 from edgekit.server.metrics import Metrics
+from edgekit.server.output import Output
+from edgekit.server.refusal import Refusal
 from edgekit.server.replies import Reply
-from edgekit.server.request_body import CompletionRequest, Refusal, read_completion_request
+from edgekit.server.request_body import CompletionRequest, read_completion_request
 from edgekit.streams import AsyncStream
 
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _UPLOAD_SECONDS = 30
 
 log = logging.getLogger("edgekit")
@@ -38,15 +42,17 @@ class Settings:
     name: str
     api_key: str | None
     max_open: int
-    """The most requests that may be running or queued."""
+    """The most prompts that may be running or queued."""
     max_bytes: int
     hosts: frozenset[str] | None
     """Allowed Host and Origin names, beside its own address and loopback. None allows any."""
+    cors: frozenset[str]
+    """The origins of the web pages that may call it, or `*`."""
 
 
 class Server:
-    def __init__(self, model: Model, token_text: Callable[[int], str], settings: Settings) -> None:
-        self._model, self._token_text, self._settings = model, token_text, settings
+    def __init__(self, model: Model, token_bytes: TokenBytes, settings: Settings) -> None:
+        self._model, self._token_bytes, self._settings = model, token_bytes, settings
         self._metrics, self._started = Metrics(), int(time.time())
         self._streams: set[AsyncStream] = set()
         self._metrics.open.set_function(lambda: len(self._streams))
@@ -54,9 +60,15 @@ class Server:
             Route("/health", self._health),
             Route("/metrics", self._report),
             Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._models),
             *(Route(path, self, methods=["POST"]) for path in ("/v1/chat/completions", "/v1/completions")),
         ]
-        self.app = Starlette(routes=routes, exception_handlers=dict.fromkeys((Refusal, HTTPException), self._refuse))
+        handlers = dict.fromkeys((Refusal, HTTPException), self._refuse)
+        self.app: ASGIApp = Starlette(routes=routes, exception_handlers=handlers)
+        if settings.cors:  # outermost, so that a page can read every error too
+            self.app = CORSMiddleware(
+                self.app, [*settings.cors], ["GET", "POST"], ["*"], expose_headers=["Retry-After"]
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serves one completion request, and cancels it if the client disconnects."""
@@ -66,18 +78,16 @@ class Server:
         # The peer's own address is always in the cache salt, so forging X-Forwarded-For gains nothing.
         addresses = [request.client.host if request.client else "", *request.headers.getlist("x-forwarded-for")]
         try:
-            asked = read_completion_request(await self._body(request), is_chat, addresses)
+            asked = await run_in_threadpool(read_completion_request, await self._body(request), is_chat, addresses)
         except ClientDisconnect:
             return
-        if len(self._streams) >= self._settings.max_open:
-            raise Refusal(429, "The queue is full. Try again shortly.", code="queue_full")
-        self._streams.add(stream := self._model.astream(asked.prompt, **asked.options))
-        answering = asyncio.create_task(self._answer(asked, stream, scope, receive, send))
+        streams = self._enqueue(asked)
+        answering = asyncio.create_task(self._answer(asked, streams, Output(send)))
         leaving = asyncio.ensure_future(receive())  # after the body, the only message left is a disconnect
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._streams.remove(stream)
+            self._streams.difference_update(streams)
             answering.cancel()
             leaving.cancel()
         with contextlib.suppress(asyncio.CancelledError):
@@ -88,44 +98,63 @@ class Server:
         for stream in self._streams:
             stream.cancel()
 
-    async def _answer(
-        self, asked: CompletionRequest, stream: AsyncStream, scope: Scope, receive: Receive, send: Send
-    ) -> None:
+    def _enqueue(self, asked: CompletionRequest) -> list[AsyncStream]:
+        """Takes a place for each prompt, or for none."""
+        count, most = len(asked.prompts), self._settings.max_open
+        if count > most:
+            message = f"There are {count} prompts, and the most is {most}: --max-batch and --max-queue together."
+            raise Refusal(400, message, "prompt")
+        if len(self._streams) + count > most:
+            raise Refusal(429, "The queue is full. Try again shortly.", code="queue_full")
+        streams = [self._model.astream(prompt, **asked.options) for prompt in asked.prompts]
+        self._streams.update(streams)
+        return streams
+
+    async def _answer(self, asked: CompletionRequest, streams: list[AsyncStream], output: Output) -> None:
         """Sends the reply. A stream's headers wait for its first piece, so that an early error sets the status."""
-        reply, has_begun = Reply(asked, self._settings.name, self._token_text), False
+        reply = Reply(asked, self._settings.name, self._token_bytes)
+        choices = [
+            asyncio.create_task(self._choice(reply, index, stream, output if asked.streams else None))
+            for index, stream in enumerate(streams)
+        ]
+        try:
+            results = await asyncio.gather(*choices)
+        except Exception as error:
+            refusal = _as_refusal(error)
+            if not output.has_begun:
+                raise refusal from error
+            self._metrics.count(str(refusal.status))
+            await output.end(json.dumps(refusal.body))
+            return
+        finally:  # only now, so that no other choice is cut off inside an event
+            for choice in choices:
+                choice.cancel()
+        if not asked.streams:
+            await output.whole(lambda: reply.whole(results))
+            return
+        if asked.streams_usage:
+            await output.event(reply.usage(results))
+        await output.end("[DONE]")
 
-        async def emit(data: str, is_last: bool = False) -> None:
-            nonlocal has_begun
-            if not has_begun:
-                has_begun = True
-                await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-            await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not is_last})
-
+    async def _choice(self, reply: Reply, index: int, stream: AsyncStream, output: Output | None) -> Result:
+        """Runs one prompt to its end. With an `output`, it streams the answer there."""
         try:
             async for piece in stream:
-                if asked.streams:
-                    await emit(json.dumps(reply.chunk(piece)))
+                if output:
+                    await output.event(*reply.role(), reply.content(index, piece))
         except asyncio.CancelledError:
             stream.cancel()
             self._metrics.count("cancelled")
             raise
-        except Exception as error:
-            refusal = _as_refusal(error)
-            if not has_begun:
-                raise refusal from error
-            self._metrics.count(str(refusal.status))
-            await emit(json.dumps(refusal.body), is_last=True)
-            return
         result = stream.result
         assert result
         self._metrics.count(result.finish_reason, result.stats)
-        if not asked.streams:
-            await _json(reply.whole(result))(scope, receive, send)
-            return
-        await emit(json.dumps(reply.chunk("", result)))
-        if asked.streams_usage:
-            await emit(json.dumps(reply.usage_chunk(result)))
-        await emit("[DONE]", is_last=True)
+        if output:
+            await output.event(*reply.role())
+            for call in result.tool_calls:
+                await output.event(*reply.call(call))
+            await output.large_event(lambda: reply.finish(index, result))
+        return result
 
     async def _body(self, request: Request) -> bytes:
         # A web page may post to loopback unasked, but not as JSON.
@@ -150,7 +179,7 @@ class Server:
 
     def _check_host(self, request: Request) -> None:
         if self._settings.hosts is not None:
-            check_host_and_origin(request, self._settings.hosts)
+            check_host_and_origin(request, self._settings.hosts, self._settings.cors)
 
     def _authorise(self, request: Request) -> None:
         self._check_host(request)
@@ -170,7 +199,8 @@ class Server:
     async def _models(self, request: Request) -> Response:
         self._authorise(request)
         model = {"id": self._settings.name, "object": "model", "created": self._started, "owned_by": "edgekit"}
-        return _json({"object": "list", "data": [model | {"context_length": self._model.context}]})
+        model["context_length"] = self._model.context
+        return _json(model if request.path_params.get("name") else {"object": "list", "data": [model]})
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):

@@ -1,12 +1,17 @@
-"""Host and Origin checks against DNS rebinding, by which a web page can reach a server on loopback."""
+"""Which web pages may reach the server: Host and Origin checks against DNS rebinding, and CORS origins."""
 
 import ipaddress
+import re
 from collections.abc import Collection
 from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
-from edgekit.server.request_body import Refusal
+from edgekit.errors import InputError
+from edgekit.server.refusal import Refusal
+
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_REMEDIES = {"Host": "`--allow-host NAME`", "Origin": "`--allow-host NAME` or `--cors ORIGIN`"}
 
 
 def host_name(text: str) -> str:
@@ -17,12 +22,23 @@ def host_name(text: str) -> str:
         return ""
 
 
-def check_host_and_origin(request: Request, allowed: Collection[str]) -> None:
+def cors_origin(text: str) -> str:
+    """A `--cors` value as a browser would write it in Origin, since the two are compared exactly."""
+    if text == "*":
+        return text
+    if not (found := re.fullmatch(r"(([a-z][a-z0-9+.-]*)://[^/?#@*,\s]+)/?", text.lower())):
+        raise InputError(f"--cors takes * or one origin, such as https://chat.example.com, not {text!r}.")
+    return found[1].removesuffix(_DEFAULT_PORTS.get(found[2], ""))
+
+
+def check_host_and_origin(request: Request, allowed: Collection[str], cors: Collection[str]) -> None:
     own_address, _ = request.scope["server"]
-    for header in ("Host", "Origin"):
+    for header, flags in _REMEDIES.items():
         for value in request.headers.getlist(header):
+            if header == "Origin" and ("*" in cors or value in cors):
+                continue
             if (name := host_name(value)) != own_address and name not in allowed and not _is_loopback(name):
-                remedy = "If that is the name of your proxy or page, start the server with `--allow-host NAME`."
+                remedy = f"If that is the name of your proxy or page, start the server with {flags}."
                 raise Refusal(403, f"The {header} {value!r} is not this server's. {remedy}", code="foreign_host")
 
 

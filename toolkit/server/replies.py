@@ -1,91 +1,101 @@
 """An answer in OpenAI's shapes: whole, or as the chunks of a stream."""
 
-import itertools
 import json
 import time
 import uuid
-from collections.abc import Callable
 from typing import Any
 
 from edgekit.runtimes.decoding.result import Result
+from edgekit.runtimes.text.token_bytes import TokenBytes
+from edgekit.runtimes.text.tools import ToolCall
+from edgekit.server.logprobs import Logprobs
 from edgekit.server.request_body import CompletionRequest
 
 Json = dict[str, Any]
 
 
 class Reply:
-    def __init__(self, asked: CompletionRequest, model_name: str, token_text: Callable[[int], str]) -> None:
-        self._asked, self._token_text = asked, token_text
+    """`index` numbers a completion's prompts. A chat has one choice."""
+
+    def __init__(self, asked: CompletionRequest, model_name: str, token_bytes: TokenBytes) -> None:
+        self._asked, self._token_bytes = asked, token_bytes
         name = f"{'chatcmpl' if asked.is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._head = {"id": name, "created": int(time.time()), "model": model_name}
-        self._role = {"role": "assistant"}
-        """Sent in the first chunk only."""
+        self._owes_role, self._calls_sent = asked.is_chat, 0
 
-    def whole(self, result: Result) -> Json:
-        calls = self._calls(result)
-        message = self._role | {"content": None if calls and not result.text else result.text} | calls
-        choice = {"message": message} if self._asked.is_chat else {"text": result.text}
-        return self._wrap("chat.completion", choice | self._ending(result)) | {"usage": _usage(result)}
-
-    def chunk(self, piece: str, result: Result | None = None) -> Json:
-        """A streamed chunk. The last is given the result, and carries the tool calls and log probabilities."""
-        delta, self._role = self._role | ({"content": piece} if piece else {}), {}
-        delta |= self._calls(result) if result else {}
-        choice: Json = {"delta": delta} if self._asked.is_chat else {"text": piece}
-        return self._wrap("chat.completion.chunk", choice | (self._ending(result) if result else {}))
-
-    def usage_chunk(self, result: Result) -> Json:
-        return self.chunk("") | {"choices": [], "usage": _usage(result)}
-
-    def _wrap(self, chat_kind: str, choice: Json) -> Json:
-        kind = chat_kind if self._asked.is_chat else "text_completion"
-        defaults = {"index": 0, "finish_reason": None, "logprobs": None}
-        return self._head | {"object": kind, "choices": [defaults | choice]}
-
-    def _calls(self, result: Result) -> Json:
-        calls = [
-            {
-                "index": index,
-                "id": uuid.uuid4().hex[:9],  # Mistral's template insists on nine characters
-                "type": "function",
-                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
-            }
-            for index, call in enumerate(result.tool_calls[: self._asked.max_calls])
+    def whole(self, results: list[Result]) -> Json:
+        choices = [
+            self._ending(index, result)
+            | ({"message": self._message(result)} if self._asked.is_chat else {"text": result.text})
+            for index, result in enumerate(results)
         ]
-        return {"tool_calls": calls} if calls else {}
+        return self._wrap("chat.completion", choices) | {"usage": _usage(results)}
 
-    def _ending(self, result: Result) -> Json:
-        reason = result.finish_reason if result.finish_reason in ("stop", "tool_calls") else "length"
-        return {"finish_reason": reason, "logprobs": self._logprobs(result)}
+    def role(self) -> list[Json]:
+        """The chunk that opens a chat's stream, or none if that has been sent."""
+        owed, self._owes_role = self._owes_role, False
+        return [self._chunk(0, {"role": "assistant"})] if owed else []
 
-    def _logprobs(self, result: Result) -> Json | None:
-        if (count := self._asked.options["logprobs"]) is None:
-            return None
-        chosen, best = [], []
-        for token, found in zip(result.token_ids, result.logprobs, strict=True):
-            chosen.append(self._entry(token, found[token]))
-            best.append([self._entry(*pair) for pair in itertools.islice(found.items(), count)])
-        if self._asked.is_chat:
-            return {"content": [entry | {"top_logprobs": top} for entry, top in zip(chosen, best, strict=True)]}
-        tokens = [entry["token"] for entry in chosen]
+    def content(self, index: int, piece: str) -> Json:
+        return self._chunk(index, {"content": piece})
+
+    def call(self, call: ToolCall) -> list[Json]:
+        """The call's chunk, or none if the client takes no more calls."""
+        if self._calls_sent == self._asked.max_calls:
+            return []
+        self._calls_sent += 1
+        return [self._chunk(0, self._calls([call], self._calls_sent - 1))]
+
+    def finish(self, index: int, result: Result) -> Json:
+        return self._chunk(index, {}, self._ending(index, result))
+
+    def usage(self, results: list[Result]) -> Json:
+        return self._wrap("chat.completion.chunk", []) | {"usage": _usage(results)}
+
+    def _chunk(self, index: int, delta: Json, ending: Json | None = None) -> Json:
+        choice = ending or {"index": index, "finish_reason": None, "logprobs": None}
+        news = {"delta": delta} if self._asked.is_chat else {"text": delta.get("content", "")}
+        return self._wrap("chat.completion.chunk", [choice | news])
+
+    def _wrap(self, chat_kind: str, choices: list[Json]) -> Json:
+        return self._head | {"object": chat_kind if self._asked.is_chat else "text_completion", "choices": choices}
+
+    def _message(self, result: Result) -> Json:
+        if calls := result.tool_calls[: self._asked.max_calls]:
+            return {"role": "assistant", "content": result.text or None} | self._calls(calls, 0)
+        return {"role": "assistant", "content": result.text}
+
+    def _calls(self, calls: list[ToolCall], first: int) -> Json:
+        functions = [{"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)} for call in calls]
+        if self._asked.calls_field == "function_call":
+            return {"function_call": functions[0]}
         return {
-            "tokens": tokens,
-            "token_logprobs": [entry["logprob"] for entry in chosen],
-            "top_logprobs": [{entry["token"]: entry["logprob"] for entry in reversed(top)} for top in best],
-            "text_offset": [0, *itertools.accumulate(map(len, tokens))][:-1],
+            "tool_calls": [
+                # Mistral's template insists on an id of nine characters.
+                {"index": index, "id": uuid.uuid4().hex[:9], "type": "function", "function": function}
+                for index, function in enumerate(functions, first)
+            ]
         }
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        """One token's logprob entry. `bytes` is null for a token that is part of a character."""
-        text = self._token_text(token)
-        return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+    def _ending(self, index: int, result: Result) -> Json:
+        reason = {"stop": "stop", "tool_calls": self._asked.calls_field}.get(result.finish_reason, "length")
+        return {"index": index, "finish_reason": reason, "logprobs": self._logprobs(result)}
+
+    def _logprobs(self, result: Result) -> Json | None:
+        if (alternatives := self._asked.options["logprobs"]) is None:
+            return None
+        logprobs = Logprobs(result, result.text, alternatives, self._token_bytes)
+        return logprobs.for_chat() if self._asked.is_chat else logprobs.for_completion()
 
 
-def _usage(result: Result) -> Json:
-    stats = result.stats
+def _usage(results: list[Result]) -> Json:
+    prompt, generated, cached = (
+        sum(getattr(result.stats, name) for result in results)
+        for name in ("prompt_tokens", "generated_tokens", "cached_tokens")
+    )
     return {
-        "prompt_tokens": stats.prompt_tokens,
-        "completion_tokens": stats.generated_tokens,
-        "total_tokens": stats.prompt_tokens + stats.generated_tokens,
-        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": cached},
     }

@@ -1,63 +1,61 @@
-"""Reads an OpenAI request's body as a prompt and the model's options. The model checks their values."""
+"""Reads an OpenAI request's body as prompts and the model's options. The model checks their values."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from edgekit.runtimes.option_specs import declared
 from edgekit.runtimes.options import GenerationOptions
 from edgekit.runtimes.text.prompts import Prompt
+from edgekit.server.chat_fields import read_messages, read_template_args, read_tools
+from edgekit.server.fields import Fields
+from edgekit.server.refusal import Refusal, unsupported
 
 _DEEPEST = 64
-_PASSED_ON = [name for name, (_, spec) in declared(GenerationOptions).items() if spec.http]
-_IGNORED = ("model", "metadata", "store", "service_tier")
+_PASSED_ON = {name: object for name, (_, spec) in declared(GenerationOptions).items() if spec.http}
 _NAMING_THE_CLIENT = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
-_ONLY_AS = {"n": 1, "best_of": 1, "echo": False, "logit_bias": {}, "suffix": "", "modalities": ["text"]}
+_STAND_INS = [("max_tokens", -1, None), ("max_tokens", -2, None), ("top_k", -1, 0), ("seed", -1, None)]
+"""An option, a value by which other servers mean no limit or no choice, and ours."""
+_NO_PENALTY = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+_WHOLE_TEXT = {"repeat_last_n": -1, "rep_pen_range": 0, "repetition_penalty_range": 0}
+"""Fields that limit the penalties to the latest tokens, and the values that set no limit."""
 
-
-class Refusal(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+CallsField = Literal["tool_calls", "function_call"]
 
 
 @dataclass(frozen=True)
 class CompletionRequest:
     is_chat: bool
-    prompt: Prompt
+    prompts: list[Prompt]
+    """One for each choice."""
     options: GenerationOptions
     streams: bool
     streams_usage: bool
     max_calls: int | None
+    calls_field: CallsField
+    """Where the client looks for calls, which depends on whether it sent `tools` or `functions`."""
 
 
 def read_completion_request(body: bytes, is_chat: bool, addresses: list[str]) -> CompletionRequest:
     """Parses and checks a body. `addresses` are the client's and its proxies', and become part of the cache salt."""
-    fields = {name: value for name, value in _parse(body).items() if value is not None and name not in _IGNORED}
-    for name, only in _ONLY_AS.items():
-        if fields.pop(name, only) != only:
-            raise Refusal(400, f"{name} is supported only as {json.dumps(only)}.", name, "unsupported_parameter")
-
-    def take(name: str, kind: type, default: Any = None) -> Any:
-        if (value := fields.pop(name, default)) is not None and kind not in (type(value), object):
-            raise Refusal(400, f"{name} must be of type {kind.__name__}, not {type(value).__name__}.", name)
-        return value
-
-    options = {name: fields.pop(name) for name in _PASSED_ON if name in fields}
-    options["cache_salt"] = json.dumps([addresses, *(fields.pop(name, None) for name in _NAMING_THE_CLIENT)])
-    if type(seed := options.get("seed")) is int:
-        options["seed"] = seed % 2**64  # OpenAI's are signed
-    if (schema := _schema(take("response_format", dict, {"type": "text"}))) is not None:
-        options["json_schema"] = schema
-    prompt = _chat(take, options) if is_chat else _completion(fields, take, options)
-    streams, usage = take("stream", bool, False), take("stream_options", dict, {}).get("include_usage") is True
-    max_calls = None if take("parallel_tool_calls", bool, True) else 1
-    for name in fields:
-        raise Refusal(400, f"The parameter {name} is not supported.", name, "unsupported_parameter")
-    return CompletionRequest(is_chat, prompt, cast(GenerationOptions, options), streams, usage, max_calls)
+    fields = Fields(_parse(body))
+    options = _shared_options(fields)
+    options["cache_salt"] = json.dumps([addresses, *map(fields.take, _NAMING_THE_CLIENT)])
+    functions = fields.take("functions", list) if is_chat else None
+    prompts: list[Prompt] = [_chat(fields, functions, options)] if is_chat else _completion(fields, options)
+    streaming = Fields(fields.take("stream_options", dict, default={}))
+    asked = CompletionRequest(
+        is_chat,
+        prompts,
+        cast(GenerationOptions, options),
+        streams=fields.take("stream", bool, default=False),
+        streams_usage=streaming.take("include_usage", bool, default=False),
+        max_calls=None if fields.take("parallel_tool_calls", bool, default=True) and not functions else 1,
+        calls_field="function_call" if functions else "tool_calls",
+    )
+    streaming.refuse_the_rest()
+    fields.refuse_the_rest()
+    return asked
 
 
 def _parse(body: bytes) -> dict[str, Any]:
@@ -78,48 +76,82 @@ def _parse(body: bytes) -> dict[str, Any]:
     return fields
 
 
+def _shared_options(fields: Fields) -> dict[str, Any]:
+    options = fields.take_given(**_PASSED_ON, json_schema=dict)
+    if (cap := fields.take("max_completion_tokens", int)) is not None:
+        options["max_tokens"] = cap
+    options |= {name: ours for name, theirs, ours in _STAND_INS if options.get(name) == theirs}
+    options["remember"] = fields.take("cache_prompt", bool, default=True)
+    if type(seed := options.get("seed")) is int:
+        options["seed"] = seed % 2**64  # OpenAI's are signed
+    if isinstance(stop := options.get("stop"), list):
+        options["stop"] = [each for each in stop if each not in ("", None)]
+    if isinstance(biases := options.get("logit_bias"), dict | list):
+        options["logit_bias"] = dict(map(_bias, biases.items() if isinstance(biases, dict) else biases))
+    schema = _schema(fields.take("response_format", dict, default={"type": "text"}))
+    if schema is not None and options.setdefault("json_schema", schema) != schema:
+        raise Refusal(400, "Give only one of response_format and json_schema.", "response_format")
+    _check_penalty_window(fields, options)
+    return options
+
+
+def _bias(pair: object) -> tuple[int, object]:
+    match pair:
+        case [int(token) | str(token), bias] if str(token).isdecimal() and len(str(token)) < 10:
+            return int(token), -100 if bias is False else bias  # llama.cpp's ban
+    raise Refusal(400, "logit_bias must map token ids to numbers.", "logit_bias")
+
+
 def _schema(form: dict[str, Any]) -> Any:
     match form:
         case {"type": "text"}:
             return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return schema
+        case {"type": "json_schema" | "json_object", "schema": dict(schema)} if schema:  # llama.cpp's
+            return schema
+        case {"type": "json_schema", "json_schema": dict(named)} if named.keys() <= {"name", "description", "strict"}:
+            return {"type": "object"}
+        case {"type": "json_object"}:
+            return {"type": "object"}
     raise Refusal(400, "response_format must be text, json_object, or json_schema with a schema.", "response_format")
 
 
-def _completion(fields: dict[str, Any], take: Callable[..., Any], options: dict[str, Any]) -> str:
-    options |= {"raw": True, "logprobs": take("logprobs", int)}
+def _check_penalty_window(fields: Fields, options: dict[str, Any]) -> None:
+    windows = fields.take_given(**dict.fromkeys(_WHOLE_TEXT, int))
+    is_penalised = any(options.get(name, off) != off for name, off in _NO_PENALTY.items())
+    # SillyTavern sends its one setting under all the names, so one that means the whole text decides.
+    if windows and is_penalised and not windows.items() & _WHOLE_TEXT.items():
+        name = next(iter(windows))
+        raise unsupported(name, f"Penalties count the whole text, so {name} is supported only as {_WHOLE_TEXT[name]}.")
+
+
+def _completion(fields: Fields, options: dict[str, Any]) -> list[Any]:
+    logprobs = fields.take("logprobs", int, bool)
+    options |= {"raw": True, "logprobs": (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs}
     options.setdefault("max_tokens", 16)
-    match fields.pop("prompt", None):
-        case str(text) | [str(text)]:
-            return text
-    raise Refusal(400, "prompt must be one string.", "prompt")
+    if options.get("overflow") == "drop":  # there are no turns to drop
+        del options["overflow"]
+    if fields.take("tool_choice", default="none") not in ("auto", "none"):
+        raise unsupported("tool_choice")
+    prompt = fields.take("prompt", str, list, default="")
+    prompts = [prompt] if _is_prompt(prompt) else prompt
+    if not all(map(_is_prompt, prompts)):
+        raise Refusal(400, "prompt must be a string or a list of token ids, or a list of those.", "prompt")
+    return prompts
 
 
-def _chat(take: Callable[..., Any], options: dict[str, Any]) -> list[dict[str, Any]]:
-    if (cap := take("max_completion_tokens", int)) is not None:
-        options["max_tokens"] = cap
-    alternatives = take("top_logprobs", int, 0)
-    options["logprobs"] = alternatives if take("logprobs", bool, False) else None
-    options |= {"tools": take("tools", list), "template_args": take("chat_template_kwargs", dict)}
-    match take("tool_choice", object, "auto"):
-        case str(choice) | {"function": {"name": str(choice)}}:
-            options["tool_choice"] = choice
-        case _:
-            raise Refusal(400, "tool_choice must be auto, none, required or a function.", "tool_choice")
-    if not (messages := take("messages", list)):
-        raise Refusal(400, "messages must be a list that is not empty.", "messages")
-    return [_message(message) for message in messages]
+def _is_prompt(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
 
 
-def _message(message: Any) -> dict[str, Any]:
-    if not isinstance(message, dict):
-        raise Refusal(400, "Each message must be an object.", "messages")
-    if isinstance(content := message.get("content"), list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise Refusal(400, "A message's content can hold only text.", "messages", "unsupported_parameter")
-        content = "".join(part["text"] for part in content)
-    role = "system" if message.get("role") == "developer" else message.get("role")
-    return {name: value for name, value in message.items() if value is not None} | {"role": role, "content": content}
+def _chat(fields: Fields, functions: list[Any] | None, options: dict[str, Any]) -> list[dict[str, Any]]:
+    alternatives, is_wanted = fields.take("top_logprobs", int, default=0), fields.take("logprobs", bool)
+    if alternatives and not is_wanted:
+        raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+    options |= {"logprobs": alternatives if is_wanted else None, "template_args": read_template_args(fields)}
+    tools, choices = fields.take("tools", list), fields.take_given(tool_choice=object, function_call=object)
+    if (tools and functions) or len(choices) > 1:
+        raise Refusal(400, "Give tools and tool_choice, or functions and function_call, but not both.", "functions")
+    options |= read_tools(tools or functions or [], next(iter(choices.values()), "auto"))
+    return read_messages(fields)

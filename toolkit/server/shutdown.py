@@ -6,6 +6,7 @@ import socket
 import uvicorn
 
 from edgekit.server.app import Server
+from edgekit.server.connection import Connection
 
 _GRACE_SECONDS = 10
 
@@ -16,6 +17,7 @@ class DrainingServer(uvicorn.Server):
     def __init__(self, service: Server, drain_seconds: int) -> None:
         config = uvicorn.Config(
             service.app,
+            http=Connection,
             log_level="warning",
             lifespan="off",
             timeout_graceful_shutdown=drain_seconds + _GRACE_SECONDS,

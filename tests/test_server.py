@@ -121,7 +121,7 @@ def test_a_schema_and_a_tool_call_round_trip(client):
         ("{", 400, "not valid JSON"),
         (b"\xff\xfe\xfd", 400, "not valid JSON"),
         ("[]", 400, "JSON object"),
-        ("[" * 100_000, 400, "nested"),
+        ("[" * 50_000, 400, "nested"),
         ('{"a":' * 70 + "1" + "}" * 70, 400, "nested"),
         (" " * 200_001, 413, "larger than"),
         ({"messages": []}, 400, "messages"),

@@ -154,3 +154,10 @@ def test_an_old_style_call_is_paired_with_its_result():
     ((asking, result),) = read({"messages": messages}).prompts
     assert asking["tool_calls"] == [{"id": result["tool_call_id"], "type": "function", "function": function}]
     assert (result["role"], result["content"]) == ("tool", "")
+
+
+def test_lists_and_objects_are_limited_but_brackets_in_text_are_not():
+    text = '\\"[{' * 60_000 + "\\"
+    assert read({"prompt": text}).prompts == [text]
+    with pytest.raises(Refusal, match="50000 lists and objects"):
+        read({"prompt": text, "metadata": [[]] * 50_000})

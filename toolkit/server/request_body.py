@@ -9,9 +9,9 @@ from edgekit.runtimes.options import GenerationOptions
 from edgekit.runtimes.text.prompts import Prompt
 from edgekit.server.chat_fields import read_messages, read_template_args, read_tools
 from edgekit.server.fields import Fields
+from edgekit.server.json_body import parse_body
 from edgekit.server.refusal import Refusal, unsupported
 
-_DEEPEST = 64
 _PASSED_ON = {name: object for name, (_, spec) in declared(GenerationOptions).items() if spec.http}
 _NAMING_THE_CLIENT = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
 _STAND_INS = [("max_tokens", -1, None), ("max_tokens", -2, None), ("top_k", -1, 0), ("seed", -1, None)]
@@ -38,7 +38,7 @@ class CompletionRequest:
 
 def read_completion_request(body: bytes, is_chat: bool, addresses: list[str]) -> CompletionRequest:
     """Parses and checks a body. `addresses` are the client's and its proxies', and become part of the cache salt."""
-    fields = Fields(_parse(body))
+    fields = Fields(parse_body(body))
     options = _shared_options(fields)
     options["cache_salt"] = json.dumps([addresses, *map(fields.take, _NAMING_THE_CLIENT)])
     functions = fields.take("functions", list) if is_chat else None
@@ -56,24 +56,6 @@ def read_completion_request(body: bytes, is_chat: bool, addresses: list[str]) ->
     streaming.refuse_the_rest()
     fields.refuse_the_rest()
     return asked
-
-
-def _parse(body: bytes) -> dict[str, Any]:
-    try:
-        fields = json.loads(body)
-    except RecursionError as error:
-        raise Refusal(400, f"The body is nested more than {_DEEPEST} deep.") from error
-    except ValueError as error:
-        raise Refusal(400, f"The body is not valid JSON: {error}.") from error
-    if not isinstance(fields, dict):
-        raise Refusal(400, "The body must be a JSON object.")
-    level: list[Any] = [fields]
-    for _ in range(_DEEPEST):
-        children = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [child for each in children for child in each if isinstance(child, dict | list)]
-    if level:
-        raise Refusal(400, f"The body is nested more than {_DEEPEST} deep.")
-    return fields
 
 
 def _shared_options(fields: Fields) -> dict[str, Any]:

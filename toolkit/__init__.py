@@ -13,6 +13,7 @@ from edgekit.errors import (
 from edgekit.model import Model
 from edgekit.runtimes.decoding.result import Result, Stats
 from edgekit.runtimes.options import GenerationOptions
+from edgekit.runtimes.text.answer_parser import Part
 from edgekit.runtimes.text.tools import ToolCall
 from edgekit.streams import AsyncStream, Stream
 
@@ -26,6 +27,7 @@ __all__ = [
     "InputError",
     "Model",
     "NumericalError",
+    "Part",
     "ResourceError",
     "Result",
     "Stats",

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from edgekit.errors import InputError
 from edgekit.runtimes.text.tools import ToolCall, call_id
 
-Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | list[int]
 Message: TypeAlias = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 

@@ -55,8 +55,11 @@ class TextCodec:
         self._histories: dict[str, Histories] = {}
 
     def encode_raw(self, text: Prompt) -> list[int]:
+        ids: Any = text
+        if isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids):
+            return list(ids)
         if not isinstance(text, str):
-            raise InputError("A raw prompt must be a string.")
+            raise InputError("A raw prompt must be a string, or a list of token ids.")
         return encode(self.tokenizer, text, add_special_tokens=True)
 
     def encode_plain(self, text: str) -> list[int]:
@@ -128,7 +131,7 @@ class TextCodec:
             raise InputError(unescaped(str(error))) from None
 
 
-def without_oldest_turns(messages: Sequence[Mapping[str, Any]], length: Callable[[Prompt], int], room: int) -> Prompt:
+def without_oldest_turns(messages: Sequence[Any], length: Callable[[Prompt], int], room: int) -> Prompt:
     """Drops a chat's oldest turns until it fits in `room` tokens. A turn starts at a user's message.
 
     The system message and the last turn stay. Half the room is freed at a time, so that the cached prefix lasts.

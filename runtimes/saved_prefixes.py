@@ -1,12 +1,17 @@
-"""Saves a prompt's KV cache to a file, and loads it into a later session."""
+"""Saves a prompt's KV cache to a file, and loads it into a later session.
+
+`alone` gets one pass at a time, so other requests, Ctrl-C and closing wait for no more than that.
+"""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 from edgekit.errors import InputError
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.backends.checkpoint_marks import checkpoint_marks
 from edgekit.runtimes.bundle.manifest import TOKENIZER
+from edgekit.runtimes.decoding.engine_thread import Caller
 from edgekit.runtimes.decoding.prefix_cache import Prefix
 from edgekit.runtimes.decoding.prefix_files import PREFIX_FILE, Origin, read_prefix, write_prefix
 from edgekit.runtimes.decoding.request import Request
@@ -16,12 +21,12 @@ from edgekit.runtimes.session import Session
 log = logging.getLogger("edgekit")
 
 
-def save(session: Session, path: Path, tokens: list[int]) -> None:
+def save(session: Session, path: Path, tokens: list[int], alone: Caller) -> None:
     PREFIX_FILE.check(path)
-    write_prefix(path, _compute(session, tokens), _origin(session))
+    write_prefix(path, _compute(session, tokens, alone), _origin(session))
 
 
-def load(session: Session, path: Path) -> None:
+def load(session: Session, path: Path, alone: Caller) -> None:
     """Pins a saved prefix. One from other weights or kernels is prefilled again, or it could change the text."""
     (prefix, origin), own = read_prefix(path), _origin(session)
     if origin.tokenizer != own.tokenizer:
@@ -30,11 +35,11 @@ def load(session: Session, path: Path) -> None:
         raise InputError(f"{path} has {len(prefix.target.tokens)} tokens, and the context is {session.context}.")
     if origin != own:
         log.warning("%s comes from other weights or kernels, and is run again. Save it anew to skip that.", path)
-        prefix = _compute(session, prefix.target.tokens)
-    session.engine.caches.pinned.append(prefix)
+        prefix = _compute(session, prefix.target.tokens, alone)
+    alone(partial(session.engine.caches.pinned.append, prefix))
 
 
-def _compute(session: Session, tokens: list[int]) -> Prefix:
+def _compute(session: Session, tokens: list[int], alone: Caller) -> Prefix:
     drafters = session.drafters("auto", remember=True)
     request = Request(
         tokens,
@@ -46,13 +51,13 @@ def _compute(session: Session, tokens: list[int]) -> Prefix:
         drafters=drafters,
         uses_cache=False,  # a reused KV cache holds the end of another text, which the file would leak
     )
-    sequence = session.engine.admit(request)
+    sequence = alone(partial(session.engine.admit, request))
     request.marks = checkpoint_marks(sequence, tokens, session.stop_tokens)
     while not request.finish_reason:
-        session.engine.step([request])
+        alone(partial(session.engine.step, [request]))
     for drafter in drafters:
-        drafter.prepare_to_save(sequence)
-    return session.engine.caches.copy(sequence)
+        alone(partial(drafter.prepare_to_save, sequence))
+    return alone(partial(session.engine.caches.copy, sequence))
 
 
 def _origin(session: Session) -> Origin:

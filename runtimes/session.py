@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from typing_extensions import Unpack
 
 from edgekit.errors import InputError
@@ -14,10 +15,11 @@ from edgekit.runtimes.auto_backend import BackendSelector
 from edgekit.runtimes.backends import check_backend_choice
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Room
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.manifest import MANIFEST, TOKENIZER, damaged
+from edgekit.runtimes.bundle.manifest import MANIFEST, damaged
 from edgekit.runtimes.decoding.engine import Engine
+from edgekit.runtimes.decoding.engine_thread import Caller
 from edgekit.runtimes.decoding.planner import Planner
-from edgekit.runtimes.decoding.prefix_cache import PrefixCache
+from edgekit.runtimes.decoding.prefix_cache import Loan, PrefixCache
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.drafters import drafter_names, make_drafter
 from edgekit.runtimes.drafters.contract import Drafter
@@ -115,8 +117,8 @@ class Session:
             self._prefix_bytes = left
         return PrefixCache(self.backend, self.max_batch, self._prefix_bytes, fitting + 1)
 
-    def step(self, requests: list[Request]) -> None:
-        self.engine.step(requests, raises=False)
+    def step(self, requests: list[Request], postponed: dict[Request, int]) -> None:
+        self.engine.step(requests, raises=False, postponed=postponed)
 
     def drafters(self, draft: str, remember: bool, scope: str = "") -> list[Drafter]:
         wanted = [name.strip() for name in draft.split(",")] if isinstance(draft, str) else [draft]
@@ -139,11 +141,20 @@ class Session:
         from edgekit.runtimes.text.grammars import compile_grammar, grammar_tokenizer
 
         if not self._grammar_tokenizer:
-            text, vocabulary = self.bundle.read_text(TOKENIZER) or "", self.bundle.target.vocabulary
+            text, vocabulary = self.codec._tokenizer.to_str(), self.bundle.target.vocabulary
             self._grammar_tokenizer = grammar_tokenizer(text, vocabulary, self.bundle.manifest.stop_tokens)
         return GrammarConstraint(compile_grammar(*given.popitem(), self._grammar_tokenizer))
 
-    def logits(self, tokens: list[int]) -> Array:
+    def logits(self, tokens: list[int], alone: Caller = lambda work: work()) -> Array:
+        """`alone` gets one pass at a time, so other requests, Ctrl-C and closing wait for no more than that."""
         if not 0 < len(tokens) <= self.context:
             raise InputError(f"Logits need from 1 to {self.context} tokens, the context's size, not {len(tokens)}.")
-        return self.backend.extend(TARGET, self.engine.empty_sequence(), tokens)
+        logits, loan = np.empty((len(tokens), self.bundle.target.vocabulary), np.float32), Loan()
+        try:
+            sequence = alone(partial(self.engine.empty_sequence, loan))
+            for start in range(0, len(tokens), self.backend.max_selected):
+                rows = slice(start, start + self.backend.max_selected)
+                logits[rows] = alone(partial(self.backend.extend, TARGET, sequence, tokens[rows]))
+        finally:
+            loan.finish_reason = "stop"
+        return logits

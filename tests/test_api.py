@@ -183,16 +183,16 @@ def test_closing_frees_the_weights_while_a_stream_is_held(model):
     assert weights() is None
 
 
-def test_the_model_works_on_after_an_interruption(model, monkeypatch):
+def test_the_model_works_on_after_a_pass_that_was_cut_short(model, monkeypatch):
     expected, run = model.generate("Hi", max_tokens=9, remember=False), model._session.backend._run
 
     def interrupted(*arguments):
         run(*arguments)
-        raise KeyboardInterrupt
+        raise MemoryError
 
     with monkeypatch.context() as patch:
         patch.setattr(model._session.backend, "_run", interrupted)
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(MemoryError):
             model.generate("Something else")
     assert model.generate("Hi", max_tokens=9).token_ids == expected.token_ids
 
@@ -222,7 +222,7 @@ def test_closing_ends_the_threads_and_an_idle_model_uses_no_cpu(bundles):
     with edgekit.load(bundles("llama"), backend="cpu", threads=4) as model:
         model.generate("Hi", max_tokens=5)
         started = set(Path("/proc/self/task").iterdir()) - threads
-        assert len(started) == 3
+        assert len(started) == 4  # the engine's, and three more for the kernels
         deadline = time.monotonic() + 300
         while not all("(sleeping)" in (task / "status").read_text() for task in started):
             assert time.monotonic() < deadline

@@ -83,7 +83,7 @@ def test_threads_share_passes_and_get_their_own_text(model, monkeypatch):
     alone = [model.generate(prompt, max_tokens=60, remember=False).text for prompt in PROMPTS]
 
     def wait_for_a_second_thread():
-        while not passes and len(model._scheduler._tickets) < 2:
+        while not passes and model._scheduler._thread._jobs.empty():
             time.sleep(0.001)
 
     passes = record_passes(model, monkeypatch, wait_for_a_second_thread)
@@ -111,8 +111,8 @@ def test_one_request_s_failure_leaves_the_others_whole(model, monkeypatch):
 
 def test_a_request_that_is_cancelled_during_a_pass_keeps_its_cache_for_that_pass(model):
     leaving, joining = (model.stream(prompt, max_tokens=20) for prompt in ("a", "b"))
-    next(leaving)
-    leaving.cancel()
+    model._session.engine.step([leaving._request])
+    leaving._request.cancelled = True
     model._session.engine.step([leaving._request, joining._request])
     assert list(joining) and joining.result.token_ids == cold(model, "b", max_tokens=20)
 
@@ -198,7 +198,7 @@ def test_a_deadline_ends_an_answer_with_what_it_has(model, monkeypatch):
 
 def test_closing_ends_requests_in_the_background_with_an_error(model, monkeypatch):
     def wait_for_closing():
-        while len(passes) == 20 and not model._scheduler._claims:
+        while len(passes) == 20 and not model._scheduler._refusal:
             time.sleep(0.001)
 
     passes = record_passes(model, monkeypatch, wait_for_closing)
@@ -261,6 +261,9 @@ def test_a_saved_prefix_holds_nothing_of_earlier_texts_and_serves_however_short(
         assert model.generate("Hello there", raw=True, max_tokens=1).stats.cached_tokens == 5
 
 
+HANDING_OVER = ("scheduler.py", "engine_thread.py", "batches.py")
+
+
 def refused(model):
     with pytest.raises(InputError):
         model.logits([10**6])
@@ -268,13 +271,13 @@ def refused(model):
 
 @pytest.mark.parametrize("is_shared", [False, True])
 @pytest.mark.parametrize("call", [lambda model: cold(model, "b", max_tokens=2), refused])
-def test_an_interrupt_at_any_point_of_taking_turns_leaves_the_model_free(bundles, monkeypatch, call, is_shared):
+def test_an_interrupt_at_any_point_of_a_call_leaves_the_model_free(bundles, call, is_shared):
     model, same = edgekit.load(bundles("llama3")), []
     expected, points = call(model), itertools.count()
 
     def interrupt(frame, event, _):  # Python runs signal handlers as a function starts, and after a native one
         place = frame.f_back if frame.f_code.co_filename.endswith("threading.py") else frame
-        if place.f_code.co_filename.endswith("scheduler.py") and event in ("call", "c_return") and next(points) == 0:
+        if place.f_code.co_filename.endswith(HANDING_OVER) and event in ("call", "c_return") and next(points) == 0:
             raise KeyboardInterrupt
 
     def try_each_point():
@@ -292,7 +295,6 @@ def test_an_interrupt_at_any_point_of_taking_turns_leaves_the_model_free(bundles
         same.append("ended")
 
     thread = threading.Thread(target=try_each_point, daemon=True)
-    monkeypatch.setattr(threading, "main_thread", lambda: thread)
     with ThreadPoolExecutor(1) as pool:
         thread.start()
         thread.join(900)
@@ -314,8 +316,17 @@ def test_an_interrupt_of_the_main_thread_spares_other_threads(model, monkeypatch
     other = model.stream("b", max_tokens=40)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(next, other).result()
-        record_passes(model, monkeypatch, lambda: (signal.pthread_kill(main, signal.SIGINT), monkeypatch.undo()))
+        left = threading.Event()
+
+        def interrupt():
+            if len(model._scheduler._tickets) == 2:
+                monkeypatch.undo()
+                signal.pthread_kill(main, signal.SIGINT)
+                left.wait(900)
+
+        record_passes(model, monkeypatch, interrupt)
         with pytest.raises(KeyboardInterrupt):
             model.generate("a")
+        left.set()
         pool.submit(list, other).result()
     assert other.result.token_ids == expected

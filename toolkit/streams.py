@@ -3,24 +3,30 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
 
+from edgekit.runtimes.decoding.engine_thread import receive
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.decoding.result import Result
-from edgekit.runtimes.decoding.scheduler import Scheduler, Ticket
+from edgekit.runtimes.scheduler import Scheduler, Ticket
 
 
 class Stream:
-    """An iterator over pieces of text. The model works only while some thread is asking for a piece."""
+    """An iterator over pieces of text. It starts when first asked for one, and runs at most a few pieces ahead."""
 
     def __init__(self, scheduler: Scheduler, request: Request) -> None:
-        self._scheduler, self._request, self._ticket = scheduler, request, Ticket(request)
+        self._scheduler, self._request, self._news = scheduler, request, SimpleQueue[None]()
+        self._ticket = Ticket(request, partial(self._news.put, None), is_streamed=True, pauses=True)
 
     @property
     def result(self) -> Result | None:
         """None until the stream has ended or been cancelled."""
+        ticket = self._ticket
         if self._request.cancelled:
-            self._scheduler.wait([self._ticket], lambda: bool(self._request.finish_reason))
-        return self._request.result() if self._request.finish_reason else None
+            self._wait(lambda: ticket.is_done)
+        is_over = ticket.is_done and (self._request.cancelled or ticket.delivered == ticket.made)
+        return self._request.result() if is_over else None
 
     @property
     def drafter(self) -> str | None:
@@ -30,21 +36,27 @@ class Stream:
     def cancel(self) -> None:
         """Ends the stream after the current round. Any thread or signal handler may call it."""
         self._request.cancelled = True
+        self._scheduler.cancel([self._ticket])
 
     def __iter__(self) -> "Stream":
         return self
 
     def __next__(self) -> str:
-        ticket = self._ticket
-        if not _has_news(ticket):
-            self._scheduler.wait([ticket], lambda: _has_news(ticket))
-        if (piece := _deliver(ticket)) is None:
+        self._wait(partial(_has_news, self._ticket))
+        if (piece := _deliver(self._ticket)) is None:
             raise StopIteration
         return piece
 
+    def _wait(self, is_over: Callable[[], bool]) -> None:
+        while not is_over():
+            self._scheduler.submit([self._ticket])
+            receive(self._news)
+        if self._ticket.is_done:
+            self._news.put(None)  # for any other thread that waits
+
 
 class AsyncStream:
-    """A `Stream` for `async for`. Once started, it runs on a thread until it ends, is cancelled or is dropped."""
+    """A `Stream` for `async for`. Once started, it runs until it ends, is cancelled or is dropped."""
 
     def __init__(self, scheduler: Scheduler, make_request: Callable[[], Request]) -> None:
         self._scheduler, self._make_request = scheduler, make_request
@@ -55,13 +67,13 @@ class AsyncStream:
     @property
     def result(self) -> Result | None:
         """None until the stream has ended."""
-        return self._ticket.request.result() if self._ticket and self._ticket.request.finish_reason else None
+        return self._ticket.request.result() if self._ticket and self._ticket.is_done else None
 
     def cancel(self) -> None:
         """Ends the stream after the current round, as cancelling the task that awaits it does."""
         self._is_cancelled = True
         if self._ticket:
-            self._ticket.request.cancelled = True
+            self._scheduler.cancel([self._ticket])
 
     def __aiter__(self) -> "AsyncStream":
         return self
@@ -90,19 +102,19 @@ class AsyncStream:
                     loop.call_soon_threadsafe(stepped.set)
 
             request.cancelled = self._is_cancelled
-            self._ticket = Ticket(request, notify)
-            self._scheduler.start(self._ticket)
+            self._ticket = Ticket(request, notify, is_streamed=True)
+            self._scheduler.submit([self._ticket])
         return self._ticket
 
 
 def _has_news(ticket: Ticket) -> bool:
-    return ticket.delivered < len(ticket.request.pieces) or bool(ticket.request.finish_reason)
+    return ticket.is_done or ticket.delivered < ticket.made
 
 
 def _deliver(ticket: Ticket) -> str | None:
     """The next piece, or None at the end."""
     request = ticket.request
-    if ticket.delivered == len(request.pieces):
+    if ticket.delivered == ticket.made:
         if request.error:
             raise request.error
         return None

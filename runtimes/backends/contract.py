@@ -92,6 +92,8 @@ class Backend(ABC):
     """Whether it is batch invariant: a row's logits depend, bit for bit, on its own history alone."""
     shares_passes: ClassVar[bool] = False
     """Whether it batches: one pass over the weights serves all of a run's segments."""
+    survives_fork: ClassVar[bool] = False
+    """Whether a forked child can use it, without the parent's threads or GPU context."""
     quantizes_caches: ClassVar[bool] = False
     rewrites_model: ClassVar[bool] = False
     """Whether its first use of a bundle writes graphs of its own, which can take minutes."""

@@ -8,13 +8,16 @@ from edgekit.runtimes.drafters.contract import Node, Round
 from edgekit.runtimes.sampling.scores import Scores
 
 
-def accept_path(request: Request, nodes: list[Node], scores: Scores) -> Round:
+def accept_path(request: Request, nodes: list[Node], scores: Scores, postponed: dict[Request, int] | None) -> Round:
     """Walks the verified tree from its root, committing one token at each node, until no child holds that token."""
     outcome, node = Round(nodes, scores, [], []), nodes[0]
     while True:
         token = request.choose(scores, node.row)
         outcome.path.append(node)
         outcome.committed.append(token)
+        if postponed is not None and request.constraint and request.constraint.is_slow:
+            postponed[request] = token
+            return outcome
         for child in nodes:
             if child.token == token and child.parent is node:
                 break

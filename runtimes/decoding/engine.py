@@ -1,5 +1,6 @@
 """The one decode loop. Plain decoding is a tree of one node, and a prefill chunk is a round without a tree."""
 
+import weakref
 from time import perf_counter
 from typing import TypeAlias
 
@@ -12,7 +13,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.decoding.acceptance import accept_path
 from edgekit.runtimes.decoding.draft_tree import build_tree, calibrate, share_of, trim_together
 from edgekit.runtimes.decoding.planner import Planner
-from edgekit.runtimes.decoding.prefix_cache import PrefixCache
+from edgekit.runtimes.decoding.prefix_cache import Loan, PrefixCache
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.drafters.contract import Node, recent_tokens
 from edgekit.runtimes.drafters.hidden_states import HiddenStates
@@ -29,11 +30,13 @@ class Engine:
         self._weight_bytes = bundle.step_bytes()
         self.caches = caches or PrefixCache(backend)
 
-    def step(self, requests: list[Request], raises: bool = True) -> None:
+    def step(self, requests: list[Request], raises: bool = True, postponed: dict[Request, int] | None = None) -> None:
         """Advances these unfinished requests by a prefill chunk or a round, in one pass over the weights.
 
         A request that fails keeps its error, and the others go on. Each pass empties the processor's caches, so the
         Python on this path runs cold and is kept plain.
+
+        If a request's grammar is slow, its last token goes into `postponed`, for the caller to commit.
         """
         backend = self._backend
         start, busy_before = perf_counter(), backend.busy_seconds
@@ -49,7 +52,7 @@ class Engine:
         verify_seconds = backend.busy_seconds - busy_drafting
         for index, (request, segment, nodes) in enumerate(batch):
             try:
-                self._commit(request, segment, nodes, scores[index])
+                self._commit(request, segment, nodes, scores[index], postponed)
             except EdgekitError as error:
                 request.fail(error)
             tokens += len(request.tokens)
@@ -72,9 +75,11 @@ class Engine:
         """A KV cache that no unfinished request holds."""
         return self.caches.free_slot([]).sequence
 
-    def empty_sequence(self) -> Sequence:
+    def empty_sequence(self, loan: Loan | None = None) -> Sequence:
         slot = self.caches.free_slot([])
         self.caches.empty(slot, scope="")
+        if loan:
+            slot.holder = weakref.ref(loan)
         return slot.sequence
 
     def admit(self, request: Request) -> Sequence:
@@ -157,7 +162,7 @@ class Engine:
     def _draft(self, request: Request, costs: list[float]) -> list[Node]:
         sequence, root = request.sequence, Node(recent_tokens(request.tokens))
         assert sequence
-        if len(costs) == 1:
+        if len(costs) == 1 or (request.constraint and request.constraint.is_slow):
             return [root]
         costs, depth = costs[: sequence.tree_room], request.limit - len(request.tokens) - 1
         nodes = build_tree(
@@ -176,18 +181,26 @@ class Engine:
             features.forget()
         return segment._replace(writes=(features.states, features.next_row))
 
-    def _commit(self, request: Request, segment: Segment, nodes: list[Node], scores: Scores) -> None:
+    def _commit(
+        self,
+        request: Request,
+        segment: Segment,
+        nodes: list[Node],
+        scores: Scores,
+        postponed: dict[Request, int] | None,
+    ) -> None:
         sequence, stats, features = segment.sequence, request.stats, request.features
         prompt_rows = len(segment.tokens) - len(nodes)
         kept = list(range(prompt_rows)) if prompt_rows else []
         if nodes:
-            drafters, outcome = request.drafters, accept_path(request, nodes, scores)
+            drafters, is_decoding = request.drafters, stats.generated_tokens > 0
+            outcome = accept_path(request, nodes, scores, postponed)
             for node in outcome.path:
                 kept.append(prompt_rows + node.row)
             calibrate(outcome)
             for drafter in drafters:
                 drafter.observe(sequence, outcome)
-            if stats.generated_tokens > 1:
+            if is_decoding:
                 stats.rounds += 1
                 stats.plain_rounds += len(nodes) == 1
                 stats.drafted_tokens += len(nodes) - 1

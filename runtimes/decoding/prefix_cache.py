@@ -11,6 +11,7 @@ from edgekit.runtimes.backends.checkpoints import Snapshot, common_length
 from edgekit.runtimes.backends.contract import Backend
 from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.decoding.request import Request
+from edgekit.runtimes.decoding.result import FinishReason
 from edgekit.runtimes.drafters.contract import Drafter, DraftState
 from edgekit.runtimes.drafters.hidden_states import HiddenStates
 from edgekit.runtimes.ir.graph import TARGET
@@ -29,13 +30,19 @@ class Prefix(NamedTuple):
         return self.target.nbytes + sum(state.cache.nbytes for state in self.drafts.values())
 
 
+class Loan:
+    """Holds a slot in the place of a request."""
+
+    finish_reason: FinishReason | None = None
+
+
 class Slot:
     """A KV cache that one request holds at a time. It keeps its text when that has ended."""
 
     def __init__(self, backend: Backend) -> None:
         self.sequence = backend.new_sequence(TARGET)
         self.features = HiddenStates(backend) if backend.graphs[TARGET].outputs else None
-        self.holder: Callable[[], Request | None] = lambda: None
+        self.holder: Callable[[], Request | Loan | None] = lambda: None
         self.scope = ""
 
     def shared_with(self, prompt: list[int], scope: str) -> int:

@@ -52,7 +52,7 @@ class CpuSequence(HostSequence):
 class CpuBackend(Backend):
     name = "cpu"
     max_rows = MAX_ROWS
-    shares_passes = quantizes_caches = True
+    shares_passes = survives_fork = quantizes_caches = True
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)

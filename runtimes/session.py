@@ -1,10 +1,11 @@
 """A bundle opened on a backend: everything that requests share."""
 
 import logging
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from typing_extensions import Unpack
 
 from edgekit.errors import InputError
@@ -16,8 +17,9 @@ from edgekit.runtimes.backends.contract import Backend, BackendOptions, Room
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import MANIFEST, damaged
 from edgekit.runtimes.decoding.engine import Engine
+from edgekit.runtimes.decoding.engine_thread import Caller
 from edgekit.runtimes.decoding.planner import Planner
-from edgekit.runtimes.decoding.prefix_cache import PrefixCache
+from edgekit.runtimes.decoding.prefix_cache import Loan, PrefixCache
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.drafters import drafter_names, make_drafter
 from edgekit.runtimes.drafters.contract import Drafter
@@ -25,6 +27,7 @@ from edgekit.runtimes.drafters.network import NetworkDrafter
 from edgekit.runtimes.drafters.scopes import ScopedDrafters
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.ir.graph import TARGET
+from edgekit.runtimes.lazy import lazy_property
 from edgekit.runtimes.option_checks import check_choice, check_integer, format_size, parse_date, parse_size
 from edgekit.runtimes.option_specs import checked
 from edgekit.runtimes.options import LoadOptions
@@ -112,8 +115,8 @@ class Session:
             self._prefix_bytes = left
         return PrefixCache(self.backend, self.max_batch, self._prefix_bytes, fitting + 1)
 
-    def step(self, requests: list[Request]) -> None:
-        self.engine.step(requests, raises=False)
+    def step(self, requests: list[Request], postponed: dict[Request, int]) -> None:
+        self.engine.step(requests, raises=False, postponed=postponed)
 
     def drafters(self, draft: str, remember: bool, scope: str = "") -> list[Drafter]:
         wanted = [name.strip() for name in draft.split(",")] if isinstance(draft, str) else [draft]
@@ -126,15 +129,23 @@ class Session:
             if name in wanted or "auto" in wanted
         ]
 
-    @cached_property
+    @lazy_property
     def grammar_tokenizer(self) -> "LLTokenizer":
         """Imports llguidance on first use."""
         from edgekit.runtimes.text.grammars import grammar_tokenizer
 
-        text, vocabulary = self.codec.tokenizer.to_str(), self.bundle.target.vocabulary
-        return grammar_tokenizer(text, vocabulary, self.bundle.manifest.stop_tokens)
+        return grammar_tokenizer(self.codec.tokenizer, self.bundle.target.vocabulary, self.bundle.manifest.stop_tokens)
 
-    def logits(self, tokens: list[int]) -> Array:
+    def logits(self, tokens: list[int], alone: Caller = lambda work: work()) -> Array:
+        """`alone` gets one pass at a time, so other requests, Ctrl-C and closing wait for no more than that."""
         if not 0 < len(tokens) <= self.context:
             raise InputError(f"Logits need from 1 to {self.context} tokens, the context's size, not {len(tokens)}.")
-        return self.backend.extend(TARGET, self.engine.empty_sequence(), tokens)
+        logits, loan = np.empty((len(tokens), self.bundle.target.vocabulary), np.float32), Loan()
+        try:
+            sequence = alone(partial(self.engine.empty_sequence, loan))
+            for start in range(0, len(tokens), self.backend.max_selected):
+                rows = slice(start, start + self.backend.max_selected)
+                logits[rows] = alone(partial(self.backend.extend, TARGET, sequence, tokens[rows]))
+        finally:
+            loan.finish_reason = "stop"
+        return logits

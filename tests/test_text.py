@@ -18,7 +18,7 @@ def pieces(tokenizer, tokens, stop=(), preceding=()):
     detokenizer, found = Detokenizer(tokenizer, stop, preceding), []
     for token in tokens:
         found.append(detokenizer.push(token))
-        if detokenizer.stopped:
+        if detokenizer.stops.is_found:
             break
     return [*found, detokenizer.flush()]
 

@@ -22,6 +22,10 @@ class GrammarChoices:
         return [name for name, choice in self._choices if choice.is_complete]
 
     @property
+    def is_slow(self) -> bool:
+        return any(choice.is_slow for _, choice in self._choices)
+
+    @property
     def allowed(self) -> Array:
         return functools.reduce(np.logical_or, [choice.allowed for _, choice in self._choices])
 

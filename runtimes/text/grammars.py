@@ -35,10 +35,10 @@ _ONE_OF_REMEDY = (
 _STAND_IN_EOS = "<|end of the grammar|>"
 
 
-def grammar_tokenizer(tokenizer_json: str, vocabulary: int, stop_tokens: list[int]) -> LLTokenizer:
+def grammar_tokenizer(tokenizer: Tokenizer, vocabulary: int, stop_tokens: list[int]) -> LLTokenizer:
     """The tokenizer in llguidance's form. That needs an EOS token, so a model without one gets one with no text."""
-    tokenizer = Tokenizer.from_str(tokenizer_json)
     if not (ends := [token for token in stop_tokens if tokenizer.id_to_token(token) is not None]):
+        tokenizer = Tokenizer.from_str(tokenizer.to_str())
         tokenizer.add_special_tokens([_STAND_IN_EOS])
         ends = tokenizer.encode(_STAND_IN_EOS, add_special_tokens=False).ids[-1:]
     try:

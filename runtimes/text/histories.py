@@ -3,12 +3,12 @@
 A template that silently leaves something out is found by trying samples on it. One that refuses gets plainer messages.
 """
 
-import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from edgekit.runtimes.lazy import lazy_property
 from edgekit.runtimes.text.answer_format import SAMPLE_CALL
 from edgekit.runtimes.text.answer_forms import CallForm
 from edgekit.runtimes.text.chat_template import ChatTemplate, MessagesRefusedError
@@ -58,15 +58,15 @@ class Histories:
         yield _in_turns(messages)
         yield _in_turns(_without_system_role(messages))
 
-    @functools.cached_property
+    @lazy_property
     def _lists_tools(self) -> bool:
         return self._shows([_ASK], ["SampleAbout"])
 
-    @functools.cached_property
+    @lazy_property
     def _shows_system(self) -> bool:
         return self._shows([{"role": "system", "content": "SampleRule"}, _ASK], ["SampleRule"], has_tools=False)
 
-    @functools.cached_property
+    @lazy_property
     def _rewrite_of_calls(self) -> _Rewrite | None:
         """The least change after which the template shows two calls and their results, with the tool's own role."""
         calls = [ToolCall("sample_tool", {"x": f"SampleValue{number}"}) for number in range(2)]

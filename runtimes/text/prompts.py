@@ -1,6 +1,5 @@
 """A bundle's tokenizer and chat templates."""
 
-import functools
 import json
 import math
 import secrets
@@ -14,6 +13,7 @@ from tokenizers import Tokenizer
 from edgekit.errors import InputError
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, RESPONSE_TEMPLATE, TOKENIZER, TOOL_USE_TEMPLATE, damaged
+from edgekit.runtimes.lazy import lazy_property
 from edgekit.runtimes.text.answer_format import AnswerFormat
 from edgekit.runtimes.text.answer_forms import THINK
 from edgekit.runtimes.text.chat_template import WORKER, ChatTemplate, MessagesRefusedError
@@ -95,7 +95,7 @@ class TextCodec:
         text = text if rest.startswith(" ") else text.rstrip()
         return Chat(text, text[text.rfind(messages[-1]["content"].strip()) :])
 
-    @functools.cached_property
+    @lazy_property
     def answer_format(self) -> AnswerFormat:
         try:
             own = None if self._response_template is None else ResponseTemplate(json.loads(self._response_template))
@@ -103,7 +103,7 @@ class TextCodec:
             raise damaged(self._folder, f"{RESPONSE_TEMPLATE} is not valid ({error})") from error
         return AnswerFormat((self._tool_source or "") + (self._source or ""), self.added_tokens, own)
 
-    @functools.cached_property
+    @lazy_property
     def control_tokens(self) -> ControlTokens:
         """The special tokens, and any other added token that marks a turn, as DeepSeek's do."""
         try:

@@ -132,7 +132,8 @@ def _chat(model: Model, settings: GenerationOptions, colours: DraftColours | Non
                 _show(model, stream, colours)
             stream.cancel()
             assert stream.result
-            messages += [question, {"role": "assistant", "content": stream.result.text}]
+            answer = {"content": stream.result.content, "reasoning_content": stream.result.reasoning}
+            messages += [question, {"role": "assistant"} | answer]
 
 
 def _ask() -> str | None:
@@ -147,8 +148,12 @@ def _ask() -> str | None:
 
 
 def _show(model: Model, stream: Stream, colours: DraftColours | None) -> None:
+    is_unmarked = False
     try:
-        for piece in stream:
+        for part in stream.parts():
+            # Where a special token ends the reasoning, no text does.
+            piece = f"\n\n{part.content}" if is_unmarked and part.content else part.text
+            is_unmarked = bool(part.reasoning and part.text) or (is_unmarked and not part.text.strip())
             print(colours.paint(piece, stream.drafter) if colours else piece, end="", flush=True)
     finally:
         print(flush=True)

@@ -30,6 +30,7 @@ if not HAS_TORCH:
         "test_harness.py",
         "test_optimum.py",
         "test_real_model.py",
+        "test_response_templates.py",
         "test_sampling.py",
         "test_text.py",
     ]

@@ -27,6 +27,7 @@ def test_the_public_names():
         "Stats",
         "Stream",
         "AsyncStream",
+        "Part",
         "ToolCall",
         "export",
         "load",

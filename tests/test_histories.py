@@ -32,6 +32,7 @@ def test_the_model_sees_its_tools_its_calls_and_their_results_in_order(families,
     assert re.findall("cellar|garden", text) == ["cellar", "garden"] * 2
     assert re.findall("result of .", text) == ["result of c", "result of b"] * 2
     assert text.index("garden") < text.index("result of b")
+    assert ("<s>tool:" in text) == (family != "gemma2")
 
 
 @pytest.mark.parametrize("family", ["spelled", "granite3", "lfm", "gemma2"])

@@ -6,6 +6,7 @@ import pytest
 from openai.types import completion_create_params as completion_params
 from openai.types.chat import completion_create_params as chat_params
 
+from edgekit.runtimes.text.messages import as_messages
 from edgekit.server.refusal import Refusal
 from edgekit.server.request_body import read_completion_request
 from support.http import HELLO
@@ -17,7 +18,8 @@ SCHEMA = {"type": "integer"}
 
 def read(fields):
     is_chat = "prompt" not in fields
-    return read_completion_request(json.dumps({"messages": HELLO if is_chat else None} | fields).encode(), is_chat, [])
+    body = json.dumps({"messages": HELLO if is_chat else None} | fields).encode()
+    return read_completion_request(body, is_chat, [], is_inline=False)
 
 
 def allowed(mode, *tools):
@@ -151,8 +153,10 @@ def test_a_message_s_content_becomes_a_string(message, content):
 def test_an_old_style_call_is_paired_with_its_result():
     function = {"name": "stop", "arguments": "{}"}
     messages = [{"role": "assistant", "function_call": function}, {"role": "function", "name": "stop", "content": None}]
-    ((asking, result),) = read({"messages": messages}).prompts
-    assert asking["tool_calls"] == [{"id": result["tool_call_id"], "type": "function", "function": function}]
+    asking, result = as_messages(*read({"messages": messages}).prompts, None)
+    assert asking["tool_calls"] == [
+        {"id": result["tool_call_id"], "type": "function", "function": function | {"arguments": {}}}
+    ]
     assert (result["role"], result["content"]) == ("tool", "")
 
 

@@ -23,6 +23,7 @@ COMPLETIONS = "/v1/completions"
 ARGUMENTS = [{"room": "hall"}, {"room": "attic"}]
 END = 260
 TWO_CALLS = {"logit_bias": {258: 100, 259: 70, END: 40}, "presence_penalty": 100}
+THINKS = {"logit_bias": {261: 100, 262: 80, 263: 60, 264: 40, END: 20}, "presence_penalty": 100}
 LONG = {"messages": HELLO, "max_tokens": 1000, "logprobs": True, "top_logprobs": 20, "logit_bias": {70: 100}}
 
 
@@ -31,12 +32,15 @@ def tokenizer():
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens([f"<tool_call>{json.dumps({'name': 'light', 'arguments': x})}</tool_call>" for x in ARGUMENTS])
     tokenizer.add_special_tokens(["<end>"])
+    tokenizer.add_tokens(["<think>", "Hmm", "</think>", "Done"])
     return tokenizer
 
 
 @pytest.fixture(scope="module")
 def local(tokenizer, tmp_path_factory):
-    checkpoint = save_checkpoint(tmp_path_factory.mktemp("calls"), "llama3", max_position_embeddings=4096)
+    checkpoint = save_checkpoint(
+        tmp_path_factory.mktemp("calls"), "llama3", vocab_size=288, max_position_embeddings=4096
+    )
     tokenizer.save(str(checkpoint / "tokenizer.json"))
     edit_json(checkpoint / "tokenizer_config.json", eos_token="<end>")
     with edgekit.load(edgekit.export(checkpoint, checkpoint / "tiny", warm_seconds=0), backend="cpu") as model:
@@ -44,8 +48,12 @@ def local(tokenizer, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def port(local, tokenizer):
-    settings = app.Settings("tiny", KEY, 3, 10**6, None, frozenset())
+def settings():
+    return app.Settings("tiny", KEY, 3, 10**6, None, frozenset())
+
+
+@pytest.fixture(scope="module")
+def port(local, tokenizer, settings):
     server = DrainingServer(app.Server(local, TokenBytes(tokenizer), settings), 0)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
@@ -63,6 +71,30 @@ def empty_queue(port):
 def client(port):
     with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0) as opened:
         yield opened
+
+
+@pytest.mark.parametrize(
+    ("is_inline", "fields", "reasoning", "content"),
+    [
+        (False, {}, "Hmm", "Done"),
+        (True, {}, None, "<think>Hmm</think>Done"),
+        (False, {"include_reasoning": False}, None, "Done"),
+        (False, {"reasoning_effort": "none"}, None, "HmmDone"),
+    ],
+)
+def test_reasoning_has_its_own_field_unless_it_is_kept_inline(
+    client, settings, monkeypatch, is_inline, fields, reasoning, content
+):
+    monkeypatch.setitem(vars(settings), "inlines_reasoning", is_inline)
+    options = {"model": "any", "messages": HELLO, "extra_body": fields} | THINKS
+    reply = client.chat.completions.create(**options, logprobs=True)
+    message = reply.choices[0].message
+    assert (getattr(message, "reasoning_content", None), message.content) == (reasoning, content)
+    assert "".join(entry.token for entry in reply.choices[0].logprobs.content).endswith("Done")
+    assert reply.usage.completion_tokens_details.reasoning_tokens >= 2
+    deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(**options, stream=True)]
+    assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == (reasoning or "")
+    assert "".join(delta.content or "" for delta in deltas) == content
 
 
 @pytest.mark.parametrize(("is_parallel", "count"), [(True, 2), (False, 1)])
@@ -112,7 +144,7 @@ def test_several_prompts_get_a_choice_each(client, local, tokenizer):
         ({"prompt": [1, 10**30]}, "vocabulary"),
         ({"prompt": [1, -1]}, "token ids"),
         ({"prompt": [[1], []]}, "empty"),
-        ({"prompt": "a", "logit_bias": {263: 1}, "stream": True}, "vocabulary of 263"),
+        ({"prompt": "a", "logit_bias": {288: 1}, "stream": True}, "vocabulary of 288"),
         ({"prompt": "a", "logit_bias": {1: 101}}, "logit_bias"),
         ({"prompt": "a", "logit_bias": "a"}, "logit_bias"),
     ],

@@ -243,7 +243,7 @@ def test_the_date_can_be_pinned_and_tokens_counted(tmp_path):
     checkpoint = save_checkpoint(tmp_path, "llama3")
     (checkpoint / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }} {{ messages[0].content }}")
     with edgekit.load(checkpoint, date="2024-07-26") as model:
-        assert model._session.codec.render_chat("Hi", None, {}) == "26 Jul 2024 Hi"
+        assert model._session.codec.render_chat("Hi", None, {}).text == "26 Jul 2024 Hi"
         assert model.count_tokens("Hi") == model.generate("Hi", max_tokens=1).stats.prompt_tokens == 14
     with pytest.raises(edgekit.InputError, match="date such as"):
         edgekit.load(checkpoint, date="Friday")

@@ -76,12 +76,16 @@ def test_a_llama_2_tokenizer_with_an_added_token_agrees_with_transformers(checkp
     added = {token: {"content": word, "special": True} for token, word in [*enumerate(words[:3]), (262, "<|end|>")]}
     settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "eos_token": "<|end|>"}
     edit_json(checkpoint / "tokenizer_config.json", added_tokens_decoder=added, **settings)
-    messages = [{"role": "user", "content": "a é</s>a<|end|>a a"}]
-    oracle = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    text, oracle = "a é</s>a<|end|>a a", transformers.AutoTokenizer.from_pretrained(checkpoint)
     with edgekit.load(checkpoint) as model:
-        tokens = model._session.codec.encode_chat(messages, None, {})
-        assert tokens == oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        codec, messages = model._session.codec, [{"role": "user", "content": "a é"}]
+        assert codec.encode_plain(text) == oracle.encode(text, add_special_tokens=False)
+        wanted = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert codec.encode_chat(messages, None, {}) == wanted
         assert model._session.stop_tokens == {262}
+        # As text, the tokens' spellings are cut as any other bytes are, and no space comes or goes.
+        spelled, other = (codec.encode_chat(each, None, {}) for each in (text, text.replace("<", "{")))
+        assert [words.index("<0x7B>") if x == words.index("<0x3C>") else x for x in spelled] == other
 
 
 def test_templates_have_what_transformers_gives_them():

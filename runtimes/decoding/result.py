@@ -16,8 +16,6 @@ class Stats:
     cached_tokens: int = 0
     """Prompt tokens that an earlier request left in the KV cache."""
     generated_tokens: int = 0
-    reasoning_tokens: int = field(default=0, kw_only=True)
-    """Of those generated."""
     time_to_first_token: float = 0.0
     decode_seconds: float = 0.0
     host_seconds: float = 0.0
@@ -29,6 +27,8 @@ class Stats:
     accepted_tokens: int = 0
     bytes_read: int = 0
     """Bytes of weights and KV cache, counted once a round."""
+    reasoning_tokens: int = 0
+    """Of those generated, with their markers."""
 
     @property
     def tokens_per_second(self) -> float:

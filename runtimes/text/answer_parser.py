@@ -105,8 +105,7 @@ class AnswerParser:
         earliest: tuple[tuple[int, bool, int], Region, regex.Match[str]] | None = None
         for each, marker in self._watched():
             if found := self._search(marker, each, is_last):
-                is_open_ended = not is_last and found.end() == len(self._spelled) and marker.may_grow(found[0])
-                rank = found.start(), not (found.partial or is_open_ended), -found.end()
+                rank = found.start(), not found.partial, -found.end()
                 if earliest is None or rank < earliest[0]:
                     earliest = rank, each, found
         self._searched = earliest[0][0] if earliest else len(self._spelled)
@@ -130,9 +129,9 @@ class AnswerParser:
         return watched
 
     def _search(self, marker: Marker, region: Region, is_last: bool) -> regex.Match[str] | None:
-        start = self._searched
+        start, pattern = self._searched, marker.pattern if is_last else marker.settled
         try:
-            while found := marker.pattern.search(self._spelled, start, partial=not is_last, timeout=MOST_SECONDS):
+            while found := pattern.search(self._spelled, start, partial=not is_last, timeout=MOST_SECONDS):
                 start, end = found.span()
                 if region.is_first and not self._region and self._visible(self._released, start).strip():
                     return None

@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLTokenizer
 from edgekit.errors import InputError
 from edgekit.runtimes.text.answer_forms import CallForm
 from edgekit.runtimes.text.call_reader import MALFORMED, referred_to
-from edgekit.runtimes.text.grammars import MOST_RULES, check_matcher, compile_grammar
+from edgekit.runtimes.text.grammars import check_matcher, compile_grammar
 from edgekit.runtimes.text.json_schemas import JSON_STYLE, enforceable
 from edgekit.runtimes.text.lark_builder import LarkBuilder, quoted
 from edgekit.runtimes.text.notations import JSON, Notation
@@ -43,7 +43,8 @@ _KEYWORDS = set[str]().union(
 _CONSTANTS = {"boolean": (True, False), "null": (None,)}
 _BARE_KEY = r"[\w$@.\-]([\w$@. \-]*[\w$@.\-])?"
 _BITS = 64  # of a rule's parameter, which records the keys that have been written
-_MOST_LINES, _MOST_REPEATS = 20_000, 1000
+_MOST_VALUES, _MOST_LINES, _MOST_REPEATS = 500, 20_000, 1000
+"""Limits on a tool, on all tools, and on a list's bounds. llguidance recurses through the rules."""
 
 
 def compile_calls(
@@ -111,8 +112,8 @@ class _Arguments:
 
         def body(_: str) -> str:
             self._rules += 1
-            if self._rules > MOST_RULES or len(self._builder.lines) > _MOST_LINES:
-                raise ValueError(f"It has over {MOST_RULES} different values, or all tools have too many together.")
+            if self._rules > _MOST_VALUES or len(self._builder.lines) > _MOST_LINES:
+                raise ValueError(f"It has over {_MOST_VALUES} different values, or all tools have too many together.")
             return " | ".join(self._choices(schema, notation, tail))
 
         return self._builder.rule((text, notation, tail, id(self) if "$ref" in text else 0), body)
@@ -255,7 +256,8 @@ class _Arguments:
         kind = schema.get("type")
         is_bare = notation.quotes == ("",)
         if not ('"' in notation.quotes or kind in ("integer", "number") or (is_bare and kind in ("object", "array"))):
-            return self._approximate(InputError("Only JSON can be held to this schema."))
+            self._approximate(InputError("Only JSON can be held to this schema."))
+            return None
         if "$ref" in json.dumps(schema):
             schema = schema | {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
         if not self._is_usable("json_schema", text := json.dumps(schema | {"x-guidance": JSON_STYLE})):

@@ -24,7 +24,7 @@ To call one, answer with nothing but:
 If no function is needed, or once you have its result, answer in words."""
 _SAMPLE_ARGUMENTS = {"type": "object", "properties": {"x": {"type": "string", "description": "A"}}, "required": ["x"]}
 _SAMPLE_TOOL = {"name": "sample_tool", "description": "SampleAbout", "parameters": _SAMPLE_ARGUMENTS}
-_ASK = {"role": "user", "content": "Hello"}
+_ASK: Message = {"role": "user", "content": "Hello"}
 
 
 class Histories:
@@ -52,7 +52,8 @@ class Histories:
         if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
             if rewrite := self._rewrite_of_calls:
                 yield rewrite(messages)
-                yield _in_turns(_with_short_ids(rewrite(messages)))
+                yield (strict := _in_turns(_with_short_ids(rewrite(messages))))
+                yield _with_results_answered(strict)
             messages = _results_as_user(self._calls_as_content(messages))
         yield messages
         yield _in_turns(messages)
@@ -70,7 +71,7 @@ class Histories:
     def _rewrite_of_calls(self) -> _Rewrite | None:
         """The least change after which the template shows two calls and their results, with the tool's own role."""
         calls = [ToolCall("sample_tool", {"x": f"SampleValue{number}"}) for number in range(2)]
-        results = [{"role": "tool", "content": f"SampleResult{number}"} for number in range(2)]
+        results: list[Message] = [{"role": "tool", "content": f"SampleResult{number}"} for number in range(2)]
         sample = as_messages([_ASK, {"role": "assistant", "tool_calls": calls}, *results], None)
         wanted = [f"Sample{kind}{number}" for kind in ("Value", "Result") for number in range(2)]
         rewrites: list[_Rewrite] = [list, _one_call_a_message, _arguments_as_text, self._calls_as_content]
@@ -145,6 +146,16 @@ def _with_short_ids(messages: list[Message]) -> list[Message]:
     return [x | {"tool_call_id": short(x.get("tool_call_id"))} if x["role"] == "tool" else x for x in messages]
 
 
+def _with_results_answered(messages: list[Message]) -> list[Message]:
+    """Mistral's turns must alternate, and there a call and its result are no turn."""
+    rewritten: list[Message] = []
+    for message in messages:
+        if message["role"] == "user" and rewritten and rewritten[-1]["role"] == "tool":
+            rewritten.append({"role": "assistant", "content": "..."})
+        rewritten.append(message)
+    return rewritten
+
+
 def _results_as_user(messages: list[Message]) -> list[Message]:
     rewritten: list[Message] = []
     for message, following in zip(messages, [*messages[1:], _ASK], strict=True):
@@ -160,10 +171,17 @@ def _without_system_role(messages: list[Message]) -> list[Message]:
 
 
 def _in_turns(messages: list[Message]) -> list[Message]:
-    """Joins messages that follow each other in one role, but for results, and for those that come after a call."""
+    """Joins messages in one role, but for results and for those that come after a call.
+
+    Empty answers go, and a system message in the middle becomes the user's.
+    """
     turns: list[list[Message]] = []
     for message in messages:
         last = turns[-1][-1] if turns else {}
+        if message["role"] == "assistant" and not (message["content"] or "tool_calls" in message):
+            continue
+        if message["role"] == "system" and last.get("role", "system") != "system":
+            message = message | {"role": "user"}
         if last.get("role") == message["role"] != "tool" and "tool_calls" not in last:
             turns[-1].append(message)
         else:

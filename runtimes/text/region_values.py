@@ -63,7 +63,7 @@ def loose_json(text: str, delimiters: tuple[tuple[str, str], ...] = ()) -> Any:
 def _json_values(text: str) -> Any:
     """One JSON value, or a list of those that follow each other, as Llama 3's calls do."""
     decoder = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=False)
-    values, end, text = [], 0, text.strip()
+    values, end, text = list[Any](), 0, text.strip()
     while end < len(text) or not values:
         value, end = decoder.raw_decode(text, end)
         values.append(value)

@@ -37,6 +37,8 @@ class _Template(msgspec.Struct):
 @dataclass(frozen=True)
 class Marker:
     pattern: regex.Pattern[str]
+    settled: regex.Pattern[str]
+    """The same, for text that is still growing: it matches only where more text could not change the match."""
     literals: tuple[str, ...]
 
     @classmethod
@@ -44,14 +46,14 @@ class Marker:
         texts = (literals,) if isinstance(literals, str) else tuple(literals)
         if texts:
             pattern = "|".join(map(regex.escape, sorted(texts, key=len, reverse=True)))
+        if pattern is None:
+            return None
+        may_grow = not texts or any(text != other and text.startswith(other) for text in texts for other in texts)
+        settled = rf"(?>{pattern})(?=\n*[^\n])" if may_grow else pattern  # `$` also matches before a last newline
         try:
-            return None if pattern is None else cls(regex.compile(pattern, regex.DOTALL), texts)
+            return cls(regex.compile(pattern, regex.DOTALL), regex.compile(settled, regex.DOTALL), texts)
         except regex.error as error:
             raise ValueError(f"{pattern!r} is not a regular expression: {error}") from error
-
-    def may_grow(self, found: str) -> bool:
-        """Whether more text could lengthen a match that reaches the end of the text so far."""
-        return not self.literals or any(text != found and text.startswith(found) for text in self.literals)
 
 
 class Region:

@@ -15,6 +15,8 @@ _NINE = (
     "{% if id | length != 9 %}{{ raise_exception('nine') }}{% endif %}{{ id }}{% endfor %}"
 )
 _TEXT_ARGUMENTS = "{% for c in m.tool_calls or [] %}{{ c.function.name + c.function.arguments }}{% endfor %}"
+_AFTER_RESULT = "{% if m.role == 'user' and loop.previtem and loop.previtem.role == 'tool' %}{{ 1 / 0 }}{% endif %}"
+_EMPTY = "{% if not (m.content or m.tool_calls) %}{{ raise_exception('empty') }}{% endif %}"
 _NO_SYSTEM = "{% if m.role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
 _TURNS = "{% if (m.role == 'user') != loop.index is odd %}{{ raise_exception('turns') }}{% endif %}"
 
@@ -57,7 +59,7 @@ FAMILIES = {
     "spelled": Family(template("<tool_call> <think>", each="")),
     "xml": Family(template("<tool_call><parameter= <think>", opens="<think>\n"), added=_TAGS),
     "llama": Family(template('"parameters": dictionary of argument', _ONE_CALL + _CALLS), ("<|python_tag|>",)),
-    "mistral": Family(template("[TOOL_CALLS]", _NINE + _CALLS), ("[TOOL_CALLS]",)),
+    "mistral": Family(template("[TOOL_CALLS]", _NINE + _AFTER_RESULT + _EMPTY + _CALLS), ("[TOOL_CALLS]",)),
     "ministral": Family(template("[TOOL_CALLS] [ARGS] [THINK]"), ("[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]")),
     "granite3": Family(template("<|tool_call|>", each=""), ("<|tool_call|>",)),
     "nemotron": Family(template("<TOOLCALL>", _TEXT_ARGUMENTS)),

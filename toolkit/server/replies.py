@@ -93,13 +93,14 @@ class Reply:
 
 
 def _usage(results: list[Result]) -> Json:
-    prompt, generated, cached = (
+    prompt, generated, cached, reasoning = (
         sum(getattr(result.stats, name) for result in results)
-        for name in ("prompt_tokens", "generated_tokens", "cached_tokens")
+        for name in ("prompt_tokens", "generated_tokens", "cached_tokens", "reasoning_tokens")
     )
     return {
         "prompt_tokens": prompt,
         "completion_tokens": generated,
         "total_tokens": prompt + generated,
         "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
     }

@@ -45,8 +45,7 @@ def read_completion_request(body: bytes, is_chat: bool, addresses: list[str], is
     options["cache_salt"] = json.dumps([addresses, *map(fields.take, _NAMING_THE_CLIENT)])
     functions = fields.take("functions", list) if is_chat else None
     prompts: list[Prompt] = [_chat(fields, functions, options)] if is_chat else _completion(fields, options)
-    if functions:
-        options["parallel_tool_calls"] = False
+    options["parallel_tool_calls"] = not functions and options.get("parallel_tool_calls", True)
     reasoning: ReasoningPlace = "inline" if is_inline or not is_chat else "apart"
     if not fields.take("include_reasoning", bool, default=True):
         reasoning = "hidden"

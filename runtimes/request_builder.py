@@ -117,12 +117,13 @@ def _answer(session: Session, options: GenerationOptions, tools: Tools, tokens: 
         reader = CallReader(tools.callable, fingerprint(tokens) if tools.callable else "")
         parser = AnswerParser(answer_format.regions(bool(tools.callable)), reader, detokenizer.specials)
         parser.resume(answer_format.begun_answer(chat.text.removesuffix(chat.continued)) + chat.continued)
-    if formats or tools.callable or most_reasoning is not None:
+    is_bound = bool(formats) or tools.must_be_called
+    if is_bound or most_reasoning is not None or (tools.callable and session.has_grammars):
         from edgekit.runtimes.decoding.answer_grammars import AnswerGrammars  # which imports llguidance
 
         content = formats[0] if formats else None
         grammars = AnswerGrammars(session.grammar_tokenizer, codec, content, tools, is_single_call=most_calls == 1)
-    kind = BoundAnswer if formats or tools.must_be_called else Answer
+    kind = BoundAnswer if is_bound else Answer
     return kind(detokenizer, parser, grammars, most_reasoning, most_calls)
 
 

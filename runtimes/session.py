@@ -136,6 +136,14 @@ class Session:
 
         return grammar_tokenizer(self.codec.tokenizer, self.bundle.target.vocabulary, self.bundle.manifest.stop_tokens)
 
+    @lazy_property
+    def has_grammars(self) -> bool:
+        """Whether llguidance takes the tokenizer."""
+        try:
+            return self.grammar_tokenizer is not None
+        except InputError:
+            return False
+
     def logits(self, tokens: list[int], alone: Caller = lambda work: work()) -> Array:
         """`alone` gets one pass at a time, so other requests, Ctrl-C and closing wait for no more than that."""
         if not 0 < len(tokens) <= self.context:

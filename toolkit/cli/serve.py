@@ -73,6 +73,8 @@ def serve(
         with Model(session) as loaded:
             for path in prefix or ():
                 loaded.load_prefix(path)
+            if not session.has_grammars:  # asked now, since preparing them holds the GIL
+                log.warning("This model's tokenizer cannot be used for structured output.")
             address, port = listener.getsockname()[:2]
             is_loopback = ipaddress.ip_address(address).is_loopback
             if not api_key and not is_loopback:

@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgekit.errors import InputError
+from edgekit.errors import EdgekitError, InputError, ResourceError
 
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _START_BYTES = 4096
 _LOCK_ATTEMPTS = 8
 _SCRATCH_NAME = re.compile(r"(\..*)?\.[0-9a-f]{12}\.partial")
@@ -42,12 +43,16 @@ class UserFile:
             with replacing(path) as partial:
                 partial.write_bytes(content)
         except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+            raise path_error(f"Cannot write {path}", error) from error
 
     def _is_empty_or_own(self, path: Path) -> bool:
         with path.open("rb") as file:
             start = file.read(_START_BYTES)
         return not start or bool(re.match(self.start, start, re.DOTALL))
+
+
+def path_error(failure: str, error: OSError) -> EdgekitError:
+    return (ResourceError if error.errno in NO_ROOM else InputError)(f"{failure}: {error.strerror or error}.")
 
 
 @contextmanager
@@ -60,8 +65,12 @@ def replacing(path: Path) -> Iterator[Path]:
         before = (path if path.exists() else partial).stat()
         with contextlib.suppress(PermissionError):  # FAT has no modes
             scratch.chmod(0o700)
-        yield partial
-        sync(partial)
+        try:
+            yield partial
+            sync(partial)
+        except OSError as error:
+            error.filename = error.filename or str(path)  # a failed write names no file
+            raise
         with contextlib.suppress(OSError):  # only root can keep another's ownership
             os.chown(partial, -1, before.st_gid)
             os.chown(partial, before.st_uid, -1)

@@ -3,11 +3,14 @@
 import hashlib
 import logging
 import os
+from collections import deque
 from pathlib import Path
 
 from edgekit.profiles.atomic_files import replacing
 
 log = logging.getLogger("edgekit")
+failed_writes: deque[OSError] = deque(maxlen=1)
+"""The latest failure to write to the cache, for `prepare`, which alone cannot carry on without it."""
 
 
 def cache_folder() -> Path:
@@ -27,5 +30,6 @@ def save_record(path: Path, content: str | bytes, *, quietly: bool = False) -> N
         with replacing(path) as partial:
             partial.write_bytes(content.encode() if isinstance(content, str) else content)
     except OSError as error:
+        failed_writes.append(OSError(*error.args))  # without its traceback, which would keep the content
         if not quietly:
             log.warning("Cannot write to %s (%s). Set EDGEKIT_CACHE to a writable folder.", path.parent, error.strerror)

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from time import perf_counter
 from typing import TypeVar
 
 from edgekit.errors import InputError
@@ -66,7 +67,7 @@ class Scheduler:
         self._thread.post(partial(self._admit, list(tickets)))
 
     def cancel(self, tickets: Iterable[Ticket]) -> None:
-        if unfinished := [ticket for ticket in tickets if not ticket.is_done]:
+        if (unfinished := [ticket for ticket in tickets if not ticket.is_done]) and not sys.is_finalizing():
             for ticket in unfinished:
                 ticket.request.cancelled = True
             self.submit(unfinished)
@@ -157,10 +158,14 @@ class Scheduler:
 
     def _commit_aside(self, ticket: Ticket, token: int) -> None:
         """Runs on a thread of its own, so that a slow grammar holds up no other request."""
+        request, start = ticket.request, perf_counter()
         try:
-            ticket.request.commit(token, None)
+            request.commit(token, None)
         except BaseException as error:
-            ticket.request.error = _as_exception(error)
+            request.error = _as_exception(error)
+        if request.stats.rounds:
+            request.stats.decode_seconds += (seconds := perf_counter() - start)
+            request.stats.host_seconds += seconds
         self._thread.post(partial(self._take_back, ticket))
 
     def _take_back(self, ticket: Ticket) -> None:
@@ -219,6 +224,7 @@ class Scheduler:
         if self._session and (self._is_busy or not self._session.backend.survives_fork):
             cause = "was in use" if self._is_busy else f"was on the {self._session.backend.name} backend"
             self._refusal = f"The model {cause} when this process was forked. Load it again here, or use `spawn`."
+            self._session = None  # which is not for this process to close
 
 
 def _as_exception(error: BaseException) -> Exception:

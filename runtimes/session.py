@@ -91,6 +91,7 @@ class Session:
         self.profile = selector.profiles[self.backend.name]
         with self.backend.closed_on_failure():
             self._start(self.backend)
+            self.bundle.check_not_replaced()
 
     def _start(self, backend: Backend) -> None:
         caches = self._caches_within(backend.room)

@@ -1,15 +1,22 @@
-"""A killed export or training run leaves a whole result or none, and exports may race."""
+"""A kill or a full disk leaves a whole result or none, and exports may race."""
 
 import json
 import multiprocessing
 import os
+import resource
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
+from unittest import mock
 
+import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import edgekit
+from edgekit.cli import app
+from edgekit.exporters.writers.staged_folder import save_arrays
 from edgekit.runtimes.bundle import Bundle
 from support.checkpoints import HAS_TORCH
 from support.counting import LEAST
@@ -76,6 +83,63 @@ def test_a_killed_training_run(bundles, tmp_path):
             assert sorted(path.name for path in output.iterdir()) == ["config.json", "medusa_lm_head.safetensors"]
         assert Bundle(edgekit.export(bundles("llama"), f"{output}.with", draft=output, warm_seconds=0)).drafts
     assert half_delivered
+
+
+def save_prefix(bundle, path, progress):
+    edgekit.load(bundle, backend="cpu").save_prefix(path, "Hello there", raw=True)
+
+
+def test_a_killed_save_leaves_no_file_and_the_next_clears_up(bundles, tmp_path):
+    with edgekit.load(bundles("llama"), backend="cpu") as model:
+        outputs = list(kill_throughout(list, save_prefix, bundles("llama"), tmp_path))
+        model.load_prefix(tmp_path / "whole")
+        model.save_prefix(tmp_path / "next", "Hi")
+    assert len(outputs) > 2 and sorted(path.name for path in tmp_path.iterdir()) == ["next", "whole"]
+
+
+@contextmanager
+def no_room_beyond(size):
+    """Writes fail as on a full disk, in native libraries too."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        with mock.patch.object(sys, "dont_write_bytecode", True):  # or an import would leave half a .pyc
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_spares_the_earlier_file(model, tmp_path):
+    model.save_prefix(tmp_path / "prefix", "Hi")
+    saved = (tmp_path / "prefix").read_bytes()
+    with pytest.raises(edgekit.ResourceError, match="prefix: File too large"), no_room_beyond(100):
+        model.save_prefix(tmp_path / "prefix", "Other")
+    with pytest.raises(OSError, match=r"File too large.*arrays"), no_room_beyond(100):
+        save_arrays(tmp_path / "arrays", {"zeros": np.zeros(100)})
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [saved]
+
+
+def test_a_full_cache_fails_prepare_and_no_other_use(bundles, empty_cache):
+    bundle = bundles("llama")
+    with no_room_beyond(16):
+        outcome = CliRunner().invoke(app, ["prepare", str(bundle), "--backend=cpu"])
+        with edgekit.load(bundle, backend="cpu") as model:
+            result = model.generate("Hi", max_tokens=3)
+    assert isinstance(outcome.exception, edgekit.ResourceError) and "Prepared" not in outcome.output
+    assert len(result.token_ids) == 3 and not list(empty_cache.glob("*/*"))
+
+
+@pytest.mark.skipif(not HAS_TORCH, reason="trains")
+def test_training_on_a_full_disk_says_so_and_resumes(bundles, tmp_path, monkeypatch):
+    from edgekit.exporters.training.trainer import Trainer
+
+    options = {"method": "medusa", "minutes": LEAST, "data_minutes": LEAST, "threads": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_save", no_room_beyond(20_000)(Trainer._save))
+        with pytest.raises(edgekit.ResourceError, match=r"state\.pt: File too large"):
+            edgekit.train(bundles("llama"), tmp_path, **options)
+    edgekit.train(bundles("llama"), tmp_path, **options)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "medusa_lm_head.safetensors"]
 
 
 def test_two_exports_at_once_both_succeed(checkpoints, tmp_path, monkeypatch):

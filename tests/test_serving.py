@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -14,8 +15,9 @@ import pytest
 import safetensors.numpy
 
 import edgekit
+from edgekit import model as model_module
 from edgekit.errors import InputError, NumericalError
-from edgekit.runtimes import request_builder
+from edgekit.runtimes import request_builder, scheduler
 from edgekit.runtimes.decoding import request
 from edgekit.runtimes.decoding.draft_tree import trim_together
 from edgekit.runtimes.drafters.contract import Node
@@ -52,6 +54,61 @@ def test_a_batch_gives_each_prompt_its_own_tokens(bundles, backend, finest, monk
         alone, passes = [cold(model, prompt, **options) for prompt in PROMPTS[1:5]], record_passes(model, monkeypatch)
         assert [result.token_ids for result in model.generate_batch(PROMPTS[1:5], **options)] == alone
     assert max(map(len, passes)) == (3 if backend in ("cpu", "cuda") else 1)
+
+
+def test_a_batch_can_return_each_error_in_its_prompt_s_place(model, monkeypatch):
+    prompts, choose = ["a", "", "bb", "x" * 600, None, "ccc"], Sampler.choose
+    options = {"raw": True, "max_tokens": 1}
+    expected = [cold(model, prompt, **options) for prompt in ("a", "ccc")]
+
+    def failing(sampler, *arguments):
+        if sampler._position == 2:
+            raise NumericalError("not finite")
+        return choose(sampler, *arguments)
+
+    monkeypatch.setattr(Sampler, "choose", failing)
+    first, empty, failed, long, wrong, last = model.generate_batch(prompts, return_exceptions=True, **options)
+    assert [first.token_ids, last.token_ids] == expected and isinstance(failed, NumericalError)
+    assert all(isinstance(error, InputError) for error in (empty, long, wrong))
+    for bad, error in (("", InputError), ("bb", NumericalError)):
+        with pytest.raises(error):
+            model.generate_batch(["a"] * 20 + [bad], **options)
+    with pytest.raises(InputError, match="max_token"):
+        model.generate_batch(["a"], return_exceptions=True, max_token=1)
+
+
+def test_a_large_batch_is_built_as_it_goes_and_has_one_deadline(model, monkeypatch):
+    built, build, held = weakref.WeakSet(), model._request, []
+    monkeypatch.setattr(model, "_request", lambda *given: built.add(made := build(*given)) or made)
+    passes = record_passes(model, monkeypatch, lambda: held.append(len(built)))
+    for module in (request_builder, request, model_module):  # each pass takes a second
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: len(passes)))
+    reasons = [each.finish_reason for each in model.generate_batch(["a"] * 200, raw=True, max_tokens=1, timeout=20)]
+    assert (reasons[0], reasons[-1]) == ("length", "timeout") and max(held) < 20
+
+
+def test_requests_that_wait_or_are_paused_add_little_to_a_step(model, monkeypatch):
+    paused, checks = [model.stream("a", draft="none") for _ in range(200)], itertools.count()
+    assert all(map(next, paused))
+    model.generate("b", max_tokens=1)
+    monkeypatch.setattr(scheduler, "_CHECKS_A_STEP", 2)
+    monkeypatch.setattr(request.Request, "is_overdue", lambda _: next(checks) < 0)
+    passes = record_passes(model, monkeypatch)
+    model.generate_batch(["b"] * 100, max_tokens=10, draft="none")
+    assert next(checks) < 20 * len(passes)
+
+
+def test_a_stream_waits_for_its_reader_and_loses_its_cache_at_its_deadline(model, monkeypatch):
+    now = [1.0]
+    for module in (request_builder, request):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    stream = model.stream("Hi", regex="[a-z]{99}", draft="none", timeout=5)
+    text = next(stream)
+    model.generate("b", max_tokens=30, draft="none")
+    now[0] = 9.0
+    model.generate("b", max_tokens=1)
+    assert stream._request.sequence is None and stream.result is None
+    assert len(text + "".join(stream)) <= 1 + scheduler.LOOK_AHEAD and stream.result.finish_reason == "timeout"
 
 
 def test_requests_join_and_leave_and_a_prompt_goes_in_chunks_beside_answers(model, monkeypatch):

@@ -14,6 +14,7 @@ from edgekit.exporters.export_options import AnyPath, ExportOptions, TrainOption
 from edgekit.exporters.progress import no_progress
 from edgekit.model import Model
 from edgekit.model_cache import cached_bundle_path, outdated_export, remove_earlier_exports
+from edgekit.profiles.atomic_files import path_error
 from edgekit.progress import progress_bar
 from edgekit.prompt_files import LongText, read_prompts
 from edgekit.runtimes.backends import check_backend_choice
@@ -144,7 +145,7 @@ def _path_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"Cannot use {error.filename or 'a path'}: {error.strerror or error}.") from error
+        raise path_error(f"Cannot use {error.filename or 'a path'}", error) from error
 
 
 @_path_errors()

@@ -106,8 +106,12 @@ class Trainer:
     def _save(self) -> None:
         if self._accelerator.is_main_process:
             state = {"student": self._student.state_dict(), "optimizer": self._optimizer.state_dict()}
-            with replacing(self._state_path) as partial:
-                torch.save(state | {"steps": self.steps, "seconds": self.seconds, "samples": self._samples}, partial)
+            state |= {"steps": self.steps, "seconds": self.seconds, "samples": self._samples}
+            with replacing(self._state_path) as partial, partial.open("wb") as file:
+                try:
+                    torch.save(state, file)
+                except RuntimeError as error:  # which hides the cause of a failed write
+                    raise (error.__context__ or error) from None
 
 
 def held_out_of(paths: list[Path]) -> list[Path]:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from edgekit.errors import BundleError, InputError, ResourceError
@@ -24,7 +26,12 @@ _LOCK = "lock"
 def save_arrays(path: Path, arrays: dict[str, Array], metadata: dict[str, str] | None = None) -> None:
     """Writes a safetensors file atomically."""
     with replacing(path) as partial:
-        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, partial, metadata)
+        try:
+            save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, partial, metadata)
+        except SafetensorError as error:
+            if not (code := re.search(r"os error (\d+)", str(error))):
+                raise
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
 
 
 def check_destination(folder: Path) -> None:

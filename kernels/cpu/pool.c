@@ -110,7 +110,8 @@ void pool_run(Pool* pool, int count, Task task, void* context) {
   announce(pool, 1);
   take_tasks(pool, 0);
   atomic_fetch_add(&pool->job, 1);
-  for (unsigned spins = 1; atomic_load(&pool->inside); ++spins) relax(spins);
+  for (unsigned spins = 1; atomic_load(&pool->inside); ++spins)
+    if (relax(spins) && pool->owner != getpid()) atomic_store(&pool->inside, 0);  // a thread was inside at a fork
 }
 
 Pool* pool_create(int threads) {

@@ -1,5 +1,8 @@
 """The interface that every backend implements, and the input checks that they share."""
 
+import ctypes
+import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -94,6 +97,8 @@ class Backend(ABC):
     """Whether it batches: one pass over the weights serves all of a run's segments."""
     survives_fork: ClassVar[bool] = False
     """Whether a forked child can use it, without the parent's threads or GPU context."""
+    maps_weights: ClassVar[bool] = False
+    """Whether it may read any weight from the bundle's file as it runs, and not only the mapped tables."""
     quantizes_caches: ClassVar[bool] = False
     rewrites_model: ClassVar[bool] = False
     """Whether its first use of a bundle writes graphs of its own, which can take minutes."""
@@ -119,7 +124,10 @@ class Backend(ABC):
         if refusal := self.refusal(bundle.graphs.values(), bundle.weights):
             raise BackendError(refusal)
         self.graphs = bundle.graphs
+        self._mapped_file = bundle.weight_file if self.maps_weights or bundle.mapped_tables else None
         self.options = options
+        if not self.survives_fork:
+            _lost_at_fork.add(self)
         self.room = Room()
         self.device_name = processor_name()
         self.busy_seconds = 0.0
@@ -138,6 +146,8 @@ class Backend(ABC):
 
     def run(self, graph: str, segments: list[Segment]) -> list[Scores]:
         """Runs all segments in one pass. Their rows stay provisional until `Sequence.keep`."""
+        if self._mapped_file:
+            self._mapped_file.check_unchanged()
         rows, selected, sequences, network = 0, 0, [], self.graphs[graph]
         for segment in segments:
             rows += len(segment.tokens)
@@ -215,6 +225,17 @@ class Backend(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def _keep_for_ever() -> None:
+    """In a forked child, ONNX Runtime's destructor waits for threads that are gone, even as Python exits."""
+    for backend in list(_lost_at_fork):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+
+
+_lost_at_fork: weakref.WeakSet[Backend] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_keep_for_ever)
 
 
 def _check_against(graph: Graph, segment: Segment) -> None:

@@ -82,6 +82,7 @@ class OrtSequence(HostSequence):
 class OrtCpuBackend(Backend):
     name = "ort-cpu"
     is_exact = False
+    maps_weights = True
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)

@@ -147,6 +147,12 @@ class Bundle:
         matrices = self.graphs[graph].matrices
         return self.weight_bytes if self.is_wrapped else sum(self.weights[name].nbytes for name in matrices)
 
+    def check_not_replaced(self) -> None:
+        """For when all has been read, which may have been from two bundles."""
+        self.weight_file.check_unchanged()
+        if Manifest.read(self.folder).files != self.manifest.files:
+            raise BundleError(f"The bundle {self.folder} was replaced while it was being loaded. Load it again.")
+
     def require_own_graph(self) -> None:
         if self.is_wrapped:
             raise InputError(f"{self.folder} wraps an ONNX model, which only runs as it is, on the ort-cpu backend.")
@@ -183,7 +189,10 @@ class Bundle:
         self.graphs |= {name: replace(g, caches=caches) for name, g in self.graphs.items() if g.caches == stored}
 
     def _read(self, name: str) -> bytes:
-        return (self.folder / name).read_bytes()
+        try:
+            return (self.folder / name).read_bytes()
+        except OSError as error:
+            raise unreadable(self.folder / name, error) from error
 
     def _graph_files(self) -> list[str]:
         return sorted(name for name in self.manifest.files if name.endswith(GRAPH_SUFFIX) and "/" not in name)

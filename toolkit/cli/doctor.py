@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from edgekit.cli import options
+from edgekit.profiles.atomic_files import path_error
 from edgekit.runtimes.backends import BACKENDS, check_backend_choice
 from edgekit.runtimes.option_checks import format_size
 
@@ -29,7 +30,10 @@ def doctor(
     if not as_json:
         print(*machine_lines(facts), "", sep="\n", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        bundle = export_tiny_model(Path(folder))
+        try:
+            bundle = export_tiny_model(Path(folder))
+        except OSError as error:
+            raise path_error(f"Cannot write a test model to {folder}", error) from error
         for name in BACKENDS if backend == "auto" else [backend]:
             found = findings[name] = try_backend(name, bundle, gpu)
             if not as_json:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from edgekit.cli import options
 from edgekit.errors import InputError, ResourceError
 from edgekit.model import Model
-from edgekit.profiles.cache import cache_folder
+from edgekit.profiles.cache import cache_folder, failed_writes
 from edgekit.runtimes.bundle import is_bundle
 from edgekit.runtimes.option_checks import user_path
 from edgekit.runtimes.session import Session
@@ -33,10 +33,16 @@ def prepare(
         tempfile.TemporaryFile(dir=cache_folder()).close()
     except OSError as error:
         raise ResourceError(f"Cannot write to {cache_folder()} ({error.strerror}). Name a folder with -o.") from error
+    failed_writes.clear()
     session = Session(folder, thorough=True, **hardware)
     with Model(session) as model:
         session.backend.compile_all()
         model.generate("A test", raw=True, max_tokens=min(8, model.context // 2))
+    if failed_writes:
+        raise ResourceError(
+            f"Cannot write to {cache_folder()} ({failed_writes[0].strerror}), so it is not prepared. "
+            "Make room, or name another folder with -o."
+        )
     print(
         f"Prepared {bundle} for the {model.backend} backend on {session.profile.device}. On an identical board, set "
         f"EDGEKIT_CACHE to a copy of {cache_folder()}, and pass the same options.",

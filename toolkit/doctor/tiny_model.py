@@ -27,11 +27,11 @@ def export_tiny_model(folder: Path) -> Path:
     for module, (outputs, inputs) in _matrix_shapes().items():
         tensors[f"{module}.weight"] = random.standard_normal((outputs, inputs), np.float32) / inputs**0.5
     tensors["lm_head.weight"] *= _HEAD_GAIN
-    safetensors.numpy.save_file(tensors, checkpoint / "model.safetensors")
+    (checkpoint / "model.safetensors").write_bytes(safetensors.numpy.save(tensors))
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: token for token, letter in enumerate(letters)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    tokenizer.save(str(checkpoint / "tokenizer.json"))
+    (checkpoint / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
     return api.export(checkpoint, folder / "bundle", format="tensorrt", warm_seconds=0, progress=False)
 
 

@@ -3,13 +3,15 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import resources
 from itertools import islice
+from typing import IO
 
 import numpy as np
 
-from edgekit.errors import InputError
+from edgekit.errors import InputError, ResourceError
 from edgekit.evaluation.source_model import SourceModel
 from edgekit.exporters.progress import Advance
 from edgekit.exporters.sources.tokenizer import opening_tokens, plain_tokens
@@ -54,6 +56,18 @@ def cut_passages(pieces: Iterable[str], source: SourceModel, length: int, wanted
     return passages
 
 
+@contextmanager
+def _temporary_file() -> Iterator[IO[bytes]]:
+    try:
+        with tempfile.TemporaryFile() as file:
+            yield file
+    except OSError as error:
+        raise ResourceError(
+            f"Cannot keep the source model's logits in a temporary file: {error.strerror}. "
+            "Set TMPDIR to a folder with more room."
+        ) from error
+
+
 class Reference:
     """The source model's log probabilities, kept in a temporary file since they can be larger than a bundle."""
 
@@ -62,7 +76,7 @@ class Reference:
         self._next_tokens = np.array([token for passage in passages for token in passage[_UNSCORED:]])
         self.scored_tokens = len(self._next_tokens)
         best, losses = [], []
-        with tempfile.TemporaryFile() as file:
+        with _temporary_file() as file:
             for rows, logits in self._blocks(lambda tokens: source.logits(tokens, _UNSCORED - 1), advance):
                 predicted = _clipped_logprobs(logits)
                 file.write(predicted.astype(np.float16, "C").data)

@@ -12,6 +12,7 @@ TrainingMethod = Literal["eagle3", "medusa", "hydra", "hydra++", "mtp", "draft-m
 
 SOURCE, QUANTIZATION, SIZE, DRAFTERS = "Source", "Quantization", "Size and pruning", "Drafters"
 TARGET, TRAINING, DATA = "Target device", "Training", "Training data"
+SYSTEM_HELP = "A system message, for the records of your files that have none."
 DEVICE_HELP = "Such as orin-nano-8gb or agx-orin-64gb:30w; a file from `edgekit profile -o`; or `here`."
 
 
@@ -32,8 +33,10 @@ class VariantOptions(TypedDict, total=False):
 
 class ExportOptions(VariantOptions, total=False):
     adapter: Annotated[AnyPath | None, Spec("A PEFT LoRA adapter to merge in.", SOURCE, metavar="SOURCE")]
+    system: Annotated[str | None, Spec(SYSTEM_HELP, SOURCE)]
     calibrate: Annotated[
-        AnyPath | None, Spec("Calibrate on this text, or on the model's own.", QUANTIZATION, metavar="FILE|auto")
+        AnyPath | None,
+        Spec("Calibrate on these chats or texts, or on the model's own.", QUANTIZATION, metavar="FILE|auto"),
     ]
     calibration_tokens: Annotated[int | None, Spec("How much text to calibrate on. Default: 32768.", QUANTIZATION)]
     variants: Annotated[
@@ -83,6 +86,7 @@ class TrainOptions(TypedDict, total=False):
         ),
     ]
     prompts: Annotated[AnyPath | None, Spec("Questions to answer. Default: the model's own.", DATA, metavar="FILE")]
+    system: Annotated[str | None, Spec(SYSTEM_HELP, DATA)]
     samples: Annotated[AnyPath | None, Spec("Keep the text here, and reuse what is there.", DATA, metavar="FOLDER")]
     source: Annotated[AnyPath | None, Spec("For recover: the original. Default: the one the bundle records.", SOURCE)]
     adapter: Annotated[AnyPath | None, Spec("The adapter that export merged into that.", SOURCE, metavar="FOLDER")]

@@ -19,6 +19,7 @@ from edgekit.runtimes.drafters.contract import Drafter, Node, Proposal, Round
 from edgekit.runtimes.drafters.hidden_states import HiddenStates
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.sampling.params import SamplingParams
+from edgekit.runtimes.text.conversations import Conversation
 from edgekit.runtimes.text.prompts import TextCodec
 
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
@@ -84,13 +85,15 @@ class _EndOfTurns:
         return not self._left
 
 
-def openings(bundle: Bundle, prompts: list[str], seed: int, is_varied: bool = False) -> Iterator[tuple[list[int], int]]:
+def openings(
+    bundle: Bundle, prompts: list[Conversation], seed: int, is_varied: bool = False
+) -> Iterator[tuple[list[int], int]]:
     """Endless starts for a text, each with the turns that the model is to write.
 
     Without prompts, a chat model is stopped where the user would speak, and so writes the question too.
     If `is_varied`, half of its texts are no chat, and start from any token.
     """
-    codec, random = TextCodec(bundle), np.random.default_rng(seed)
+    codec, random = TextCodec.of(bundle), np.random.default_rng(seed)
     try:
         before, found, _ = codec.render_chat(_PLACEHOLDER, None, {}).text.partition(_PLACEHOLDER)
     except InputError:
@@ -98,7 +101,7 @@ def openings(bundle: Bundle, prompts: list[str], seed: int, is_varied: bool = Fa
     while True:
         if prompts:
             for index in random.permutation(len(prompts)):
-                yield codec.encode_chat(prompts[index], None, {}) if found else codec.encode_raw(prompts[index]), 1
+                yield prompts[index].encode_prompt(codec), 1
         elif before and found and not (is_varied and random.integers(2)):
             yield codec.encode_plain(before), 2
         else:
@@ -125,7 +128,13 @@ class TextGenerator:
     """Generates a batch of texts, which share each pass over the weights."""
 
     def __init__(
-        self, bundle: Bundle, backend: Backend, prompts: list[str], seed: int, batch_size: int, is_varied: bool = False
+        self,
+        bundle: Bundle,
+        backend: Backend,
+        prompts: list[Conversation],
+        seed: int,
+        batch_size: int,
+        is_varied: bool = False,
     ) -> None:
         self._bundle, self._context = bundle, backend.options.context
         self._temperatures, self._min_p = _VARIED if is_varied else _TYPICAL

@@ -1,13 +1,13 @@
 """An export's options, parsed: each variant's precision, size and pruning, and the calibration text."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from edgekit.errors import InputError
-from edgekit.exporters.calibration.text import LEAST_CALIBRATION_TOKENS
+from edgekit.exporters.calibration.text import LEAST_CALIBRATION_TOKENS, UserText
 from edgekit.exporters.export_options import ExportOptions, VariantOptions
 from edgekit.exporters.quantization.precision import Precision
 from edgekit.runtimes.bundle.manifest import SPARSE, TENSORRT
@@ -55,8 +55,8 @@ def _share(method: str, amount: str) -> float:
 
 @dataclass(frozen=True)
 class Calibration:
-    text: Callable[[], Iterator[str]] | None
-    """Gives the user's text in pieces. Without it, the model writes its own."""
+    text: UserText | None
+    """Without it, the model writes its own."""
     wanted_tokens: int | None
     is_asked_for: bool
 

@@ -67,7 +67,7 @@ class Session:
         options = BackendOptions(max(self.context, _LEAST_ROOM), threads, memory_limit=limit, gpu=load["gpu"])
         self.max_batch, self._prefix_bytes = load["max_batch"], parse_size("prefix_cache", load["prefix_cache"])
 
-        self.codec = TextCodec(self.bundle, None if load["date"] is None else parse_date("date", load["date"]))
+        self.codec = TextCodec.of(self.bundle, None if load["date"] is None else parse_date("date", load["date"]))
         self.stop_tokens = frozenset(self.bundle.manifest.stop_tokens)
         generation = self.bundle.manifest.generation
         self.default_sampling = {name: generation.get(name, value) for name, value in GREEDY.items()}

@@ -144,7 +144,7 @@ def test_a_trimmed_head_has_a_finite_divergence_in_the_table(checkpoints, bundle
     ],
 )
 def test_exact_match(reference, reply, expected):
-    assert is_right(Question("", "", reference=reference), reply) is expected
+    assert is_right(Question("", reference=reference), reply) is expected
 
 
 def test_only_questions_with_an_exact_answer_count(tmp_path):

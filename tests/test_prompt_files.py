@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import edgekit
 from edgekit.errors import InputError
-from edgekit.prompt_files import LongText, Question, read_prompts, read_questions
+from edgekit.prompt_files import LongText, Question, read_questions
 from edgekit.runtimes.text.encodings import read_text
 
 PROMPTS = ['Say "é\u2028", twice; please', "[1] or {2}?"]
@@ -31,6 +31,10 @@ FILES = [
     ("a.csv", f"id, prompt, category\n1, {QUOTED}\n2, {PROMPTS[1]}"),
     ("a.csv", f"sep=;\nOur prompts, May\n;\n Question ;n\n{QUOTED};1\n;\n{PROMPTS[1]}"),
 ]
+
+
+def read_prompts(path):
+    return [question.text for question in read_questions(path)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
@@ -97,7 +101,8 @@ def test_what_only_resembles_a_header_a_total_or_a_fence_is_kept(tmp_path):
 
 def test_answers_and_categories(tmp_path):
     (tmp_path / "a.csv").write_text('category,instruction,input,answer,output\nmath,Add,"1\n2",3,It is 3')
-    assert read_questions(tmp_path / "a.csv") == [Question("conversation", "Add\n\n1\n2", "3", "It is 3")]
+    reply = {"role": "assistant", "content": "It is 3"}
+    assert read_questions(tmp_path / "a.csv") == [Question("Add\n\n1\n2", [], reply, "conversation", "3", "It is 3")]
 
 
 @pytest.mark.parametrize(

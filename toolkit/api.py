@@ -16,7 +16,7 @@ from edgekit.model import Model
 from edgekit.model_cache import cached_bundle_path, outdated_export, remove_earlier_exports
 from edgekit.profiles.atomic_files import path_error
 from edgekit.progress import progress_bar
-from edgekit.prompt_files import LongText, read_prompts
+from edgekit.prompt_files import LongText, read_questions
 from edgekit.runtimes.backends import check_backend_choice
 from edgekit.runtimes.bundle import Bundle, is_bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
@@ -59,7 +59,8 @@ def export(
     adapter, calibrate, draft = options["adapter"], options["calibrate"], options["draft"]
     device, format, context, engines = options["device"], options["format"], options["context"], options["engines"]
     name, wanted = at_revision(os.fspath(model), revision), read_variants(options)
-    text = None if calibrate is None or calibrate == "auto" else LongText(user_path(calibrate)).pieces
+    is_own_text, system = calibrate is None or calibrate == "auto", _system(options["system"])
+    text = None if is_own_text else LongText(user_path(calibrate or ""), system).chats_and_pieces
     calibration = Calibration(text, options["calibration_tokens"], calibrate is not None)
     weight_options = (*declared(VariantOptions), "calibrate", "calibration_tokens", "variants", "adapter")
     changes_weights = any(options.get(option) is not None for option in weight_options)
@@ -119,9 +120,12 @@ def train(model: AnyPath, output: AnyPath, *, progress: bool = True, **given: Un
     prompts, samples = options["prompts"], options["samples"]
     paths = {"init": options["init"], "source": options["source"], "adapter": options["adapter"]}
     parsed: dict[str, Any] = {name: None if path is None else os.fspath(path) for name, path in paths.items()}
-    parsed["prompts"] = [] if prompts is None else read_prompts(user_path(prompts))
+    system = _system(options["system"])
+    if system is not None and prompts is None:
+        raise InputError("system applies to the records of a file. Name one with --prompts.")
+    parsed["prompts"] = [] if prompts is None else read_questions(user_path(prompts), system)
     parsed["samples"] = None if samples is None else user_path(samples)
-    recipe = Recipe(**{**options, **parsed})
+    recipe = Recipe(**{name: value for name, value in {**options, **parsed}.items() if name != "system"})
     with _path_errors():
         bundle, folder = Bundle(find_bundle(os.fspath(model))), user_path(output).resolve()
         run = recover if recipe.method == RECOVER else train_drafter
@@ -138,6 +142,12 @@ def load(model: AnyPath, *, revision: str | None = None, **given: Unpack[LoadOpt
     options = checked(LoadOptions, given)  # before an export, which may take minutes
     check_backend_choice(options["backend"], options["gpu"])
     return Model(Session(find_bundle(at_revision(os.fspath(model), revision)), **options))
+
+
+def _system(text: object) -> str | None:
+    if not isinstance(text, str | None):
+        raise InputError(f"system must be a string, not {type(text).__name__}.")
+    return text
 
 
 @contextmanager

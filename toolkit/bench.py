@@ -28,12 +28,15 @@ _CODE = """def mean_by_key(rows, key, field):
     return {name: totals[name] / counts[name] for name in totals}
 """
 BUILT_IN = [
-    Question("chat", "Why does bread go stale, and how can I keep it fresh for longer?"),
-    Question("chat", "Suggest a plan for a rainy weekend with two small children."),
-    Question("code", "Write a Python function that merges two sorted lists, and explain how it works."),
-    Question("arithmetic", "A van carries 14 crates of 36 bottles, and 57 bottles break. How many are left? Explain."),
-    Question("rewriting", f"Rename `rows` to `records` in this function, and print all of it.\n\n{_CODE}"),
-    Question("rewriting", f"Repeat this notice with March changed to April.\n\n{_NOTICE}"),
+    Question("Why does bread go stale, and how can I keep it fresh for longer?", category="chat"),
+    Question("Suggest a plan for a rainy weekend with two small children.", category="chat"),
+    Question("Write a Python function that merges two sorted lists, and explain how it works.", category="code"),
+    Question(
+        "A van carries 14 crates of 36 bottles, and 57 bottles break. How many are left? Explain.",
+        category="arithmetic",
+    ),
+    Question(f"Rename `rows` to `records` in this function, and print all of it.\n\n{_CODE}", category="rewriting"),
+    Question(f"Repeat this notice with March changed to April.\n\n{_NOTICE}", category="rewriting"),
 ]
 
 
@@ -55,6 +58,13 @@ def first_of_each_category(questions: list[Question], count: int) -> list[Questi
     return [question for group in by_category.values() for question in group[:count]]
 
 
+def check_usable(model: Model, questions: list[Question], **options: Any) -> None:
+    """Raises now for a question that cannot be asked, and not after the wait."""
+    for question in questions:
+        prompt, settings = question.as_request(**options)
+        model.stream(prompt, **settings)
+
+
 def run_pairs(
     model: Model, questions: list[Question], runs: int, advance: Advance, sensor: Sensor | None = None, **options: Any
 ) -> list[Pair]:
@@ -65,7 +75,8 @@ def run_pairs(
         for index, question in enumerate(questions):
             order = 1 if (run + index) % 2 else -1
             reset_peak_memory()
-            results = [generate_metered(model, sensor, question.text, **mode) for mode in modes[::order]]
+            requests = [question.as_request(**mode) for mode in modes[::order]]
+            results = [generate_metered(model, sensor, prompt, **mode) for prompt, mode in requests]
             (plain, plain_watts), (speculative, watts) = results[::order]
             pairs.append(Pair(run, question.category, plain, speculative, peak_memory(), plain_watts, watts))
             advance(1)

@@ -12,6 +12,7 @@ from edgekit.runtimes.backends.cuda.driver import Driver
 from edgekit.runtimes.backends.cuda.gpu import bus_id
 from edgekit.runtimes.decoding.result import Result
 from edgekit.runtimes.options import GenerationOptions
+from edgekit.runtimes.text.messages import Prompt
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def open_sensor(backend: str, gpu: int | None) -> Iterator[Sensor | None]:
 
 
 def generate_metered(
-    model: Model, sensor: Sensor | None, prompt: str, **options: Unpack[GenerationOptions]
+    model: Model, sensor: Sensor | None, prompt: Prompt, **options: Unpack[GenerationOptions]
 ) -> tuple[Result, float | None]:
     """Returns the result and the mean watts of decoding, from the first piece of text on."""
     if not sensor:

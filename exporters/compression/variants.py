@@ -74,7 +74,10 @@ class VariantBuilder:
             if variant.needs_text:
                 self._check(variant)
         self._passages = calibration.text and passages_from(
-            calibration.text(), self._text, calibration.tokens, self.model.max_context
+            calibration.text(self._text.chat_template is not None),
+            self._text,
+            calibration.tokens,
+            self.model.max_context,
         )
 
     def make(self, open_store: Callable[[], Store]) -> dict[str, BuiltVariant]:

@@ -18,6 +18,7 @@ from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, RESPONSE_TEMPLATE, TOKENIZER, TOOL_USE_TEMPLATE, Manifest
 from edgekit.runtimes.text.chat_template import ChatTemplate
 from edgekit.runtimes.text.encodings import read_text
+from edgekit.runtimes.text.prompts import TextCodec
 from edgekit.runtimes.text.response_template import ResponseTemplate
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -76,13 +77,20 @@ class TokenizerFiles:
         texts = self.tokenizer.to_str(), self.chat_template, *self.other_templates.values()
         return fingerprint(*texts, self.special_tokens, self.stop_tokens)
 
+    def codec(self) -> TextCodec:
+        return TextCodec(self.tokenizer, self._templates, self.special_tokens)
+
+    @property
+    def _templates(self) -> dict[str, str | None]:
+        return {CHAT_TEMPLATE: self.chat_template, **self.other_templates}
+
     def manifest(self, source: dict[str, Any], options: dict[str, Any], max_context: int) -> Manifest:
         """A manifest with these settings, and no files yet."""
         return Manifest(source, options, max_context, self.stop_tokens, self.special_tokens, {}, [], self.generation)
 
     def write(self, folder: Path) -> None:
         (folder / TOKENIZER).write_bytes(self.tokenizer.to_str().encode())
-        for name, text in {CHAT_TEMPLATE: self.chat_template, **self.other_templates}.items():
+        for name, text in self._templates.items():
             if text:
                 (folder / name).write_bytes(text.encode())
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from edgekit.errors import InputError
 from edgekit.exporters.training.initial_heads import INITIAL_HEADS
+from edgekit.runtimes.text.conversations import Conversation
 
 DRAFT_METHODS = [*INITIAL_HEADS, "draft-model"]
 RECOVER = "recover"
@@ -17,7 +18,7 @@ class Recipe:
     source: str | None
     minutes: float
     data_minutes: float | None
-    prompts: list[str]
+    prompts: list[Conversation]
     samples: Path | None
     draft_vocab: int
     threads: int | None

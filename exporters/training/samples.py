@@ -18,6 +18,7 @@ from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.option_checks import format_size
+from edgekit.runtimes.text.conversations import Conversation
 
 TEXTS_AT_ONCE = 32
 _SPARE_BYTES = 2 << 30
@@ -26,9 +27,10 @@ LEAST_STEPS = 48
 """The fewest decoding steps. They give several texts even where each long prompt takes a dozen."""
 
 
-def text_origin(bundle: Bundle, prompts: list[str]) -> dict[str, str]:
+def text_origin(bundle: Bundle, prompts: list[Conversation]) -> dict[str, str]:
     """Hashes of everything that the generated text depends on."""
-    return {"bundle": bundle.identity, "prompts": fingerprint(prompts), "chat template": bundle.text_identity}
+    asked = [[each.prompt, each.tools] if each.tools else each.prompt for each in prompts]
+    return {"bundle": bundle.identity, "prompts": fingerprint(asked), "chat template": bundle.text_identity}
 
 
 class SampleFolder:

@@ -10,9 +10,16 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
-from edgekit.errors import InputError
+from edgekit.errors import BundleError, InputError
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, RESPONSE_TEMPLATE, TOKENIZER, TOOL_USE_TEMPLATE, damaged
+from edgekit.runtimes.bundle.manifest import (
+    CHAT_TEMPLATE,
+    RESPONSE_TEMPLATE,
+    TEXT_FILES,
+    TOKENIZER,
+    TOOL_USE_TEMPLATE,
+    damaged,
+)
 from edgekit.runtimes.lazy import lazy_property
 from edgekit.runtimes.text.answer_format import AnswerFormat
 from edgekit.runtimes.text.answer_forms import THINK
@@ -39,20 +46,32 @@ class Chat(NamedTuple):
 
 
 class TextCodec:
-    def __init__(self, bundle: Bundle, date: datetime | None = None) -> None:
-        self._date, self._folder, self._special_names = date, bundle.folder, bundle.manifest.special_tokens
-        self._source, self._tool_source = bundle.read_text(CHAT_TEMPLATE), bundle.read_text(TOOL_USE_TEMPLATE)
-        self._response_template = bundle.read_text(RESPONSE_TEMPLATE)
-        if self._source:
-            WORKER.start()
-        try:
-            self.tokenizer = Tokenizer.from_str(bundle.read_text(TOKENIZER) or "")
-        except Exception as error:  # the library raises nothing narrower
-            raise damaged(bundle.folder, f"{TOKENIZER} is not valid ({error})") from error
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        templates: Mapping[str, str | None],
+        special_names: Mapping[str, str],
+        date: datetime | None = None,
+    ) -> None:
+        """`templates` are by a bundle's file names. `special_names` are a template's variables, such as `bos_token`."""
+        self.tokenizer, self._date, self._special_names = tokenizer, date, special_names
+        self._source, self._tool_source = templates.get(CHAT_TEMPLATE), templates.get(TOOL_USE_TEMPLATE)
+        self._response_template, self.has_template = templates.get(RESPONSE_TEMPLATE), self._source is not None
         added = self.tokenizer.get_added_tokens_decoder()
         self.added_tokens = {token.content: id_ for id_, token in added.items()}
         self.special_tokens = {id_: token.content for id_, token in added.items() if token.special}
         self._histories: dict[str, Histories] = {}
+
+    @classmethod
+    def of(cls, bundle: Bundle, date: datetime | None = None) -> "TextCodec":
+        texts = {name: bundle.read_text(name) for name in TEXT_FILES}
+        if texts[CHAT_TEMPLATE]:
+            WORKER.start()
+        try:
+            tokenizer = Tokenizer.from_str(texts[TOKENIZER] or "")
+        except Exception as error:  # the library raises nothing narrower
+            raise damaged(bundle.folder, f"{TOKENIZER} is not valid ({error})") from error
+        return cls(tokenizer, texts, bundle.manifest.special_tokens, date)
 
     def encode_raw(self, text: Prompt) -> list[int]:
         ids: Any = text
@@ -100,7 +119,7 @@ class TextCodec:
         try:
             own = None if self._response_template is None else ResponseTemplate(json.loads(self._response_template))
         except (ValueError, RecursionError) as error:
-            raise damaged(self._folder, f"{RESPONSE_TEMPLATE} is not valid ({error})") from error
+            raise BundleError(f"The bundle's {RESPONSE_TEMPLATE} is not valid ({error}). Export it again.") from error
         return AnswerFormat((self._tool_source or "") + (self._source or ""), self.added_tokens, own)
 
     @lazy_property

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from edgekit import api
-from edgekit.bench import BUILT_IN, first_of_each_category, run_pairs, summarise
+from edgekit.bench import BUILT_IN, check_usable, first_of_each_category, run_pairs, summarise
 from edgekit.cli import options
 from edgekit.cli.tables import print_rows
 from edgekit.energy_meter import open_sensor
@@ -20,6 +20,7 @@ from edgekit.runtimes.session import Session
 def bench(
     model: options.ModelName,
     prompts: Annotated[Path | None, Option(help="JSON, JSON Lines, CSV or text. Default: built-in prompts.")] = None,
+    system: options.System = None,
     per_category: Annotated[int, Option(min=1, help="Use each category's first prompts, up to this many.")] = 6,
     runs: Annotated[int, Option(min=1, help="Report the median of this many.")] = 3,
     max_tokens: Annotated[int, Option(min=2, help="For each answer.")] = 128,
@@ -30,12 +31,13 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Time plain against speculative decoding, by category."""
-    questions = first_of_each_category(read_questions(prompts) if prompts else BUILT_IN, per_category)
+    options.check_system(system, generation["raw"])
+    listed = read_questions(prompts) if prompts else BUILT_IN
+    questions = [question.with_system(system) for question in first_of_each_category(listed, per_category)]
     session = Session(api.find_bundle(model), **hardware)
     settings: dict[str, Any] = {**generation, "max_tokens": max_tokens, "temperature": temperature, "seed": 0}
     with Model(session) as loaded, open_sensor(loaded.backend, hardware["gpu"]) as sensor:
-        for question in questions:  # a prompt that cannot be used is reported before the wait
-            loaded.stream(question.text, **settings)
+        check_usable(loaded, questions, **settings)
         with progress_bar("Timing", runs * len(questions)) as advance:
             pairs = run_pairs(loaded, questions, runs, advance, sensor, **settings)
     categories = dict.fromkeys(question.category for question in questions)

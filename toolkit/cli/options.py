@@ -11,6 +11,7 @@ from typing import Annotated, Any, get_args, get_origin
 from typer import Argument, Option
 
 from edgekit.errors import InputError
+from edgekit.exporters.export_options import SYSTEM_HELP
 from edgekit.runtimes.option_specs import Spec, declared
 from edgekit.runtimes.options import PREFIXES, LoadOptions
 
@@ -36,7 +37,13 @@ Prefixes = Annotated[
     list[Path] | None,
     Option(metavar="FILE", help="Load a prefix from --save-prefix. Repeatable.", rich_help_panel=PREFIXES),
 ]
+System = Annotated[str | None, Option(metavar="TEXT", help=SYSTEM_HELP)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def check_system(system: str | None, raw: bool) -> None:
+    if raw and system is not None:
+        raise InputError("--raw uses no chat template, so it takes no --system.")
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -52,6 +52,10 @@ class ExportOptions(VariantOptions, total=False):
             metavar="SOURCE",
         ),
     ]
+    prompts: Annotated[
+        AnyPath | None,
+        Spec("Try the drafters on these. Default: the calibration file, or the corpus.", DRAFTERS, metavar="FILE"),
+    ]
     draft_vocab: Annotated[int | str | None, Spec("Trim the drafters' heads to N tokens.", DRAFTERS, metavar="N|auto")]
     draft_corpus: Annotated[
         AnyPath | None, Spec("Text like the model's answers, for the suffix drafter.", DRAFTERS, metavar="FILE")

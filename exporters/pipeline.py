@@ -66,6 +66,7 @@ def export_checkpoint(
     built_in = usable_built_in(original.base, Target(builder.model)) if extras.additions.keeps_own_drafts else None
     wanted = WantedDrafts(extras.additions.drafts, [], built_in)
     wanted.read(Target(builder.model), original.text.tokenizer)
+    extras.additions.check_trial(bool(wanted), extras.warm_seconds)
     if built_in:
         log.info("The MTP layer of %s will be a drafter. `--draft none` leaves it out.", original.base.name)
     elif not wanted and extras.additions.keeps_own_drafts and claims_built_in(original.base):
@@ -138,6 +139,7 @@ def extend_bundle(base: Bundle, folder: Path, extras: Extras, progress: Progress
     additions, tensorrt, warm_seconds, options = extras
     base.manifest = replace(base.manifest, options=base.manifest.options | options)
     wanted = WantedDrafts(additions.drafts, list(base.drafts) if additions.keeps_own_drafts else [])
+    additions.check_trial(bool(wanted or (additions.keeps_own_drafts and base.drafts)), warm_seconds)
     extension = Extension(base, additions, wanted) if additions or not additions.keeps_own_drafts else None
     remedy = " For LongRoPE's long factors, export the checkpoint again." * base.manifest.has_short_rope
     check_context(options, base.manifest.max_context, remedy)

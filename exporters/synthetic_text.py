@@ -1,9 +1,12 @@
 """Text that the target generates, for calibration, for counting tokens, and for measuring and training drafters."""
 
 import itertools
+import logging
 import math
+from collections import abc
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -22,12 +25,20 @@ from edgekit.runtimes.sampling.params import SamplingParams
 from edgekit.runtimes.text.conversations import Conversation
 from edgekit.runtimes.text.prompts import TextCodec
 
+LONGEST_CONTEXT = 4096
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
 _MOST_CACHE_BYTES = 1 << 30
 _TYPICAL = (0.6, 0.8, 1.0), 0.02
 """Temperatures and min_p. Low ones give text like a user's answers, and high ones give varied questions."""
 _VARIED = (1.0, 1.1, 1.2), 0.001
 """The same for calibration and recovery, whose model must also read text that it would never generate."""
+
+Start: TypeAlias = Conversation | str
+"""A chat to answer, or a text to continue."""
+Opening: TypeAlias = tuple[list[int], int]
+"""A text's first tokens, and the turns that the model is to write."""
+
+log = logging.getLogger("edgekit")
 
 
 @dataclass(frozen=True)
@@ -85,10 +96,27 @@ class _EndOfTurns:
         return not self._left
 
 
-def openings(
-    bundle: Bundle, prompts: list[Conversation], seed: int, is_varied: bool = False
-) -> Iterator[tuple[list[int], int]]:
-    """Endless starts for a text, each with the turns that the model is to write.
+def encode_start(start: Start, codec: TextCodec, bundle: Bundle) -> list[int]:
+    """Without the tokens that only the tokenizer knows."""
+    tokens = codec.encode_raw(start) if isinstance(start, str) else start.encode_prompt(codec)
+    limit = bundle.target.token_limit
+    return [token for token in tokens if token < limit]
+
+
+def fit_prompts(bundle: Bundle, prompts: abc.Sequence[Start], least: int, answer: int) -> tuple[list[Start], int]:
+    """The prompts that leave room for an answer, and a context for them. Cutting one would lose its system message."""
+    codec, limit = TextCodec.of(bundle), min(LONGEST_CONTEXT, bundle.manifest.max_context)
+    lengths, longest = [len(encode_start(prompt, codec, bundle)) for prompt in prompts], limit - min(answer, limit // 4)
+    fitting = [prompt for prompt, length in zip(prompts, lengths, strict=True) if length <= longest]
+    if not fitting:
+        raise InputError(f"A prompt may have {longest} tokens, and the shortest has {min(lengths)}.")
+    if left_out := len(prompts) - len(fitting):
+        log.warning("%d of %d prompts have over %d tokens, and are left out.", left_out, len(prompts), longest)
+    return fitting, min(limit, max(least, max(length for length in lengths if length <= longest) + answer))
+
+
+def openings(bundle: Bundle, prompts: abc.Sequence[Start], seed: int, is_varied: bool = False) -> Iterator[Opening]:
+    """Endless starts for a text.
 
     Without prompts, a chat model is stopped where the user would speak, and so writes the question too.
     If `is_varied`, half of its texts are no chat, and start from any token.
@@ -101,7 +129,7 @@ def openings(
     while True:
         if prompts:
             for index in random.permutation(len(prompts)):
-                yield prompts[index].encode_prompt(codec), 1
+                yield encode_start(prompts[index], codec, bundle), 1
         elif before and found and not (is_varied and random.integers(2)):
             yield codec.encode_plain(before), 2
         else:
@@ -109,12 +137,12 @@ def openings(
 
 
 def new_request(
-    bundle: Bundle, opening: tuple[list[int], int], context: int, sampling: SamplingParams, drafters: list[Drafter]
+    bundle: Bundle, opening: Opening, context: int, sampling: SamplingParams, drafters: list[Drafter]
 ) -> Request:
-    """A request that continues an opening. A prompt that would fill the context loses its start."""
+    """A request that continues an opening. Only a tiny model's context is too short for its own template."""
     prompt, turns = opening
     return Request(
-        prompt[-context * 3 // 4 :],
+        prompt if len(prompt) < context else prompt[-context * 3 // 4 :],
         context=context,
         max_tokens=None,
         sampling=sampling,
@@ -131,7 +159,7 @@ class TextGenerator:
         self,
         bundle: Bundle,
         backend: Backend,
-        prompts: list[Conversation],
+        prompts: abc.Sequence[Start],
         seed: int,
         batch_size: int,
         is_varied: bool = False,

@@ -12,8 +12,9 @@ import pytest
 from typer.testing import CliRunner
 
 import edgekit
-from edgekit.bench import BUILT_IN, run_pairs, summarise
+from edgekit.bench import BUILT_IN, others_among, run_pairs, summarise
 from edgekit.cli import app
+from edgekit.prompt_files import Question
 from edgekit.runtimes import session
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.decoding.planner import FixedPlanner
@@ -96,8 +97,25 @@ def test_bench(bundles, tmp_path):
     overall = report["overall"]
     assert overall["identical"]
     assert overall["plain"]["tokens_per_round"] == 1 <= overall["speculative"]["tokens_per_round"]
+    assert overall["learnt"]["tokens_per_round"] >= 1 and len(overall["learnt"]["speed_up_range"]) == 2
     assert report["categories"]["qa"]["peak_memory_bytes"] > 10**7
-    assert "rewriting" in run(*command, "--raw")[0]
+    assert run(*command, "--raw")[0].count("rewriting") == 2
+
+
+def test_bench_s_drafters_learn_from_other_prompts_and_never_from_the_same(model, monkeypatch):
+    generate, served = model.generate, {}
+
+    def noting(prompt, **options):
+        if options["remember"]:
+            served.setdefault(options["cache_salt"], []).append(prompt)
+        return generate(prompt, **options)
+
+    monkeypatch.setattr(model, "generate", noting)
+    a, b, c, d, e = (Question(text) for text in "abcde")
+    earlier = others_among([a, b, c, a, d, e], [a, a], 2)
+    pairs = run_pairs(model, [a, a], 2, lambda _: None, None, earlier, max_tokens=9)
+    assert list(served.values()) == [["b", "d", "a"]] * 2
+    assert summarise(pairs)["identical"] and all(pair.learnt.token_ids == pair.plain.token_ids for pair in pairs)
 
 
 def test_bench_notices_texts_that_differ(model, monkeypatch):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from edgekit.runtimes.bundle.drafts import DraftSpec
-from edgekit.runtimes.drafters import network
+from edgekit.runtimes.drafters import cost_benefit, network
 from edgekit.runtimes.drafters.contract import AcceptanceOdds, Node, Round
 from edgekit.runtimes.drafters.cost_benefit import Backoff, DraftCost, DraftGain, net_tokens
 
@@ -50,7 +50,12 @@ class Scripted(network.NetworkDrafter):
 
 
 @pytest.fixture
-def scripted(monkeypatch):
+def stored_gains_alone(monkeypatch):
+    monkeypatch.setattr(cost_benefit, "_HOPED_GAINS", [0.0] * 4)
+
+
+@pytest.fixture
+def scripted(monkeypatch, stored_gains_alone):
     def make(*arguments, **options):
         drafter = Scripted(*arguments, **options)
         monkeypatch.setattr(network, "perf_counter", lambda: drafter.clock)
@@ -178,7 +183,7 @@ def test_a_drafter_is_credited_with_what_it_adds_after_paying_for_its_nodes():
     assert [gain.at_price(price) for price in (0, 0.225, 0.3, 1.5)] == pytest.approx([1.8, 1.85, 2, 0], abs=0.01)
 
 
-def test_gains_are_interpolated_and_reach_zero_where_a_node_costs_a_token():
+def test_gains_are_interpolated_and_reach_zero_where_a_node_costs_a_token(stored_gains_alone):
     gain = DraftGain([0.8, 0.6, 0.4, 0.2])
     assert [gain.at_price(price) for price in (0.01, 0.1, 0.75, 1)] == pytest.approx([0.8, 0.7, 0.1, 0])
 
@@ -197,6 +202,16 @@ def test_nodes_where_nothing_was_left_to_add_do_not_wear_the_gain_s_weight_away(
         gain.record([1] * 4, [1] * 4, miss_prob=1e-6)
     gain.record([0] * 4, [0] * 4, miss_prob=1)
     assert gain.at_price(0) > 0.95
+
+
+def test_a_low_exported_gain_counts_only_once_a_few_nodes_bear_it_out():
+    good, useless = DraftGain([0.02] * 4), DraftGain([0.02] * 4)
+    assert useless.at_price(0) == 0.8
+    for node in range(20):
+        good.record([0] * 4, [node % 4 > 0] * 4, miss_prob=1)
+        useless.record([0] * 4, [0] * 4, miss_prob=1)
+        assert good.at_price(0) > 0.55
+    assert useless.at_price(0) < 0.11
 
 
 def least_tokens(cost, is_first=True, backlog=0):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Unpack
 
@@ -24,6 +24,9 @@ from edgekit.runtimes.option_checks import at_revision, user_path
 from edgekit.runtimes.option_specs import checked, declared, lists_options
 from edgekit.runtimes.options import LoadOptions
 from edgekit.runtimes.session import Session
+
+if TYPE_CHECKING:
+    from edgekit.exporters.drafts.trial_text import TrialFile
 
 log = logging.getLogger("edgekit")
 
@@ -60,15 +63,18 @@ def export(
     device, format, context, engines = options["device"], options["format"], options["context"], options["engines"]
     name, wanted = at_revision(os.fspath(model), revision), read_variants(options)
     is_own_text, system = calibrate is None or calibrate == "auto", _system(options["system"])
-    text = None if is_own_text else LongText(user_path(calibrate or ""), system).chats_and_pieces
-    calibration = Calibration(text, options["calibration_tokens"], calibrate is not None)
+    text = None if is_own_text else LongText(user_path(calibrate or ""), system)
+    calibration = Calibration(
+        text.chats_and_pieces if text else None, options["calibration_tokens"], calibrate is not None
+    )
     weight_options = (*declared(VariantOptions), "calibrate", "calibration_tokens", "variants", "adapter")
     changes_weights = any(options.get(option) is not None for option in weight_options)
     sources = [os.fspath(source) for source in ([draft] if isinstance(draft, str | os.PathLike) else draft or ())]
-    corpus = None if options["draft_corpus"] is None else LongText(user_path(options["draft_corpus"])).records
+    corpus = None if options["draft_corpus"] is None else LongText(user_path(options["draft_corpus"]), system)
     domain = None if options["vocab_from"] is None else LongText(user_path(options["vocab_from"])).pieces
     added, keeps_own = [source for source in sources if source != NO_DRAFT], NO_DRAFT not in sources
-    additions = Additions(added, options["draft_vocab"], corpus, domain, options["draft_corpus_all"], keeps_own)
+    records, trial = corpus.records if corpus else None, _trial_file(options["prompts"], text, corpus, system)
+    additions = Additions(added, options["draft_vocab"], records, domain, options["draft_corpus_all"], keeps_own, trial)
     bars = progress_bar if progress else no_progress
     with _path_errors():
         folder = Path(os.path.realpath(user_path(output)))
@@ -142,6 +148,21 @@ def load(model: AnyPath, *, revision: str | None = None, **given: Unpack[LoadOpt
     options = checked(LoadOptions, given)  # before an export, which may take minutes
     check_backend_choice(options["backend"], options["gpu"])
     return Model(Session(find_bundle(at_revision(os.fspath(model), revision)), **options))
+
+
+def _trial_file(
+    prompts: AnyPath | None, calibration: LongText | None, corpus: LongText | None, system: str | None
+) -> "TrialFile | None":
+    from edgekit.exporters.drafts.trial_text import CALIBRATION_TEXT, CORPUS_TEXT, PROMPTS_TEXT, TrialFile
+
+    if prompts is not None:
+        questions = read_questions(user_path(prompts), system)
+        return TrialFile(PROMPTS_TEXT, lambda has_template: iter(questions), is_required=True)
+    file = calibration or corpus
+    if system is not None and (not file or all(isinstance(piece, str) for piece in file.chats_and_pieces())):
+        raise InputError("system applies to chats. Name a file of them with --prompts, --calibrate or --draft-corpus.")
+    name, is_required = CALIBRATION_TEXT if calibration else CORPUS_TEXT, system is not None and not calibration
+    return TrialFile(name, file.chats_and_pieces, is_required) if file else None
 
 
 def _system(text: object) -> str | None:

@@ -1,5 +1,6 @@
 """Times plain against speculative decoding, prompt by prompt."""
 
+import secrets
 import statistics
 from collections import defaultdict
 from dataclasses import astuple, dataclass
@@ -49,6 +50,8 @@ class Pair:
     peak_memory: int
     plain_watts: float | None = None
     speculative_watts: float | None = None
+    learnt: Result | None = None
+    """Speculative too, by drafters that have learnt from other prompts."""
 
 
 def first_of_each_category(questions: list[Question], count: int) -> list[Question]:
@@ -56,6 +59,14 @@ def first_of_each_category(questions: list[Question], count: int) -> list[Questi
     for question in questions:
         by_category[question.category].append(question)
     return [question for group in by_category.values() for question in group[:count]]
+
+
+def others_among(questions: list[Question], timed: list[Question], count: int) -> list[Question]:
+    """Up to `count` questions from all over the list, none of which asks what a timed one does."""
+    taken = set(map(_asked, timed))
+    others = [question for question in questions if _asked(question) not in taken]
+    count = min(count, len(others))
+    return [others[index * len(others) // count] for index in range(count)]
 
 
 def check_usable(model: Model, questions: list[Question], **options: Any) -> None:
@@ -66,21 +77,47 @@ def check_usable(model: Model, questions: list[Question], **options: Any) -> Non
 
 
 def run_pairs(
-    model: Model, questions: list[Question], runs: int, advance: Advance, sensor: Sensor | None = None, **options: Any
+    model: Model,
+    questions: list[Question],
+    runs: int,
+    advance: Advance,
+    sensor: Sensor | None = None,
+    earlier: list[Question] | None = None,
+    **options: Any,
 ) -> list[Pair]:
-    """Times each prompt plainly and speculatively, with no prefix cached. The order alternates, to cancel drift."""
+    """Times each prompt plainly and speculatively, with no prefix cached. The order alternates, to cancel drift.
+
+    With `earlier`, even if empty, each run also answers those and then the questions in turn, as a service would.
+    """
     pairs, options = [], GREEDY | options | {"remember": False}
     modes = [options | {"draft": "none"}, options]
     for run in range(runs):
+        served = {} if earlier is None else _serve(model, [*earlier, *questions], advance, options)
         for index, question in enumerate(questions):
             order = 1 if (run + index) % 2 else -1
             reset_peak_memory()
             requests = [question.as_request(**mode) for mode in modes[::order]]
             results = [generate_metered(model, sensor, prompt, **mode) for prompt, mode in requests]
             (plain, plain_watts), (speculative, watts) = results[::order]
-            pairs.append(Pair(run, question.category, plain, speculative, peak_memory(), plain_watts, watts))
+            learnt = served.get(_asked(question))
+            pairs.append(Pair(run, question.category, plain, speculative, peak_memory(), plain_watts, watts, learnt))
             advance(1)
     return pairs
+
+
+def _serve(model: Model, questions: list[Question], advance: Advance, options: dict[str, Any]) -> dict[str, Result]:
+    """A new salt and one answer for each prompt keep the drafters from having seen the text that they are timed on."""
+    results, options = {}, options | {"remember": True, "cache_salt": secrets.token_hex()}
+    for question in questions:
+        if _asked(question) not in results:
+            prompt, settings = question.as_request(**options)
+            results[_asked(question)] = model.generate(prompt, **settings)
+        advance(1)
+    return results
+
+
+def _asked(question: Question) -> str:
+    return repr((question.messages, question.tools))
 
 
 def summarise(pairs: list[Pair]) -> dict[str, Any]:
@@ -88,18 +125,27 @@ def summarise(pairs: list[Pair]) -> dict[str, Any]:
     runs = [[pair for pair in pairs if pair.run == run] for run in sorted({pair.run for pair in pairs})]
     plain = [_total([pair.plain.stats for pair in run]) for run in runs]
     speculative = [_total([pair.speculative.stats for pair in run]) for run in runs]
-    totals = zip(plain, speculative, strict=True)
-    speed_ups = [fast.tokens_per_second / slow.tokens_per_second if slow.rounds else 1.0 for slow, fast in totals]
     speculative_energy = _energy([(pair.speculative.stats, pair.speculative_watts) for pair in pairs])
-    return {
+    summary = {
         "prompts": len(runs[0]),
         "plain": _medians(plain, len(runs[0])) | _energy([(pair.plain.stats, pair.plain_watts) for pair in pairs]),
         "speculative": _medians(speculative, len(runs[0])) | speculative_energy,
-        "speed_up": statistics.median(speed_ups),
-        "speed_up_range": [min(speed_ups), max(speed_ups)],
+        **_speed_up(plain, speculative),
         "peak_memory_bytes": max(pair.peak_memory for pair in pairs),
-        "identical": all(pair.plain.token_ids == pair.speculative.token_ids for pair in pairs),
+        "identical": all(
+            x.token_ids == pair.plain.token_ids for pair in pairs for x in (pair.speculative, pair.learnt) if x
+        ),
     }
+    if pairs[0].learnt:
+        learnt = [_total([pair.learnt.stats for pair in run if pair.learnt]) for run in runs]
+        summary["learnt"] = _medians(learnt, len(runs[0])) | _speed_up(plain, learnt)
+    return summary
+
+
+def _speed_up(plain: list[Stats], drafted: list[Stats]) -> dict[str, Any]:
+    totals = zip(plain, drafted, strict=True)
+    ratios = [fast.tokens_per_second / slow.tokens_per_second if slow.rounds else 1.0 for slow, fast in totals]
+    return {"speed_up": statistics.median(ratios), "speed_up_range": [min(ratios), max(ratios)]}
 
 
 def _energy(answers: list[tuple[Stats, float | None]]) -> dict[str, float]:

@@ -41,7 +41,7 @@ def passages_from(
     length, chat_length = max(1, min(_PASSAGE, context) - len(opening)), min(_CHAT, context)
     first = next(pieces, "")
     passages, least = [], length if isinstance(first, str) else _SHORT_CHAT
-    for piece in _reservoir_sample(itertools.chain([first], pieces), wanted // least + 1, random):
+    for piece in reservoir_sample(itertools.chain([first], pieces), wanted // least + 1, random):
         if isinstance(piece, str):
             tokens = plain_tokens(text.tokenizer, piece, text.vocabulary)
             passages += [opening + tokens[start : start + length] for start in range(0, len(tokens), length)]
@@ -61,7 +61,7 @@ def passages_from(
     return passages
 
 
-def _reservoir_sample(pieces: Iterator[_T], count: int, random: np.random.Generator) -> list[_T]:
+def reservoir_sample(pieces: Iterator[_T], count: int, random: np.random.Generator) -> list[_T]:
     """A uniform sample of `count` pieces. No more than that are ever in memory."""
     held: list[_T] = []
     for seen, piece in enumerate(pieces):

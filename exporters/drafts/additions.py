@@ -13,6 +13,7 @@ from edgekit.exporters.drafts.draft_model import BundledDraftModel
 from edgekit.exporters.drafts.readers import DraftSource
 from edgekit.exporters.drafts.swift import skipped_share
 from edgekit.exporters.drafts.target import Target
+from edgekit.exporters.drafts.trial_text import TrialFile
 from edgekit.runtimes.bundle import is_bundle
 from edgekit.runtimes.option_checks import check_choice, check_integer, user_path
 
@@ -31,6 +32,7 @@ class Additions:
     keeps_whole_corpus: bool = False
     keeps_own_drafts: bool = True
     """Whether a checkpoint's MTP layer is taken, and a bundle's drafters stay."""
+    trial_file: TrialFile | None = None
 
     def __post_init__(self) -> None:
         check_choice("draft_corpus_all", self.keeps_whole_corpus, [False, True])
@@ -40,7 +42,16 @@ class Additions:
             check_integer("draft_vocab, unless it is 'auto',", self.draft_vocab, 16)
 
     def __bool__(self) -> bool:
-        return bool(self.drafts or self.draft_vocab or self.corpus or self.domain)
+        return bool(self.drafts or self.draft_vocab or self.corpus or self.domain or self.requires_trial)
+
+    @property
+    def requires_trial(self) -> bool:
+        return bool(self.trial_file and self.trial_file.is_required)
+
+    def check_trial(self, has_drafters: bool, seconds: float) -> None:
+        if self.requires_trial and not (has_drafters and seconds):
+            lack = "--warm-seconds is 0" if has_drafters else "there is none. Add one with --draft"
+            raise InputError(f"--prompts, or --system with only a corpus, is for trying a drafter, and {lack}.")
 
 
 class WantedDrafts:

@@ -16,10 +16,12 @@ from edgekit.exporters.drafts import swift, vocab_trim
 from edgekit.exporters.drafts.additions import Additions, WantedDrafts
 from edgekit.exporters.drafts.ambiguity import best_reading
 from edgekit.exporters.drafts.draft import Draft
-from edgekit.exporters.drafts.measurement import generate_samples, measure_drafters, report_acceptance
+from edgekit.exporters.drafts.held_out import HELD_OUT, with_held_out
+from edgekit.exporters.drafts.measurement import generate_samples, judged, measure_drafters
 from edgekit.exporters.drafts.readers import DraftSource
 from edgekit.exporters.drafts.suffix_corpus import CorpusIndex
 from edgekit.exporters.drafts.target import Target
+from edgekit.exporters.drafts.trial_text import CORPUS_TEXT, Trial, TrialText
 from edgekit.exporters.export_backend import with_graphs
 from edgekit.exporters.model import Model
 from edgekit.exporters.progress import Progress
@@ -57,17 +59,26 @@ class Extension:
         base, additions = self._base, self._additions
         self._copy_kept_files(folder)
         domain = self._domain_tokens()
-        is_measured = seconds and (self._sources or self._skipping or additions.draft_vocab)
-        samples = generate_samples(base, folder, seconds, progress) if is_measured else []
-        counts = self._count_and_index(samples, folder)
+        tried = [*self._kept * bool(additions.draft_vocab or additions.requires_trial), *self._sources, *self._skipping]
+        is_measured = bool(seconds and tried)
+        text = TrialText.of(additions.trial_file if is_measured else None, base)
+        is_counted = additions.draft_vocab or any(map(vocab_trim.default_size, self._drafts))
+        needs_samples = is_measured and (is_counted or self._skipping or not text.prompts)
+        samples = generate_samples(base, text, folder, seconds, progress) if needs_samples else []
+        trial = text.trial(base, samples)
+        # The corpus is counted by itself, since an answer could repeat what only one of its records holds.
+        counts = self._count_and_index([] if text.name == CORPUS_TEXT else samples, folder)
         for name, share in self._skipping.items():
             with progress("Choosing layers to skip", seconds) as advance:
                 self._drafts.append(swift.search(name, share, base, self._target, samples, seconds, advance))
-        if samples:
-            trial = partial(self._try_alone, samples=samples, scratch=folder, seconds=seconds / 2, progress=progress)
-            for place, draft in enumerate(self._drafts):
-                if isinstance(source := self._sources.get(draft.spec.name), DraftSource):
-                    self._drafts[place] = best_reading(draft, source, self._target, trial)
+        measure = partial(self._try_alone, trial=trial, scratch=folder, seconds=seconds / 2, progress=progress)
+        for place, draft in enumerate(self._drafts):
+            if isinstance(source := self._sources.get(draft.spec.name), DraftSource):
+                best = best_reading(draft, source, self._target, measure) if trial.openings else draft
+                self._drafts[place] = with_held_out(best, source.config)
+        if additions.draft_vocab and not (text.prompts or additions.corpus):
+            for name in (draft.spec.name for draft in self._drafts if HELD_OUT in draft.spec.facts):
+                log.warning("If %s was trained on your prompts, give --prompts, or it may lose their tokens.", name)
         self._drafts = [self._trimmed(draft, counts) for draft in self._drafts]
 
         manifest = self._write_model(self._drafts, domain, folder, progress)
@@ -75,11 +86,9 @@ class Extension:
         if domain is not None:
             write_reference(bundle, base.read_arrays(files.REFERENCE)["tokens"].tolist(), progress)
             del manifest.files[files.REFERENCE]
-        if samples:
-            changed = [name for name in bundle.drafts if name not in self._kept or additions.draft_vocab]
-            specs = measure_drafters(bundle, changed, samples, seconds / 2, progress)
-            for name in changed:
-                report_acceptance(specs[name])
+        if trial.openings:
+            specs = measure_drafters(bundle, tried, trial, seconds / 2, progress)
+            specs |= {name: judged(specs[name], trial) for name in tried}
             manifest = replace(manifest, drafts=[spec.stored() for spec in specs.values()])
         record_new_files(manifest, folder)
 
@@ -89,15 +98,13 @@ class Extension:
             size = vocab_trim.default_size(draft) or size
         return vocab_trim.trim_to(size, draft, counts, self._target) if size else draft
 
-    def _try_alone(
-        self, draft: Draft, samples: list[Sample], scratch: Path, seconds: float, progress: Progress
-    ) -> DraftSpec:
+    def _try_alone(self, draft: Draft, trial: Trial, scratch: Path, seconds: float, progress: Progress) -> DraftSpec:
         """Measures one drafter, in a temporary bundle."""
         with TemporaryDirectory(dir=scratch) as temporary:
             folder, name = Path(temporary), draft.spec.name
             self._copy_kept_files(folder)
             self._write_model([draft], None, folder, progress)
-            return measure_drafters(Bundle(folder), [name], samples, seconds, progress)[name]
+            return measure_drafters(Bundle(folder), [name], trial, seconds, progress)[name]
 
     def _copy_kept_files(self, folder: Path) -> None:
         for name in set(_KEPT_FILES) & set(self._base.manifest.files):

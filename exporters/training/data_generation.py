@@ -7,14 +7,15 @@ import torch
 from edgekit.errors import InputError
 from edgekit.exporters.export_backend import open_for_export, with_graphs
 from edgekit.exporters.progress import Progress
-from edgekit.exporters.synthetic_text import TextGenerator
+from edgekit.exporters.synthetic_text import TextGenerator, fit_prompts
 from edgekit.exporters.training.recipe import RECOVER, Recipe
 from edgekit.exporters.training.samples import TEXTS_AT_ONCE, SampleFolder
 from edgekit.profiles.host import default_threads
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.graph import TARGET
 
-_CONTEXT, _CONTEXT_WITH_PROMPTS = 384, 1024
+_CONTEXT, _LEAST_CONTEXT_WITH_PROMPTS = 384, 1024
+_ANSWER_TOKENS = 256  # after the longest prompt
 _LEAST_SAMPLES = 2  # one is held out
 
 
@@ -32,13 +33,17 @@ def generate_data(
     accelerator.wait_for_everyone()
     if is_short and not has_begun:
         bundle = with_graphs(bundle, {TARGET: samples.target})
-        context = min(_CONTEXT_WITH_PROMPTS if recipe.prompts else _CONTEXT, bundle.manifest.max_context)
+        prompts, context = (
+            fit_prompts(bundle, recipe.prompts, _LEAST_CONTEXT_WITH_PROMPTS, _ANSWER_TOKENS)
+            if recipe.prompts
+            else ([], min(_CONTEXT, bundle.manifest.max_context))
+        )
         gpu = accelerator.local_process_index if accelerator.num_processes > 1 and torch.cuda.is_available() else None
         with (
             open_for_export(bundle, None, context, threads_for(accelerator, recipe), gpu) as backend,
             progress("Letting the model write", seconds) as advance,
         ):
-            generator = TextGenerator(bundle, backend, recipe.prompts, seed, TEXTS_AT_ONCE, recipe.method == RECOVER)
+            generator = TextGenerator(bundle, backend, prompts, seed, TEXTS_AT_ONCE, recipe.method == RECOVER)
             samples.fill(generator, seconds, accelerator.num_processes, advance)
     accelerator.wait_for_everyone()
     if len(samples.paths()) < _LEAST_SAMPLES:

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from edgekit.errors import InputError
 from edgekit.exporters.architectures.storage import Storage
 from edgekit.exporters.drafts import vocab_trim
+from edgekit.exporters.drafts.held_out import HELD_OUT
 from edgekit.exporters.drafts.readers import FILES, DraftSource
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.export_backend import with_graphs
@@ -107,7 +108,7 @@ class _Run:
         if accelerator.is_main_process:
             facts: dict[str, Any] = {"format_version": FORMAT_VERSION, "processes": accelerator.num_processes}
             facts |= {"steps": trainer.steps, "seconds": round(trainer.seconds), "samples": len(samples.paths())}
-            facts["held_out_acceptance"] = acceptance
+            facts[HELD_OUT] = acceptance
             if source.method in _FROZEN_HEADS and draft.vocabulary is not None:
                 facts["vocabulary"] = draft.vocabulary.tolist()
             self._save(source, draft.storage, student, facts)

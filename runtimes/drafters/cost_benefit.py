@@ -1,13 +1,17 @@
 """Whether to run a draft network: the tokens that it adds to the other drafters', against the time that it takes."""
 
 from bisect import bisect
+from collections.abc import Sequence
 from math import log
+from operator import add, sub
 from typing import Protocol
 
 from edgekit.runtimes.bundle.drafts import NODE_PRICES
 from edgekit.runtimes.drafters.contract import Proposal
 
 _PRIOR_WEIGHT = 40.0
+_HOPED_GAINS, _HOPE_WEIGHT = (0.8, 0.7, 0.55, 0.35), 3.0
+"""A good drafter's gains. Any is taken for one until a few nodes say otherwise, since its export saw other text."""
 _DECAY = 0.99
 _ROUNDS_AHEAD = 48
 """Catching up on a long text is expected to serve this many rounds."""
@@ -75,12 +79,24 @@ class DraftCost:
         self._seconds[is_first] += 0.1 * (own - expected)
 
 
+class _GainEstimate:
+    """A fading mean at each of NODE_PRICES. Its starting values count for as much as `weight` missed tokens."""
+
+    def __init__(self, gains: Sequence[float], weight: float) -> None:
+        self.gains, self._weight, self._least_weight = list(gains), weight, weight
+
+    def record(self, added: list[float], miss_prob: float) -> None:
+        self._weight = max(self._weight * _DECAY, self._least_weight) + miss_prob
+        for index, net in enumerate(added):
+            self.gains[index] += (net - self.gains[index] * miss_prob) / self._weight
+
+
 class DraftGain:
     """The net tokens that a network adds, for each token that the drafters before it were expected to miss."""
 
     def __init__(self, gains: list[float]) -> None:
-        self._gains = [*gains, 0.0]
-        self._weight = _PRIOR_WEIGHT
+        self._stored, self._hoped = _GainEstimate(gains, _PRIOR_WEIGHT), _GainEstimate(_HOPED_GAINS, _HOPE_WEIGHT)
+        self._gains = self._higher()
         self.added, self.expected_misses = [0.0] * len(gains), 0.0
         """Totals, from which an export takes its gains."""
 
@@ -94,10 +110,15 @@ class DraftGain:
     def record(self, before: list[float], after: list[float], miss_prob: float) -> None:
         """Takes one node's net tokens without the network's proposals, and with them."""
         self.expected_misses += miss_prob
-        self._weight = max(self._weight * _DECAY, _PRIOR_WEIGHT) + miss_prob
-        for index, net in enumerate(after):
-            self.added[index] += net - before[index]
-            self._gains[index] += (net - before[index] - self._gains[index] * miss_prob) / self._weight
+        added = list(map(sub, after, before))
+        self.added = list(map(add, self.added, added))
+        self._stored.record(added, miss_prob)
+        self._hoped.record(added, miss_prob)
+        self._gains = self._higher()
+
+    def _higher(self) -> list[float]:
+        """Too high a gain is soon corrected, while one too low stops the runs that would correct it."""
+        return [*map(max, self._stored.gains, self._hoped.gains), 0.0]
 
 
 class Backoff:

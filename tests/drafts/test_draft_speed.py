@@ -7,16 +7,16 @@ from edgekit.profiles.profile import Profile
 from edgekit.runtimes.decoding import engine
 from edgekit.runtimes.decoding.planner import Planner
 from edgekit.runtimes.drafters import network
-from edgekit.runtimes.drafters.cost_benefit import DraftCost
+from edgekit.runtimes.drafters.cost_benefit import DraftCost, DraftGain
 from edgekit.runtimes.ir.graph import TARGET
 
 
 @pytest.fixture
-def decode(deep_bundles, tmp_path, monkeypatch):
+def decode(deep_bundles, tmp_path_factory, monkeypatch):
     """Gives the speed in plain steps, and the drafter, when one of its runs takes `cost` steps."""
 
-    def run(source, cost, node_cost=0.0, row_cost=0.0):
-        folder = edgekit.export(deep_bundles("fp32"), tmp_path / "out", draft=source, warm_seconds=0)
+    def run(source, cost, node_cost=0.0, row_cost=0.0, stored_gain=None, tokens=500):
+        folder = edgekit.export(deep_bundles("fp32"), tmp_path_factory.mktemp("out"), draft=source, warm_seconds=0)
         with edgekit.load(folder, backend="cpu") as model:
             session, clock = model._session, [0.0]
             backend, real_run, (name,) = session.backend, session.backend._run, session.bundle.drafts
@@ -38,7 +38,9 @@ def decode(deep_bundles, tmp_path, monkeypatch):
             (drafter,) = session.drafters(name, remember=True)
             session.engine._planner = drafter._planner = planner
             drafter._cost = DraftCost(cost, cost, row_cost, 0.01)
-            return model.generate("Hi", raw=True, max_tokens=500, draft=name).stats.tokens_per_second, drafter
+            if stored_gain is not None:
+                drafter.gain = DraftGain([stored_gain] * 4)
+            return model.generate("Hi", raw=True, max_tokens=tokens, draft=name).stats.tokens_per_second, drafter
 
     return run
 
@@ -47,6 +49,17 @@ def test_a_useless_head_rests_and_is_still_tried_now_and_then(decode, heads):
     speed, drafter = decode(heads("medusa")[0], 0.3)
     assert speed > 0.96
     assert 10 < drafter.tries[0] < 80
+
+
+def test_a_good_drafter_with_a_low_stored_score_works_in_its_first_answer(decode, deep_checkpoint):
+    low, high = (decode(deep_checkpoint, 0.1, 0.05, stored_gain=gain, tokens=40)[0] for gain in (0.02, 0.8))
+    assert low > 0.95 * high > 1.5
+
+
+@pytest.mark.parametrize("cost", [0.03, 0.1, 0.3])
+def test_finding_out_that_a_head_is_useless_costs_a_few_steps(decode, heads, cost):
+    speed, _ = decode(heads("medusa")[0], cost, 0.05, stored_gain=0.0, tokens=100)
+    assert speed > 0.95
 
 
 def test_a_cheap_and_good_drafter_goes_deep(decode, deep_checkpoint):

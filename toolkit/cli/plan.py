@@ -42,18 +42,18 @@ def plan(
     if model is None:
         raise InputError("Name a model, as in: edgekit plan HuggingFaceTB/SmolLM2-1.7B-Instruct --device orin-nano-8gb")
     from edgekit.exporters.drafts.additions import NO_DRAFT
+    from edgekit.planning.assumed_acceptance import Acceptance, AssumedAcceptance
     from edgekit.planning.devices import find_device
     from edgekit.planning.planned_model import PlannedModel
-    from edgekit.planning.prediction import AssumedAcceptance
     from edgekit.planning.search import ConfigurationSearch
 
     planned = PlannedModel(model, context, keeps_own := NO_DRAFT not in (draft or ()))
     drafts = [planned.draft(source) for source in draft or () if source != NO_DRAFT]
-    assumed = AssumedAcceptance()
+    assumed = AssumedAcceptance.beside(planned.own_drafts)
     if acceptance is not None:
         check_number("acceptance", acceptance, 0.01, 0.99)
         has_networks = drafts or planned.own_drafts
-        assumed = assumed._replace(networks=acceptance) if has_networks else assumed._replace(training_free=acceptance)
+        assumed = assumed._replace(networks=acceptance) if has_networks else AssumedAcceptance(Acceptance(acceptance))
     search = ConfigurationSearch(planned, find_device(device, progress_bar), context, assumed=assumed)
     configurations, best, limit, warnings = search.plan(drafts)
     folder = re.sub(r"[^\w.]+", "-", f"{Path(model).resolve().name}-{Path(device).stem}").lower()
@@ -88,9 +88,16 @@ def _print_report(report: dict[str, Any]) -> None:
         f"{best['assumed_acceptance']:.0%} of the time, which depends on the text; --acceptance tries another rate.",
         *report["warnings"],
     ]
+    notes[1:1] = _origins(report["configurations"])
     if any(each["drafter"] == "new head" for each in report["configurations"]):
         notes.append("A new head is an EAGLE-3 head that you would first download, or make with `edgekit train`.")
     print("", *(textwrap.fill(note, 100) for note in notes), "", report["command"], sep="\n")
+
+
+def _origins(configurations: list[dict[str, Any]]) -> list[str]:
+    texts = {Path(each["drafter"]).name: each["acceptance_measured_on"] for each in configurations}
+    notes = [f"The acceptance of {name} was measured on {text}." for name, text in texts.items() if text]
+    return notes or ["No acceptance here was measured. `edgekit export --draft HEAD --prompts FILE` measures it."]
 
 
 def _cells(fields: dict[str, Any], is_recommended: bool) -> dict[str, str]:
@@ -102,6 +109,7 @@ def _cells(fields: dict[str, Any], is_recommended: bool) -> dict[str, str]:
         "draft\nvocab.": str(fields["draft_vocab"] or ""),
         "accept-\nance": f"{fields['assumed_acceptance']:.0%}",
         "tree": str(fields["tree_size"]),
+        "tokens\n/round": f"{fields['predicted_tokens_per_round']:.1f}",
         "memory": format_size(fields["predicted_memory_bytes"]),
         "prefill\ntokens/s": format_speed(fields["predicted_prefill_tokens_per_second"]),
         "plain\ntokens/s": format_speed(fields["predicted_plain_tokens_per_second"]),

@@ -6,17 +6,9 @@ from typing import NamedTuple
 
 from edgekit.runtimes.sampling.scores import CANDIDATES
 
-TRAINING_FREE = 0.35
-"""The training-free drafters' acceptance rate. It gives about the tokens a round that they reach on Spec-Bench."""
-ASSUMED = {"eagle3": 0.65, "eagle": 0.6, "dflash": 0.6, "draft-model": 0.6, "swift": 0.6, "hydra": 0.5, "medusa": 0.45}
-ASSUMED |= dict.fromkeys(("dspark", "dflash2"), ASSUMED["dflash"])
-ASSUMED |= dict.fromkeys(("mtp", "assistant"), ASSUMED["eagle3"])
-"""The acceptance rate of each method's first choice, for a drafter that has not been measured."""
 LARGEST_TREE = 32
 _RUNNER_UP = 0.4
 """The second choice's acceptance rate where the first is rejected, as a share of the first's rate."""
-_MISSED_AT_4096 = 0.11
-"""The share of SmolLM2-360M's text that a draft vocabulary of 4096 tokens misses."""
 
 
 class Tree(NamedTuple):
@@ -44,12 +36,6 @@ def best_trees(acceptance: float, deepest: int) -> list[Tree]:
         for rank, share in enumerate(probs if len(path) < deepest else ()):
             heapq.heappush(frontier, (prob * share, (*path, rank)))
     return trees
-
-
-def coverage(kept: int, whole: int) -> float:
-    """The share of a text that the `kept` commonest tokens cover, in a vocabulary of `whole`."""
-    missed, by_whole = (_MISSED_AT_4096 * (4096 / size) ** 0.8 for size in (kept, whole))
-    return float(1 - max(0.0, missed - by_whole))
 
 
 def scale_odds(acceptance: float, factor: float) -> float:

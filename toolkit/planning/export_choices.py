@@ -11,6 +11,7 @@ from edgekit.exporters.pipeline import Extras
 from edgekit.exporters.progress import Progress
 from edgekit.exporters.quantization.precision import Precision
 from edgekit.exporters.variant import Variant
+from edgekit.planning.assumed_acceptance import AssumedAcceptance
 from edgekit.planning.devices import find_device
 from edgekit.planning.planned_model import PlannedModel
 from edgekit.planning.search import ConfigurationSearch, describe_precision, recommend
@@ -32,10 +33,10 @@ def choose_for(
         )
     planned, vocab = PlannedModel(model, context, extras.additions.keeps_own_drafts), extras.additions.draft_vocab
     chosen: dict[str, Variant] = {}
-    contexts = []
+    contexts, assumed = [], AssumedAcceptance.beside(planned.own_drafts)
     for name, variant in variants.items():
         size = vocab if isinstance(vocab, int) else None
-        search = ConfigurationSearch(_pruned(planned, variant), device, context, size, max_size=variant.max_size)
+        search = ConfigurationSearch(_pruned(planned, variant), device, context, size, assumed, variant.max_size)
         drafts = [search.planned.draft(source) for source in extras.additions.drafts]
         precision, fitting, size = _choose(search, variant, drafts, f"{name}: " * bool(name))
         vocab = vocab or (None if chosen else size)

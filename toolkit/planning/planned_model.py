@@ -14,6 +14,7 @@ from edgekit.exporters.drafts.built_in import usable_built_in
 from edgekit.exporters.drafts.draft import Draft, DraftReader
 from edgekit.exporters.drafts.draft_model import as_draft_model
 from edgekit.exporters.drafts.eagle import read_eagle3
+from edgekit.exporters.drafts.held_out import with_held_out
 from edgekit.exporters.drafts.readers import READERS, DraftSource, check_same_tokens, has_decoder_layers, naming_draft
 from edgekit.exporters.drafts.swift import skipped_share
 from edgekit.exporters.drafts.target import Target
@@ -114,10 +115,9 @@ class PlannedModel:
             is_model = not _HEAD_KEYS & config.values.keys() and config.integer("num_hidden_layers", usual) > 1
             names = _tensors_at_hand(found)  # a folder of MTP tensors may have its target's config
             if is_model and not (mtp.has_mtp(names) and not has_decoder_layers(names)):
-                return READERS["draft-model"](DraftReader(name, config, ShapesOnly(), target))
+                return with_held_out(READERS["draft-model"](DraftReader(name, config, ShapesOnly(), target)), config)
         head = DraftSource(source)
-        acceptance = head.config.section("edgekit").get("held_out_acceptance")
-        return head.read(name, target, None).with_facts(acceptance=acceptance)
+        return with_held_out(head.read(name, target, None), head.config)
 
     def _read_bundle(self, bundle: Bundle) -> None:
         self.model, options = Model.of(bundle), bundle.manifest.options

@@ -11,7 +11,8 @@ from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.drafts.vocab_trim import trim_draft
 from edgekit.exporters.model import Model
 from edgekit.exporters.quantization.precision import Precision, apply_precision
-from edgekit.planning.expected_tokens import ASSUMED, LARGEST_TREE, TRAINING_FREE, best_trees, coverage, scale_odds
+from edgekit.planning.assumed_acceptance import Acceptance, AssumedAcceptance
+from edgekit.planning.expected_tokens import LARGEST_TREE, best_trees, scale_odds
 from edgekit.planning.workload import workload_of
 from edgekit.profiles.cost import prefill_seconds, runtime_bytes, step_cost
 from edgekit.profiles.device import Device
@@ -29,17 +30,10 @@ _ROUND_SECONDS, _NODE_SECONDS, _CALL_SECONDS = 1.5e-4, 1e-5, 1e-4
 """Python's overhead for a round, a tree node and a call of a drafter."""
 
 
-class AssumedAcceptance(NamedTuple):
-    """The acceptance rates to assume for drafters' first choices."""
-
-    training_free: float = TRAINING_FREE
-    networks: float | None = None
-    """The rate for every draft model and head, in place of its measured or usual one."""
-
-
 class Speed(NamedTuple):
     tokens_per_second: float
     tree_size: int
+    tokens_per_round: float
 
 
 @dataclass(frozen=True)
@@ -51,7 +45,7 @@ class Prediction:
     drafter: str | None
     """The draft model or head that is used beside the training-free drafters, if any."""
     draft_vocab: int | None
-    acceptance: float
+    acceptance: Acceptance
     memory_bytes: int
     plain: float
     speed: Speed
@@ -68,12 +62,14 @@ class Prediction:
             "context": self.context,
             "drafter": self.drafter or "training-free",
             "draft_vocab": self.draft_vocab,
-            "assumed_acceptance": self.acceptance,
+            "assumed_acceptance": self.acceptance.rate,
+            "acceptance_measured_on": self.acceptance.text,
             "tree_size": self.speed.tree_size,
             "limit": self.limit,
             "predicted_memory_bytes": self.memory_bytes,
             "predicted_plain_tokens_per_second": self.plain,
             "predicted_tokens_per_second": self.speed_range,
+            "predicted_tokens_per_round": self.speed.tokens_per_round,
             "predicted_prefill_tokens_per_second": self.prefill_rate,
         }
 
@@ -129,9 +125,10 @@ class Configuration:
     def predict(self, context: int, assumed: AssumedAcceptance, last_only: bool = False) -> Prediction:
         """Predicts with the fastest drafter, as decoding would choose, or with the last one if `last_only`."""
         device, cached, target = self.device, context // 2, self._works[TARGET]
-        options: list[tuple[Draft | None, float]] = [(None, assumed.training_free)]
-        options += [(draft, self._acceptance(draft, assumed.networks)) for draft in self._drafts]
-        draft, share = max(options[-1:] if last_only else options, key=lambda x: self.speed(x[0], x[1], cached))
+        options: list[tuple[Draft | None, Acceptance]] = [(None, assumed.training_free)]
+        options += [(draft, assumed.of(draft, self._full_vocab)) for draft in self._drafts]
+        draft, rated = max(options[-1:] if last_only else options, key=lambda x: self.speed(x[0], x[1].rate, cached))
+        share = rated.rate
         low, high = (self.speed(draft, scale_odds(share, odds), cached) for odds in (1 / _ODDS_ERROR, _ODDS_ERROR))
         error, plain = _TIME_ERROR[device.is_measured], device.step(target, 1, cached)
         return Prediction(
@@ -139,7 +136,7 @@ class Configuration:
             context=context,
             drafter=draft.spec.name if draft else None,
             draft_vocab=self._vocab,
-            acceptance=share,
+            acceptance=rated,
             memory_bytes=self.memory(context),
             plain=1 / (plain.seconds + _ROUND_SECONDS),
             speed=self.speed(draft, share, cached),
@@ -161,17 +158,8 @@ class Configuration:
                 if tree.levels not in drafting:
                     drafting[tree.levels] = self._drafting_seconds(draft, tree.levels, cached) if draft else 0.0
                 if size > 1 or not draft:
-                    speeds.append(Speed(tree.tokens / (verifying[size - 1] + drafting[tree.levels]), size))
+                    speeds.append(Speed(tree.tokens / (verifying[size - 1] + drafting[tree.levels]), size, tree.tokens))
         return max(speeds)
-
-    def _acceptance(self, draft: Draft, given: float | None) -> float:
-        """The acceptance rate after vocabulary trimming. A given or measured rate includes the head's own trimming."""
-        spec, measured = draft.spec, draft.spec.facts.get("acceptance")
-        if not given and isinstance(measured, list) and measured and type(measured[0]) is float:
-            given = max(measured[0], 0.01)
-        whole = spec.facts["came_with"] if given or spec.method == "draft-model" else self._full_vocab
-        share = (given or ASSUMED[spec.method]) * coverage(draft.head_size, whole)
-        return min(max(share, 0.01), 0.99)
 
     def _depth(self, draft: Draft) -> int:
         spec = draft.spec

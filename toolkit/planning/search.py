@@ -8,8 +8,9 @@ from typing import NamedTuple
 from edgekit.errors import ResourceError
 from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.quantization.precision import Precision
+from edgekit.planning.assumed_acceptance import AssumedAcceptance
 from edgekit.planning.planned_model import TRAINABLE, PlannedModel
-from edgekit.planning.prediction import AssumedAcceptance, Configuration, Prediction
+from edgekit.planning.prediction import Configuration, Prediction
 from edgekit.profiles import catalogue
 from edgekit.profiles.device import Device
 from edgekit.runtimes.option_checks import check_integer, format_size
@@ -109,10 +110,10 @@ class ConfigurationSearch:
             if (ratio := found.speed.tokens_per_second / free) < _BREAK_EVEN:
                 rates = (AssumedAcceptance(networks=percent / 100) for percent in range(5, 100, 5))
                 tried = (predict(rate, last_only=True) for rate in rates)
-                needed = next((each.acceptance for each in tried if each.speed.tokens_per_second >= free), None)
+                needed = next((each.acceptance.rate for each in tried if each.speed.tokens_per_second >= free), None)
                 sentences.append(
                     f"The drafter {draft.spec.name} is predicted to lose on {self.device.name}: {ratio:.2f} times the "
-                    f"speed of the training-free drafters, at an acceptance of {found.acceptance:.0%}. "
+                    f"speed of the training-free drafters, at an acceptance of {found.acceptance.rate:.0%}. "
                     + (f"It would need {needed:.0%}." if needed else "No acceptance would make up for its cost.")
                 )
         return sentences

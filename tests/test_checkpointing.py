@@ -140,11 +140,11 @@ def test_a_state_that_a_run_left_half_changed_is_not_used(long_bundles, monkeypa
             scores = usual(*arguments)
             calls.append(1)
             if len(calls) == 3:
-                raise KeyboardInterrupt
+                raise MemoryError
             return scores
 
         monkeypatch.setattr(device, "_run", interrupted)
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(MemoryError):
             model.generate(longer, raw=True, max_tokens=6, draft="none")
         sequence = model._session.engine.free_sequence()
         assert sequence.shared_length(sequence.tokens) == first.stats.prompt_tokens - 16

@@ -53,7 +53,7 @@ MISTAKES = {
     'model.generate("Hi", temperature="0.7")': "arg-type",
     'print(result.finish_reason == "lenght")': "comparison-overlap",
     'model.stream("Hi", overflow="truncate")': "arg-type",
-    'model.generate_batch(["Hi"], top_k=0.5)': "arg-type",
+    'model.generate_batch(["Hi"], top_k=0.5)': "call-overload",
     '_ = model.agenerate("Hi", sed=1)': "call-arg",
     'model.astream("Hi", stop=3)': "arg-type",
     'model.count_tokens("Hi", max_tokens=5)': "call-arg",

@@ -69,7 +69,7 @@ def export(
     added, keeps_own = [source for source in sources if source != NO_DRAFT], NO_DRAFT not in sources
     additions = Additions(added, options["draft_vocab"], corpus, domain, options["draft_corpus_all"], keeps_own)
     bars = progress_bar if progress else no_progress
-    with _path_errors():
+    with _path_errors(output):
         folder = Path(os.path.realpath(user_path(output)))
         base = Bundle(user_path(model)) if is_bundle(user_path(model)) else None
         if base and changes_weights:
@@ -122,7 +122,7 @@ def train(model: AnyPath, output: AnyPath, *, progress: bool = True, **given: Un
     parsed["prompts"] = [] if prompts is None else read_prompts(user_path(prompts))
     parsed["samples"] = None if samples is None else user_path(samples)
     recipe = Recipe(**{**options, **parsed})
-    with _path_errors():
+    with _path_errors(output):
         bundle, folder = Bundle(find_bundle(os.fspath(model))), user_path(output).resolve()
         run = recover if recipe.method == RECOVER else train_drafter
         run(bundle, folder, recipe, progress_bar if progress else no_progress)
@@ -141,11 +141,12 @@ def load(model: AnyPath, *, revision: str | None = None, **given: Unpack[LoadOpt
 
 
 @contextmanager
-def _path_errors() -> Iterator[None]:
+def _path_errors(output: AnyPath = "a path") -> Iterator[None]:
+    """Reports an OSError. One that names no file is a failed write."""
     try:
         yield
     except OSError as error:
-        raise path_error(f"Cannot use {error.filename or 'a path'}", error) from error
+        raise path_error(f"Cannot use {error.filename or output}", error) from error
 
 
 @_path_errors()

@@ -39,10 +39,11 @@ def make_request(session: Session, prompt: Prompt, /, **given: Unpack[Generation
     tools, max_tokens = Tools(options["tools"] or (), options["tool_choice"]), options["max_tokens"]
     tokenizer, context = session.codec.tokenizer, session.context
     render = partial(_render, session, options, tools)
-    chat = render(prompt)
+    chat, kept = render(prompt), prompt
     if chat and options["overflow"] == "drop" and not isinstance(prompt, str):
         room = context - max(context // 8 if max_tokens is None else min(max_tokens, context // 2), 1)
-        chat = render(without_oldest_turns(prompt, lambda x: _length(session, render(x), room), room))
+        kept = without_oldest_turns(prompt, lambda x: _length(session, render(x), room), room)
+        chat = chat if kept is prompt else render(kept)
     if isinstance(text := chat.unescaped if chat else prompt, str) and surely_exceeds(tokenizer, text, context):
         raise PromptTooLongError.of(f"over {context}", context)
     tokens = _encode(session, prompt, chat)
@@ -65,6 +66,7 @@ def make_request(session: Session, prompt: Prompt, /, **given: Unpack[Generation
         logprobs=options["logprobs"],
         timeout=options["timeout"],
         start=start,
+        dropped_messages=len(prompt) - len(kept),
     )
 
 

@@ -145,16 +145,18 @@ class Session:
         except InputError:
             return False
 
-    def logits(self, tokens: list[int], alone: Caller = lambda work: work()) -> Array:
+    def logits(self, tokens: list[int], alone: Caller = lambda work: work(), first: int = 0) -> Array:
         """`alone` gets one pass at a time, so other requests, Ctrl-C and closing wait for no more than that."""
         if not 0 < len(tokens) <= self.context:
             raise InputError(f"Logits need from 1 to {self.context} tokens, the context's size, not {len(tokens)}.")
-        logits, loan = np.empty((len(tokens), self.bundle.target.vocabulary), np.float32), Loan()
+        check_integer("start", first, 0, len(tokens) - 1)
+        logits, loan = np.empty((len(tokens) - first, self.bundle.target.vocabulary), np.float32), Loan()
         try:
             sequence = alone(partial(self.engine.empty_sequence, loan))
             for start in range(0, len(tokens), self.backend.max_selected):
-                rows = slice(start, start + self.backend.max_selected)
-                logits[rows] = alone(partial(self.backend.extend, TARGET, sequence, tokens[rows]))
+                end = start + self.backend.max_selected
+                found = alone(partial(self.backend.extend, TARGET, sequence, tokens[start:end]))
+                logits[max(start - first, 0) : max(end - first, 0)] = found[max(first - start, 0) :]
         finally:
             loan.finish_reason = "stop"
         return logits

@@ -12,8 +12,8 @@ import edgekit
 from edgekit.cli import app
 from edgekit.errors import InputError
 from edgekit.evaluation.answers import is_right, read_answered
-from edgekit.evaluation.fidelity import built_in_text
 from edgekit.evaluation.page import PAGE_FILE, Axis, render_page
+from edgekit.evaluation.passages import built_in_text
 from edgekit.prompt_files import Question
 from support.checkpoints import byte_tokenizer, edit_json, reference_logits, save_checkpoint
 
@@ -176,3 +176,34 @@ def test_bundles_of_different_revisions_need_a_source(bundle, bundles, tmp_path)
         edit_json(folder / "edgekit.json", source={"name": "owner/model", "revision": folder.name})
     with pytest.raises(InputError, match="different models or revisions"):
         evaluate(bundle, second)
+
+
+def test_chats_are_asked_timed_and_scored_whole(checkpoints, bundles, tmp_path):
+    checkpoint = shutil.copytree(checkpoints("llama3"), tmp_path / "checkpoint")
+    start = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "MOVE"}]
+    chats = [[*start, {"role": "user", "content": f"Go to {place}."}] for place in ("A", "B", "C")]
+    with edgekit.load(bundles("llama3", "fp32")) as model:  # which has no end token, until it is given one
+        ends = [model.generate(chat, system="Rules.", max_tokens=6).token_ids[-1] for chat in chats]
+    edit_json(checkpoint / "config.json", eos_token_id=ends)
+    bundle = edgekit.export(checkpoint, tmp_path / "bundle", quant="fp32", warm_seconds=0)
+    with edgekit.load(bundle) as model:
+        replies = [model.generate(chat, system="Rules.").text for chat in chats[:2]] + [HOSTILE]
+    records = [{"messages": [*x, {"role": "assistant", "content": y}]} for x, y in zip(chats, replies, strict=True)]
+    flags = [
+        bundle,
+        "--source",
+        checkpoint,
+        "--questions",
+        write_lines(tmp_path / "chats", *records),
+        "--system=Rules.",
+    ]
+
+    report = json.loads(evaluate(*flags, "--json", "--min-accuracy=0.6", "--max-kl=0.001"))
+    accuracy = report["bundles"][0]["exact_match"]
+    assert (accuracy["share"], [miss["expected"] for miss in accuracy["misses"]]) == (2 / 3, [HOSTILE])
+    assert (report["scored_chats"], report["prompts"]) == (3, [chat[-1]["content"] for chat in chats])
+    assert report["choice"]["bundle"] == str(bundle)
+
+    failed = CliRunner().invoke(app, ["eval", "--runs=1", *map(str, flags), "--min-accuracy=0.9"])
+    assert failed.exit_code == 3 and f"expected {HOSTILE!r}" in failed.stdout
+    assert failed.stdout.endswith("Ship none: no bundle has an exact match of at least 90%.\n")

@@ -85,6 +85,16 @@ class Model:
     def astream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> AsyncStream:
         return AsyncStream(self._scheduler, partial(self._request, prompt, options))
 
+    def prefill(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> None:
+        """Runs a prompt into the cache, so that a later one that starts alike is answered sooner."""
+
+        def build() -> Request:
+            request = self._request(prompt, options)
+            request.end_with_prompt()
+            return request
+
+        run_batch(self._scheduler, [build], returns_errors=False)
+
     def count_tokens(self, prompt: Prompt, **options: Unpack[PromptOptions]) -> int:
         """The prompt's length in tokens, chat template included."""
         return len(encode_prompt(self._session, prompt, **options))
@@ -98,13 +108,13 @@ class Model:
         """Loads a saved prefix, which stays cached until the model is closed."""
         saved_prefixes.load(self._session, user_path(path), self._scheduler.alone)
 
-    def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
-        """The next-token logits at each position, as [tokens, vocabulary]."""
+    def logits(self, tokens: Iterable[int], start: int = 0) -> NDArray[np.float32]:
+        """The next-token logits at each position from `start` on, as [positions, vocabulary]."""
         try:
             ids = [operator.index(token) for token in tokens]
         except TypeError as error:
             raise InputError(f"Logits need a list of token ids: {error}.") from error
-        logits = self._session.logits(ids, self._scheduler.alone)
+        logits = self._session.logits(ids, self._scheduler.alone, start)
         if not np.isfinite(logits).all():
             raise NumericalError("The model's logits are not finite. Its activations may overflow: try fp32.")
         return logits

@@ -170,6 +170,8 @@ def _summary(model: Model, result: Result) -> str:
         parts += [f"{stats.tokens_per_second:.1f} tokens/s"]
         parts += [f"{stats.tokens_per_round:.2f} a round" if stats.drafted_tokens else "no drafts"]
         parts += [f"{stats.gigabytes_per_second:.1f} GB/s"]
+    if result.dropped_messages:
+        parts += [f"{result.dropped_messages} old messages dropped"]
     if result.seed:
         parts += [f"seed {result.seed}"]
     if result.finish_reason == "length":

@@ -2,29 +2,27 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import resources
-from itertools import islice
-from typing import IO
+from typing import IO, TypeAlias
 
 import numpy as np
 
-from edgekit.errors import InputError, ResourceError
+from edgekit.errors import ResourceError
+from edgekit.evaluation.passages import Passage
 from edgekit.evaluation.source_model import SourceModel
 from edgekit.exporters.progress import Advance
-from edgekit.exporters.sources.tokenizer import opening_tokens, plain_tokens
 from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.validation.reference_logits import log_softmax
 
-PASSAGE_TOKENS = 512
-_UNSCORED = 16  # a passage's first tokens have too little context
-_LEAST_SCORED = 32
 _BLOCK = 64
 """The standard error is over the means of blocks of this many tokens, since neighbouring tokens are correlated."""
 _LEAST_LOG_PROBABILITY = -30.0
 """A floor, since a trimmed LM head gives some tokens zero probability, and one of those would dominate the mean."""
+
+LogitsOf: TypeAlias = Callable[[list[int], int], Array]
+"""The logits after each of these tokens, from this position on."""
 
 
 @dataclass(frozen=True)
@@ -33,27 +31,6 @@ class Fidelity:
     kl_standard_error: float | None
     top_1_agreement: float
     perplexity: float
-
-
-def built_in_text() -> list[str]:
-    return [(resources.files(__package__) / "held_out.txt").read_text(encoding="utf-8")]
-
-
-def cut_passages(pieces: Iterable[str], source: SourceModel, length: int, wanted: int) -> list[list[int]]:
-    """Splits the text's start into passages, with up to `wanted` tokens to score. Each opens with any BOS tokens."""
-    opening = opening_tokens(source.tokenizer)
-    tokens = (token for piece in pieces for token in plain_tokens(source.tokenizer, piece, source.vocabulary))
-    passages, left = [], wanted
-    while left > 0:
-        passage = [*opening, *islice(tokens, max(0, min(length, _UNSCORED + left) - len(opening)))]
-        if len(passage) <= _UNSCORED:
-            break
-        passages.append(passage)
-        left -= len(passage) - _UNSCORED
-    if wanted - left < _LEAST_SCORED:
-        needed = _UNSCORED + _LEAST_SCORED
-        raise InputError(f"Too little would be scored: the text and the context need {needed} tokens.")
-    return passages
 
 
 @contextmanager
@@ -71,13 +48,13 @@ def _temporary_file() -> Iterator[IO[bytes]]:
 class Reference:
     """The source model's log probabilities, kept in a temporary file since they can be larger than a bundle."""
 
-    def __init__(self, source: SourceModel, passages: list[list[int]], advance: Advance) -> None:
+    def __init__(self, source: SourceModel, passages: list[Passage], advance: Advance) -> None:
         self._passages = passages
-        self._next_tokens = np.array([token for passage in passages for token in passage[_UNSCORED:]])
+        self._next_tokens = np.array([passage.tokens[place] for passage in passages for place in passage.scored])
         self.scored_tokens = len(self._next_tokens)
         best, losses = [], []
         with _temporary_file() as file:
-            for rows, logits in self._blocks(lambda tokens: source.logits(tokens, _UNSCORED - 1), advance):
+            for rows, logits in self._blocks(source.logits, advance):
                 predicted = _clipped_logprobs(logits)
                 file.write(predicted.astype(np.float16, "C").data)
                 best.append(logits.argmax(axis=1))
@@ -87,26 +64,28 @@ class Reference:
         self._best = np.concatenate(best)
         self.perplexity = math.exp(np.concatenate(losses).mean())
 
-    def compare(self, logits_of: Callable[[list[int]], Array], advance: Advance) -> Fidelity:
+    def compare(self, logits_of: LogitsOf, advance: Advance) -> Fidelity:
         divergences, agreements, losses = [], [], []
-        for rows, logits in self._blocks(lambda tokens: logits_of(tokens)[_UNSCORED - 1 :], advance):
+        for rows, logits in self._blocks(logits_of, advance):
             expected, predicted = log_softmax(self._predicted[rows]), _clipped_logprobs(logits)
             divergences.append((np.exp(expected) * (expected - predicted)).sum(axis=1))
             agreements.append(logits.argmax(axis=1) == self._best[rows])
             losses.append(self._cross_entropies(predicted, rows))
-        means = [block.mean() for block in divergences if len(block) >= _BLOCK // 2]
+        by_token = np.concatenate(divergences)
+        blocks = np.split(by_token, range(_BLOCK, len(by_token), _BLOCK))
+        means = [block.mean() for block in blocks if len(block) >= _BLOCK // 2]
         return Fidelity(
-            max(0.0, float(np.concatenate(divergences).mean())),
+            max(0.0, float(by_token.mean())),
             float(np.std(means, ddof=1) / math.sqrt(len(means))) if len(means) > 1 else None,
             float(np.concatenate(agreements).mean()),
             math.exp(np.concatenate(losses).mean()),
         )
 
-    def _blocks(self, logits_of: Callable[[list[int]], Array], advance: Advance) -> Iterator[tuple[slice, Array]]:
+    def _blocks(self, logits_of: LogitsOf, advance: Advance) -> Iterator[tuple[slice, Array]]:
         """Yields the scored tokens' logits in blocks, each after its slice of all scored tokens."""
         done = 0
-        for passage in self._passages:
-            logits = logits_of(passage[:-1])
+        for tokens, scored, _ in self._passages:
+            logits = logits_of(tokens[:-1], scored[0] - 1)[np.subtract(scored, scored[0])]
             for block in np.split(logits, range(_BLOCK, len(logits), _BLOCK)):
                 yield slice(done, done + len(block)), block
                 done += len(block)

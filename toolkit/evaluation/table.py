@@ -5,6 +5,8 @@ from typing import Any
 from edgekit.evaluation.report import Report
 from edgekit.runtimes.option_checks import format_size
 
+_LONGEST_QUOTE = 300
+
 
 def tabulate(report: Report) -> tuple[list[str], list[list[str]]]:
     """Headings, and a row for each bundle."""
@@ -16,11 +18,31 @@ def tabulate(report: Report) -> tuple[list[str], list[list[str]]]:
 def method_notes(report: Report) -> list[str]:
     source = report["source"]
     setups = dict.fromkeys("{device}, {backend} backend, {threads} threads".format(**row) for row in report["bundles"])
+    of_chats = f", with the assistant's turns of {report['scored_chats']} chats" * bool(report["scored_chats"])
     return [
-        f"Quality is on {report['scored_tokens']:,} tokens, against {source['name']} in fp32, "
+        f"Quality is on {report['scored_tokens']:,} tokens{of_chats}, against {source['name']} in fp32, "
         f"whose perplexity is {source['perplexity']:.2f}. ± is one standard error.",
         f"Speed is the median of {report['runs']} runs of {len(report['prompts'])} prompts, on {'; '.join(setups)}.",
     ]
+
+
+def verdict(report: Report) -> str:
+    choice = report["choice"]
+    return f"Ship {choice['bundle'] or 'none'}: {choice['reason']}."
+
+
+def miss_lines(report: Report) -> list[str]:
+    """Each miss with both replies, quoted so that a model's text cannot steer the terminal."""
+    lines = []
+    for bundle in report["bundles"]:
+        for miss in (bundle["exact_match"] or {}).get("misses", ()):
+            question, expected, reply = (_quoted(miss[key]) for key in ("question", "expected", "reply"))
+            lines += [f"{bundle['name']} missed {question}", f"  expected {expected}", f"  got      {reply}"]
+    return lines
+
+
+def _quoted(text: str) -> str:
+    return repr(text[:_LONGEST_QUOTE]) + "..." * (len(text) > _LONGEST_QUOTE)
 
 
 def _cells(bundle: dict[str, Any]) -> dict[str, str]:
@@ -39,6 +61,7 @@ def _cells(bundle: dict[str, Any]) -> dict[str, str]:
     return cells | {
         "plain\ntok/s": f"{speed['plain']['tokens_per_second']:.1f}",
         "spec.\ntok/s": f"{speed['speculative']['tokens_per_second']:.1f}",
+        "seconds\n/answer": f"{speed['seconds_per_answer']:.2f}",
         "tokens\n/round": f"{speed['speculative']['tokens_per_round']:.2f}",
         "drafts\naccepted": "none made" if speed["draft_acceptance"] is None else f"{speed['draft_acceptance']:.0%}",
     }

@@ -76,7 +76,7 @@ def export(
     records, trial = corpus.records if corpus else None, _trial_file(options["prompts"], text, corpus, system)
     additions = Additions(added, options["draft_vocab"], records, domain, options["draft_corpus_all"], keeps_own, trial)
     bars = progress_bar if progress else no_progress
-    with _path_errors():
+    with _path_errors(output):
         folder = Path(os.path.realpath(user_path(output)))
         base = Bundle(user_path(model)) if is_bundle(user_path(model)) else None
         if base and changes_weights:
@@ -132,7 +132,7 @@ def train(model: AnyPath, output: AnyPath, *, progress: bool = True, **given: Un
     parsed["prompts"] = [] if prompts is None else read_questions(user_path(prompts), system)
     parsed["samples"] = None if samples is None else user_path(samples)
     recipe = Recipe(**{name: value for name, value in {**options, **parsed}.items() if name != "system"})
-    with _path_errors():
+    with _path_errors(output):
         bundle, folder = Bundle(find_bundle(os.fspath(model))), user_path(output).resolve()
         run = recover if recipe.method == RECOVER else train_drafter
         run(bundle, folder, recipe, progress_bar if progress else no_progress)
@@ -172,11 +172,12 @@ def _system(text: object) -> str | None:
 
 
 @contextmanager
-def _path_errors() -> Iterator[None]:
+def _path_errors(output: AnyPath = "a path") -> Iterator[None]:
+    """Reports an OSError. One that names no file is a failed write."""
     try:
         yield
     except OSError as error:
-        raise path_error(f"Cannot use {error.filename or 'a path'}", error) from error
+        raise path_error(f"Cannot use {error.filename or output}", error) from error
 
 
 @_path_errors()

@@ -47,6 +47,7 @@ class Request:
         logprobs: int | None = None,
         timeout: float | None = None,
         start: float = 0.0,
+        dropped_messages: int = 0,
     ) -> None:
         """Without an `answer` it gives tokens, and no text."""
         if not prompt:
@@ -81,7 +82,7 @@ class Request:
         self.sampler = Sampler(sampling, prompt)
         self.stop_tokens = stop_tokens
         self._deadline = None if timeout is None else (start or time.monotonic()) + timeout
-        self._alternatives = logprobs
+        self._alternatives, self._dropped_messages = logprobs, dropped_messages
         self.logprobs: list[dict[int, float]] = []
         self.error: Exception | None = None
 
@@ -89,6 +90,10 @@ class Request:
     def constraint(self) -> "GrammarChoices | None":
         """What binds the next token."""
         return self._answer.constraint if self._answer else None
+
+    def end_with_prompt(self) -> None:
+        """Makes it a prefill, whose last pass chooses a token that nobody reads."""
+        self.limit, self._answer, self.finish_reason = len(self.tokens) + 1, None, None
 
     def is_overdue(self) -> bool:
         return self.cancelled or (self._deadline is not None and time.monotonic() >= self._deadline)
@@ -130,6 +135,7 @@ class Request:
             logprobs=self.logprobs,
             reasoning="".join(part.reasoning for part in parts),
             content="".join(part.content for part in parts),
+            dropped_messages=self._dropped_messages,
         )
 
     def _without_banned(self, allowed: Array | None) -> Array | None:

@@ -1,25 +1,30 @@
 """Measures quality, size and speed for `edgekit eval`, one bundle at a time, since several may not fit in memory."""
 
-import math
+import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from edgekit.bench import run_pairs, summarise
-from edgekit.evaluation.answers import measure_accuracy
-from edgekit.evaluation.fidelity import PASSAGE_TOKENS, Reference, cut_passages
+from edgekit.bench import check_usable, run_pairs, summarise
+from edgekit.evaluation.answers import has_whole_replies, measure_accuracy
+from edgekit.evaluation.choice import choose
+from edgekit.evaluation.fidelity import Reference
+from edgekit.evaluation.passages import cut_passages
 from edgekit.evaluation.source_model import SourceModel
 from edgekit.exporters.progress import Progress
 from edgekit.exporters.writers.bundle import folder_bytes
 from edgekit.model import Model
 from edgekit.prompt_files import Question
 from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE
+from edgekit.runtimes.decoding.result import Result
 from edgekit.runtimes.sampling.params import GREEDY
 from edgekit.runtimes.session import Session
+from edgekit.runtimes.text.conversations import Conversation
 
 FORMAT_VERSION = 1
-_RUN_TOKENS, _ANSWER_TOKENS = 128, 512
+_RUN_TOKENS = 128
 
 Report: TypeAlias = dict[str, Any]
 
@@ -27,7 +32,8 @@ Report: TypeAlias = dict[str, Any]
 @dataclass(frozen=True)
 class Settings:
     source: str | None
-    text: Iterable[str]
+    text: Callable[[bool], Iterable[Conversation | str]]
+    """Its argument says whether chats can be rendered."""
     tokens: int
     prompts: list[Question]
     runs: int
@@ -37,6 +43,8 @@ class Settings:
     prompting: dict[str, Any]
     """Options of `Model.generate`."""
     adapter: str | None = None
+    max_kl: float | None = None
+    min_accuracy: float | None = None
 
 
 def evaluate(
@@ -45,14 +53,15 @@ def evaluate(
     """The report on the bundles in `folders`, whose keys are their names in it."""
     bundles = [Bundle(folder) for folder in folders.values()]
     source = SourceModel(bundles, settings.source, settings.adapter)
-    limits = [settings.context or math.inf, source.max_context, *(bundle.manifest.max_context for bundle in bundles)]
-    passages = cut_passages(settings.text, source, int(min(PASSAGE_TOKENS, *limits)), settings.tokens)
+    contexts = (min(settings.context or x.manifest.default_context, x.manifest.max_context) for x in bundles)
+    text = settings.text(CHAT_TEMPLATE in bundles[0].manifest.files and not settings.prompting["raw"])
+    template_args, context = settings.prompting["template_args"] or {}, min(source.max_context, *contexts)
+    passages = cut_passages(text, source, bundles[0], template_args, context, settings.tokens)
     reference, rows = None, []
     for name, folder in folders.items():
         session = open_session(folder)
         with Model(session) as model:
-            for question in settings.prompts + settings.questions:  # an unusable one is reported before the wait
-                model.stream(question.text, **settings.prompting)
+            check_usable(model, settings.prompts + settings.questions, **settings.prompting)
             setup = {key: getattr(session.profile, key) for key in ("device", "backend", "threads")}
             speed = _speed(name, model, settings, progress)
             row = {"name": name, "bytes": folder_bytes(session.bundle.folder), **setup, "speed": speed}
@@ -69,9 +78,11 @@ def evaluate(
         "format_version": FORMAT_VERSION,
         "source": {"name": source.name, "perplexity": reference.perplexity},
         "scored_tokens": reference.scored_tokens,
+        "scored_chats": sum(passage.is_chat for passage in passages),
         "prompts": [question.text for question in settings.prompts],
         "runs": settings.runs,
         "bundles": rows,
+        "choice": choose(rows, settings.max_kl, settings.min_accuracy, has_whole_replies(settings.prompts)),
     }
 
 
@@ -80,12 +91,17 @@ def _speed(name: str, model: Model, settings: Settings, progress: Progress) -> d
         pairs = run_pairs(model, settings.prompts, settings.runs, advance, max_tokens=_RUN_TOKENS, **settings.prompting)
     drafted = sum(pair.speculative.stats.drafted_tokens for pair in pairs)
     accepted = sum(pair.speculative.stats.accepted_tokens for pair in pairs)
-    return summarise(pairs) | {"draft_acceptance": accepted / drafted if drafted else None}
+    answers = [pair.speculative for pair in pairs]
+    return summarise(pairs) | {
+        "draft_acceptance": accepted / drafted if drafted else None,
+        "seconds_per_answer": statistics.mean(x.stats.time_to_first_token + x.stats.decode_seconds for x in answers),
+    }
 
 
 def _exact_match(name: str, model: Model, settings: Settings, progress: Progress) -> dict[str, Any]:
-    def ask(question: str) -> str:
-        return model.generate(question, max_tokens=_ANSWER_TOKENS, **GREEDY, **settings.prompting).text
+    def ask(question: Question, max_tokens: int) -> Result:
+        prompt, options = question.as_request(max_tokens=max_tokens, **GREEDY, **settings.prompting)
+        return model.generate(prompt, **options)
 
     with progress(f"Asking {name}", len(settings.questions)) as advance:
         return asdict(measure_accuracy(settings.questions, ask, advance))

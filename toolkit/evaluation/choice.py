@@ -1,0 +1,63 @@
+"""Which of the evaluated bundles to ship, and why."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Row = dict[str, Any]
+_SMALL_KL = 0.05
+"""With no limit and no questions, a bundle that diverges by this little is taken to be as good as the best."""
+_SAME_SPEED = 1.05
+
+
+class _Bar(NamedTuple):
+    wording: str
+    is_cleared: Callable[[Row], bool]
+
+
+def choose(rows: list[Row], max_kl: float | None, min_accuracy: float | None, by_answer: bool) -> dict[str, Any]:
+    """The fastest bundle that is good enough. `bundle` is None if none is within the user's limits.
+
+    With `by_answer` the speed is that of whole answers, since a damaged model that loops makes many tokens a second.
+    """
+    bars = []
+    if max_kl is not None:
+        bars.append(_kl_bar(max_kl))
+    if min_accuracy is not None:
+        bars.append(_accuracy_bar(min_accuracy))
+    if not (good := _clearing(rows, bars)):
+        return {"bundle": None, "reason": f"no bundle has {_wording(bars)}"}
+    if min_accuracy is None and good[0]["exact_match"]:
+        best = max((row["exact_match"] for row in good), key=lambda accuracy: accuracy["share"])
+        wording = f"an exact match within one standard error of the best, {best['share']:.0%}"
+        bars.append(_accuracy_bar(best["share"] - best["standard_error"])._replace(wording=wording))
+    elif not bars:
+        least = min(row["kl_divergence"] for row in rows)
+        bars.append(
+            _kl_bar(_SMALL_KL) if least <= _SMALL_KL else _kl_bar(least)._replace(wording="the least KL divergence")
+        )
+    good = _clearing(good, bars)
+
+    def seconds(row: Row) -> float:
+        speed = row["speed"]
+        return float(speed["seconds_per_answer"] if by_answer else 1 / (speed["speculative"]["tokens_per_second"] or 1))
+
+    fastest = [row for row in good if seconds(row) <= min(map(seconds, good)) * _SAME_SPEED]
+    rank = "only one" if len(good) == 1 else "fastest" if len(fastest) == 1 else "smallest of the fastest"
+    reason = f"it is the {rank} with {_wording(bars)}"
+    return {"bundle": min(fastest, key=lambda row: row["bytes"])["name"], "reason": reason}
+
+
+def _kl_bar(most: float) -> _Bar:
+    return _Bar(f"a KL divergence of at most {most:g}", lambda row: row["kl_divergence"] <= most)
+
+
+def _accuracy_bar(least: float) -> _Bar:
+    return _Bar(f"an exact match of at least {100 * least:g}%", lambda row: row["exact_match"]["share"] >= least)
+
+
+def _clearing(rows: list[Row], bars: list[_Bar]) -> list[Row]:
+    return [row for row in rows if all(bar.is_cleared(row) for bar in bars)]
+
+
+def _wording(bars: list[_Bar]) -> str:
+    return " and ".join(bar.wording for bar in bars)

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,15 +18,17 @@ from edgekit.runtimes.option_checks import format_size
 from edgekit.runtimes.options import GenerationOptions
 from edgekit.runtimes.session import Session
 
+_Amount = partial(Option, rich_help_panel="How much to run")
+
 
 def bench(
     model: options.ModelName,
     prompts: Annotated[Path | None, Option(help="JSON, JSON Lines, CSV or text. Default: built-in prompts.")] = None,
     system: options.System = None,
-    per_category: Annotated[int, Option(min=1, help="Use each category's first prompts, up to this many.")] = 6,
-    learn_from: Annotated[int, Option(min=0, help="Other prompts of the file, for the drafters to learn from.")] = 24,
-    runs: Annotated[int, Option(min=1, help="Report the median of this many.")] = 3,
-    max_tokens: Annotated[int, Option(min=2, help="For each answer.")] = 128,
+    per_category: Annotated[int, _Amount(min=1, help="Use each category's first prompts, up to this many.")] = 6,
+    learn_from: Annotated[int, _Amount(min=0, help="Other prompts of the file, for the drafters to learn from.")] = 24,
+    runs: Annotated[int, _Amount(min=1, help="Report the median of this many.")] = 3,
+    max_tokens: Annotated[int, _Amount(min=2, help="For each answer.")] = 128,
     temperature: Annotated[float, Option(help="0 is greedy. The model's own sampling settings do not apply.")] = 0.0,
     *,
     generation: Annotated[GenerationOptions, options.Flags(("raw", "template_args", "draft"))],

@@ -212,6 +212,8 @@ def test_a_tree_takes_the_likeliest_paths():
     chain, flat = best_trees(0.9, 8), best_trees(0.9, 1)
     assert chain[2].tokens == pytest.approx(1 + 0.9 + 0.81) and chain[2].levels == (1, 1)
     assert flat[-1].tokens < 2 and flat[-1].levels == (1,)
+    continued = best_trees(0.9, 1, beyond=0.5)[2]
+    assert continued.tokens == pytest.approx(1 + 0.9 + 0.45) and continued.levels == (1,)
 
 
 def test_a_plan_lists_what_fits_from_a_config_alone(config):

@@ -16,7 +16,7 @@ _DECAY = 0.99
 _ROUNDS_AHEAD = 48
 """Catching up on a long text is expected to serve this many rounds."""
 _USUAL_BACKLOG = 4
-_MARGIN = 2.0
+MARGIN = 2.0
 """A network must seem to earn its time this many times over. At 1, weak heads measured 0.92 of a CPU's plain speed."""
 _PRICES = (*NODE_PRICES, 1.0)
 _USELESS_SHARE = 0.1
@@ -63,7 +63,7 @@ class DraftCost:
         """For a level that is expected to add `tokens`, where a second otherwise gives `rate` of them."""
         catching_up = self._row_seconds * backlog
         usual = min(catching_up, self._row_seconds * _USUAL_BACKLOG)
-        if tokens >= _MARGIN * rate * (self._seconds[is_first] + usual + (catching_up - usual) / _ROUNDS_AHEAD):
+        if tokens >= MARGIN * rate * (self._seconds[is_first] + usual + (catching_up - usual) / _ROUNDS_AHEAD):
             return True
         if is_first:
             self._probing_budget += self._probing_share

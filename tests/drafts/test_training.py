@@ -180,7 +180,7 @@ def test_a_run_that_is_cut_short_resumes_to_the_same_weights(
 
 
 def test_the_user_s_prompts_are_what_it_answers(learnable, tmp_path):
-    (tmp_path / "prompts.txt").write_text("first question\n\n" + "a long one " * 50)
+    (tmp_path / "prompts.txt").write_text("first question\n\n" + "a long one " * 4)
     edgekit.train(learnable, tmp_path / "head", prompts=tmp_path / "prompts.txt", samples=tmp_path / "text", **QUICK)
     folder = samples.SampleFolder(tmp_path / "text", {}, Bundle(learnable).target)
     texts = [byte_tokenizer().decode(folder.read(path).tokens.tolist()) for path in folder.paths()]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from edgekit.exporters.drafts.acceptance_rate import TOGETHER, WITHOUT_IT
 from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.drafts.trial_text import OWN_TEXT
+from edgekit.planning.expected_tokens import scale_odds
 
 TRAINING_FREE = 0.35
 """The training-free drafters' acceptance rate. It gives about the tokens a round that they reach on Spec-Bench."""
@@ -20,6 +21,11 @@ class Acceptance(NamedTuple):
     rate: float
     text: str | None = None
     """What it was measured on, if it was."""
+    without_it: float = 0.0
+    """For a network's rate together with the training-free drafters, theirs alone."""
+
+    def with_odds(self, factor: float) -> "Acceptance":
+        return Acceptance(scale_odds(self.rate, factor), self.text, scale_odds(self.without_it, factor))
 
 
 class AssumedAcceptance(NamedTuple):
@@ -39,8 +45,9 @@ class AssumedAcceptance(NamedTuple):
         first = by_depth[0] if isinstance(by_depth, list) and by_depth else None
         known = Acceptance(self.networks) if self.networks else _measured(draft, spec.facts.get(TOGETHER, first))
         whole = spec.facts["came_with"] if known or spec.method == "draft-model" else vocabulary
-        rate, text = known or Acceptance(ASSUMED[spec.method])
-        return Acceptance(_bounded(rate * coverage(draft.head_size, whole)), text)
+        rate, text, _ = known or Acceptance(ASSUMED[spec.method])
+        without_it = _measured(draft, spec.facts.get(WITHOUT_IT)) if text else None
+        return Acceptance(_bounded(rate * coverage(draft.head_size, whole)), text, without_it.rate if without_it else 0)
 
 
 def _measured(draft: Draft, rate: object) -> Acceptance | None:

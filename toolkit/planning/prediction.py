@@ -12,12 +12,13 @@ from edgekit.exporters.drafts.vocab_trim import trim_draft
 from edgekit.exporters.model import Model
 from edgekit.exporters.quantization.precision import Precision, apply_precision
 from edgekit.planning.assumed_acceptance import Acceptance, AssumedAcceptance
-from edgekit.planning.expected_tokens import LARGEST_TREE, best_trees, scale_odds
+from edgekit.planning.expected_tokens import LARGEST_TREE, best_trees
 from edgekit.planning.workload import workload_of
 from edgekit.profiles.cost import prefill_seconds, runtime_bytes, step_cost
 from edgekit.profiles.device import Device
 from edgekit.runtimes.backends import BACKENDS
 from edgekit.runtimes.backends.memory import RUNTIME_BYTES, longest_context
+from edgekit.runtimes.drafters.cost_benefit import MARGIN
 from edgekit.runtimes.ir.cache_kinds import FullCache
 from edgekit.runtimes.ir.graph import TARGET, Graph, only_used
 
@@ -127,9 +128,8 @@ class Configuration:
         device, cached, target = self.device, context // 2, self._works[TARGET]
         options: list[tuple[Draft | None, Acceptance]] = [(None, assumed.training_free)]
         options += [(draft, assumed.of(draft, self._full_vocab)) for draft in self._drafts]
-        draft, rated = max(options[-1:] if last_only else options, key=lambda x: self.speed(x[0], x[1].rate, cached))
-        share = rated.rate
-        low, high = (self.speed(draft, scale_odds(share, odds), cached) for odds in (1 / _ODDS_ERROR, _ODDS_ERROR))
+        draft, rated = max(options[-1:] if last_only else options, key=lambda x: self.speed(x[0], x[1], cached))
+        low, high = (self.speed(draft, rated.with_odds(odds), cached) for odds in (1 / _ODDS_ERROR, _ODDS_ERROR))
         error, plain = _TIME_ERROR[device.is_measured], device.step(target, 1, cached)
         return Prediction(
             precision=self.precision,
@@ -139,27 +139,33 @@ class Configuration:
             acceptance=rated,
             memory_bytes=self.memory(context),
             plain=1 / (plain.seconds + _ROUND_SECONDS),
-            speed=self.speed(draft, share, cached),
+            speed=self.speed(draft, rated, cached),
             speed_range=(low.tokens_per_second / error, high.tokens_per_second * error),
             prefill_rate=_PROMPT_TOKENS / prefill_seconds(device.rates, device.traits, target, _PROMPT_TOKENS),
             limit="bandwidth" if plain.reading_seconds >= plain.computing_seconds else "compute",
         )
 
-    def speed(self, draft: Draft | None, acceptance: float, cached: int) -> Speed:
-        """The speed with the best tree. A draft network runs in every round, which shows whether it would lose."""
+    def speed(self, draft: Draft | None, acceptance: Acceptance, cached: int) -> Speed:
+        """The speed with the best tree. A draft network runs in every round, which shows whether it would lose.
+
+        Where the training-free drafters are known to carry on below it, it goes only as deep as decoding would let it.
+        """
         verifying = [
             self.device.step(self._works[TARGET], size, cached).seconds + _ROUND_SECONDS + (size - 1) * _NODE_SECONDS
             for size in range(1, self._largest_tree + 1)
         ]
         drafting: dict[tuple[int, ...], float] = {(): 0.0}
-        speeds = []
+        speeds, margin = [], MARGIN if acceptance.without_it else 1
         for deepest in range(1, self._depth(draft) + 1) if draft else [LARGEST_TREE]:
-            for size, tree in enumerate(best_trees(acceptance, deepest)[: self._largest_tree], 1):
+            trees = best_trees(acceptance.rate, deepest, acceptance.without_it)
+            for size, tree in enumerate(trees[: self._largest_tree], 1):
                 if tree.levels not in drafting:
                     drafting[tree.levels] = self._drafting_seconds(draft, tree.levels, cached) if draft else 0.0
                 if size > 1 or not draft:
-                    speeds.append(Speed(tree.tokens / (verifying[size - 1] + drafting[tree.levels]), size, tree.tokens))
-        return max(speeds)
+                    verify, own = verifying[size - 1], drafting[tree.levels]
+                    speed = Speed(tree.tokens / (verify + own), size, tree.tokens)
+                    speeds.append((tree.tokens / (verify + margin * own), speed))
+        return max(speeds)[1]
 
     def _depth(self, draft: Draft) -> int:
         spec = draft.spec

@@ -156,7 +156,8 @@ def replace_weights(
     model, manifest = Model.of(base), base.manifest
     tensorrt = tensorrt_options(None, None, False, manifest.options.get(files.TENSORRT))
     with staged_folder(folder, base.weight_bytes * (1 + (tensorrt.copies if tensorrt else 0))) as staging:
-        write_model(replace(model, weights=model.weights | weights), staging, progress)
+        drafts, trimmed = base.drafts.values(), base.read_arrays(files.DRAFT_VOCABULARIES)
+        write_model(replace(model, weights=model.weights | weights), staging, progress, drafts, trimmed)
         for name in manifest.files:
             if "/" not in name and name != files.REFERENCE and not (staging / name).exists():
                 shutil.copyfile(base.folder / name, staging / name)

@@ -147,9 +147,10 @@ class Extension:
     def _write_model(
         self, drafts: list[Draft], domain: Array | None, folder: Path, progress: Progress
     ) -> files.Manifest:
-        write_model(self._joined(drafts, domain), folder, progress)
         vocabularies = {draft.spec.name: draft.vocabulary for draft in drafts}
-        if maps := {name: ids.astype(np.int32) for name, ids in vocabularies.items() if ids is not None}:
+        maps = {name: ids.astype(np.int32) for name, ids in vocabularies.items() if ids is not None}
+        write_model(self._joined(drafts, domain), folder, progress, [draft.spec for draft in drafts], maps)
+        if maps:
             (folder / files.DRAFT_VOCABULARIES).write_bytes(safetensors.numpy.save(maps))
         options = self._base.manifest.options | ({} if domain is None else {"target_vocab": len(domain)})
         specs = [draft.spec.stored() for draft in drafts]

@@ -1,6 +1,7 @@
 """Writes the files of a bundle that come from its graphs and weights."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from edgekit.exporters.writers.weights import write_weights
 from edgekit.profiles.files import FileRecord
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
+from edgekit.runtimes.bundle.description import describe, state_names
+from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.bundle.manifest import Manifest
 
 
@@ -30,11 +33,15 @@ def folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
 
 
-def write_model(model: Model, folder: Path, progress: Progress) -> None:
+def write_model(
+    model: Model, folder: Path, progress: Progress, drafts: Collection[DraftSpec] = (), trimmed: Collection[str] = ()
+) -> None:
+    """`trimmed` names the drafters that have a vocabulary of their own."""
     with progress("Writing weights", count_parameters(model)) as advance:
         stored = write_weights(model.weights, folder / files.WEIGHTS, advance)
     for name, graph in model.graphs.items():
-        write_graph(graph, stored, folder / (name + files.GRAPH_SUFFIX))
+        description = describe(name, model.graphs, drafts, trimmed)
+        write_graph(graph.renamed(state_names(name, graph)), description, stored, folder / (name + files.GRAPH_SUFFIX))
 
 
 def write_reference(bundle: Bundle, tokens: list[int], progress: Progress) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgekit.exporters.writers.weights import StoredArray, StoredMatrix
+from edgekit.runtimes.bundle.description import Description
 from edgekit.runtimes.bundle.manifest import WEIGHTS
 from edgekit.runtimes.bundle.onnx_reader import ASYMMETRIC, BLOCKS, CODES, QUANTIZED, SCALES, ZEROS
 from edgekit.runtimes.ir import graph as names
@@ -19,7 +20,9 @@ from edgekit.runtimes.ir.operations import DOMAIN, function_bodies
 _IR_VERSION = 10  # the newest that ONNX Runtime reads on Python 3.10
 
 
-def write_graph(graph: Graph, stored: dict[str, StoredArray | StoredMatrix], path: Path) -> None:
+def write_graph(
+    graph: Graph, description: Description, stored: dict[str, StoredArray | StoredMatrix], path: Path
+) -> None:
     inputs = [
         _typed(names.TOKENS, "int64", "rows"),
         _typed(names.POSITIONS, "int64", "rows"),
@@ -43,7 +46,7 @@ def write_graph(graph: Graph, stored: dict[str, StoredArray | StoredMatrix], pat
     values = {str(value.name): value for value in (*inputs, *results)}
     nodes = []
     for call in graph.calls:
-        outputs = [values.setdefault(call.output, ir.Value(name=call.output))]
+        outputs = [values.setdefault(call.output, _result(call, stored))]
         outputs += [value for name in call.inputs for value in news.get(name, ())]
         nodes.append(_node(call, outputs, values, stored))
 
@@ -59,9 +62,18 @@ def write_graph(graph: Graph, stored: dict[str, StoredArray | StoredMatrix], pat
     called = {node.op_type for node in nodes}
     functions = [function for function in library.functions.values() if function.name in called]
     model = ir.Model(body, ir_version=_IR_VERSION, producer_name="edgekit", functions=functions)
+    model.doc_string = description.text
+    model.metadata_props.update(description.metadata)
     if graph.blocks:
         model.metadata_props[BLOCKS] = msgspec.json.encode(graph.blocks).decode()
     path.write_bytes(ir.to_proto(model).SerializeToString())
+
+
+def _result(call: Call, stored: dict[str, StoredArray | StoredMatrix]) -> ir.Value:
+    """A quantized product's type is declared. ONNX cannot infer it, since MatMulNBits is ONNX Runtime's own."""
+    if call.function == "Linear" and isinstance(matrix := stored[call.inputs[1]], StoredMatrix):
+        return _typed(call.output, "float32", None, matrix.scales.shape[0])
+    return ir.Value(name=call.output)
 
 
 def _node(
@@ -93,5 +105,5 @@ def _initializer(name: str, array: StoredArray, values: dict[str, ir.Value]) -> 
     return values[name]
 
 
-def _typed(name: str, dtype: str, *shape: int | str) -> ir.Value:
+def _typed(name: str, dtype: str, *shape: int | str | None) -> ir.Value:
     return ir.Value(name=name, type=ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype))), shape=ir.Shape(shape))

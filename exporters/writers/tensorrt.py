@@ -14,7 +14,7 @@ from edgekit.runtimes.backends.tensorrt.engines import ANY_RTX, Purpose, build_e
 from edgekit.runtimes.backends.tensorrt.library import RTX, Library, profile_shapes
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
-from edgekit.runtimes.dialects.interface import Interface, capacity_for
+from edgekit.runtimes.dialects.interface import Interface, capacity_for, table_file
 from edgekit.runtimes.dialects.tensorrt import TensorRtDialect, report_conversions
 from edgekit.runtimes.option_checks import check_integer
 
@@ -61,7 +61,7 @@ def write_tensorrt(bundle: Bundle, options: TensorRtOptions, progress: Progress)
     if options.engines:
         library = Library(Commands(), only=RTX)
         with progress("Building engines", 1) as advance:
-            build_engines(library, bundle, Purpose(bundle.identity, str(library), ANY_RTX, capacity), folder)
+            build_engines(library, bundle, Purpose(bundle.engine_identity, str(library), ANY_RTX, capacity), folder)
             advance(1)
     folder.mkdir(exist_ok=True)
     interfaces = interfaces_of(bundle, capacity, fused=False).values()
@@ -71,7 +71,7 @@ def write_tensorrt(bundle: Bundle, options: TensorRtOptions, progress: Progress)
             (folder / f"{interface.name}.trtexec").write_text(_trtexec_arguments(interface), encoding="utf-8")
         dtype = bundle.target.caches[0].element.dtype
         for name in {table for interface in interfaces for table in interface.tables.values()}:
-            _write_table(LazyWeight.of(bundle.weights[name]), folder / f"{name.replace('/', '.')}.npy", dtype)
+            _write_table(LazyWeight.of(bundle.weights[name]), folder / table_file(name), dtype)
         advance(1)
 
 

@@ -62,7 +62,8 @@ class OrtCudaBackend(IoBindingBackend):
         for name, graph in bundle.graphs.items():
             form = _cache_form(graph, takes_masks)
             interfaces[name] = Interface(bundle, name, form, self.capacity, has_span=form is not CacheForm.APPENDED)
-        folder = _rewritten_graphs(interfaces, fingerprint(bundle.identity, names.VERSION, self.capacity, takes_masks))
+        key = fingerprint(bundle.engine_identity, names.VERSION, self.capacity, takes_masks)
+        folder = _rewritten_graphs(interfaces, key)
         for name in interfaces:
             self._sessions[name] = self._open(str(graph_path(folder, name)), captures=True)
         return interfaces

@@ -128,6 +128,12 @@ class Bundle:
         return fingerprint(*hashes, *filter(None, [self.kv]))
 
     @property
+    def engine_identity(self) -> str:
+        """A hash of all that rewritten graphs and engines hold, which includes trimmed drafters' token ids."""
+        ids = self.manifest.files.get(DRAFT_VOCABULARIES)
+        return fingerprint(self.identity, ids.sha256) if ids else self.identity
+
+    @property
     def text_identity(self) -> str:
         """A hash of the tokenizer, the chat template and the special tokens."""
         manifest = self.manifest

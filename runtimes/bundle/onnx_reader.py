@@ -15,7 +15,7 @@ from edgekit.runtimes.bundle.weight_file import WeightFile
 from edgekit.runtimes.ir.blocks import Block
 from edgekit.runtimes.ir.cache_kinds import KEYS, LOG, NEW, STATE, VALUES, Cache, RecurrentCache
 from edgekit.runtimes.ir.formats import FP16, FP32, GROUP_SIZES, INT4, INT8, Array
-from edgekit.runtimes.ir.graph import ANY_TOKEN, LOGITS, TOKENS, Call, Graph, StateOutput
+from edgekit.runtimes.ir.graph import ANY_TOKEN, LOGITS, NEW_STATES, TOKENS, Call, Graph, StateOutput
 from edgekit.runtimes.ir.operations import DOMAIN, OPERATIONS
 from edgekit.runtimes.ir.shapes import MOST_WIDTH
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
@@ -96,7 +96,8 @@ def read_graph(model: Any, weight_file: WeightFile) -> tuple[Graph, dict[str, We
             caches.append(Cache(value.name, heads, head_size, _CACHE_TYPES[value.type.tensor_type.elem_type]))
         elif value.name.endswith(STATE):
             recurrent.append(RecurrentCache(value.name, tuple(_dimensions(value))))
-    widths = {value.name: _dimensions(value)[1] for value in model.graph.output if not value.name.endswith(NEW)}
+    results = (value for value in model.graph.output if value.name == NEW_STATES or not value.name.endswith(NEW))
+    widths = {value.name: _dimensions(value)[1] for value in results}
     vocabulary, outputs = widths.pop(LOGITS, 0), tuple(map(StateOutput._make, widths.items()))
     tables = [weights[call.inputs[1]].shape[0] for call in calls if call.inputs[:1] == (TOKENS,)]
     recorded = next((entry.value for entry in model.metadata_props if entry.key == BLOCKS), "[]")

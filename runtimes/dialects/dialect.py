@@ -19,7 +19,7 @@ from edgekit.runtimes.dialects.inliner import inline
 from edgekit.runtimes.dialects.interface import TOP_IDS, TOP_K, TOP_PROBS, Interface, graph_path
 from edgekit.runtimes.dialects.network import DATA, DataFile, Network
 from edgekit.runtimes.ir.formats import Array, WeightFormat
-from edgekit.runtimes.ir.graph import LOGITS, POSITIONS, SELECTED, STATES, Call
+from edgekit.runtimes.ir.graph import LOGITS, NEW_STATES, POSITIONS, SELECTED, STATES, Call
 from edgekit.runtimes.ir.operations.rowwise import GELU_BEND, GELU_SLOPE, NEVER
 from edgekit.runtimes.ir.shapes import infer_shapes
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
@@ -62,9 +62,7 @@ class Dialect(ABC):
                 self._values[call.output] = _RULES.get(call.function, Dialect._portable)(self, call)
         results = self._top_k(net.cast(self._values[LOGITS], WIDE)) if interface.graph.vocabulary else {}
         if outputs := interface.graph.outputs:
-            results[names.NEW_STATES] = net.op(
-                "Concat", *(self._value(output.name, WIDE) for output in outputs), axis=1
-            )
+            results[NEW_STATES] = net.op("Concat", *(self._value(output.name, WIDE) for output in outputs), axis=1)
         by_cache = {rows.cache.name: rows for rows in self._new_rows.values()}
         for name, run in interface.appended.items():
             results[name] = net.op("Concat", *(by_cache[cache.name].by_head for cache in run), axis=1)
@@ -72,7 +70,7 @@ class Dialect(ABC):
             results |= self._new_states | {names.LOG + names.NEW: net.op("Concat", *self._records, axis=1)}
         for name, port in interface.outputs.items():
             net.add_output(name, results[name], port)
-        return net.serialize(interface.name)
+        return net.serialize(interface.name, interface.description)
 
     def norm(self, x: Value, weight: Value, epsilon: float) -> Value:
         """RMSNorm over the last axis."""
@@ -199,6 +197,9 @@ class Dialect(ABC):
         """Top-k tokens and probabilities, so that a round copies the logits to the host only to sample from them."""
         net, count = self.net, min(TOP_K, self.interface.graph.vocabulary)
         top, best = net.ops("TopK", (logits, net.integers(count)), 2, axis=1)
+        if ids := self.interface.token_ids:
+            best.type = None  # the runtime infers it
+            best = net.op("Gather", net.integers(*ids), best)
         peak = net.slice(top, 1, 0, 1)
         total = net.op("ReduceSum", net.op("Exp", net.op("Sub", logits, peak)), net.integers(1))
         return {LOGITS: logits, TOP_IDS: best, TOP_PROBS: net.op("Div", net.op("Exp", net.op("Sub", top, peak)), total)}

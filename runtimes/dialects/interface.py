@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX, SPARSE
+from edgekit.runtimes.bundle.description import Description, describe
+from edgekit.runtimes.bundle.manifest import DRAFT_VOCABULARIES, GRAPH_SUFFIX, SPARSE
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS, Cache
 from edgekit.runtimes.ir.formats import INT8
-from edgekit.runtimes.ir.graph import LOGITS, POSITIONS, SELECTED, STATES, TOKENS, Call, Graph
+from edgekit.runtimes.ir.graph import LOGITS, NEW_STATES, POSITIONS, SELECTED, STATES, TOKENS, Call, Graph
 from edgekit.runtimes.ir.lineage import ANCESTORS, LINEAGE, MOST_TAPS
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
 
-VERSION = 2
+VERSION = 3
 """Raise it when a dialect writes anything else, so that cached graphs and engines are made again."""
 
 MAX_ROWS, MAX_SELECTED, TOP_K = 256, 64, 8
@@ -22,7 +23,7 @@ MASKED = -30000.0
 """Added to a score to hide it. Unlike -inf, it cannot make NaN in a kernel that works on tiles."""
 
 EMBEDDED, START, LAST, SPAN = "embedded", "start", "last", "span"
-TOP_IDS, TOP_PROBS, NEW_STATES = "best", "chances", "states.new"
+TOP_IDS, TOP_PROBS = "best", "chances"
 NEW, UPDATED, LOG = ".new", ".updated", "log"
 
 _WIDEST_FUSED_HEAD = 256
@@ -84,6 +85,10 @@ def embedded_input(call: Call) -> str:
 
 def graph_path(folder: Path, name: str) -> Path:
     return folder / (name + GRAPH_SUFFIX)
+
+
+def table_file(table: str) -> str:
+    return f"{table.replace('/', '.')}.npy"
 
 
 def capacity_for(context: int) -> int:
@@ -161,6 +166,26 @@ class Interface:
     def tables(self) -> dict[str, str]:
         """The tables that the caller looks tokens up in, by input. In the graph, one would copy a tied LM head."""
         return {embedded_input(call): call.inputs[1] for call in self.calls if call.inputs[0] == TOKENS}
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        """The target's id for each logit. Empty unless this is a trimmed drafter."""
+        spec = next((spec for spec in self.bundle.drafts.values() if self.name in spec.graphs), None)
+        return self.bundle.draft_vocabulary(spec) if spec else []
+
+    @cached_property
+    def columns(self) -> dict[int, int]:
+        """The reverse: the logit of each of those ids."""
+        return {token: column for column, token in enumerate(self.token_ids)}
+
+    @property
+    def description(self) -> Description:
+        """That of the bundle's graph, and what only this form leaves to its caller."""
+        bundle = self.bundle
+        text, facts = describe(self.name, bundle.graphs, bundle.drafts.values(), bundle.read_arrays(DRAFT_VOCABULARIES))
+        tables = {name: table_file(table) for name, table in self.tables.items()}
+        new_rows = {name: [cache.name for cache in run] for name, run in self.appended.items()}
+        return Description(text, facts | {"tables": tables, "new_rows": new_rows})
 
     def form_of(self, cache: Cache) -> CacheForm:
         return CacheForm.APPENDED if slots_of(cache, self.capacity) < self.capacity else self.form

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from edgekit.runtimes.bundle.description import Description
 from edgekit.runtimes.dialects.interface import Port
 from edgekit.runtimes.ir.formats import Array
 
@@ -104,11 +105,15 @@ class Network:
         x.name, x.type, x.shape = name, _type(port.dtype), ir.Shape(port.dims)
         self._outputs.append(x)
 
-    def serialize(self, name: str) -> bytes:
+    def serialize(self, name: str, description: Description | None = None) -> bytes:
         inputs, constants = list(self.inputs.values()), list(self._constants.values())
         graph = ir.Graph(inputs, self._outputs, nodes=self._nodes, initializers=constants, name=name)
         graph.opset_imports.update(self.opsets)
-        return bytes(ir.to_proto(ir.Model(graph, ir_version=_IR_VERSION, producer_name="edgekit")).SerializeToString())
+        model = ir.Model(graph, ir_version=_IR_VERSION, producer_name="edgekit")
+        if description:
+            model.doc_string = description.text
+            model.metadata_props.update(description.metadata)
+        return bytes(ir.to_proto(model).SerializeToString())
 
 
 def _type(dtype: str) -> ir.TensorType:

@@ -24,7 +24,7 @@ TOKENS, POSITIONS, KEY_POSITIONS, VISIBLE, SELECTED = "tokens", "positions", "ke
 STATES = "states"
 """An input: for each row, hidden states that another run put out."""
 INPUTS = (TOKENS, POSITIONS, KEY_POSITIONS, VISIBLE, SELECTED, STATES, ANCESTORS, LINEAGE)
-LOGITS = "logits"
+LOGITS, NEW_STATES = "logits", "states.new"
 ANY_TOKEN = 2**31 - 1
 
 _CHECKPOINT_BYTES, _FEWEST_CHECKPOINTS, _MOST_CHECKPOINTS = 128 << 20, 2, 6
@@ -112,6 +112,17 @@ class Graph:
         used = {name for call in calls for name in call.inputs}
         recurrent = tuple(cache for cache in self.recurrent if cache.name in used)
         return replace(self, calls=tuple(calls), blocks=tuple(blocks), outputs=(), recurrent=recurrent)
+
+    def renamed(self, names: Mapping[str, str]) -> "Graph":
+        """A copy in which these values have other names."""
+
+        def new(name: str) -> str:
+            return names.get(name, name)
+
+        calls = (replace(call, inputs=tuple(map(new, call.inputs)), output=new(call.output)) for call in self.calls)
+        blocks = (replace(block, input=new(block.input), output=new(block.output)) for block in self.blocks)
+        outputs = (StateOutput(new(name), width) for name, width in self.outputs)
+        return replace(self, calls=tuple(calls), blocks=tuple(blocks), outputs=tuple(outputs))
 
     def lent_by(self, block: Block) -> list[str]:
         """The block's other values that later blocks read: shared keys and values, or per-layer inputs."""

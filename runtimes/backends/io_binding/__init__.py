@@ -21,7 +21,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.dialects import interface as names
 from edgekit.runtimes.dialects.interface import CacheForm, Interface, Shape, capacity_for
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
-from edgekit.runtimes.ir.graph import STATES
+from edgekit.runtimes.ir.graph import NEW_STATES, STATES
 from edgekit.runtimes.sampling.scores import Scores
 
 _LIBRARY_BYTES = 400_000_000
@@ -184,10 +184,10 @@ class IoBindingBackend(Backend):
             if (end := len(sequence.provisional)) <= LOG_ROWS:
                 record, new = interface.graph.record_bytes, frame.tensors[names.LOG + names.NEW].address
                 self._copy(sequence.addresses[names.LOG] + (end - count) * record, new, count * record)
-        if segment.writes and names.NEW_STATES in frame.tensors:
+        if segment.writes and NEW_STATES in frame.tensors:
             (sink, first), size = segment.writes, 4 * interface.graph.output_width
             place = Rows(sink.address + 4 * first * sink.width, 4 * sink.width)
-            self.device.copy_rows(place, Rows(frame.tensors[names.NEW_STATES].address, size), size, count)
+            self.device.copy_rows(place, Rows(frame.tensors[NEW_STATES].address, size), size, count)
 
     def _copy(self, to: int, source: int, size: int) -> None:
         self.device.copy_rows(Rows(to, size), Rows(source, size), size, 1)
@@ -198,4 +198,7 @@ class IoBindingBackend(Backend):
             return Scores([], [], logits)
         best, probs = frame.arrays[names.TOP_IDS][:selected], frame.arrays[names.TOP_PROBS][:selected]
         order = np.lexsort((best, -probs))  # fp16 logits often tie, and TopK may put either first
-        return Scores(np.take_along_axis(best, order, 1).tolist(), probs.tolist(), logits)
+        candidates = np.take_along_axis(best, order, 1).tolist()
+        if columns := interface.columns:  # the graph gives token ids, and a backend the places of logits
+            candidates = [[columns.get(token, 0) for token in row] for row in candidates]
+        return Scores(candidates, probs.tolist(), logits)

@@ -65,7 +65,7 @@ def test_a_call_is_read_and_one_in_the_reasoning_is_not(families, family, more):
     assert len(result.tool_calls[0].id) == 9
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"llama", "gpt-oss", "muse"}))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gpt-oss", "muse"}))
 def test_calls_may_follow_words_and_have_words_between_them(families, family):
     call = CALLS[family]
     result = play(families(family), thinking(family), "First, ", call, "\n", call, " and ", call, " Done.", **TOOLS)
@@ -182,3 +182,54 @@ def test_drafts_and_streaming_change_no_part_of_an_answer(families, family):
 def test_a_raw_prompt_takes_no_limit_on_reasoning(model):
     with pytest.raises(edgekit.InputError, match="raw prompt"):
         model.stream("Hi", raw=True, max_reasoning_tokens=1)
+
+
+def test_a_stop_string_cuts_no_call_short_and_no_bound_content_early(families):
+    call = CALLS["xml"].replace("12", "1\n\n2")
+    result = play(families("xml"), "</think>", call, "\n\nMore", stop="\n\n", **TOOLS)
+    assert ([each.arguments["room"] for each in result.tool_calls], result.content) == (["1\n\n2"], "")
+    assert play(families("hermes"), *[CALLS["hermes"]] * 2, stop="</tool_call>", **TOOLS).tool_calls == [HALL]
+    for stop in ("\n\n", "\n\nUser:"):
+        assert play(families("hermes"), "<think>a\n\nb</think>\n\nyes", regex="yes|no", stop=stop).text == "yes"
+
+
+def test_a_bound_answer_cannot_end_in_its_reasoning_and_reasons_only_by_choice(families):
+    with pytest.raises(Forbidden):
+        play(families("hermes"), "<think>Hmm", json_schema=SCHEMA)
+    model = families("hermes")
+    think, letter = (model._session.codec.encode_plain(text)[0] for text in ("<think>", "x"))
+    assert model._request("Hi", {"regex": "a"})._answer.allowed(think)[think]
+    assert not model._request("Hi", {"regex": "a"})._answer.allowed(letter)[think]
+
+
+def test_reasoning_between_calls_runs_no_call(families):
+    call = CALLS["hermes"]
+    result = play(families("hermes"), call, "Next", f"<think>{call}</think>", " this", **TOOLS)
+    assert (result.tool_calls, result.content, result.reasoning) == ([HALL], "Next this", call)
+
+
+@pytest.mark.parametrize("family", ["hermes", "lfm"])
+def test_an_argument_may_be_escaped(families, family):
+    result = play(families(family), CALLS[family].replace("12", "K\\u00f6ln \\u5317"), **TOOLS)
+    assert result.tool_calls[0].arguments["room"] == "Köln 北"
+
+
+def test_half_a_character_stays_before_the_marker_that_follows_it(families):
+    result = play(families("gemma4"), thinking("gemma4", "\ufffd")[:-11], "<channel|>", "yes", regex="yes|no")
+    assert (result.reasoning, result.text) == ("\ufffd", "yes")
+    result = play(families("gemma4"), CALLS["gemma4"].replace("12", "caf\ufffd"), **TOOLS)
+    assert result.tool_calls[0].arguments["room"] == "caf\ufffd"
+
+
+@pytest.mark.parametrize("answer", ['{"name": "light", "arguments": {}}', json.dumps(LIGHT)])
+def test_bare_json_that_does_not_fit_its_tool_is_text(families, answer):
+    result = play(families("hermes"), answer, **TOOLS)
+    assert (result.tool_calls, result.text) == ([], answer)
+
+
+def test_special_markers_leave_a_break_in_the_text_and_a_line_keeps_its_indent(families):
+    assert play(families("ministral"), "[THINK]Hmm[/THINK]Yes").text == "Hmm\n\nYes"
+    assert play(families("hermes"), "<think>a</think>\n\n  code").content == "  code"
+    assert (
+        play(families("gpt-oss"), THOUGHTS["gpt-oss"][2], "Use to=functions.x", **TOOLS).content == "Use to=functions.x"
+    )

@@ -75,6 +75,12 @@ def test_a_final_message_is_continued(families):
     assert seen(model, begun, tools=(), **arguments).endswith("</s><s>assistant:<think>One ")
     result = play(model, "two</think>Three", prompt=begun, template_args=arguments)
     assert (result.reasoning, result.content) == ("two", "Three")
+    with pytest.raises(edgekit.InputError, match="cannot go with a schema"):
+        model.stream(begun, template_args=arguments, regex="a")
+    call = [ASK, {"role": "assistant", "content": '<tool_call>{"name": "f", "arguments": {"x": "<s>'}]
+    tools = [{"name": "f", "parameters": {"type": "object"}}]
+    result = play(model, 'b"}}</tool_call>', prompt=call, template_args=arguments, tools=tools)
+    assert result.tool_calls == [ToolCall("f", {"x": "<s>b"})]
     with pytest.raises(edgekit.InputError, match="excludes add_generation_prompt"):
         model.stream(begun, template_args=arguments | {"add_generation_prompt": True})
 
@@ -83,3 +89,19 @@ def test_a_final_message_is_continued(families):
 def test_a_malformed_call_is_refused(model, calls):
     with pytest.raises(edgekit.InputError, match="tool_calls needs a name"):
         model.stream([ASK, {"role": "assistant", "content": "", "tool_calls": calls}])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages[0].content }}{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}",
+        "{% for t in tools or [] %}{{ t.function.description + t.function.parameters.type }}{% endfor %}"
+        "{% for m in messages if m.role != 'system' or messages[-1].role == 'user' %}{{ m | tojson }}{% endfor %}",
+    ],
+)
+def test_no_system_message_is_lost_and_a_tool_needs_only_a_name(tmp_path, source):
+    rules = [{"role": "system", "content": f"Rule {number}"} for number in range(2)]
+    messages = [*rules, ASK, {"role": "assistant", "tool_calls": CALLS[:1]}, {"role": "tool", "content": "done"}]
+    with Family(source).load(tmp_path) as model:
+        text = seen(model, messages, tools=[{"name": "light"}])
+    assert all(words in text for words in ("Rule 0", "Rule 1", "cellar", "done"))

@@ -61,7 +61,7 @@ def test_entries_spell_whatever_the_tokens_decode_to(ids):
         (["▁yes", "<call>", "▁yes", "!"], "yes", ["yes"], [0]),
         (["<call>", "!", "</s>"], "", [], []),
         (["▁Oh", *EURO[:2]], "Oh\ufffd\ufffd", ["Oh", "", "\ufffd"], [0, 2, 2]),
-        (["▁Oh", "!", "</s>"], "something else", ["Oh", "!"], [0, 2]),
+        (["▁Oh", "<call>", "▁yes", "<call>", "!"], "Oh!", ["Oh", "!"], [0, 2]),
     ],
 )
 def test_entries_cover_the_answer_alone(pieces, answer, tokens, offsets):

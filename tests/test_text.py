@@ -8,6 +8,7 @@ import edgekit
 from edgekit.errors import InputError
 from edgekit.runtimes.text.chat_template import ChatTemplate
 from edgekit.runtimes.text.detokenizer import Detokenizer
+from edgekit.runtimes.text.stop_strings import StopStrings
 from support.checkpoints import byte_tokenizer, edit_json
 
 BYTES = byte_tokenizer()
@@ -15,12 +16,12 @@ HELLO = [{"role": "user", "content": "<é>"}]
 
 
 def pieces(tokenizer, tokens, stop=(), preceding=()):
-    detokenizer, found = Detokenizer(tokenizer, stop, preceding), []
+    detokenizer, stops, found = Detokenizer(tokenizer, preceding), StopStrings(stop, {}), []
     for token in tokens:
-        found.append(detokenizer.push(token))
-        if detokenizer.stops.is_found:
-            break
-    return [*found, detokenizer.flush()]
+        found.append(stops.release(detokenizer.push(token)))
+        if stops.is_found:
+            return found
+    return [*found, stops.release(detokenizer.flush()) + stops.give_up()]
 
 
 def test_characters_are_never_split():

@@ -120,3 +120,32 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_for_a_forced_call(fami
 def test_bad_tools_are_refused(model, options, cause):
     with pytest.raises(edgekit.InputError, match=cause):
         model.stream("Hi", **options)
+
+
+@pytest.mark.parametrize(
+    "odd", [{"type": "string", "maxLength": 5.0}, {"maxLength": 2**53}, {"type": "any"}, {"enum": []}]
+)
+def test_an_odd_property_frees_nothing_else(families, odd):
+    tools = [{"name": "f", "parameters": {"properties": {"x": odd, "n": {"type": "integer"}}}}]
+    call = "</think><tool_call>\n<function=f>\n<parameter=n>\n{}\n</parameter>\n</function>\n</tool_call>"
+    assert play(families("xml"), call.format(1), tools=tools).tool_calls == [ToolCall("f", {"n": 1})]
+    with pytest.raises(Forbidden):
+        play(families("xml"), call.format("one"), tools=tools)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "text", "value"),
+    [
+        ({"properties": {"x": {}}}, "2024-01-05", "2024-01-05"),
+        ({"properties": {"x": {"type": "array"}}}, '["</parameter>", 7]', ["</parameter>", 7]),
+        ({"properties": {"x": {"type": ["string", "array"]}}}, "007", "007"),
+        ({"allOf": [{"properties": {"x": {"type": "string"}}}]}, "12", "12"),
+        ({"properties": {"x": {"$ref": "#/$defs/A%20B"}}, "$defs": {"A B": {"type": "string"}}}, "12", "12"),
+        ({"properties": {"x": {"type": "object"}}}, '{"O\'Brien \\"B\\"": 1}', {'O\'Brien "B"': 1}),
+        ({"properties": {"x": {"type": "string", "pattern": "^a|b$"}}}, "ax", "ax"),
+    ],
+)
+def test_a_value_between_tags_takes_its_schema_s_type(families, parameters, text, value):
+    call = f"</think><tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    result = play(families("xml"), call, tools=[{"name": "f", "parameters": parameters}])
+    assert result.tool_calls == [ToolCall("f", {"x": value})]

@@ -2,13 +2,18 @@
 
 from typing import TYPE_CHECKING
 
+from edgekit.runtimes.ir.formats import Array
 from edgekit.runtimes.text.answer_format import is_triggered
 from edgekit.runtimes.text.answer_parser import AnswerParser, Part
 from edgekit.runtimes.text.detokenizer import Detokenizer
+from edgekit.runtimes.text.stop_strings import StopStrings
+from edgekit.runtimes.text.tools import ToolCall
 
 if TYPE_CHECKING:
     from edgekit.runtimes.decoding.answer_grammars import AnswerGrammars
     from edgekit.runtimes.decoding.grammar_choices import GrammarChoices
+
+_MOST_GAPS = 2
 
 
 class Answer:
@@ -17,13 +22,14 @@ class Answer:
     def __init__(
         self,
         detokenizer: Detokenizer,
+        stops: StopStrings,
         parser: AnswerParser | None,
-        grammars: "AnswerGrammars | None" = None,
-        most_reasoning: int | None = None,
-        most_calls: int | None = None,
+        grammars: "AnswerGrammars | None",
+        most_reasoning: int | None,
+        most_calls: int | None,
     ) -> None:
         """Without a parser, all of it is content."""
-        self._detokenizer, self._parser, self._grammars = detokenizer, parser, grammars
+        self._detokenizer, self._stops, self._parser, self._grammars = detokenizer, stops, parser, grammars
         self._most_reasoning, self._most_calls = most_reasoning, most_calls
         self.constraint: GrammarChoices | None = None
         self.calls = self.reasoning_tokens = 0
@@ -32,38 +38,55 @@ class Answer:
 
     @property
     def has_ended(self) -> bool:
-        return self._detokenizer.stops.is_found or self.calls == self._most_calls
+        return self._stops.is_found or self.calls == self._most_calls
+
+    def allowed(self, likeliest: int) -> Array | None:
+        """The tokens that may come next, where the model left to itself would write `likeliest`. None is all."""
+        return self.constraint.allowed if self.constraint else None
 
     def push(self, token: int) -> list[Part]:
         if self.constraint:
             self.constraint.advance(token)
-        parts = self._parse(self._detokenizer.push(token))
+        parts = self._take(self._detokenizer.push(token))
         self._choose_grammars()
         return parts
 
     def finish(self, is_whole: bool) -> list[Part]:
-        rest, self.constraint, self._grammars = self._detokenizer.flush(), None, None
-        if not self._parser:
-            return self._as_content(rest)
-        if self.calls == self._most_calls:
-            return []
-        is_whole = is_whole or self._detokenizer.stops.is_found
-        return self._counted([*self._parser.push(rest), *self._parser.finish(is_whole)])
+        rest = "" if self.has_ended else self._stops.release(self._detokenizer.flush()) + self._stops.give_up()
+        return self._finish_parts(self._parser, rest, is_whole) if self._parser else self._as_content(rest)
 
-    def _parse(self, piece: str) -> list[Part]:
-        if not (parser := self._parser):
-            return self._as_content(piece)
-        was_reasoning, constraint = parser.is_reasoning, self.constraint
-        if constraint and "call" in constraint.completed:
-            parts = parser.end_call(piece + self._detokenizer.stops.give_up())
-        elif constraint and constraint.completed:
-            parts = parser.push(piece + self._detokenizer.stops.give_up())
+    @property
+    def _is_in_call(self) -> bool:
+        return self.constraint is not None and "call" in self.constraint.names
+
+    def _take(self, piece: str) -> list[Part]:
+        if not self._parser:
+            return self._as_content(self._stops.release(piece))
+        # What a grammar binds is no place for a stop string, which would cut a call's arguments short.
+        return self._parse(
+            self._parser, self._stops.give_up() + piece if self.constraint else self._stops.release(piece)
+        )
+
+    def _parse(self, parser: AnswerParser, piece: str) -> list[Part]:
+        was_reasoning, completed = parser.is_reasoning, self.constraint.completed if self.constraint else []
+        if "call" in completed:
+            parts = parser.end_call(piece)
         else:
-            parts = parser.push(piece, is_in_call=constraint is not None and "call" in constraint.names)
+            parts = parser.push(piece, self._fits, is_in_call=self._is_in_call)
         self.reasoning_tokens += was_reasoning or parser.is_reasoning
-        if constraint and constraint.completed:
+        if completed:
             self.constraint = None
         return self._counted(parts)
+
+    def _finish_parts(self, parser: AnswerParser, rest: str, is_whole: bool) -> list[Part]:
+        if self.calls == self._most_calls:
+            return []
+        parts = parser.push(rest, self._fits, is_in_call=self._is_in_call)
+        return self._counted(parts + parser.finish(is_whole, self._fits))
+
+    def _fits(self, call: ToolCall) -> bool:
+        """A call that no grammar has held, such as bare JSON, is checked afterwards."""
+        return self._is_in_call or not self._grammars or self._grammars.fits(call)
 
     def _choose_grammars(self) -> None:
         if not (parser := self._parser) or not (grammars := self._grammars) or self.constraint:
@@ -78,7 +101,7 @@ class Answer:
         elif not self._has_tried_call:
             for form in grammars.call_forms:
                 if is_triggered(form, pending):
-                    held = self._detokenizer.stops.held.translate(self._detokenizer.specials)
+                    held = self._stops.held.translate(self._detokenizer.specials)
                     self.constraint, self._has_tried_call = grammars.begun_call(form, pending + held), True
                     break
 
@@ -98,7 +121,8 @@ class Answer:
 class BoundAnswer(Answer):
     """An answer whose content a grammar binds, or that must be a call. Only its reasoning is free.
 
-    Between its parts, the grammars of all that may come next run side by side, until the tokens leave one.
+    Between its parts, the grammars of all that may come next run side by side, until the tokens leave one. Once that is
+    the content's, the parser is dropped. Stop strings apply to the content alone.
     """
 
     _undecided, _gaps, _is_complete, _awaits_content = "", 0, False, False
@@ -107,31 +131,38 @@ class BoundAnswer(Answer):
     def has_ended(self) -> bool:
         return self._is_complete or super().has_ended
 
-    def finish(self, is_whole: bool) -> list[Part]:
-        if not (parser := self._parser):
-            return super().finish(is_whole)
-        is_reasoning, self._parser = parser.is_reasoning, None
-        rest = self._detokenizer.flush()
-        self.constraint = self._grammars = None
-        if self.calls == self._most_calls:
-            return []
-        parts = self._kept(self._counted([*parser.push(rest), *parser.finish(is_whole)]))
-        return parts if is_reasoning or self.calls else parts + self._as_content(self._undecided + rest)
+    def allowed(self, likeliest: int) -> Array | None:
+        if not self.constraint:  # it is reasoning, and must not end before its answer
+            assert self._grammars
+            return self._grammars.all_but_the_end
+        # A model that does not mean to reason would still take that way out of a grammar that it dislikes.
+        self.constraint.drop_unless_next("reasoning", likeliest)
+        return self.constraint.allowed
 
-    def _parse(self, piece: str) -> list[Part]:
+    def finish(self, is_whole: bool) -> list[Part]:
+        rest, parts = self._detokenizer.flush(), []
+        if parser := self._parser:
+            is_reasoning, parts = parser.is_reasoning, self._kept(self._finish_parts(parser, rest, is_whole))
+            rest = "" if is_reasoning or self.calls else self._undecided + rest
+        return (
+            parts
+            if self._stops.is_found
+            else parts + self._as_content(self._stops.release(rest) + self._stops.give_up())
+        )
+
+    def _take(self, piece: str) -> list[Part]:
         constraint, parser = self.constraint, self._parser
+        if constraint and "reasoning" in constraint.completed and "content" in constraint.names:
+            constraint.keep("content")  # the user's grammar has its own place for reasoning
         names, completed = (constraint.names, constraint.completed) if constraint else ([], [])
-        if not parser or names == ["content"] or ("content" in names and "reasoning" in completed):
-            if constraint:  # a grammar of the user's that itself opens the reasoning is followed
-                constraint.keep("content")
-                completed = constraint.completed
-            self._is_complete, self._parser, text = bool(completed), None, self._undecided + piece
-            self._undecided = ""
-            return self._as_content(text)
+        if not parser or names == ["content"]:
+            self._is_complete, self._parser = bool(completed), None
+            text, self._undecided = self._undecided + piece, ""
+            return self._as_content(self._stops.release(text))
         if set(names) - {"content"} == {"gap"}:
             self.constraint, self._gaps = None, self._gaps + 1
             return []
-        calls, parts = self.calls, self._kept(super()._parse(piece))
+        calls, parts = self.calls, self._kept(self._parse(parser, piece))
         self._undecided += piece if names and not parser.is_reasoning else ""
         if self.calls > calls or set(completed) & {"reasoning", "header", "closing"}:
             self._undecided, self._gaps, self._awaits_content = "", 0, "header" in completed
@@ -148,9 +179,9 @@ class BoundAnswer(Answer):
         elif not parser or self._awaits_content:
             self.constraint = grammars.content_alone()
         else:
-            may_pause = (self.reasoning_tokens or self.calls) and self._gaps < 2
+            may_pause = bool(self.reasoning_tokens or self.calls) and self._gaps < _MOST_GAPS
             may_reason = not (parser.has_reasoned or self.calls or self._most_reasoning == 0)
-            self.constraint = grammars.next_part(may_reason, bool(may_pause), has_called=self.calls > 0)
+            self.constraint = grammars.next_part(may_reason, may_pause, has_called=self.calls > 0)
         self._is_complete = self.constraint is not None and self.constraint.completed == ["content"]
 
     @staticmethod

@@ -11,7 +11,7 @@ from edgekit.runtimes.ir.formats import Array
 
 class GrammarChoices:
     def __init__(self, choices: list[tuple[str, GrammarConstraint]]) -> None:
-        self._choices = choices
+        self._choices, self._has_advanced = choices, False
 
     @property
     def names(self) -> list[str]:
@@ -31,11 +31,17 @@ class GrammarChoices:
 
     def advance(self, token: int) -> None:
         self._choices = [(name, choice) for name, choice in self._choices if choice.allowed[token]]
+        self._has_advanced = True
         for _, choice in self._choices:
             choice.advance(token)
 
     def keep(self, wanted: str) -> None:
         self._choices = [(name, choice) for name, choice in self._choices if name == wanted]
+
+    def drop_unless_next(self, name: str, token: int) -> None:
+        """Drops a choice that has not begun, unless this token would begin it."""
+        if not self._has_advanced:
+            self._choices = [(each, choice) for each, choice in self._choices if each != name or choice.allowed[token]]
 
     def forced_after(self, node: Node) -> list[Proposal]:
         return self._choices[0][1].forced_after(node) if len(self._choices) == 1 else []

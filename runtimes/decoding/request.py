@@ -100,7 +100,7 @@ class Request:
 
     def choose(self, scores: Scores, row: int) -> int:
         """The next token, from this row of logits after the grammar, the bans and the sampler."""
-        allowed = constraint.allowed if (constraint := self.constraint) else None
+        allowed = self._answer.allowed(scores.candidates[row][0]) if self._answer else None
         token = self.sampler.choose(scores, row, self._without_banned(allowed) if self._bans else allowed)
         if self._alternatives is not None:
             self.logprobs.append(log_probabilities(scores.logits_of(row), token, self._alternatives))

@@ -12,7 +12,7 @@ from edgekit.runtimes.text.response_template import Region, ResponseTemplate
 from edgekit.runtimes.text.tools import ToolCall
 
 SAMPLE_CALL = ToolCall("name_of_function", {"an_argument": "its value"}, "sample001")
-_BARE_REGION = Region("calls", BARE.field, is_first=True)
+_BARE_REGION = Region("calls", BARE.field).only_first()
 
 
 class AnswerFormat:
@@ -34,9 +34,14 @@ class AnswerFormat:
             self._follow(own)
 
     def regions(self, has_tools: bool) -> list[Region]:
-        if has_tools:
-            return [*self._regions, _BARE_REGION]
-        return [region for region in self._regions if region.kind != "calls"]
+        regions = [*self._regions, _BARE_REGION] if has_tools else [x for x in self._regions if x.kind != "calls"]
+        # A model that reasons may do so between calls. Otherwise a marker that comes after content is only mentioned.
+        if self._own or (self.reasoning and (has_tools or self.reasoning.headers)):
+            return regions
+        return [region.only_first() if region.kind == "reasoning" else region for region in regions]
+
+    def ends_a_call(self, stops: list[str]) -> bool:
+        return any(form.closing.strip("~\n") in stops for form in self.call_forms)
 
     def needs(self, special_token: str) -> bool:
         """Whether the parser must see this token. A checkpoint's own patterns might match any."""
@@ -53,11 +58,11 @@ class AnswerFormat:
     def _built_in_regions(self) -> list[Region]:
         form = self.reasoning or THINK  # a fine-tune may have learnt to think with no sign of it
         regions = [Region("content", {})]
-        regions += [Region("reasoning", {"open": form.opening, "close": form.closing}, is_first=not form.headers)]
+        regions += [Region("reasoning", {"open": form.opening, "close": form.closing})]
         if form.headers:
             regions.append(Region("other", {"open_pattern": form.headers, "close_pattern": ""}))
             regions[0] = Region("content", {"close": form.closing})
-        regions += [Region("calls", each.field) for each in self.call_forms if each.field is not BARE.field]
+        regions += [Region("calls", each.field) for each in self.call_forms]
         spellings = (text for x in self.call_forms for text in (x.opening, *x.calls, x.closing, *x.notation.quotes))
         self._markers = " ".join([form.opening, form.closing, form.answer_opening, *spellings])
         return regions

@@ -82,8 +82,8 @@ def _json_list(opening: str, closing: str = "") -> CallForm:
 
 _OBJECT = '{~"name": "$name", ~"arguments": $arguments~}'
 _LLAMA_CALLS = (_OBJECT.replace('"arguments"', '"parameters"'), _OBJECT)
-_LIST, _SEMICOLONS = ("[~", ", ~", "~]"), ("", "; ", "")
-_BARE_FIELD = {"open_pattern": r'(?=\[?\s*\{\s*"(?:name|type|arguments|parameters)")', "content": "json"}
+_LLAMA_START = r'\{\s*"name": ?"[^"]+",\s*"parameters"'
+_LIST = ("[~", ", ~", "~]")
 _MUSE_CALL = '<atem:function_calls>\n<atem:invoke name="$name">\n$arguments</atem:invoke>\n</atem:function_calls>'
 
 HERMES = CallForm(  # also Qwen up to 3, Granite 4 and SmolLM3
@@ -93,12 +93,17 @@ HERMES = CallForm(  # also Qwen up to 3, Granite 4 and SmolLM3
     (_OBJECT,),
     "~</tool_call>",
 )
-BARE = CallForm((), _BARE_FIELD, "", (_OBJECT,))
+BARE = CallForm(
+    (), {"open_pattern": r'(?=(?:\[\s*)?\{\s*"(?:name|type|arguments|parameters)")', "content": "json"}, "", (_OBJECT,)
+)
 """JSON with no marker, which any model can write. It is a call only if it is the whole content."""
 CALL_FORMS = (
     CallForm(  # gpt-oss
         ("<|channel|>",),
-        _named(r"(?:<\|channel\|>\w+)? ?to=functions\.(?P<name>[^\s<]+).{0,80}?<\|message\|>", closer=r"<\|call\|>"),
+        _named(
+            r"(?:<\|channel\|>\w+|\A|(?<=>assistant)) ?to=functions\.(?P<name>[^\s<]+).{0,80}?<\|message\|>",
+            closer=r"<\|call\|>",
+        ),
         "",
         (
             " to=functions.$name<|channel|>commentary json<|message|>$arguments",
@@ -141,7 +146,7 @@ CALL_FORMS = (
             r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
             "xml-inline",
             r"</function>\s*</tool_call>",
-            tag_pattern=r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+            tag_pattern=r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
         ),
         "<tool_call>\n",
         ("<function=$name>\n$arguments</function>",),
@@ -169,17 +174,16 @@ CALL_FORMS = (
     HERMES,
     CallForm(  # Llama 3
         ('"parameters": dictionary of argument',),
-        _BARE_FIELD,
+        {"open_pattern": f"(?:; ?)?(?={_LLAMA_START})", "content": "json"},
         "",
-        _LLAMA_CALLS,
-        listing=_SEMICOLONS,
-        trigger=r'\{\s*"name": ?"[^"]+",\s*"parameters"',
+        (*_LLAMA_CALLS, f"; {_LLAMA_CALLS[0]}"),
+        trigger=f"(?:; ?)?{_LLAMA_START}",
     ),
     CallForm(  # Llama 3, where it has a code interpreter
         ("<|python_tag|>",),
         {"open": "<|python_tag|>", "content": "json"},
         "<|python_tag|>~",
         _LLAMA_CALLS,
-        listing=_SEMICOLONS,
+        listing=("", "; ", ""),
     ),
 )

@@ -1,7 +1,8 @@
 """Splits an answer into reasoning, content and calls, as it streams."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import regex
 
@@ -12,7 +13,9 @@ from edgekit.runtimes.text.response_template import Marker, Region
 from edgekit.runtimes.text.tools import ToolCall
 
 _HIDDEN = "\udfff"  # no decoded text holds a surrogate
-_LOOK_BEHIND = 64
+_AFTER_REASONING = regex.compile(r"\A(?:\s*\n| +)")  # which keeps the indentation of a line
+_LOOK_BEHIND, _LONGEST_MARKER = 64, 512
+_Check: TypeAlias = Callable[[ToolCall], bool]
 
 
 @dataclass(frozen=True)
@@ -63,15 +66,18 @@ class AnswerParser:
         if not (self._region and self._region.kind == "calls"):
             self._released = self._searched = len(self._spelled)
 
-    def push(self, piece: str, is_in_call: bool = False) -> list[Part]:
-        """With `is_in_call` a grammar says that a call goes on, so a closing marker is just in one of its strings."""
+    def push(self, piece: str, fits: _Check = bool, is_in_call: bool = False) -> list[Part]:
+        """A call is text unless it `fits`.
+
+        With `is_in_call` a grammar says that a call goes on, so a closing marker is just in one of its strings.
+        """
         if (cut := self._released - _LOOK_BEHIND) > 0:
             self._spelled, self._plain = self._spelled[cut:], self._plain[cut:]
             self._released, self._searched = _LOOK_BEHIND, self._searched - cut
             self._body_start, self._opened_at = self._body_start - cut, self._opened_at - cut
         self._spelled += piece.translate(self._specials)
         self._plain += piece.translate(self._blanks)
-        while self._advance(is_in_call=is_in_call):
+        while self._advance(fits, is_in_call=is_in_call):
             pass
         return self._take()
 
@@ -81,23 +87,23 @@ class AnswerParser:
         if (region := self._region) and region.kind == "calls":
             end = len(self._spelled)
             closers = region.closer.pattern.finditer(self._spelled, self._body_start) if region.closer else ()
-            self._close(next((found for found in closers if found.end() == end), None))
+            self._close(next((found for found in closers if found.end() == end), None), bool)
         return self._take()
 
-    def finish(self, is_whole: bool) -> list[Part]:
+    def finish(self, is_whole: bool, fits: _Check = bool) -> list[Part]:
         """Releases the rest. A call that is still open counts only if the answer is whole, and otherwise is text."""
-        while self._advance(is_last=True):
+        while self._advance(fits, is_last=True):
             pass
         if self._region and self._region.kind == "calls":
             if is_whole:
-                self._close(None)
+                self._close(None, fits)
             self._region = None
         self._release(len(self._spelled))
         if self._gap and self._previous != "calls":
             self._parts.append(Part(self._gap, content="" if self._previous else self._gap))
         return self._take()
 
-    def _advance(self, is_in_call: bool = False, is_last: bool = False) -> bool:
+    def _advance(self, fits: _Check, is_in_call: bool = False, is_last: bool = False) -> bool:
         """Acts on the next marker, if one is certain. Otherwise releases the text before any that may come."""
         region = self._region
         if region and region.kind == "calls" and is_in_call:
@@ -109,13 +115,15 @@ class AnswerParser:
                 if earliest is None or rank < earliest[0]:
                     earliest = rank, each, found
         self._searched = earliest[0][0] if earliest else len(self._spelled)
+        if earliest and not earliest[0][1]:  # or a pattern that starts with \s* could hold any amount back
+            self._searched = max(self._searched, len(self._spelled) - _LONGEST_MARKER)
         if not (region and region.kind == "calls"):
             self._release(self._searched)
         if not earliest or not earliest[0][1]:
             return False
         _, each, found = earliest
         if each is region or each is self._outer:
-            self._close(found)
+            self._close(found, fits)
         else:
             self._open(each, found)
         return True
@@ -152,26 +160,28 @@ class AnswerParser:
         if region.kind != "calls":
             self._pass_marker(found)
 
-    def _close(self, found: regex.Match[str] | None) -> None:
+    def _close(self, found: regex.Match[str] | None, fits: _Check) -> None:
         region, self._region = self._region, None
         body_end, end = found.span() if found else (len(self._spelled),) * 2
         if region and region.kind == "calls":
             captures = self._captures | (found.groupdict() if found else {})
-            if calls := self._reader.read(region, self._spelled[self._body_start : body_end], captures):
+            calls = self._reader.read(region, self._spelled[self._body_start : body_end], captures)
+            if calls and all(map(fits, calls)):
                 self._parts += [Part(tool_call=call) for call in calls]
                 self._gap, self._previous, self._released = "", "calls", end
             self._release(end)
         elif found:
-            self._pass_marker(found)
-            if region and region.kind == "reasoning":
+            is_reasoning = region is not None and region.kind == "reasoning"
+            self._pass_marker(found, "\n\n" if is_reasoning and self._has_thought else "")
+            if is_reasoning:
                 self.has_reasoned, self._previous = True, "reasoning"
                 self._pause = "\n" if self._has_thought else ""
         self._searched = end
 
-    def _pass_marker(self, found: regex.Match[str]) -> None:
-        """A marker stays in the text, unless it holds a special token."""
+    def _pass_marker(self, found: regex.Match[str], stand_in: str = "") -> None:
+        """A marker stays in the text. If it holds a special token, `stand_in` takes its place."""
         marker = self._plain[found.start() : found.end()]
-        if text := self._gap + ("" if _HIDDEN in marker else marker):
+        if text := self._gap + (stand_in if _HIDDEN in marker else marker):
             self._parts.append(Part(text))
         self._gap, self._released = "", found.end()
 
@@ -188,7 +198,8 @@ class AnswerParser:
             self._gap += text
         else:
             text = self._gap + text
-            self._parts.append(Part(text, content=text.lstrip() if self._previous == "reasoning" else text))
+            is_opening = self._previous == "reasoning" and not self._has_content
+            self._parts.append(Part(text, content=_AFTER_REASONING.sub("", text) if is_opening else text))
             self._gap, self._previous, self._has_content = "", "", True
 
     def _think(self, text: str) -> None:

@@ -14,9 +14,9 @@ from llguidance import LLMatcher, LLTokenizer
 
 from edgekit.errors import InputError
 from edgekit.runtimes.text.answer_forms import CallForm
-from edgekit.runtimes.text.call_reader import MALFORMED, referred_to
+from edgekit.runtimes.text.call_reader import MALFORMED
 from edgekit.runtimes.text.grammars import check_matcher, compile_grammar
-from edgekit.runtimes.text.json_schemas import JSON_STYLE, enforceable
+from edgekit.runtimes.text.json_schemas import JSON_STYLE, enforceable, referred_to
 from edgekit.runtimes.text.lark_builder import LarkBuilder, quoted
 from edgekit.runtimes.text.notations import JSON, Notation
 from edgekit.runtimes.text.tools import Tools
@@ -41,7 +41,10 @@ _KEYWORDS = set[str]().union(
     {"type", "enum", "const"}, _COMBINING, *_BUILT_HERE.values(), *_LEFT_TO_LLGUIDANCE.values()
 )
 _CONSTANTS = {"boolean": (True, False), "null": (None,)}
-_BARE_KEY = r"[\w$@.\-]([\w$@. \-]*[\w$@.\-])?"
+_BARE_KEY = r"[\w$@.\-]([\w$@. \/\-]*[\w$@.\-])?"
+_JSON_KEY, _PYTHON_KEY = r'([^"\\\x00-\x1f]|\\["\\])+', r"""[^"'\\\x00-\x1f]+"""
+_LONGEST_STRING = 100_000
+"""A bound beyond this is left to the context."""
 _BITS = 64  # of a rule's parameter, which records the keys that have been written
 _MOST_VALUES, _MOST_LINES, _MOST_REPEATS = 500, 20_000, 1000
 """Limits on a tool, on all tools, and on a list's bounds. llguidance recurses through the rules."""
@@ -56,6 +59,8 @@ def compile_calls(
     calls, leaves = [], dict[str, InputError | None]()
     for name, schema in tools.callable.items():
         try:
+            if len(builder.lines) > _MOST_LINES:
+                raise ValueError("The tools are too large together.")
             with builder.undone_on_error():
                 arguments = _Arguments(builder, schema, is_forced, tokenizer, leaves).in_notation(form.notation)
         except MALFORMED as error:
@@ -112,9 +117,11 @@ class _Arguments:
 
         def body(_: str) -> str:
             self._rules += 1
-            if self._rules > _MOST_VALUES or len(self._builder.lines) > _MOST_LINES:
-                raise ValueError(f"It has over {_MOST_VALUES} different values, or all tools have too many together.")
-            return " | ".join(self._choices(schema, notation, tail))
+            if self._rules > _MOST_VALUES:
+                raise ValueError(f"It has over {_MOST_VALUES} different values.")
+            if not (choices := self._choices(schema, notation, tail)):
+                raise ValueError("It has a value that nothing matches.")
+            return " | ".join(choices)
 
         return self._builder.rule((text, notation, tail, id(self) if "$ref" in text else 0), body)
 
@@ -127,6 +134,7 @@ class _Arguments:
                 return [self._value(branch, notation, tail) for branch in branches]
         if "const" in schema or "enum" in schema:
             values = [schema["const"]] if "const" in schema else schema["enum"]
+            values = [value for value in values if isinstance(value, str) or schema.get("type") != "string"]
             return [f"{spelled} {ending}" for value in values for spelled in self._constant(value, notation)]
         if schema.keys() & _COMBINING:
             if leaf := self._leaf(schema, notation):
@@ -168,8 +176,9 @@ class _Arguments:
             return [*map(quoted, {json.dumps(value), json.dumps(value) if notation is JSON else repr(value)})]
         spelled = []
         for quote in notation.quotes:
-            text = notation.write(value, quote)[len(quote) : -len(quote) or None]
-            spelled.append(self._builder.spell(f"{quote}$key{quote}", key=quoted(text)))
+            texts = {notation.write(value, quote)[len(quote) : -len(quote) or None]}
+            texts |= {json.dumps(value)[1:-1]} if quote == '"' else set()
+            spelled += [self._builder.spell(f"{quote}$key{quote}", key=quoted(text)) for text in sorted(texts)]
         return spelled
 
     def _string(self, schema: _Schema, quote: str, tail: str) -> str:
@@ -178,8 +187,13 @@ class _Arguments:
         if quote == '"':
             leaf = self._leaf(schema | {"type": "string"}, JSON) or self._leaf({"type": "string"}, JSON)
             return f"{leaf} {builder.spell(tail)}"
-        character = r"""([^'\\]|\\['"\\nrt])""" if quote == "'" else "(?s:.)"
-        text = f"/{character}{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}}/"
+        character = r"""([^'\\]|\\['"\\nrt]|\\u[0-9a-cA-Ce-fE-F][0-9a-fA-F]{3})""" if quote == "'" else "(?s:.)"
+        least, most = int(schema.get("minLength", 0)), int(schema.get("maxLength", _LONGEST_STRING))
+        if least > min(most, _LONGEST_STRING):
+            raise ValueError("It has a string that cannot be long enough.")
+        text = f"/{character}{{{least},{most if most < _LONGEST_STRING else ''}}}/"
+        if least and not quote:  # the newline before a tag is no part of the string
+            text += r" & /(?s:.*)[^\n]/"
         if "pattern" in schema and (pattern := self._pattern(schema["pattern"])):
             text += f" & {pattern}"
         if quote == "'":
@@ -193,6 +207,9 @@ class _Arguments:
         """A schema's pattern, which may match anywhere, as a terminal, which must match the whole string."""
         before, after = ("" if is_anchored else "(?s:.*)" for is_anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
         whole = f"{before}({pattern.removeprefix('^').removesuffix('$')}){after}"
+        if "|" in re.sub(r"\(.*\)|\[.*?\]|\\.", "", pattern):  # its anchors may each belong to one branch
+            self._approximate(InputError("Only JSON can be held to this pattern."))
+            return None
         if not self._is_usable("regex", whole):
             return None
         return "/" + re.sub(r"\\.|[/\n]", lambda x: {"/": r"\/", "\n": r"\n"}.get(x[0], x[0]), whole) + "/"
@@ -222,7 +239,7 @@ class _Arguments:
             self._approximate(InputError(f"It has over {_BITS} required keys, or one that this notation cannot write."))
         members = [self._member(quoted(key), each, notation) for key, each in zip(keys, listed.values(), strict=True)]
         if others is not False:
-            key = f"/{_BARE_KEY}/" if has_bare_keys else r"""/[^"'\\\x00-\x1f]+/"""
+            key = f"/{_BARE_KEY if has_bare_keys else _JSON_KEY if notation is JSON else _PYTHON_KEY}/"
             members.append(
                 self._member(f"({key} & ~({' | '.join(map(quoted, keys))}))" if keys else key, others, notation)
             )
@@ -247,7 +264,13 @@ class _Arguments:
 
     def _member(self, key: str, schema: Any, notation: Notation) -> str:
         splits = [spelling.split("$value") for spelling in notation.members]
-        value = self._value(schema, notation, tail=splits[0][1])
+        try:
+            with self._builder.undone_on_error():
+                value = self._value(schema, notation, tail=splits[0][1])
+        except MALFORMED:
+            if self._is_exact or self._rules > _MOST_VALUES:
+                raise
+            value = self._value({}, notation, tail=splits[0][1])
         heads = " | ".join(self._builder.spell(head, key=key) for head, _ in splits)
         return self._builder.rule((heads, value), lambda _: f"({heads}) {value}")
 

@@ -2,14 +2,15 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from edgekit.runtimes.text.json_schemas import referred_to
 from edgekit.runtimes.text.region_values import loose_json
 from edgekit.runtimes.text.response_template import Region
 from edgekit.runtimes.text.tools import ToolCall, call_id
 
-_Schema = Mapping[str, Any]
+_Schema = dict[str, Any]
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, TimeoutError)
 """What walking a schema or a call raises if it has not the expected shape."""
@@ -38,16 +39,6 @@ class CallReader:
         return ToolCall(name, typed, call_id(f"{self._salt} {self._count}"))
 
 
-def referred_to(reference: str, root: _Schema) -> Any:
-    """The part of a schema that a `$ref` names."""
-    found: Any = root
-    if reference != "#" and not reference.startswith("#/"):
-        raise KeyError(reference)
-    for key in reference.split("/")[1:]:
-        found = found[int(key) if isinstance(found, list) else key.replace("~1", "/").replace("~0", "~")]
-    return found
-
-
 def _typed(value: object, types: set[str]) -> object:
     """A value that was written without quotes, as one of these types. With none given, any will do."""
     if types == {"string"}:
@@ -64,15 +55,21 @@ def _types(root: _Schema, key: str) -> set[str]:
     """The JSON types that an argument may have."""
     types: set[str] = set()
     with contextlib.suppress(*MALFORMED):
-        owner = referred_to(root["$ref"], root) if "$ref" in root else root
-        waiting, seen = [owner.get("properties", {}).get(key, owner.get("additionalProperties"))], set()
-        while waiting:
-            if isinstance(schema := waiting.pop(), dict) and id(schema) not in seen:
-                seen.add(id(schema))
+        for owner in _flattened(root, root):
+            for schema in _flattened(owner.get("properties", {}).get(key, owner.get("additionalProperties")), root):
                 types.update([named] if isinstance(named := schema.get("type", []), str) else named)
                 types.update(["null"] if schema.get("nullable") else [])
                 values = [schema["const"]] if "const" in schema else schema.get("enum", [])
                 types.update(_TYPES.get(type(value), "null") for value in values)
-                waiting += [each for name in ("anyOf", "oneOf", "allOf") for each in schema.get(name, ())]
-                waiting += [referred_to(schema["$ref"], root)] if "$ref" in schema else []
     return types
+
+
+def _flattened(schema: object, root: _Schema) -> Iterator[_Schema]:
+    """The schema, and all that it refers to or combines."""
+    waiting, seen = [schema], set()
+    while waiting:
+        if isinstance(schema := waiting.pop(), dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            waiting += [each for name in ("anyOf", "oneOf", "allOf") for each in schema.get(name, ())]
+            waiting.append(referred_to(schema.get("$ref"), root))
+            yield schema

@@ -1,23 +1,20 @@
-"""Incremental detokenization, with stop strings."""
+"""Incremental detokenization."""
 
 from collections.abc import Mapping, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from edgekit.runtimes.text.stop_strings import StopStrings
-
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
 _STAND_INS = range(0xD800, 0xDFFF)  # surrogates, which no decoded text holds
 
 
 class Detokenizer:
-    """Turns tokens into text one at a time. It holds back half a character, and what may become a stop string."""
+    """Turns tokens into text one at a time. It holds back half a character."""
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        stop: Sequence[str] = (),
         preceding: Sequence[int] = (),
         shown: Mapping[int, str] | None = None,
     ) -> None:
@@ -27,7 +24,7 @@ class Detokenizer:
         """
         self._stand_ins = dict(zip(shown or {}, _STAND_INS, strict=False))
         self.specials = dict(zip(_STAND_INS, (shown or {}).values(), strict=False))
-        self._tokenizer, self.stops = tokenizer, StopStrings(stop, self.specials)
+        self._tokenizer = tokenizer
         endings = (list(preceding[-count:]) for count in range(1, _LONGEST_CHARACTER + 1))
         # The tokens of the last piece, and those since. DecodeStream cannot be flushed, so `flush` decodes them itself.
         self._last = next((ids for ids in endings if "\ufffd" not in tokenizer.decode(ids)), [])
@@ -41,7 +38,7 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         if token in self._stand_ins:
-            return self.stops.release(chr(self._stand_ins[token]))
+            return self.flush() + chr(self._stand_ins[token])
         self._pending.append(token)
         try:
             piece = self._stream.step(self._tokenizer, token)
@@ -51,12 +48,13 @@ class Detokenizer:
         if not piece:
             return ""
         self._last, self._pending = self._pending, []
-        return self.stops.release(piece)
+        return piece
 
     def flush(self) -> str:
-        """Ends the text. Bytes that never completed a character become U+FFFD."""
-        if self.stops.is_found:
+        """Releases what is held back. Bytes that never completed a character become U+FFFD."""
+        if not self._pending:
             return ""
         last, text = self._tokenizer.decode(self._last), self._tokenizer.decode(self._last + self._pending)
         rest = text[len(last) :] if text.startswith(last) else self._tokenizer.decode(self._pending)
-        return self.stops.release(rest) + self.stops.give_up()
+        self._stream, self._pending = DecodeStream(self._last, skip_special_tokens=True), []
+        return str(rest)

@@ -25,6 +25,16 @@ If no function is needed, or once you have its result, answer in words."""
 _SAMPLE_ARGUMENTS = {"type": "object", "properties": {"x": {"type": "string", "description": "A"}}, "required": ["x"]}
 _SAMPLE_TOOL = {"name": "sample_tool", "description": "SampleAbout", "parameters": _SAMPLE_ARGUMENTS}
 _ASK: Message = {"role": "user", "content": "Hello"}
+_RULE = {"role": "system", "content": "SampleRule"}
+_SAMPLE_CALLS = as_messages(
+    [
+        _ASK,
+        {"role": "assistant", "tool_calls": [ToolCall("sample_tool", {"x": f"SampleValue{n}"}) for n in range(2)]},
+        *({"role": "tool", "content": f"SampleResult{n}"} for n in range(2)),
+    ],
+    None,
+)
+_OPTIONAL_OF_A_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 class Histories:
@@ -33,21 +43,28 @@ class Histories:
         self._reasoning_keys = [key for key in REASONING_KEYS if re.search(rf"""[."']{key}\b""", source)]
 
     def render(self, messages: list[Message], tools: Sequence[Message], arguments: Mapping[str, Any]) -> str:
+        listings = [arguments]
         if tools and self._lists_tools:
-            arguments = {**arguments, "tools": tools}
+            filled = [tool | {"function": _OPTIONAL_OF_A_TOOL | tool["function"]} for tool in tools]
+            listings = [{**arguments, "tools": each} for each in ([tools] if filled == tools else [tools, filled])]
         elif tools:
             messages = self._with_tools_described(messages, tools)
         refusals = []
         for shape in self._shapes([self._with_reasoning(message) for message in messages]):
-            try:
-                return self._template.render(shape, arguments)
-            except MessagesRefusedError as error:
-                refusals.append(error)
+            for listing in listings:
+                try:
+                    return self._template.render(shape, listing)
+                except MessagesRefusedError as error:
+                    refusals.append(error)
         raise refusals[0]
 
     def _shapes(self, messages: list[Message]) -> Iterator[list[Message]]:
         """The conversation, ever plainer."""
-        if messages[0]["role"] == "system" and not self._shows_system:
+        if any(message["role"] == "system" for message in messages[1:]) and not self._shows_every_system:
+            messages = _in_turns(messages)
+        if messages[0]["role"] == "system" and not (
+            self._shows_system_after_results if messages[-1]["role"] == "tool" else self._shows_system
+        ):
             messages = _without_system_role(messages)
         if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
             if rewrite := self._rewrite_of_calls:
@@ -65,18 +82,27 @@ class Histories:
 
     @lazy_property
     def _shows_system(self) -> bool:
-        return self._shows([{"role": "system", "content": "SampleRule"}, _ASK], ["SampleRule"], has_tools=False)
+        return self._shows([_RULE, _ASK], ["SampleRule"], has_tools=False)
+
+    @lazy_property
+    def _shows_every_system(self) -> bool:
+        later = [{"role": "system", "content": f"SampleLater{number}"} for number in range(2)]
+        messages = [_RULE, later[0], _ASK, {"role": "assistant", "content": "Yes"}, later[1], _ASK]
+        return self._shows(messages, ["SampleRule", "SampleLater0", "SampleLater1"], has_tools=False)
+
+    @lazy_property
+    def _shows_system_after_results(self) -> bool:
+        """Mistral Nemo puts it in the last message, and only if that is the user's."""
+        rewrite = self._rewrite_of_calls
+        return self._shows([_RULE, *rewrite(_SAMPLE_CALLS)], ["SampleRule"]) if rewrite else self._shows_system
 
     @lazy_property
     def _rewrite_of_calls(self) -> _Rewrite | None:
         """The least change after which the template shows two calls and their results, with the tool's own role."""
-        calls = [ToolCall("sample_tool", {"x": f"SampleValue{number}"}) for number in range(2)]
-        results: list[Message] = [{"role": "tool", "content": f"SampleResult{number}"} for number in range(2)]
-        sample = as_messages([_ASK, {"role": "assistant", "tool_calls": calls}, *results], None)
         wanted = [f"Sample{kind}{number}" for kind in ("Value", "Result") for number in range(2)]
         rewrites: list[_Rewrite] = [list, _one_call_a_message, _arguments_as_text, self._calls_as_content]
         # A template that knows no tools may still print any role, but its model has never seen that one.
-        return next((x for x in rewrites if self._lists_tools and self._shows(x(sample), wanted)), None)
+        return next((x for x in rewrites if self._lists_tools and self._shows(x(_SAMPLE_CALLS), wanted)), None)
 
     def _shows(self, messages: list[Message], wanted: list[str], has_tools: bool = True) -> bool:
         tools = [{"type": "function", "function": _SAMPLE_TOOL}] if has_tools else None

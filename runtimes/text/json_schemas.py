@@ -11,6 +11,7 @@ from edgekit.runtimes.text.schema_overlap import Node, Prover
 
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """llguidance's JSON format. Free white space lets a small model pad for ever, and leaves fewer tokens forced."""
+JSON_STYLE["json_allow_general_unicode_escapes"] = True  # or a model that starts \u00e4 must end a control character
 _FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _DRAFT = re.compile(r"https?://json-schema\.org/(?:draft-0([467])|draft/2019-09|draft/2020-12)/schema#?")
 _HOLD_SCHEMAS = ("allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties")
@@ -44,7 +45,7 @@ def enforceable(schema: Mapping[str, Any]) -> dict[str, Any]:
     if not known:
         root.pop("$schema", None)
     bases = list(_subschemas(root, "id" if draft == 4 else "$id"))
-    targets = {id(node): _target(node["$ref"], base) for node, base in bases if "$ref" in node}
+    targets = {id(node): referred_to(node["$ref"], base) for node, base in bases if "$ref" in node}
     for node, base in bases:  # grows
         _simplify(node, targets)
         if node.pop("nullable", None) is True and (moved := _allow_null(node)):
@@ -59,7 +60,7 @@ def enforceable(schema: Mapping[str, Any]) -> dict[str, Any]:
     parents = _parents(root)
     for node, base in bases:
         _narrow_bounds(node)
-        if id(target := targets.get(id(node))) in parents and _target(node["$ref"], base) is not target:
+        if id(target := targets.get(id(node))) in parents and referred_to(node["$ref"], base) is not target:
             node["$ref"] = _pointer(target, base, parents)
     return root
 
@@ -82,10 +83,10 @@ def _subschemas(root: Node, id_key: str) -> Iterator[tuple[Node, Node]]:
             elif key in _HOLD_SCHEMAS or key == "propertyNames":
                 waiting += ((each, base) for each in (value if isinstance(value, list) else [value]))
             elif key == "$ref":  # it may lead under any key, such as OpenAPI's "components"
-                waiting.appendleft((_target(value, base), base))
+                waiting.appendleft((referred_to(value, base), base))
 
 
-def _target(reference: object, base: Node) -> Any:
+def referred_to(reference: object, base: Node) -> Any:
     """What a JSON pointer within the document leads to. None for any other reference."""
     if not isinstance(reference, str):
         return None

@@ -57,15 +57,14 @@ def loose_json(text: str, delimiters: tuple[tuple[str, str], ...] = ()) -> Any:
         return "}}" if found["end"] else _CONSTANTS.get(part[0], part[0])
 
     delimited = [f"{regex.escape(start)}(?P<delimited>.*?){regex.escape(end)}" for start, end in delimiters]
-    return _json_values(regex.sub("|".join([*delimited, *_LOOSE_PARTS]), as_json, text, flags=regex.DOTALL))
+    return _DECODER.decode(regex.sub("|".join([*delimited, *_LOOSE_PARTS]), as_json, text, flags=regex.DOTALL))
 
 
 def _json_values(text: str) -> Any:
     """One JSON value, or a list of those that follow each other, as Llama 3's calls do."""
-    decoder = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=False)
     values, end, text = list[Any](), 0, text.strip()
     while end < len(text) or not values:
-        value, end = decoder.raw_decode(text, end)
+        value, end = _DECODER.raw_decode(text, end)
         values.append(value)
         end = gap.end() if (gap := _BETWEEN_VALUES.match(text, end)) else end
     return values if len(values) > 1 else values[0]
@@ -111,6 +110,7 @@ def _lines(text: str, arguments: _Arguments) -> dict[str, Any]:
     return {_text(key, arguments): _member(_text(value, arguments), parser) for key, found, value in pairs if found}
 
 
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=False)
 PARSERS: dict[str, Callable[[str, _Arguments], Any]] = {
     "text": _text,
     "int": lambda text, _: int(text),

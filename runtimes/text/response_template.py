@@ -1,5 +1,6 @@
 """transformers' `response_template`: the regions of an answer, each between two markers."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeAlias
@@ -57,9 +58,8 @@ class Marker:
 
 
 class Region:
-    def __init__(self, kind: Kind, field: Mapping[str, Any], is_first: bool = False) -> None:
-        """With `is_first`, it opens only before any content, and later its marker is just mentioned."""
-        self.kind, self.is_first = kind, is_first
+    def __init__(self, kind: Kind, field: Mapping[str, Any]) -> None:
+        self.kind, self.is_first = kind, False
         self._field = checked = msgspec.convert(field, _Field)
         if checked.content not in region_values.PARSERS:
             raise ValueError(f"its content parser {checked.content!r} is unknown")
@@ -68,6 +68,12 @@ class Region:
         self.closer = Marker.of(checked.close, checked.close_pattern)
         self.is_typed = checked.content in ("json", "python-call-list") or "value_parser_by" in checked.content_args
         """Whether its syntax tells a string from a number. Otherwise only the tool's schema does."""
+
+    def only_first(self) -> "Region":
+        """The same, opening only before any content."""
+        region = copy.copy(self)
+        region.is_first = True
+        return region
 
     def read(self, body: str, captures: Mapping[str, str]) -> Any:
         field = self._field

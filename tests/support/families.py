@@ -85,7 +85,7 @@ def play(model, *pieces, prompt="Hi", **options):
         for token in (token for text in texts for token in tokenizer.encode(text).ids):
             if request.finish_reason:
                 break
-            if request.constraint and not request.constraint.allowed[token]:
+            if (allowed := request._answer.allowed(token)) is not None and not allowed[token]:
                 raise Forbidden(tokenizer.decode([*request.tokens[request.stats.prompt_tokens :], token], False))
             request.commit(token, None)
     return request.result()

@@ -148,12 +148,8 @@ def _ask() -> str | None:
 
 
 def _show(model: Model, stream: Stream, colours: DraftColours | None) -> None:
-    is_unmarked = False
     try:
-        for part in stream.parts():
-            # Where a special token ends the reasoning, no text does.
-            piece = f"\n\n{part.content}" if is_unmarked and part.content else part.text
-            is_unmarked = bool(part.reasoning and part.text) or (is_unmarked and not part.text.strip())
+        for piece in stream:
             print(colours.paint(piece, stream.drafter) if colours else piece, end="", flush=True)
     finally:
         print(flush=True)

@@ -2,7 +2,7 @@
 
 import codecs
 import itertools
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -53,24 +53,31 @@ class Logprobs:
     def _within_answer(self, result: Result) -> Iterator[_Token]:
         pieces = [b"" if token in self._token_bytes.special else self._token_bytes[token] for token in result.token_ids]
         spelled, decoder = b"".join(pieces), codecs.getincrementaldecoder("utf-8")("replace")
-        start, end = _find(self._answer, spelled)
+        is_in_answer = bytearray(len(spelled))
+        stretches = list(_find(self._answer, spelled, result.reasoning * (self._answer != result.text)))
+        for start, end in stretches:
+            is_in_answer[start:end] = b"\1" * (end - start)
         spans = itertools.pairwise(itertools.accumulate(map(len, pieces), initial=0))
         for token, logprobs, (left, right) in zip(result.token_ids, result.logprobs, spans, strict=True):
-            if data := spelled[max(left, start) : min(right, end)]:
-                yield _Token(token, data, decoder.decode(data, final=right >= end), logprobs)
+            if data := bytes(itertools.compress(spelled[left:right], is_in_answer[left:right])):
+                yield _Token(token, data, decoder.decode(data, final=right >= stretches[-1][1]), logprobs)
 
 
-def _find(answer: str, spelled: bytes) -> tuple[int, int]:
-    """Where the answer starts and ends in the bytes. If it is not there, all of them but a stripped space."""
+def _find(answer: str, spelled: bytes, reasoning: str) -> Iterator[tuple[int, int]]:
+    """Where the answer is in the bytes: after any reasoning, and in several stretches if calls come between."""
     text = spelled.decode(errors="replace")
-    # Reasoning may rehearse the answer, and a call after it may quote it.
-    start = text.rfind(answer) if text.rstrip().endswith(answer.rstrip()) else text.find(answer)
-    if start < 0:
-        return int(text.startswith(" ") and not answer.startswith(" ")), len(spelled)
 
     def after(characters: int) -> int:
         """Searched for, since a U+FFFD stands for one to three bytes."""
         sizes = range(1, len(spelled) + 1)
         return bisect_right(sizes, characters, key=lambda size: len(spelled[:size].decode(errors="replace")))
 
-    return after(start), after(start + len(answer))
+    def lacks(length: int) -> bool:
+        return text.find(answer[: length + 1], place) < 0
+
+    place = text.find(reasoning) + len(reasoning) if reasoning in text else 0
+    while length := bisect_left(range(len(answer)), True, key=lacks):
+        is_last = length == len(answer) and place > 0 and text.rstrip().endswith(answer.rstrip())
+        start = (text.rfind if is_last else text.find)(answer[:length], place)  # a marker or a call may quote it
+        answer, place = answer[length:], start + length
+        yield after(start), after(place)

@@ -39,6 +39,12 @@ class Stream:
         self._request.cancelled = True
         self._scheduler.cancel([self._ticket])
 
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
     def __iter__(self) -> "Stream":
         return self
 
@@ -80,6 +86,16 @@ class AsyncStream:
         self._is_cancelled = True
         if self._ticket:
             self._scheduler.cancel([self._ticket])
+
+    async def __aenter__(self) -> "AsyncStream":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        """Cancels it, and waits for the current round, so that `result` is there."""
+        self.cancel()
+        while self._ticket and not self._ticket.is_done:
+            await self._stepped.wait()
+            self._stepped.clear()
 
     def __aiter__(self) -> "AsyncStream":
         return self

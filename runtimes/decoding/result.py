@@ -62,6 +62,8 @@ class Result:
     reasoning: str = ""
     content: str = ""
     """The text without its reasoning."""
+    dropped_messages: int = 0
+    """Those that `overflow="drop"` left out of the prompt."""
 
     def to_dict(self) -> dict[str, Any]:
         rates = {name: getattr(self.stats, name) for name, value in vars(Stats).items() if isinstance(value, property)}

@@ -7,7 +7,7 @@ from importlib import resources
 import jinja2
 
 from edgekit.evaluation.report import Report
-from edgekit.evaluation.table import method_notes, tabulate
+from edgekit.evaluation.table import method_notes, tabulate, verdict
 from edgekit.profiles.atomic_files import UserFile
 
 PAGE_FILE = UserFile(
@@ -52,4 +52,5 @@ def render_page(report: Report) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     template = environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
     plots = [(cost, quality) for quality in qualities for cost in costs]
-    return template.render(report=report, headings=headings, rows=rows, plots=plots, method=method_notes(report))
+    texts = {"method": method_notes(report), "verdict": verdict(report)}
+    return template.render(report=report, headings=headings, rows=rows, plots=plots, **texts)

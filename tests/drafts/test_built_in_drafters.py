@@ -104,7 +104,8 @@ def test_none_leaves_it_out_and_a_copy_keeps_it(with_mtp, tmp_path):
     assert drafts(tmp_path / "both", "replaced", draft=["none", "swift"]) == ["swift"]
     assert drafts(tmp_path / "both", "dropped", draft="none") == []
     dropped, bare = Bundle(tmp_path / "dropped"), Bundle(tmp_path / "bare")
-    assert (dropped.graphs, dropped.weight_bytes) == (bare.graphs, bare.weight_bytes)
+    named = bare.target.renamed({bare.target.blocks[-1].input: "states.before_final_norm"})  # the name stays
+    assert (dropped.graphs, dropped.weight_bytes) == ({"target": named}, bare.weight_bytes)
 
 
 def test_every_variant_has_it_unless_it_cannot_fit(with_mtp, tmp_path, caplog):

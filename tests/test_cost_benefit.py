@@ -1,5 +1,6 @@
 """When a draft network is run. A scripted network and a counted clock stand in for the real ones."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -108,6 +109,15 @@ def test_the_first_level_is_charged_for_the_text_that_its_cache_lacks(scripted, 
     drafter._cost.record = lambda seconds, is_first, backlog: charged.append(backlog)
     drafter.ask(drafter.ask())
     assert charged == [backlog, 0]
+
+
+def test_a_head_s_catching_up_is_not_held_against_it_then_or_later(scripted):
+    drafter = scripted(0.25)
+    drafter.reads_features, drafter.spec = True, replace(drafter.spec, context="head")
+    drafter._cost = DraftCost(*drafter._predicted_seconds(0.25, 0.05), probing_share=0)
+    state = drafter.state_of(drafter)
+    state.text, state.cache, drafter.seconds = [0] * 61, SimpleNamespace(tokens=[]), 0.25 + 60 * 0.05
+    assert all(drafter.ask().proposals for _ in range(20))
 
 
 def test_a_network_that_is_slower_than_predicted_stops_being_run(scripted):

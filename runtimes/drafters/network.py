@@ -145,7 +145,8 @@ class NetworkDrafter(Drafter):
             tokens += node.prob * miss_probs[-1] * self.gain.at_price(price / node.prob)
         tokens *= 0 if self._backoff.skips(is_first) else self.first_level_factor if is_first else 1
         backlog = len(state.text) - 1 - len(state.cache.tokens) if is_first and state.cache else 0
-        if not self._cost.should_run(tokens, is_first, backlog, self._planner.rate):
+        avoidable = 0 if self.reads_features else backlog  # a head that rests must still take the states in
+        if not self._cost.should_run(tokens, is_first, avoidable, self._planner.rate):
             return [[]] * len(frontier)
 
         start = perf_counter()
@@ -187,7 +188,7 @@ class NetworkDrafter(Drafter):
 
     def _predicted_seconds(self, run: float, row: float) -> tuple[float, float, float]:
         """For the first level, a deeper one and a row of catching up, given those of a run and of each row in it."""
-        return run, run, 0 if self.reads_features or not self.spec.context else row
+        return run, run, row if self.spec.context else 0
 
     def _check_graphs(self) -> None:
         graphs, spec = self._backend.graphs, self.spec

@@ -145,7 +145,7 @@ def test_an_entry_point_lists_its_keywords_and_refuses_others(function, options)
 def test_the_server_takes_only_the_documented_options():
     def is_taken(name):
         try:
-            read_completion_request(json.dumps({"prompt": "Hi", name: 1}).encode(), False, [])
+            read_completion_request(json.dumps({"prompt": "Hi", name: 1}).encode(), False, [], is_inline=False)
         except Refusal:
             return False
         return True

@@ -11,22 +11,16 @@ from typing_extensions import Unpack
 
 from edgekit.errors import InputError
 from edgekit.profiles.cache import fingerprint
+from edgekit.runtimes.answer_builder import make_answer
 from edgekit.runtimes.backends.kv_cache import unknown_token
-from edgekit.runtimes.decoding.answer import Answer, BoundAnswer
 from edgekit.runtimes.decoding.request import PromptTooLongError, Request
-from edgekit.runtimes.option_checks import check_choice
 from edgekit.runtimes.option_specs import checked
 from edgekit.runtimes.options import GenerationOptions, PromptOptions
 from edgekit.runtimes.sampling.params import SamplingParams
 from edgekit.runtimes.session import Session
-from edgekit.runtimes.text.answer_parser import AnswerParser
-from edgekit.runtimes.text.call_reader import CallReader
-from edgekit.runtimes.text.control_tokens import unescaped
-from edgekit.runtimes.text.detokenizer import Detokenizer
 from edgekit.runtimes.text.encoder import rough_length, surely_exceeds
 from edgekit.runtimes.text.messages import Prompt
 from edgekit.runtimes.text.prompts import Chat, without_oldest_turns
-from edgekit.runtimes.text.stop_strings import StopStrings, checked_stops
 from edgekit.runtimes.text.tools import Tools
 
 
@@ -63,7 +57,7 @@ def make_request(session: Session, prompt: Prompt, /, **given: Unpack[Generation
         uses_cache=options["remember"],
         scope=scope,
         bans=session.bans,
-        answer=_answer(session, options, tools, tokens, chat),
+        answer=make_answer(session, options, tools, tokens, chat),
         logprobs=options["logprobs"],
         timeout=options["timeout"],
         start=start,
@@ -97,39 +91,6 @@ def _encode(session: Session, prompt: Prompt, chat: Chat | None) -> list[int]:
     if (beyond := max(tokens, default=0)) >= (limit := session.bundle.target.token_limit):
         raise unknown_token(beyond, limit)  # now, or it would fail a forward pass that other requests share
     return tokens
-
-
-def _answer(session: Session, options: GenerationOptions, tools: Tools, tokens: list[int], chat: Chat | None) -> Answer:
-    codec, stops = session.codec, checked_stops(options["stop"])
-    check_choice("parallel_tool_calls", options["parallel_tool_calls"], [True, False])
-    is_single = tools.must_be_called or not options["parallel_tool_calls"]
-    most_calls = 1 if is_single or (tools.callable and codec.answer_format.ends_a_call(stops)) else None
-    formats = [(name, options.get(name)) for name in ("json_schema", "regex", "grammar")]
-    if len(formats := [(name, source) for name, source in formats if source is not None]) > 1:
-        raise InputError(f"Give only one of {' and '.join(dict(formats))}.")
-    if (most_reasoning := options["max_reasoning_tokens"]) is not None and not chat:
-        raise InputError("A raw prompt's answer is not split into reasoning and content, so it takes no such limit.")
-
-    is_continued, all_stops = not chat or bool(chat.continued), "\0".join(stops)
-    preceding = [token for token in tokens if token not in codec.special_tokens] if is_continued else []
-    shown = {token: text for token, text in codec.special_tokens.items() if text in all_stops}
-    if chat:
-        shown |= {token: text for token, text in codec.special_tokens.items() if codec.answer_format.needs(text)}
-    detokenizer, parser, grammars = Detokenizer(codec.tokenizer, preceding, shown), None, None
-    if chat:
-        answer_format = codec.answer_format
-        reader = CallReader(tools.callable, fingerprint(tokens) if tools.callable else "")
-        parser = AnswerParser(answer_format.regions(bool(tools.callable)), reader, detokenizer.specials)
-        parser.resume(answer_format.begun_answer(chat.text.removesuffix(chat.continued)) + unescaped(chat.continued))
-    if (is_bound := bool(formats) or tools.must_be_called) and chat and chat.continued:
-        raise InputError("continue_final_message cannot go with a schema, a regex, a grammar or a forced call.")
-    if is_bound or most_reasoning is not None or (tools.callable and session.has_grammars):
-        from edgekit.runtimes.decoding.answer_grammars import AnswerGrammars  # which imports llguidance
-
-        content = formats[0] if formats else None
-        grammars = AnswerGrammars(session.grammar_tokenizer, codec, content, tools, is_single_call=most_calls == 1)
-    kind = BoundAnswer if is_bound else Answer
-    return kind(detokenizer, StopStrings(stops, detokenizer.specials), parser, grammars, most_reasoning, most_calls)
 
 
 def _sampling(session: Session, options: GenerationOptions) -> SamplingParams:

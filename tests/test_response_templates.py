@@ -3,6 +3,7 @@
 import pytest
 from transformers.utils.chat_parsing import parse_response
 
+from edgekit import InputError
 from edgekit.runtimes.text.answer_format import AnswerFormat
 from edgekit.runtimes.text.answer_parser import AnswerParser
 from edgekit.runtimes.text.call_reader import CallReader
@@ -68,6 +69,14 @@ def test_the_parts_are_those_that_transformers_finds(calls, written, is_constrai
     found = [part.tool_call for part in parts if part.tool_call]
     assert [{"name": x.name, "arguments": x.arguments} for x in found] == [x["function"] for x in listed]
     assert bool(answer_format.call_forms) == is_constrained
+
+
+def test_a_limit_on_reasoning_needs_a_text_that_ends_it(tmp_path):
+    fields = {"thinking": {"open": "<t>", "close_pattern": "</t+>"}, "content": {}}
+    with Family(template(), response_template={"fields": fields}).load(tmp_path) as model:
+        assert play(model, "<t>A</tt>B").content == "B"
+        with pytest.raises(InputError, match="no text that ends reasoning"):
+            model.stream("Hi", max_reasoning_tokens=5)
 
 
 @pytest.mark.parametrize("fields", [{}, {"a": {"open_pattern": "("}}, {"a": {"content": "yaml"}}, {"a": {"open": 1}}])

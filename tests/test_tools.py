@@ -149,3 +149,11 @@ def test_a_value_between_tags_takes_its_schema_s_type(families, parameters, text
     call = f"</think><tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
     result = play(families("xml"), call, tools=[{"name": "f", "parameters": parameters}])
     assert result.tool_calls == [ToolCall("f", {"x": value})]
+
+
+def test_each_tool_s_references_lead_to_its_own_definitions(families):
+    schema = {"properties": {"x": {"$ref": "#/$defs/x"}}, "required": ["x"]}
+    tools = [{"name": f"f{n}", "parameters": schema | {"$defs": {"x": {"const": n}}}} for n in range(4)]
+    for n in range(4):
+        call = f'<tool_call>{{"name": "f{n}", "arguments": {{"x": {n}}}}}</tool_call>'
+        assert play(families("hermes"), call, tools=tools).tool_calls == [ToolCall(f"f{n}", {"x": n})]

@@ -1,4 +1,4 @@
-"""The grammars that may bind one request's answer. All are compiled before it starts, so that no step waits for one."""
+"""The grammars that may bind one request's answer. The large ones are compiled first, so that no step waits for one."""
 
 import contextlib
 from functools import partial
@@ -88,7 +88,7 @@ class AnswerGrammars:
                 choices.append(("header", self._literal(form.answer_opening)))
             else:
                 choices.append(("content", GrammarConstraint(self._content.deep_copy())))
-        if form and may_reason:
+        if form and form.opening and may_reason:
             choices.append(("reasoning", self._literal(form.opening)))
         return GrammarChoices([*choices, ("gap", self._lark(_GAP))] if may_pause else choices)
 

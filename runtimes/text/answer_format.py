@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import regex
 
+from edgekit.runtimes.lazy import lazy_property
 from edgekit.runtimes.text.answer_forms import BARE, CALL_FORMS, HERMES, REASONING_FORMS, THINK, CallForm, ReasoningForm
 from edgekit.runtimes.text.answer_parser import AnswerParser
 from edgekit.runtimes.text.call_reader import CallReader
@@ -57,22 +58,27 @@ class AnswerFormat:
 
     def _built_in_regions(self) -> list[Region]:
         form = self.reasoning or THINK  # a fine-tune may have learnt to think with no sign of it
-        regions = [Region("content", {})]
-        regions += [Region("reasoning", {"open": form.opening, "close": form.closing})]
-        if form.headers:
-            regions.append(Region("other", {"open_pattern": form.headers, "close_pattern": ""}))
-            regions[0] = Region("content", {"close": form.closing})
-        regions += [Region("calls", each.field) for each in self.call_forms]
+        regions = [Region("reasoning", {"open": form.opening, "close": form.closing})]
+        if form.headers:  # then every channel ends as the reasoning's does
+            regions += [Region("other", {"open_pattern": form.headers, "close_pattern": ""})]
+        regions += [Region("content", {"close": form.closing} if form.headers else {})]
+        return regions + self._call_regions()
+
+    def _call_regions(self) -> list[Region]:
+        return [Region("calls", form.field) for form in self.call_forms]
+
+    @lazy_property
+    def _markers(self) -> str:
+        form = self.reasoning or THINK
         spellings = (text for x in self.call_forms for text in (x.opening, *x.calls, x.closing, *x.notation.quotes))
-        self._markers = " ".join([form.opening, form.closing, form.answer_opening, *spellings])
-        return regions
+        return " ".join([form.opening, form.closing, form.answer_opening, *spellings])
 
     def _follow(self, own: ResponseTemplate) -> None:
         """Finds how to write what the checkpoint's template reads: as a known form, perhaps within other markers."""
-        if not self.reasoning and all(markers := own.literals("reasoning")):
-            self.reasoning = ReasoningForm("", *markers, answer_opening=own.literals("content")[0])
+        if not self.reasoning and any(region.kind == "reasoning" for region in own.regions):
+            self.reasoning = ReasoningForm("", *own.literals("reasoning"), answer_opening=own.literals("content")[0])
         if not (parsers := {region.parser for region in own.regions if region.kind == "calls"}):
-            self._regions = [*own.regions, *(x for x in self._built_in_regions() if x.kind == "calls")]
+            self._regions = [*own.regions, *self._call_regions()]
             return
         forms = [form for form in (*self.call_forms, *CALL_FORMS) if form.field["content"] in parsers]
         opening, closing = own.literals("calls")

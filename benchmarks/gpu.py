@@ -20,7 +20,7 @@ from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import FixedPlanner
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.drafters import DRAFTERS
-from edgekit.runtimes.ir.formats import INT4, INT8
+from edgekit.runtimes.ir.elements import INT4, INT8
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.profiler import time_tree
 from edgekit.runtimes.sampling.params import SamplingParams

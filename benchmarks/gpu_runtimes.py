@@ -12,7 +12,7 @@ from edgekit.exporters.writers.reference_logits import make_reference
 from edgekit.planning.random_bundle import RandomBundle
 from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import BackendOptions
-from edgekit.runtimes.ir.formats import INT4
+from edgekit.runtimes.ir.elements import INT4
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.profiler import time_tree
 from edgekit.runtimes.validation.reference_logits import compare_with

@@ -9,7 +9,7 @@ from edgekit.planning.random_bundle import RandomBundle
 from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment
 from edgekit.runtimes.backends.kv_cache import Sequence
-from edgekit.runtimes.ir.formats import INT8
+from edgekit.runtimes.ir.elements import INT8
 from edgekit.runtimes.ir.graph import TARGET
 
 MODELS = "Qwen3.5-2B", "dense-2B"

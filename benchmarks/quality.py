@@ -13,7 +13,7 @@ import edgekit
 from edgekit.cli.tables import print_table
 from edgekit.profiles.host import default_threads
 from edgekit.prompt_files import read_questions
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.validation.reference_logits import kl_divergence
 
 CONTEXT = 512

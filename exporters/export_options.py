@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypedDict
 from edgekit.runtimes.option_specs import Spec
 
 AnyPath = str | os.PathLike[str]
-Quant = Literal["int4", "int8", "fp16", "fp32"]
+Quant = Literal["int2", "int3", "int4", "int5", "int6", "int8", "fp16", "fp32"]
 TrainingMethod = Literal["eagle3", "medusa", "hydra", "hydra++", "mtp", "draft-model", "recover"]
 
 SOURCE, QUANTIZATION, SIZE, DRAFTERS = "Source", "Quantization", "Size and pruning", "Drafters"
@@ -19,7 +19,7 @@ DEVICE_HELP = "Such as orin-nano-8gb or agx-orin-64gb:30w; a file from `edgekit 
 class VariantOptions(TypedDict, total=False):
     """The options that may differ between the variants of one export."""
 
-    quant: Annotated[Quant | None, Spec("int4 (the default), int8, fp16 or fp32.", QUANTIZATION)]
+    quant: Annotated[Quant | None, Spec("int2 to int6, int8, fp16 or fp32. Default: int4.", QUANTIZATION)]
     group_size: Annotated[int | None, Spec("Weights that share a scale: 32, 64 or 128.", QUANTIZATION)]
     head_quant: Annotated[Quant | None, Spec("The LM head's. Default: int8, or --quant if higher.", QUANTIZATION)]
     max_size: Annotated[
@@ -43,7 +43,12 @@ class ExportOptions(VariantOptions, total=False):
         Mapping[str, Mapping[str, Any]] | None,
         Spec("Write OUTPUT/NAME with these options changed. Repeatable.", SIZE, None, "NAME:KEY=VALUE,...", "variant"),
     ]
-    vocab_from: Annotated[AnyPath | None, Spec("Keep only this text's tokens. Changes the text.", SIZE, metavar="FILE")]
+    vocab_from: Annotated[
+        AnyPath | None, Spec("Trim the LM head to this text's tokens. Changes the text.", SIZE, metavar="FILE")
+    ]
+    vocab_size: Annotated[
+        int | None, Spec("Fill that head up with common tokens. Default: an eighth of all.", SIZE, limits=(1,))
+    ]
     draft: Annotated[
         AnyPath | Sequence[AnyPath] | None,
         Spec(

@@ -10,7 +10,8 @@ import numpy as np
 from edgekit.errors import InputError
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.blocks import Block
-from edgekit.runtimes.ir.formats import FP32, Array, WeightFormat
+from edgekit.runtimes.ir.elements import FP32, Array
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET, Graph
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 
@@ -53,7 +54,7 @@ class LazyWeight:
 
         def rows(start: int, stop: int) -> Weight:
             part = self.rows(start, stop)
-            return replace(part, scales=part.scales * factor) if isinstance(part, QuantizedMatrix) else part * factor
+            return part.scaled(factor) if isinstance(part, QuantizedMatrix) else part * factor
 
         return replace(self, rows=rows)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from edgekit.exporters.model import LazyWeight
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import Call, Graph
 from edgekit.runtimes.ir.interpreter import interpret
 from edgekit.runtimes.ir.operations.matrices import linear

@@ -28,7 +28,7 @@ from edgekit.runtimes.bundle.manifest import stray_or_large
 from edgekit.runtimes.bundle.onnx_reader import data_locations, parse_model
 from edgekit.runtimes.bundle.portable import find_code
 from edgekit.runtimes.bundle.wrapped import wrapped_graph
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET, path_to
 from edgekit.runtimes.validation.reference_logits import PROBE_PARENTS, check_against_reference
 

@@ -61,7 +61,7 @@ def export_checkpoint(
     original: Original, folder: Path, variants: Variants, calibration: Calibration, extras: Extras, progress: Progress
 ) -> None:
     """Writes each variant's bundle to the folder of its name, within `folder`."""
-    builder = VariantBuilder(original, variants, calibration, extras.additions, progress)
+    builder = VariantBuilder(original, variants, calibration, progress)
     check_context(extras.options, builder.model.max_context)
     built_in = usable_built_in(original.base, Target(builder.model)) if extras.additions.keeps_own_drafts else None
     wanted = WantedDrafts(extras.additions.drafts, [], built_in)

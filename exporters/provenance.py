@@ -11,7 +11,7 @@ from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.numpy_graph import evaluate
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import REFERENCE
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET, Call, Graph, graph_inputs, only_used
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 from edgekit.runtimes.validation.reference_logits import PROBE_PARENTS, kl_divergence
@@ -148,7 +148,7 @@ def _unrounded_range(stored: Weight) -> tuple[Array, Array]:
     if not isinstance(stored, QuantizedMatrix):
         half = np.spacing(np.abs(stored)).astype(np.float32) / 2 + slack
         return values - half, values + half
-    scales = stored.scales.astype(np.float32).repeat(stored.group_size, axis=1)
+    scales = as_floats(stored.scales).repeat(stored.group_size, axis=1)
     codes = stored.element.unpack(stored.codes).reshape(values.shape)
     is_first, is_last, half = codes == 0, codes == 2 * stored.element.middle - 1, np.abs(scales) / 2 + slack
     # The end codes also stand for whatever was clipped, and a scale too small for fp16 for anything.

@@ -20,7 +20,7 @@ from edgekit.runtimes.decoding.planner import FixedPlanner
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.drafters.contract import Drafter, Node, Proposal, Round
 from edgekit.runtimes.drafters.hidden_states import HiddenStates
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.sampling.params import SamplingParams
 from edgekit.runtimes.text.conversations import Conversation
 from edgekit.runtimes.text.prompts import TextCodec

@@ -5,11 +5,17 @@
 enum Operation {
   OP_EMBED, OP_NORM, OP_SILU, OP_MULTIPLY, OP_ADD, OP_GATHER_ROWS, OP_ANGLES, OP_ROTARY, OP_QUANTIZE, OP_RANK,
   OP_COLUMNS, OP_PUT_OUT, OP_CONCATENATE, OP_SPREAD, OP_GELU, OP_SOFTCAP, OP_POSITION_SCALE, OP_SIGMOID_GATE,
-  OP_SQUARED_RELU, OP_SPAN, OP_MAPPED_EMBED, OP_PREVIOUS_ROW, OP_KEEP_LARGEST,
-  OP_LINEAR, OP_WRITE_KEYS, OP_WRITE_VALUES, OP_ATTENTION, OP_CONVOLUTION, OP_DELTA_NET, OP_MAMBA2,
+  OP_SQUARED_RELU, OP_SPAN, OP_MAPPED_EMBED, OP_PREVIOUS_ROW, OP_KEEP_LARGEST, OP_ASKED_TILES, OP_BEST_TILES,
+  OP_LINEAR, OP_RESCORE, OP_WRITE_KEYS, OP_WRITE_VALUES, OP_ATTENTION, OP_CONVOLUTION, OP_DELTA_NET, OP_MAMBA2,
 };
 
 // Which rows a query attends to: its own path, the path of its segment's last row, or the kept text alone.
 enum Sees { SEES_PATH, SEES_SEGMENT, SEES_KEPT };
 
-enum { LOG_ROWS = 32, MOST_TAPS = 8, MOST_LARGEST = 256 };  // as in runtimes/ir
+// How a quantized matrix is stored. Integer scales are multiplied by an fp16 factor for each SUPER_BLOCK inputs, and
+// small floats by an fp32 factor for the row. An offset, or a zero point's shift, is stored like its scale, after it.
+enum Codes { INTEGER_CODES, TABLE_CODES, FP8_CODES };
+enum Scales { SCALES_FP16, SCALES_FP32, SCALES_INT8, SCALES_FP8, SCALES_E8M0 };
+enum Offsets { NO_OFFSETS, SHIFTS, OFFSETS };
+
+enum { LOG_ROWS = 32, MOST_TAPS = 8, MOST_LARGEST = 256, SUPER_BLOCK = 256 };  // as in runtimes/ir

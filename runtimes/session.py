@@ -25,7 +25,7 @@ from edgekit.runtimes.drafters import drafter_names, make_drafter
 from edgekit.runtimes.drafters.contract import Drafter
 from edgekit.runtimes.drafters.network import NetworkDrafter
 from edgekit.runtimes.drafters.scopes import ScopedDrafters
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.lazy import lazy_property
 from edgekit.runtimes.option_checks import check_choice, check_integer, format_size, parse_date, parse_size

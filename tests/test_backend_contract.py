@@ -9,7 +9,7 @@ from edgekit.errors import InputError
 from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import BackendOptions, Segment
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import FP32
+from edgekit.runtimes.ir.elements import FP32
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.sampling.scores import CANDIDATES
 from edgekit.runtimes.validation.reference_logits import log_softmax

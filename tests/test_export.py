@@ -14,7 +14,8 @@ import edgekit
 from edgekit.exporters import pipeline
 from edgekit.exporters.quantization.rtn import quantize
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import INT4, Element, WeightFormat
+from edgekit.runtimes.ir.elements import INT4, Element
+from edgekit.runtimes.ir.formats import WeightFormat
 from support.checkpoints import HAS_TORCH, as_floats, edit_json, edit_tensors, save_checkpoint
 
 UP = "model.layers.1.mlp.up_proj.weight"

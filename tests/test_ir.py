@@ -23,7 +23,8 @@ from edgekit.runtimes.backends.kernel_headers import KERNELS, Declarations
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.format_1 import with_derived_blocks
 from edgekit.runtimes.dialects import dialect
-from edgekit.runtimes.ir.formats import FP16, INT4, INT8, WeightFormat
+from edgekit.runtimes.ir.elements import FP16, INT4, INT8
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET, graph_inputs
 from edgekit.runtimes.ir.operations import OPERATIONS
 from edgekit.runtimes.ir.operations.definition import ROWS, operation

@@ -19,7 +19,7 @@ from edgekit.cli import app
 from edgekit.cli.options import Flags, with_flags
 from edgekit.exporters.export_options import ExportOptions, Quant, TrainingMethod, TrainOptions
 from edgekit.runtimes.backends import BACKENDS
-from edgekit.runtimes.ir.formats import Element
+from edgekit.runtimes.ir.formats import WIDTHS
 from edgekit.runtimes.option_specs import Spec, checked, declared
 from edgekit.runtimes.options import BackendName, GenerationOptions, LoadOptions
 from edgekit.server.request_body import Refusal, read_completion_request
@@ -89,7 +89,7 @@ def test_mypy_finds_a_users_mistakes_and_nothing_else(tmp_path):
 
 def test_literals_list_what_the_registries_hold():
     assert get_args(BackendName) == ("auto", *BACKENDS)
-    assert get_args(Quant) == tuple(element.value for element in Element)
+    assert get_args(Quant) == (*(element.value for element in WIDTHS), "fp16", "fp32")
 
 
 def test_the_literal_lists_every_training_method():

@@ -32,7 +32,7 @@ from edgekit.profiles.cost import BACKEND_TRAITS, Attention, Matrices, Rates, Wo
 from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import BackendOptions
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import INT8
+from edgekit.runtimes.ir.elements import INT8
 from edgekit.runtimes.ir.graph import TARGET
 from support.checkpoints import RECURRENT, random_tokens
 

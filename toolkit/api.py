@@ -74,7 +74,16 @@ def export(
     domain = None if options["vocab_from"] is None else LongText(user_path(options["vocab_from"])).pieces
     added, keeps_own = [source for source in sources if source != NO_DRAFT], NO_DRAFT not in sources
     records, trial = corpus.records if corpus else None, _trial_file(options["prompts"], text, corpus, system)
-    additions = Additions(added, options["draft_vocab"], records, domain, options["draft_corpus_all"], keeps_own, trial)
+    additions = Additions(
+        added,
+        options["draft_vocab"],
+        records,
+        domain,
+        options["draft_corpus_all"],
+        keeps_own,
+        trial,
+        options["vocab_size"],
+    )
     bars = progress_bar if progress else no_progress
     with _path_errors(output):
         folder = Path(os.path.realpath(user_path(output)))

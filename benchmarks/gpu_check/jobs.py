@@ -30,7 +30,7 @@ from edgekit.runtimes.backends.cuda.kernels import MEMORY, Kernels
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import FixedPlanner
-from edgekit.runtimes.ir.formats import INT8
+from edgekit.runtimes.ir.elements import INT8
 from edgekit.runtimes.options import BackendName
 from edgekit.runtimes.sampling.params import GREEDY
 from edgekit.runtimes.session import Session

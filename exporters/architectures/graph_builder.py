@@ -15,7 +15,7 @@ from edgekit.exporters.sources.checkpoint import Tensors
 from edgekit.runtimes.ir import graph as names
 from edgekit.runtimes.ir.blocks import Block, BlockKind
 from edgekit.runtimes.ir.cache_kinds import STATE, Cache, RecurrentCache
-from edgekit.runtimes.ir.formats import FP32, Array
+from edgekit.runtimes.ir.elements import FP32, Array
 from edgekit.runtimes.ir.graph import ANY_TOKEN, LOGITS, TOKENS, Call, Graph, StateOutput
 from edgekit.runtimes.ir.lineage import ANCESTORS
 from edgekit.runtimes.ir.operations.definition import Operand

@@ -10,7 +10,7 @@ from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures.storage import in_order
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.config import Config
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 Rope: TypeAlias = dict[str, Any]
 """RoPE settings, under transformers 5's names."""

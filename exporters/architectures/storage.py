@@ -8,7 +8,7 @@ import numpy as np
 
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.checkpoint import Tensors
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.weights import Weight
 
 Adjustment: TypeAlias = Callable[[str, LazyWeight], LazyWeight]

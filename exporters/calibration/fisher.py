@@ -12,7 +12,7 @@ from edgekit.exporters.calibration.stages import (
     run_stage,
 )
 from edgekit.exporters.progress import Progress
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.operations.definition import Tensor
 
 _TOKENS = 2048

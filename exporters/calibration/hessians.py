@@ -10,7 +10,7 @@ from edgekit.exporters.calibration.imatrix import input_importance
 from edgekit.exporters.calibration.stages import Batch, Network, Stage, Stream, run_stage
 from edgekit.exporters.calibration.store import Store
 from edgekit.exporters.progress import Progress
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.operations.definition import Tensor
 
 _STREAMS, _HEAD = "streams", "head"

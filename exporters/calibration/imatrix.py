@@ -10,7 +10,7 @@ import numpy as np
 
 from edgekit.exporters.model import Model
 from edgekit.exporters.numpy_graph import evaluate
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET, graph_inputs
 
 MAX_TOKENS = 512

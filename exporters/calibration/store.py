@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from edgekit.errors import ResourceError
 from edgekit.exporters.writers.staged_folder import save_arrays, work_folder
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 
 class Store:

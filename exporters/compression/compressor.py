@@ -25,9 +25,10 @@ from edgekit.exporters.quantization.precision import in_format
 from edgekit.exporters.variant import Variant
 from edgekit.exporters.writers.weights import stored_bytes
 from edgekit.profiles.cache import fingerprint
-from edgekit.runtimes.ir.formats import Array, WeightFormat
+from edgekit.runtimes.ir.elements import Array
+from edgekit.runtimes.ir.formats import WeightFormat
 
-_VERSION = 1
+_VERSION = 2
 """The version of the store's contents."""
 _TABLE_TOKENS = 1024
 _ROWS_AT_ONCE = 1024

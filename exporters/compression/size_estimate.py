@@ -16,7 +16,8 @@ from edgekit.exporters.quantization.precision import choose_formats, gate_matric
 from edgekit.exporters.variant import Variant
 from edgekit.exporters.writers.weights import stored_bytes
 from edgekit.runtimes.bundle.manifest import SPARSE
-from edgekit.runtimes.ir.formats import FP32, WeightFormat
+from edgekit.runtimes.ir.elements import FP32
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET
 
 Formats: TypeAlias = dict[str, list[WeightFormat]]
@@ -62,14 +63,8 @@ def formats_of(model: Model, variant: Variant) -> Formats:
     return formats
 
 
-def parameter_counts(model: Model, head_rows: int | None) -> dict[str, int]:
-    """Each weight's parameters, with the LM head trimmed to `head_rows`. A tied embedding also stays whole."""
-    counts = {name: math.prod(weight.shape) for name, weight in model.weights.items()}
-    if head_rows:
-        vocabulary, hidden = model.weights[head := model.head.writer].shape
-        counts[head] = hidden * (head_rows + vocabulary * (head == model.blocks[0].writer))
-        counts["places"] = vocabulary
-    return counts
+def parameter_counts(model: Model) -> dict[str, int]:
+    return {name: math.prod(weight.shape) for name, weight in model.weights.items()}
 
 
 def least_bytes(counts: dict[str, int], formats: Formats) -> int:

@@ -19,7 +19,8 @@ from edgekit.exporters.quantization.gptq import Gptq
 from edgekit.exporters.quantization.precision import check_range, gate_matrices
 from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.host import default_threads
-from edgekit.runtimes.ir.formats import FP32, Array, WeightFormat
+from edgekit.runtimes.ir.elements import FP32, Array
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.operations.definition import Tensor
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
 
@@ -64,8 +65,8 @@ def stored_matrix(name: str, matrix: LazyWeight, positive: bool, store: Store) -
         starts = range(0, rows, _ROWS_AT_ONCE)
         with ThreadPoolExecutor(default_threads()) as pool:
             parts = list(pool.map(matrix.rows, starts, [*starts[1:], rows]))
-        kinds = {kind: np.concatenate([getattr(part, kind) for part in parts]) for kind in ("codes", "scales")}
-        store.write(file, {_key(name, format, kind): array for kind, array in kinds.items()})
+        whole = QuantizedMatrix.stacked([part for part in parts if isinstance(part, QuantizedMatrix)])
+        store.write(file, {_key(name, format, kind): array for kind, array in whole.parts.items()})
     return _read_matrix(store, file, name, matrix.shape, format)
 
 
@@ -74,7 +75,7 @@ def _read_matrix(store: Store, file: str, name: str, shape: tuple[int, ...], for
         def part(kind: str) -> Array:
             return store.read_rows(file, _key(name, format, kind), start, stop)
 
-        return QuantizedMatrix(part("codes"), part("scales"), format.element) if format.group_size else part("values")
+        return QuantizedMatrix.from_parts(format, part) if format.group_size else part("values")
 
     return LazyWeight(shape, rows, format)
 
@@ -109,7 +110,7 @@ def _in_format(matrices: dict[str, Tensor], format: WeightFormat, gptq: Gptq) ->
     stacked = torch.cat(list(matrices.values()))
     if format.group_size:
         quantized, errors = gptq.quantize(stacked, format)
-        parts = {"codes": quantized.codes, "scales": quantized.scales, "errors": errors}
+        parts = quantized.parts | {"errors": errors}
     else:
         parts = {"values": stacked.cpu().numpy().astype(format.element.dtype), "errors": np.zeros(len(stacked))}
     ends = np.cumsum([len(matrix) for matrix in matrices.values()])[:-1]

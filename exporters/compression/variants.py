@@ -9,9 +9,7 @@ from edgekit.errors import BackendError, InputError, extra_hint
 from edgekit.exporters.calibration.imatrix import measure_importance, sample_text
 from edgekit.exporters.calibration.store import Store
 from edgekit.exporters.calibration.text import generated_passages, passages_from
-from edgekit.exporters.drafts.additions import Additions
 from edgekit.exporters.drafts.recycling_table import most_table_bytes
-from edgekit.exporters.drafts.vocab_trim import domain_tokens
 from edgekit.exporters.model import Model
 from edgekit.exporters.progress import Progress
 from edgekit.exporters.pruning.layer_removal import without_layers
@@ -19,7 +17,7 @@ from edgekit.exporters.quantization.precision import apply_precision, with_cache
 from edgekit.exporters.source_model import Original
 from edgekit.exporters.variant import Calibration, Variant, Variants
 from edgekit.exporters.writers.bundle import count_parameters
-from edgekit.runtimes.ir.formats import INT4, Array
+from edgekit.runtimes.ir.elements import INT4, INT8, Array
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.validation.reference_logits import PROBE_PARENTS
 
@@ -51,9 +49,7 @@ def require_torch() -> None:
 
 
 class VariantBuilder:
-    def __init__(
-        self, original: Original, variants: Variants, calibration: Calibration, additions: Additions, progress: Progress
-    ) -> None:
+    def __init__(self, original: Original, variants: Variants, calibration: Calibration, progress: Progress) -> None:
         """Refuses impossible variants, before any long work."""
         self._original, self._calibration, self._progress = original, calibration, progress
         if original.quant_method:
@@ -61,13 +57,9 @@ class VariantBuilder:
         self._text, self._variants = original.text, variants
         self._needs_text = any(variant.needs_text for variant in variants.values())
         if not self._needs_text and (calibration.is_asked_for or calibration.wanted_tokens):
-            raise InputError("Calibration applies to int4 or int8 with --calibrate, to --max-size and to --prune.")
+            raise InputError("Calibration applies to integers with --calibrate, to --max-size and to --prune.")
         if self._needs_text:
             require_torch()
-        self._head_rows = None
-        if additions.domain and any(variant.max_size for variant in variants.values()):
-            text = self._text
-            self._head_rows = len(domain_tokens(text.tokenizer, text.stop_tokens, text.vocabulary, additions.domain()))
         self.model = original.build()
         """The float model."""
         for variant in variants.values():
@@ -101,7 +93,7 @@ class VariantBuilder:
 
         model = rough_shape(self.model, variant)
         if variant.max_size is not None:
-            least = least_bytes(parameter_counts(model, self._head_rows), formats_of(model, variant))
+            least = least_bytes(parameter_counts(model), formats_of(model, variant))
             if (least := least + self._bytes_beside_weights(model)) > variant.max_size:
                 raise too_small(variant.max_size, least)
 
@@ -113,7 +105,8 @@ class VariantBuilder:
             facts = facts | {"imported": self._original.quant_method, "quant": "int4" if has_int4 else "int8"}
         if dropped_layers:
             model = without_layers(model, dropped_layers)
-        importance = self._importance if INT4 in (variant.precision.layers, variant.precision.head) else {}
+        narrowest = min(variant.precision.layers.bits, variant.precision.head.bits)
+        importance = self._importance if narrowest < INT8.bits else {}
         quantized = apply_precision(model, variant.precision, importance)
         return BuiltVariant(lambda reserved: quantized, variant.as_options() | facts)
 
@@ -130,7 +123,7 @@ class VariantBuilder:
         if variant.max_size is None:
             return BuiltVariant(lambda reserved: candidates.model, variant.as_options() | facts)
         size = variant.max_size - self._bytes_beside_weights(model)
-        fit = compressor.allocator(candidates, parameter_counts(model, self._head_rows), size)
+        fit = compressor.allocator(candidates, parameter_counts(model), size)
         return BuiltVariant(lambda reserved: fit(size - reserved), variant.as_options() | facts, variant.max_size)
 
     @cached_property

@@ -33,11 +33,14 @@ class Additions:
     keeps_own_drafts: bool = True
     """Whether a checkpoint's MTP layer is taken, and a bundle's drafters stay."""
     trial_file: TrialFile | None = None
+    vocab_size: int | None = None
 
     def __post_init__(self) -> None:
         check_choice("draft_corpus_all", self.keeps_whole_corpus, [False, True])
         if self.keeps_whole_corpus and not self.corpus:
             raise InputError("draft_corpus_all applies to a corpus. Name one with --draft-corpus.")
+        if self.vocab_size and not self.domain:
+            raise InputError("vocab_size fills up a trimmed LM head. Name its text with --vocab-from.")
         if self.draft_vocab not in (None, "auto"):
             check_integer("draft_vocab, unless it is 'auto',", self.draft_vocab, 16)
 

@@ -9,7 +9,7 @@ from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures.graph_builder import GraphBuilder
 from edgekit.exporters.drafts.draft import DraftReader
 from edgekit.exporters.sources.config import Config
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.operations.rowwise import MOST_LARGEST
 
 SELECTOR = "candidate_selector"

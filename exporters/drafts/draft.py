@@ -15,7 +15,7 @@ from edgekit.exporters.sources.checkpoint import Checkpoint
 from edgekit.exporters.sources.config import Config
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import Graph
 
 _OPTIONAL_PARTS = {
@@ -52,7 +52,8 @@ class Draft:
 
     @property
     def ends_in_trimmed_target(self) -> bool:
-        return any(graph.calls[-1].function == "Spread" for graph in self.graphs.values())
+        """Whether it has the target's shortlist or, in a bundle from 0.1.0, the target's smaller head."""
+        return any(call.function in ("Shortlist", "Spread") for x in self.graphs.values() for call in x.head_calls)
 
     def with_facts(self, **facts: Any) -> "Draft":
         return replace(self, spec=replace(self.spec, facts=self.spec.facts | facts))

@@ -12,7 +12,7 @@ import safetensors.numpy
 from tokenizers import Tokenizer
 
 from edgekit.errors import InputError
-from edgekit.exporters.drafts import swift, vocab_trim
+from edgekit.exporters.drafts import shortlist, swift, vocab_trim
 from edgekit.exporters.drafts.additions import Additions, WantedDrafts
 from edgekit.exporters.drafts.ambiguity import best_reading
 from edgekit.exporters.drafts.draft import Draft
@@ -28,11 +28,11 @@ from edgekit.exporters.progress import Progress
 from edgekit.exporters.quantization.precision import Precision, apply_precision
 from edgekit.exporters.sources.tokenizer import plain_tokens
 from edgekit.exporters.synthetic_text import Sample
-from edgekit.exporters.writers.bundle import record_new_files, write_model, write_reference
+from edgekit.exporters.writers.bundle import record_new_files, write_model
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
 from edgekit.runtimes.bundle.drafts import DraftSpec
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET, Graph, only_used
 
 _KEPT_FILES = (*files.TEXT_FILES, files.RECYCLING_TABLE, files.REFERENCE, files.CORPUS)
@@ -53,21 +53,26 @@ class Extension:
         self._drafts = [Draft.of(base, name) for name in self._kept] + wanted.read(self._target, self._tokenizer)
         if additions.draft_vocab and not self._drafts and not wanted.skipping:
             raise InputError("draft_vocab trims a drafter's head, and there is none. Add one with --draft.")
+        if additions.domain and "target_vocab" in base.manifest.options:
+            raise InputError(f"The head of {base.folder} is already trimmed. Start from an untrimmed bundle.")
 
     def write(self, folder: Path, seconds: float, progress: Progress) -> None:
         """Writes the new bundle. `seconds` bounds each measurement that runs the model."""
         base, additions = self._base, self._additions
         self._copy_kept_files(folder)
-        domain = self._domain_tokens()
         tried = [*self._kept * bool(additions.draft_vocab or additions.requires_trial), *self._sources, *self._skipping]
         is_measured = bool(seconds and tried)
         text = TrialText.of(additions.trial_file if is_measured else None, base)
         is_counted = additions.draft_vocab or any(map(vocab_trim.default_size, self._drafts))
         needs_samples = is_measured and (is_counted or self._skipping or not text.prompts)
+        needs_samples = needs_samples or bool(seconds and additions.domain)
         samples = generate_samples(base, text, folder, seconds, progress) if needs_samples else []
-        trial = text.trial(base, samples)
+        trial = text.trial(base, samples if is_measured else [])
         # The corpus is counted by itself, since an answer could repeat what only one of its records holds.
         counts = self._count_and_index([] if text.name == CORPUS_TEXT else samples, folder)
+        domain = additions.domain and shortlist.choose_shortlist(
+            self._tokenizer, additions.domain(), additions.vocab_size, self._special, counts
+        )
         for name, share in self._skipping.items():
             with progress("Choosing layers to skip", seconds) as advance:
                 self._drafts.append(swift.search(name, share, base, self._target, samples, seconds, advance))
@@ -83,9 +88,6 @@ class Extension:
 
         manifest = self._write_model(self._drafts, domain, folder, progress)
         bundle = Bundle(folder)
-        if domain is not None:
-            write_reference(bundle, base.read_arrays(files.REFERENCE)["tokens"].tolist(), progress)
-            del manifest.files[files.REFERENCE]
         if trial.openings:
             specs = measure_drafters(bundle, tried, trial, seconds / 2, progress)
             specs |= {name: judged(specs[name], trial) for name in tried}
@@ -126,16 +128,6 @@ class Extension:
             (folder / files.CORPUS).write_bytes(safetensors.numpy.save(arrays))
         return counts
 
-    def _domain_tokens(self) -> Array | None:
-        if not self._additions.domain:
-            return None
-        if "target_vocab" in self._base.manifest.options:
-            raise InputError(f"The head of {self._base.folder} is already trimmed. Start from an untrimmed bundle.")
-        whole, stop_tokens = self._target.vocabulary, self._base.manifest.stop_tokens
-        ids = vocab_trim.domain_tokens(self._tokenizer, stop_tokens, whole, self._additions.domain())
-        log.warning("The model can now write only %d of its %d tokens. This changes its text.", len(ids), whole)
-        return ids
-
     def _joined(self, drafts: list[Draft], domain: Array | None) -> Model:
         """The target and its drafters as one model. Drafters, LM heads included, take its layers' precision."""
         model, graph, options = self._target.model, self._target.graph, self._base.manifest.options
@@ -146,8 +138,8 @@ class Extension:
             graphs |= quantized.graphs
             weights |= quantized.weights
         if domain is not None:
-            graph, head = vocab_trim.trim_target(graph, self._base.weights[self._target.head], domain)
-            weights |= head
+            graph, listed = shortlist.with_shortlist(graph, domain)
+            weights |= listed
         graphs[TARGET] = graph
         return replace(model, graphs=graphs, weights=only_used(weights, graphs))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from edgekit.exporters.time_budget import timed_steps
 from edgekit.runtimes.backends.contract import Backend, Segment
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.sampling.scores import CANDIDATES
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from edgekit.runtimes.drafters.contract import RECENT
 from edgekit.runtimes.drafters.suffix import FOLLOWERS, LENGTHS
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 MAX_INDEXED = 400_000
 MAX_STORED = 60_000

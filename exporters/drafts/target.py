@@ -12,7 +12,6 @@ from edgekit.exporters.architectures.rope import PARTIAL
 from edgekit.exporters.model import LazyWeight, Model
 from edgekit.runtimes.ir.blocks import Block
 from edgekit.runtimes.ir.cache_kinds import Cache
-from edgekit.runtimes.ir.formats import INT4
 from edgekit.runtimes.ir.graph import TARGET, Graph, StateOutput
 
 
@@ -52,7 +51,7 @@ class Target:
         own = self.model.weights[self.embedding]
         rows = np.linspace(0, self.vocabulary - 1, 64).astype(int).tolist()
         first, second = (np.vstack([weight.floats(row, row + 1) for row in rows]) for weight in (table, own))
-        tolerance = 0.12 if own.format.element is INT4 else 0.03  # INT4's error, or INT8's with one scale a row
+        tolerance = max(2 / 2**own.format.bits, 0.03)  # the latter is INT8's error with one scale a row
         return bool(np.linalg.norm(first - second) <= tolerance * np.linalg.norm(first))
 
     def logits(self, net: GraphBuilder, x: str, may_cap: bool = True) -> str:

@@ -12,10 +12,9 @@ from tokenizers import Tokenizer
 from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import LazyWeight
-from edgekit.exporters.sources.tokenizer import plain_tokens
 from edgekit.exporters.synthetic_text import Sample
-from edgekit.runtimes.ir.formats import Array
-from edgekit.runtimes.ir.graph import LOGITS, Call, Graph
+from edgekit.runtimes.ir.elements import Array
+from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.ir.weights import Weight
 
 DEFAULT_SIZE = 32_768
@@ -32,6 +31,7 @@ log = logging.getLogger("edgekit")
 
 class TokenCounts:
     def __init__(self, vocabulary: int, special: Iterable[int], characters: Iterable[int] = ()) -> None:
+        self.vocabulary = vocabulary
         self._special = [token for token in special if token < vocabulary]
         self._counted, self._held_out = np.zeros((2, vocabulary))
         self._counted[[token for token in characters if token < vocabulary]] = _TIE_BREAK
@@ -69,14 +69,6 @@ def special_tokens(tokenizer: Tokenizer, stop_tokens: list[int]) -> list[int]:
 def common_characters(tokenizer: Tokenizer) -> list[int]:
     """The tokens of one Latin letter, digit or mark. Low ids are common pieces, but SentencePiece puts these last."""
     return [token for text, token in tokenizer.get_vocab().items() if _CHARACTER.fullmatch(text)]
-
-
-def domain_tokens(tokenizer: Tokenizer, stop_tokens: list[int], whole: int, pieces: Iterable[str]) -> Array:
-    """The ids that a target's LM head keeps for this text. Characters and bytes stay, so any word can be spelt."""
-    kept = {token for text, token in tokenizer.get_vocab().items() if len(text) == 1 or text.startswith("<0x")}
-    for piece in pieces:
-        kept.update(plain_tokens(tokenizer, piece, whole))
-    return np.array(sorted(token for token in kept.union(special_tokens(tokenizer, stop_tokens)) if token < whole))
 
 
 def default_size(draft: Draft) -> int | None:
@@ -137,22 +129,11 @@ def trim_draft(draft: Draft, ids: Array, weights: dict[str, LazyWeight]) -> Draf
     return replace(draft, graphs=graphs, weights=draft.weights | trimmed, vocabulary=ids)
 
 
-def trim_target(graph: Graph, head: Weight, ids: Array) -> tuple[Graph, dict[str, LazyWeight]]:
-    """Trims the target's LM head to `ids`. Those tokens keep their ids, and their logits to the bit."""
-    product, *after = graph.head_calls
-    name, places = f"{product.inputs[1]}.trimmed", np.full(graph.vocabulary, -1, np.float32)
-    places[ids] = np.arange(len(ids))
-    calls = [*graph.calls[: -len(graph.head_calls)], replace(product, inputs=(product.inputs[0], name)), *after]
-    calls[-1:] = [replace(calls[-1], output="some_logits"), Call("Spread", ("some_logits", "places"), LOGITS)]
-    trimmed = replace(graph, calls=tuple(calls), blocks=(*graph.blocks[:-1], replace(graph.blocks[-1], writer=name)))
-    return trimmed, {name: LazyWeight.of(head[ids]), "places": LazyWeight.of(places)}
-
-
 def _stored_rows(weight: LazyWeight, rows: Array) -> LazyWeight:
     def gather(start: int, stop: int) -> Weight:
         return weight.rows(0, weight.shape[0])[rows[start:stop]]
 
-    is_rounded = weight.format.element.is_integer
+    is_rounded = weight.format.element.is_coded
     return (
         LazyWeight((len(rows), *weight.shape[1:]), gather, weight.format) if is_rounded else select_rows(weight, rows)
     )

@@ -9,7 +9,7 @@ from edgekit.errors import InputError
 from edgekit.exporters.calibration.hessians import Hessians, cholesky
 from edgekit.exporters.calibration.stages import Network, Stage, bias_of
 from edgekit.exporters.model import LazyWeight, Model
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET, Call
 from edgekit.runtimes.ir.operations.definition import Tensor
 

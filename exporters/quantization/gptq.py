@@ -9,7 +9,8 @@ import torch
 from edgekit.exporters.calibration.hessians import cholesky
 from edgekit.exporters.quantization.rtn import quantize
 from edgekit.profiles.host import default_threads
-from edgekit.runtimes.ir.formats import INT8, Array, WeightFormat
+from edgekit.runtimes.ir.elements import INT8, Array
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.operations.definition import Tensor
 from edgekit.runtimes.ir.weights import QuantizedMatrix
 
@@ -36,7 +37,7 @@ class Gptq:
             return self._nearest(matrix, format, None), np.zeros(len(matrix), np.float32)
         costs = torch.empty_like(self._order, dtype=matrix.dtype)
         costs[self._order] = self._factor.diagonal().square()
-        scales = self._nearest(matrix, format, (costs / costs.mean()).cpu().numpy()).scales
+        scales = self._nearest(matrix, format, (costs / costs.mean()).cpu().numpy()).float_scales
         steps = torch.tensor(scales.T, device=matrix.device).float().contiguous()
         element, groups = format.element, (self._order // format.group_size).tolist()
         codes, errors = self._sweep(matrix.T[self._order], steps, groups, element.middle)
@@ -47,8 +48,7 @@ class Gptq:
         blocks = [block.cpu().numpy() for block in matrix.split(_ROWS_AT_ONCE)]
         with ThreadPoolExecutor(default_threads()) as pool:
             parts = list(pool.map(lambda rows: quantize(rows, format, importance, self._positive), blocks))
-        codes, scales = np.concatenate([part.codes for part in parts]), np.concatenate([part.scales for part in parts])
-        return QuantizedMatrix(codes, scales, format.element)
+        return QuantizedMatrix.stacked(parts)
 
     def _sweep(self, columns: Tensor, steps: Tensor, groups: list[int], middle: int) -> tuple[Tensor, Tensor]:
         """Returns the codes and each output's loss. Each of `columns` is overwritten by its error."""

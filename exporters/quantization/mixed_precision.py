@@ -9,7 +9,8 @@ from edgekit.exporters.calibration.kl_probe import KlProbe
 from edgekit.exporters.calibration.stages import Batch, Network, first_batches
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.progress import Progress
-from edgekit.runtimes.ir.formats import FP16, GROUP_SIZES, INT4, INT8, Array, WeightFormat
+from edgekit.runtimes.ir.elements import FP16, INT4, INT8, Array
+from edgekit.runtimes.ir.formats import GROUP_SIZES, WeightFormat
 
 _CELLS = 1 << 16
 _TOKENS = 1024

@@ -2,14 +2,16 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from edgekit.errors import CheckpointError, InputError
+from edgekit.exporters.export_options import Quant
 from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.quantization.rtn import quantize
-from edgekit.runtimes.ir.formats import FP16, FP32, GROUP_SIZES, INT8, Array, Element, WeightFormat
+from edgekit.runtimes.ir.elements import FP16, FP32, INT8, Array, Element
+from edgekit.runtimes.ir.formats import GROUP_SIZES, WeightFormat
 from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.ir.lineage import LINEAGE
 from edgekit.runtimes.ir.weights import Weight
@@ -32,19 +34,19 @@ class Precision:
     """Whether scales are positive, and for INT8 one to a row. TensorRT takes such weights as they are."""
 
     def __post_init__(self) -> None:
-        check_choice("quant", self.quant, [element.value for element in Element])
+        check_choice("quant", self.quant, [*get_args(Quant)])
         if self.head_quant is not None:
-            check_choice("head_quant", self.head_quant, [element.value for element in Element])
+            check_choice("head_quant", self.head_quant, [*get_args(Quant)])
         if self.group_size is not None:
             check_choice("group_size", self.group_size, [*GROUP_SIZES])
             if not self.is_quantized:
-                raise InputError(f"group_size applies to int4 and int8, not to {self.quant}.")
+                raise InputError(f"group_size applies to integers, not to {self.quant}.")
 
     @classmethod
     def recorded(cls, options: dict[str, Any]) -> "Precision":
         """The precision that a manifest's options record."""
         quant = options.get("quant", "")
-        group_size = options.get("group_size") if quant in ("int4", "int8") else None
+        group_size = options.get("group_size") if quant.startswith("int") else None
         return cls(quant, group_size, options.get("head_quant"), bool(options.get("for_tensorrt")))
 
     def for_drafts(self) -> "Precision":

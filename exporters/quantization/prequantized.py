@@ -15,7 +15,8 @@ from edgekit.exporters.sources.checkpoint import Checkpoint
 from edgekit.exporters.sources.config import Config, read_json
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.packed_layouts import Layout, Packed
-from edgekit.runtimes.ir.formats import GROUP_SIZES, INT4, INT8, Array, WeightFormat
+from edgekit.runtimes.ir.elements import INT4, INT8, Array
+from edgekit.runtimes.ir.formats import GROUP_SIZES, WeightFormat
 from edgekit.runtimes.ir.graph import TARGET, Call
 from edgekit.runtimes.ir.weights import QuantizedMatrix
 

@@ -2,11 +2,20 @@
 
 import numpy as np
 
-from edgekit.runtimes.ir.formats import INT4, INT8, Array, Element, WeightFormat
+from edgekit.runtimes.ir.elements import INT2, INT3, INT4, INT5, INT6, INT8, Array, Element
+from edgekit.runtimes.ir.formats import MOST_STAGED_CODE, WeightFormat
 from edgekit.runtimes.ir.weights import QuantizedMatrix
 
 # A group's largest value is tried at each of these codes. Beyond the lowest code it is clipped, for a finer step.
-_PEAK_CODES = {INT4: np.linspace(-10.0, -6.8, 9), INT8: np.array([-128.0, -127.0, -126.0])}
+_PEAK_CODES = {
+    INT2: np.linspace(-3.9, -1.5, 9),
+    INT3: np.linspace(-5.9, -3.3, 9),
+    INT4: np.linspace(-10.0, -6.8, 9),
+    INT5: np.linspace(-17.8, -14.6, 9),
+    INT6: np.linspace(-33.5, -30.5, 7),
+    INT8: np.array([-128.0, -127.0, -126.0]),
+}
+_STAGED_PEAKS = np.linspace(-128.0, -104.0, 5, dtype=np.float32)
 _GROUPS_AT_ONCE = 2048  # small enough for the processor's cache
 
 
@@ -25,10 +34,14 @@ def quantize(
         part = slice(start, start + _GROUPS_AT_ONCE)
         columns = np.ascontiguousarray(groups[part].T)  # NumPy sums fastest down columns
         column_weights = None if weights is None else np.ascontiguousarray(weights[part].T)
-        scales[part] = _search_scales(columns, element, column_weights, positive)
+        if format.has_two_stages:
+            scales[part] = _staged_scales(columns, column_weights)
+        else:
+            scales[part] = _search_scales(columns, element, column_weights, positive)
         codes[part] = (_round(columns, scales[part].astype(np.float32), element) + element.middle).T
-    codes = element.pack(codes)
-    return QuantizedMatrix(codes.reshape(len(rows), -1, codes.shape[1]), scales.reshape(len(rows), -1), element)
+    codes = element.pack(codes.clip(max=MOST_STAGED_CODE) if format.has_two_stages else codes)
+    parts = codes.reshape(len(rows), -1, codes.shape[1]), scales.reshape(len(rows), -1)
+    return QuantizedMatrix(*parts, element, has_two_stages=format.has_two_stages)
 
 
 def _by_rows(rows: Array, group_size: int) -> QuantizedMatrix:
@@ -41,7 +54,9 @@ def _by_rows(rows: Array, group_size: int) -> QuantizedMatrix:
 def _search_scales(columns: Array, element: Element, importance: Array | None, positive: bool) -> Array:
     """Each group's best scale. Unless `positive`, its sign puts the largest value on the side with one code more."""
     highest, lowest = columns.max(axis=0), columns.min(axis=0)
-    peaks = np.minimum(lowest, -highest * 8 / 7) if positive else np.where(highest > -lowest, highest, lowest)
+    peaks = np.where(highest > -lowest, highest, lowest)
+    if positive:
+        peaks = np.minimum(lowest, -highest * element.middle / (element.middle - 1))
     best_scales: Array = np.zeros_like(peaks)
     best_gains = np.zeros_like(peaks)
     for peak_code in _PEAK_CODES[element]:
@@ -54,6 +69,18 @@ def _search_scales(columns: Array, element: Element, importance: Array | None, p
         best_scales = np.where(gains > best_gains, scales, best_scales)
         best_gains = np.maximum(gains, best_gains)
     return best_scales
+
+
+def _staged_scales(columns: Array, importance: Array | None) -> Array:
+    """Of the scales that clip nothing, the best for the upper plane alone, which is all that most tokens get."""
+    highest, lowest = columns.max(axis=0), columns.min(axis=0)
+    peaks, others = np.where(highest > -lowest, [highest, lowest], [lowest, highest])
+    finest = np.abs(others) / (MOST_STAGED_CODE - INT8.middle)
+    tried = np.copysign(np.maximum(np.abs(peaks / _STAGED_PEAKS[:, None]), finest), -peaks)
+    errors = (np.square(_round(columns, 16 * scales, INT4) * (16 * scales) - columns) for scales in tried)
+    totals = [(each if importance is None else each * importance).sum(axis=0) for each in errors]
+    best: Array = np.choose(np.argmin(totals, axis=0), tried)
+    return best
 
 
 def _round(columns: Array, scales: Array, element: Element) -> Array:

@@ -20,7 +20,7 @@ from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.wrappers import text_model_name
 from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.files import remembered_digest
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 MEDUSA_PREFIX, MTP_PREFIX = "medusa_head.", "mtp."

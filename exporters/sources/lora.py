@@ -14,7 +14,7 @@ from edgekit.exporters.sources.config import ADAPTER_CONFIG, Config, read_json
 from edgekit.exporters.sources.hub import Source, local_copy
 from edgekit.exporters.sources.wrappers import text_model_name
 from edgekit.profiles.cache import fingerprint
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 _PREFIX = "base_model.model."
 _COMPARED_ROWS = 64

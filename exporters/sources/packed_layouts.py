@@ -8,7 +8,7 @@ import numpy as np
 from edgekit.errors import CheckpointError
 from edgekit.exporters.sources.checkpoint import Checkpoint
 from edgekit.exporters.sources.config import Config
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
 """The position within a word of each of eight consecutive outputs."""

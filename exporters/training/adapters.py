@@ -48,7 +48,7 @@ class ScaleAdapter(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, weight: QuantizedMatrix, device: object, by_row: bool) -> None:
         super().__init__()
-        self._weight, groups = weight, 1 if by_row else weight.scales.shape[1]
+        self._weight, groups = weight, 1 if by_row else weight.float_scales.shape[1]
         self._frozen = torch.tensor(as_floats(weight), device=device).unflatten(1, (groups, -1))
         self.up = torch.nn.Parameter(torch.zeros(len(self._frozen), _RESCALING_RANK, device=device))
         self.down = torch.nn.Parameter(torch.randn(_RESCALING_RANK, groups).to(device) * _RESCALING_INIT)
@@ -57,8 +57,7 @@ class ScaleAdapter(torch.nn.Module):  # type: ignore[misc]
         return functional.linear(x, (self._frozen * self._factors()[..., None]).flatten(1))
 
     def merged(self) -> LazyWeight:
-        scales = self._weight.scales * self._factors().detach().cpu().numpy()
-        return LazyWeight.of(replace(self._weight, scales=scales.astype(np.float16)))
+        return LazyWeight.of(self._weight.scaled(self._factors().detach().cpu().numpy()))
 
     def _factors(self) -> Tensor:
         change = (self.up @ self.down).float()  # next to 1, bf16 would lose it

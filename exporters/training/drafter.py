@@ -35,7 +35,7 @@ from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.host import multiplies_bf16
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import TOKENIZER
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET
 
 FORMAT_VERSION = 1

@@ -12,7 +12,7 @@ from edgekit.exporters.drafts.medusa_hydra import PREFIX_LAYER
 from edgekit.exporters.drafts.mtp import LAYER_COUNT, QWEN
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.drafts.vocab_trim import select_rows
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 InitialHead: TypeAlias = tuple[dict[str, Any], dict[str, Array]]
 """A config, and tensors by name."""

@@ -35,7 +35,8 @@ from edgekit.exporters.writers.staged_folder import check_destination
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import SPARSE
-from edgekit.runtimes.ir.formats import INT4, INT8, WeightFormat
+from edgekit.runtimes.ir.elements import INT8
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.ir.weights import QuantizedMatrix
 
@@ -128,10 +129,10 @@ class _Recovery:
     def _requantized(
         self, merged: dict[str, LazyWeight], texts: Iterable[list[int]], store: Store
     ) -> dict[str, LazyWeight]:
-        """Quantizes merged weights to the formats that they had. INT4 is calibrated again, on the training text."""
+        """Quantizes merged weights to the formats that they had. Below 8 bits, they are calibrated again."""
         formats = {name: WeightFormat.of(matrix) for name, matrix in self._matrices.items()}
         positive = bool(self._options.get("for_tensorrt"))
-        if all(format.element is not INT4 for format in formats.values()):
+        if all(format.bits >= INT8.bits for format in formats.values()):
             return {name: in_format(name, merged[name], format, None, positive) for name, format in formats.items()}
         model = replace(self._network.model, weights=self._network.model.weights | merged)
         wanted = self._options.get("calibration", {}).get("tokens", CALIBRATION_TOKENS)

@@ -10,12 +10,12 @@ import onnx_ir as ir
 from edgekit.exporters.writers.weights import StoredArray, StoredMatrix
 from edgekit.runtimes.bundle.description import Description
 from edgekit.runtimes.bundle.manifest import WEIGHTS
-from edgekit.runtimes.bundle.onnx_reader import ASYMMETRIC, BLOCKS, CODES, QUANTIZED, SCALES, ZEROS
+from edgekit.runtimes.bundle.onnx_reader import ASYMMETRIC, BLOCKS, QUANTIZED
 from edgekit.runtimes.ir import graph as names
 from edgekit.runtimes.ir.cache_kinds import LOG, LOG_ROWS, NEW
 from edgekit.runtimes.ir.graph import Call, Graph
 from edgekit.runtimes.ir.lineage import ANCESTORS, LINEAGE, MOST_TAPS
-from edgekit.runtimes.ir.operations import DOMAIN, function_bodies
+from edgekit.runtimes.ir.operations import DOMAIN, bodies_for, quantized_bodies
 
 _IR_VERSION = 10  # the newest that ONNX Runtime reads on Python 3.10
 
@@ -50,7 +50,9 @@ def write_graph(
         outputs += [value for name in call.inputs for value in news.get(name, ())]
         nodes.append(_node(call, outputs, values, stored))
 
-    library = ir.from_onnx_text(function_bodies(graph.version))
+    called = {node.op_type for node in nodes}
+    version = max(graph.version, quantized_bodies.VERSION if called & quantized_bodies.FUNCTIONS.keys() else 0)
+    library = ir.from_onnx_text(bodies_for(version, called))
     body = ir.Graph(
         inputs,
         [*results, *(value for each in news.values() for value in each)],
@@ -59,7 +61,6 @@ def write_graph(
         opset_imports=library.opset_imports,
         name=path.stem,
     )
-    called = {node.op_type for node in nodes}
     functions = [function for function in library.functions.values() if function.name in called]
     model = ir.Model(body, ir_version=_IR_VERSION, producer_name="edgekit", functions=functions)
     model.doc_string = description.text
@@ -72,7 +73,7 @@ def write_graph(
 def _result(call: Call, stored: dict[str, StoredArray | StoredMatrix]) -> ir.Value:
     """A quantized product's type is declared. ONNX cannot infer it, since MatMulNBits is ONNX Runtime's own."""
     if call.function == "Linear" and isinstance(matrix := stored[call.inputs[1]], StoredMatrix):
-        return _typed(call.output, "float32", None, matrix.scales.shape[0])
+        return _typed(call.output, "float32", None, matrix.shape[0])
     return ir.Value(name=call.output)
 
 
@@ -83,12 +84,13 @@ def _node(
     for name in call.inputs:
         weight = stored.get(name)
         if isinstance(weight, StoredMatrix):
-            function = (ASYMMETRIC if weight.zeros else QUANTIZED) + function
-            rows, groups = weight.scales.shape
-            attributes |= {"bits": weight.format.bits, "group_size": weight.format.group_size}
-            attributes |= {"inputs": groups * weight.format.group_size, "outputs": rows}
-            parts = {CODES: weight.codes, SCALES: weight.scales, ZEROS: weight.zeros}
-            inputs += [_initializer(name + suffix, part, values) for suffix, part in parts.items() if part]
+            if (format := weight.format).is_plain:
+                function = (ASYMMETRIC if format.has_zero_points else QUANTIZED) + function
+                attributes |= {"bits": format.bits, "group_size": format.group_size}
+            else:
+                function = quantized_bodies.function_name(function, format)
+            attributes |= {"inputs": weight.shape[1], "outputs": weight.shape[0]}
+            inputs += [_initializer(name + ending, part, values) for ending, part in weight.parts.items()]
         else:
             inputs.append(_initializer(name, weight, values) if weight else values[name])
             inputs += [values[name + LOG]] if name + LOG in values else []

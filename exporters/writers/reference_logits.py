@@ -8,7 +8,7 @@ from edgekit.errors import NumericalError
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.numpy_graph import evaluate
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import graph_inputs
 from edgekit.runtimes.validation.reference_logits import PROBE_PARENTS, log_softmax
 

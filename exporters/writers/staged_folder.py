@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 from edgekit.errors import BundleError, InputError, ResourceError
 from edgekit.profiles.atomic_files import locked_scratch, replacing, sync, try_lock
 from edgekit.runtimes.bundle.manifest import MANIFEST, RECYCLING_TABLE, Manifest
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.option_checks import format_size
 
 _LOCK = "lock"

@@ -1,7 +1,7 @@
 """Streams a model's weights into one file."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,8 +12,9 @@ import numpy as np
 
 from edgekit.exporters.model import LazyWeight
 from edgekit.profiles.host import default_threads
-from edgekit.runtimes.ir.formats import Array, WeightFormat
-from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
+from edgekit.runtimes.ir.elements import Array
+from edgekit.runtimes.ir.formats import WeightFormat
+from edgekit.runtimes.ir.weights import CODES, QuantizedMatrix, Weight
 
 _ALIGNMENT = 4096
 _VALUES_AT_ONCE = 1 << 20
@@ -29,15 +30,15 @@ class StoredArray:
 
 @dataclass(frozen=True)
 class StoredMatrix:
-    codes: StoredArray
-    scales: StoredArray
-    zeros: StoredArray | None
+    parts: dict[str, StoredArray]
+    shape: tuple[int, ...]
     format: WeightFormat
 
 
 def stored_bytes(values: int, format: WeightFormat) -> int:
     """An upper bound on a weight's bytes in the file, with the padding after each part."""
-    parts = values * format.bits // 8, values // format.group_size * 2 if format.group_size else 0
+    codes = values * format.bits // 8
+    parts = codes, math.ceil(values * format.bytes_per_weight) - codes
     return sum(-(-size // _ALIGNMENT) * _ALIGNMENT for size in parts)
 
 
@@ -49,18 +50,17 @@ def write_weights(
     threads = min(default_threads(), _MOST_THREADS)
     with path.open("wb") as file, ThreadPoolExecutor(threads) as pool:
         for name, weight in weights.items():
-            offset, scales, zeros = _align(file), [], []
+            offset, small_parts = _align(file), defaultdict[str, list[Array]](list)
             for block in _compute_ahead(weight, pool, 2 * threads):
-                values = block.codes if isinstance(block, QuantizedMatrix) else block
-                file.write(np.ascontiguousarray(values).data)
-                if isinstance(block, QuantizedMatrix):
-                    scales.append(block.scales)
-                    zeros += [] if block.zeros is None else [block.zeros]
+                parts = block.parts if isinstance(block, QuantizedMatrix) else {CODES: block}
+                file.write((values := np.ascontiguousarray(parts.pop(CODES))).data)
+                for ending, part in parts.items():
+                    small_parts[ending].append(part)
                 advance(math.prod(block.shape))
             stored[name] = array = StoredArray(offset, values.dtype.name, (weight.shape[0], *values.shape[1:]))
             if isinstance(block, QuantizedMatrix):
-                by_group = _append(file, scales), _append(file, zeros) if zeros else None
-                stored[name] = StoredMatrix(array, *by_group, block.format)
+                others = {ending: _append(file, blocks) for ending, blocks in small_parts.items()}
+                stored[name] = StoredMatrix({CODES: array} | others, weight.shape, block.format)
     return stored
 
 

@@ -3,17 +3,16 @@
 
 #include "machine.h"
 
-typedef struct { const Matrix* matrix; const char *values, *scales; int first_tile; } Packing;
+// Some rows of a matrix, from those of `first_tile` on.
+typedef struct { const Matrix* matrix; const char *values, *scales, *factors; int first_tile; } Packing;
 
-INLINE uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
-  const uint32_t differing = (word >> distance ^ word) & mask;
-  return word ^ differing ^ differing << distance;
-}
+typedef uint32_t Line __attribute__((vector_size(LINE), aligned(4)));
 
 // Where each feature's row starts. A last tile repeats the last row, and those outputs are never read.
-static void find_rows(const Matrix* matrix, int tile, const char* source, size_t row_bytes, const char* rows[TILE]) {
-  for (int lane = 0, row = tile * TILE; lane < TILE; ++lane, ++row)
-    rows[lane] = source + (row < matrix->outputs ? row : matrix->outputs - 1) * row_bytes;
+static void find_rows(const Packing* packing, int index, const char* source, size_t tile_size, const char* rows[TILE]) {
+  const int last = packing->matrix->outputs - 1 - packing->first_tile * TILE;
+  for (int lane = 0, row = index * TILE; lane < TILE; ++lane, ++row)
+    rows[lane] = source + (row < last ? row : last) * (tile_size / TILE);
 }
 
 INLINE void gather(void* restrict to, const char* const rows[TILE], size_t index, const size_t item_bytes) {
@@ -21,40 +20,58 @@ INLINE void gather(void* restrict to, const char* const rows[TILE], size_t index
     memcpy((char*)to + lane * item_bytes, rows[lane] + index * item_bytes, item_bytes);
 }
 
+static void transpose(const Packing* packing, int index, const char* source, char* to, size_t size, int item_bytes) {
+  const char* rows[TILE];
+  find_rows(packing, index, source, size, rows);
+  for (size_t item = 0; item * item_bytes * TILE < size; ++item) {
+    if (item_bytes == 1) gather(to + item * TILE, rows, item, 1);
+    else if (item_bytes == 2) gather(to + item * TILE * 2, rows, item, 2);
+    else gather(to + item * TILE * 4, rows, item, 4);
+  }
+}
+
+INLINE void pack_units(const Matrix* matrix, int tile, const char* const rows[TILE], const int bits) {
+  const size_t units = matrix->inputs / UNIT, plane = plane_bytes(matrix);
+  for (size_t unit = 0; unit < units; ++unit) {
+    Line from[8], to[8] = {0};
+    for (int word = 0; word < bits; ++word) gather(from + word, rows, unit * bits + word, 4);
+    _Pragma("GCC unroll 32") for (int input = 0; input < UNIT; ++input) {
+      const int word = input * bits / 32, at = input * bits % 32, line = input / 4 * bits / 8, shift = input / 4 * bits % 8;
+      Line code = from[word] >> at;
+      if (at + bits > 32) code |= from[word + 1] << (32 - at);
+      code &= (1 << bits) - 1;
+      to[line] |= (code << shift & 0xff) << input % 4 * 8;
+      if (shift + bits > 8) to[line + 1] |= code >> (8 - shift) << input % 4 * 8;
+    }
+    if (bits == 8)  // the same order, without the work
+      for (int line = 0; line < 8; ++line) to[line] = from[line] ^ 0x80808080u * (matrix->codes == INTEGER_CODES);
+    memcpy(matrix->data + unit_offset(tile * units + unit, plane, bits), to, bits * LINE);
+  }
+}
+
 static void pack_tile(void* context, int index, int thread) {
   const Packing* packing = context;
-  const Matrix matrix = *packing->matrix;
+  const Matrix* m = packing->matrix;
   const int tile = packing->first_tile + index;
-  const char* rows[TILE];
   (void)thread;
-  find_rows(&matrix, tile, packing->values, tile_bytes(&matrix) / TILE, rows);
-  if (matrix.bits > 8) {
-    char* to = matrix.data + tile * tile_bytes(&matrix);
-    for (size_t i = 0; i < (size_t)matrix.inputs; ++i) {
-      if (matrix.bits == 16) gather(to + i * TILE * 2, rows, i, 2);
-      else gather(to + i * TILE * 4, rows, i, 4);
-    }
-    return;
-  }
-  for (size_t line = 0; line < tile_bytes(&matrix) / LINE; ++line) {
-    uint32_t words[TILE], *to = (uint32_t*)tile_line(&matrix, tile, line);
-    gather(words, rows, line, 4);
-    if (matrix.bits == 8) for (int i = 0; i < TILE; ++i) to[i] = words[i] ^ 0x80808080;
-    else for (int i = 0; i < TILE; ++i) to[i] = swap_bits(swap_bits(words[i], 0xff00, 8), 0xf000f0, 4);
-  }
-  find_rows(&matrix, tile, packing->scales, scale_bytes(&matrix) / TILE, rows);
-  for (int item = 0; item < matrix.inputs / matrix.group << matrix.shifted; ++item)
-    gather(tile_scales(&matrix, tile) + item * TILE * 2, rows, item, 2);
+  if (!m->group) return transpose(packing, index, packing->values, m->data + tile * tile_bytes(m), tile_bytes(m), m->bits / 8);
+  const char* rows[TILE];
+  find_rows(packing, index, packing->values, tile_bytes(m), rows);
+  _Pragma("GCC unroll 8") for (int bits = 2; bits <= 8; ++bits)  // one copy of the loops for each
+    if (bits == m->bits) pack_units(m, tile, rows, bits);
+  transpose(packing, index, packing->scales, tile_scales(m, tile), scale_bytes(m), scale_item_bytes(m->scales));
+  transpose(packing, index, packing->factors, tile_factors(m, tile), factor_bytes(m), factor_item_bytes(m->scales));
 }
 
-EXPORT size_t edgekit_packed_bytes(const Matrix* matrix) {
-  const int tiles = tile_count(matrix);
-  return matrix->bits > 8 ? tiles * tile_bytes(matrix) : PLANES * plane_bytes(matrix) + tiles * scale_bytes(matrix);
+EXPORT size_t edgekit_packed_bytes(const Matrix* m) {
+  const int tiles = tile_count(m);
+  return m->group ? PLANES * plane_bytes(m) + tiles * (scale_bytes(m) + factor_bytes(m)) : tiles * tile_bytes(m);
 }
 
-// Packs the tiles from `first_tile` on, at most `tiles` of them.
-EXPORT void edgekit_pack(Machine* machine, const Matrix* matrix, const char* values, const char* scales, int first_tile,
-                         int tiles) {
+// Packs the tiles from `first_tile` on, at most `tiles` of them. The arrays start with that tile's rows.
+EXPORT void edgekit_pack(Machine* machine, const Matrix* matrix, const char* values, const char* scales,
+                         const char* factors, int first_tile, int tiles) {
   const int left = tile_count(matrix) - first_tile;
-  pool_run(machine->pool, tiles < left ? tiles : left, pack_tile, &(Packing){matrix, values, scales, first_tile});
+  Packing packing = {matrix, values, scales, factors, first_tile};
+  pool_run(machine->pool, tiles < left ? tiles : left, pack_tile, &packing);
 }

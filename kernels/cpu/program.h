@@ -12,6 +12,8 @@ enum {
   TILE = 16,          // output features, or cached keys, that are stored side by side
   LINE = 4 * TILE,    // bytes in a cache line
   PLANES = 4,
+  UNIT = 32,          // inputs of a tile whose codes are stored together
+  TABLE_WORDS = 4,
   CACHE_BLOCK = 64,   // slots of all layers that are stored together, so that a cache grows at its end
   MAX_ROWS = 64,      // rows in one step
   MAX_QUERIES = 64,   // queries that share one pass over a cached head
@@ -28,28 +30,37 @@ INLINE int works_by_row(int kind) { return kind < OP_LINEAR; }
 typedef struct Tensor { char* data; int64_t stride; } Tensor;
 INLINE float* row_of(Tensor tensor, int row) { return (float*)(tensor.data + row * tensor.stride); }
 
-// Tiles of TILE output features. With 16 or 32 bits, a tile is [inputs][TILE] floats.
-// With 4 or 8, a tile is a series of lines, each with one 32-bit word of codes for every feature. An 8-bit word holds
-// four signed codes. A 4-bit word holds inputs 0-3 in its low nibbles and 4-7 in its high ones.
-// Lines are dealt in turn to PLANES arrays, because a core reads several streams much faster than one.
-// After the planes come the fp16 scales, as [tiles][groups][TILE]. In a `shifted` 4-bit matrix, each group's scales
-// are followed by as many fp16 shifts, which are added to its signed codes.
-typedef struct Matrix { char* data; int32_t outputs, inputs, bits, group, shifted; } Matrix;
+// Tiles of TILE output features. Without groups, a tile is [inputs][TILE] floats. With them it is a series of units.
+// A unit is `bits` lines, each with a 32-bit word for every feature. Byte i of those words, taken line after line, is
+// a stream of the codes of inputs i, i + 4, and so on. Integer codes of 8 bits are signed.
+// Units are dealt in turn to PLANES arrays, because a core reads several streams much faster than one.
+// After the planes come the scales, as [tiles][groups][sides][TILE], and then any factors, laid out alike.
+typedef struct Matrix {
+  char* data;
+  int32_t outputs, inputs, bits, group, codes, scales, offsets, table[TABLE_WORDS];
+} Matrix;
 
 INLINE int tile_count(const Matrix* m) { return (m->outputs + TILE - 1) / TILE; }
 INLINE size_t tile_bytes(const Matrix* m) { return (size_t)m->inputs * TILE * m->bits / 8; }
-INLINE size_t scale_bytes(const Matrix* m) { return (size_t)(m->inputs / m->group) * TILE * 2 << m->shifted; }
-// The padding keeps the planes out of each other's cache sets.
-INLINE size_t plane_bytes(const Matrix* m) { return tile_count(m) * tile_bytes(m) / PLANES + 17 * LINE; }
-INLINE char* tile_line(const Matrix* m, int tile, size_t line) {
-  return m->data + line % PLANES * plane_bytes(m) + tile * tile_bytes(m) / PLANES + line / PLANES * LINE;
-}
-INLINE char* tile_scales(const Matrix* m, int tile) {
-  return m->data + PLANES * plane_bytes(m) + tile * scale_bytes(m);
-}
+// The padding keeps the planes out of each other's cache sets, and holds a last unit that only some have.
+INLINE size_t plane_bytes(const Matrix* m) { return (tile_count(m) * tile_bytes(m) / PLANES / LINE + 17) * LINE; }
+INLINE size_t unit_offset(size_t unit, size_t plane, int bits) { return unit % PLANES * plane + unit / PLANES * bits * LINE; }
 
-// A quantized row is a series of spans: 32 or 64 signed bytes, and then this.
-typedef struct SpanEnd { float scale; int32_t offset; } SpanEnd;
+INLINE int scale_sides(const Matrix* m) { return m->offsets ? 2 : 1; }
+INLINE int scale_item_bytes(int kind) { return kind == SCALES_FP32 ? 4 : kind == SCALES_FP16 ? 2 : 1; }
+INLINE int factor_item_bytes(int kind) { return kind == SCALES_INT8 ? 2 : 4; }
+INLINE size_t scale_bytes(const Matrix* m) {
+  return (size_t)(m->inputs >> __builtin_ctz(m->group)) * scale_sides(m) * TILE * scale_item_bytes(m->scales);
+}
+INLINE size_t factor_bytes(const Matrix* m) {
+  const size_t count = m->scales == SCALES_INT8 ? m->inputs / SUPER_BLOCK : m->scales > SCALES_INT8;
+  return count * scale_sides(m) * TILE * factor_item_bytes(m->scales);
+}
+INLINE char* tile_scales(const Matrix* m, int tile) { return m->data + PLANES * plane_bytes(m) + tile * scale_bytes(m); }
+INLINE char* tile_factors(const Matrix* m, int tile) { return tile_scales(m, tile_count(m)) + tile * factor_bytes(m); }
+
+// A quantized row is a series of spans: 16, 32 or 64 signed bytes, and then this. `start` is for one width of codes.
+typedef struct SpanEnd { float scale, sum; int32_t start; } SpanEnd;
 
 // One layer's keys or values within each block of a cache, laid out as kv_cache.h describes. A ring has few `blocks`.
 typedef struct CacheEntry { int64_t offset, block_bytes; int32_t blocks, heads, head_size, bits, is_keys; } CacheEntry;

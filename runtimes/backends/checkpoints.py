@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 
 class Extent(NamedTuple):

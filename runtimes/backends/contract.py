@@ -17,7 +17,7 @@ from edgekit.profiles.host import processor_name
 from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.backends.states import HostStates, States
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.sampling.scores import Draw, Scores
 
@@ -79,10 +79,19 @@ class Segment(NamedTuple):
     """The hidden states that the graph reads, and the row of them for each token."""
     writes: tuple[States, int] | None = None
     """The buffer for the graph's output hidden states, and the first row to write. If None they are dropped."""
+    scores_all: bool = False
+    """Whether an LM head in two stages, or with a shortlist, must score every token in full."""
 
     @classmethod
-    def chain(cls, sequence: Sequence, tokens: list[int], selected: list[int], draw: Draw | None = None) -> "Segment":
-        return cls(sequence, tokens, list(range(-1, len(tokens) - 1)), selected, draw)
+    def chain(
+        cls,
+        sequence: Sequence,
+        tokens: list[int],
+        selected: list[int],
+        draw: Draw | None = None,
+        scores_all: bool = False,
+    ) -> "Segment":
+        return cls(sequence, tokens, list(range(-1, len(tokens) - 1)), selected, draw, scores_all=scores_all)
 
 
 class Backend(ABC):
@@ -173,13 +182,13 @@ class Backend(ABC):
             sequence.note_replayed()
         return scores
 
-    def extend(self, graph: str, sequence: Sequence, tokens: list[int]) -> Array:
+    def extend(self, graph: str, sequence: Sequence, tokens: list[int], scores_all: bool = False) -> Array:
         """Runs and keeps any number of tokens, and returns a copy of the logits after each."""
         logits = np.empty((len(tokens), sequence.graph.vocabulary), np.float32)
         for start in range(0, len(tokens), self.max_selected):
             chunk = tokens[start : start + self.max_selected]
             rows = list(range(len(chunk)))
-            (scores,) = self.run(graph, [Segment.chain(sequence, chunk, rows)])
+            (scores,) = self.run(graph, [Segment.chain(sequence, chunk, rows, scores_all=scores_all)])
             logits[start : start + len(chunk)] = scores.logits
             sequence.keep(rows)
         return logits

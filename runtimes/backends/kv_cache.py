@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from edgekit.errors import InputError
 from edgekit.runtimes.backends.checkpoints import Checkpoint, Extent, Snapshot, common_length, longest_served, thinned
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import Graph
 
 

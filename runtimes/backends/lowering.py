@@ -1,17 +1,20 @@
 """Lowers a graph's calls to the instructions that the native backends' kernels run."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from edgekit.runtimes.backends.derived_matrices import KernelWeight
+from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.backends.kernel_headers import (
     OPERATION_NUMBERS,
     SEES_KEPT,
     SEES_PATH,
     SEES_SEGMENT,
 )
+from edgekit.runtimes.backends.lm_head import lower_heads
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.cache_kinds import KEYS, Cache, RecurrentCache
+from edgekit.runtimes.ir.cache_kinds import KEYS
 from edgekit.runtimes.ir.graph import TARGET, Call, Graph
 from edgekit.runtimes.ir.shapes import Value, infer_shapes
 
@@ -19,28 +22,11 @@ DRAFT_WINDOW, DRAFT_SINKS = 2048, 16
 """A drafter attends to the latest tokens and to the first ones, which are the attention sinks of StreamingLLM."""
 
 
-@dataclass(frozen=True)
-class Instruction:
-    kind: str
-    """One of OPERATION_NUMBERS."""
-    output: Value
-    inputs: tuple[Value, ...] = ()
-    weight: str | None = None
-    piece: int = 0
-    """The call's first int attribute; or the size of a head or of a norm's weight; or a first column; or taps."""
-    factor: float = 0.0
-    """The call's first float attribute: a norm's epsilon, attention's scale, or a soft cap."""
-    window: int = 0
-    keys: Cache | None = None
-    values: Cache | None = None
-    sight: int = SEES_PATH
-    cap: float = 0.0
-    """The soft cap on attention scores, or 0. Or the limit on Mamba's step."""
-    sinks: int = 0
-    """The number of attention sinks: first positions that a query sees even outside its window."""
-    state: RecurrentCache | None = None
-    more_weights: tuple[str, ...] = ()
-    call: Call | None = field(default=None, compare=False)
+class Lowered(NamedTuple):
+    graphs: dict[str, list[Instruction]]
+    """The last instruction gives the logits, if the graph has any."""
+    weights: dict[str, KernelWeight]
+    """All that the instructions name."""
 
 
 def unsupported_by_kernels(graph: Graph, multiple: int, largest: int, largest_state: int) -> str | None:
@@ -51,15 +37,18 @@ def unsupported_by_kernels(graph: Graph, multiple: int, largest: int, largest_st
     for shape in {state.shape for state in graph.recurrent}:
         if any(size % 16 for size in shape[len(shape) // 2 :]) or (len(shape) > 2 and max(shape[2:]) > largest_state):
             return f"takes recurrent heads in multiples of 16, up to {largest_state}, and this model has {[*shape]}"
-    known = {*OPERATION_NUMBERS, "cache_write", "cross_attention"}
+    known = {*OPERATION_NUMBERS, "cache_write", "cross_attention", "shortlist"}
     missing = (call for call in graph.calls if _kind(call) not in known)
     return next((f"has no kernel for the operation {call.function}" for call in missing), None)
 
 
-def lower_bundle(bundle: Bundle) -> dict[str, list[Instruction]]:
-    """Each graph's instructions. The last one gives the logits, if the graph has any."""
-    lowered = {name: list(_lower(graph, bundle.weights)) for name, graph in bundle.graphs.items()}
-    return {name: steps if name == TARGET else list(map(_in_draft_window, steps)) for name, steps in lowered.items()}
+def lower_bundle(bundle: Bundle) -> Lowered:
+    weights, graphs = dict[str, KernelWeight](bundle.weights), {}
+    for name, graph in bundle.graphs.items():
+        steps = lower_heads(list(_lower(graph, bundle.weights)), weights)
+        graphs[name] = list(steps if name == TARGET else map(_in_draft_window, steps))
+    used = {name for steps in graphs.values() for step in steps for name in (step.weight, *step.more_weights)}
+    return Lowered(graphs, {name: weight for name, weight in weights.items() if name in used})
 
 
 def _in_draft_window(instruction: Instruction) -> Instruction:

@@ -14,7 +14,7 @@ from edgekit.errors import ResourceError
 from edgekit.profiles.host import available_memory
 from edgekit.runtimes.backends.contract import BackendOptions, Room
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.option_checks import format_size
 
 RUNTIME_BYTES = 250_000_000
@@ -42,9 +42,8 @@ def allocate(size: int, spill_folder: Path | None = None) -> Array:
     return block[start : start + size]
 
 
-def check_host_fit(bundle: Bundle, options: BackendOptions) -> Room:
-    weights = 0 if options.spill_folder else bundle.resident_bytes
-    return check_fit(options, weights, bundle.cache_bytes, runtime=0, gpu_free=None)
+def check_host_fit(bundle: Bundle, options: BackendOptions, weights: int) -> Room:
+    return check_fit(options, 0 if options.spill_folder else weights, bundle.cache_bytes, runtime=0, gpu_free=None)
 
 
 def longest_context(cache: Callable[[int], int], room: int, limit: int, step: int) -> int:

@@ -19,7 +19,7 @@ from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX, WEIGHTS, damaged
 from edgekit.runtimes.bundle.onnx_reader import data_locations, parse_model
 from edgekit.runtimes.bundle.portable import find_code, use_own_bodies
 from edgekit.runtimes.ir.cache_kinds import LOG, LOG_ROWS, NEW
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import LOGITS, STATES, Graph, graph_inputs
 from edgekit.runtimes.ir.lineage import lineage_inputs
 from edgekit.runtimes.sampling.scores import Scores, rank
@@ -88,7 +88,7 @@ class OrtCpuBackend(Backend):
         super().__init__(bundle, options)
         if not bundle.matches_files:
             raise BackendError("This needs the cpu or cuda backend, since ONNX Runtime runs only the bundle's files.")
-        self.room = check_host_fit(bundle, options)
+        self.room = check_host_fit(bundle, options, bundle.resident_bytes)
         weights = (bundle.folder / WEIGHTS).resolve()  # it follows no link, and the Hub's cache is made of those
         models = {name: _safe_model(bundle, name + GRAPH_SUFFIX, weights.name) for name in bundle.graphs}
         runtime = import_onnxruntime(self.name, Commands().onnxruntime)

@@ -24,7 +24,7 @@ from edgekit.runtimes.backends.scratch import scratch_folder
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.dialects import interface as names
 from edgekit.runtimes.dialects.interface import CacheForm, Interface, graph_path, suits_fused_attention
-from edgekit.runtimes.ir.formats import FP16, Array
+from edgekit.runtimes.ir.elements import FP16, Array
 from edgekit.runtimes.ir.graph import Graph
 
 PROVIDER = "CUDAExecutionProvider"

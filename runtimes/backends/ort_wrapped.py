@@ -11,7 +11,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX
 from edgekit.runtimes.bundle.onnx_reader import parse_model
 from edgekit.runtimes.bundle.wrapped import HAS_PAST, MASK, POSITIONS, TOKENS, Past, read_pasts
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import LOGITS, TARGET, Graph
 from edgekit.runtimes.sampling.scores import Scores, rank
 

@@ -29,9 +29,9 @@ from edgekit.runtimes.bundle.manifest import (
 from edgekit.runtimes.bundle.onnx_reader import UnknownOperationError, parse_model, read_graph
 from edgekit.runtimes.bundle.weight_file import WeightFile
 from edgekit.runtimes.bundle.wrapped import wrapped_graph
-from edgekit.runtimes.ir.formats import Array, Element
+from edgekit.runtimes.ir.elements import Array, Element
 from edgekit.runtimes.ir.graph import TARGET, Graph
-from edgekit.runtimes.ir.shapes import check_graph
+from edgekit.runtimes.ir.shapes import check_graph, matmul_bytes
 from edgekit.runtimes.ir.weights import Weight
 
 
@@ -150,9 +150,8 @@ class Bundle:
         return sum(graph.sequence_bytes(length) for graph in self.cache_holders)
 
     def step_bytes(self, graph: str = TARGET) -> int:
-        """The size of the matrices that every run of the graph reads."""
-        matrices = self.graphs[graph].matrices
-        return self.weight_bytes if self.is_wrapped else sum(self.weights[name].nbytes for name in matrices)
+        """What a native backend reads of the matrices, to run the graph on one row."""
+        return self.weight_bytes if self.is_wrapped else sum(matmul_bytes(self.graphs[graph], self.weights).values())
 
     def check_not_replaced(self) -> None:
         """For when all has been read, which may have been from two bundles."""

@@ -2,7 +2,7 @@
 
 import math
 
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 MOST_FILES, MOST_CALLS, DEEPEST = 256, 50_000, 16
 _LARGEST_FILES = {

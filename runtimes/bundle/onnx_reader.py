@@ -14,17 +14,18 @@ from edgekit.runtimes.bundle.manifest import WEIGHTS
 from edgekit.runtimes.bundle.weight_file import WeightFile
 from edgekit.runtimes.ir.blocks import Block
 from edgekit.runtimes.ir.cache_kinds import KEYS, LOG, NEW, STATE, VALUES, Cache, RecurrentCache
-from edgekit.runtimes.ir.formats import FP16, FP32, GROUP_SIZES, INT4, INT8, Array
+from edgekit.runtimes.ir.elements import FP16, FP32, INT4, INT8, Array
+from edgekit.runtimes.ir.formats import QUANTIZED_FORMATS, WeightFormat
 from edgekit.runtimes.ir.graph import ANY_TOKEN, LOGITS, NEW_STATES, TOKENS, Call, Graph, StateOutput
 from edgekit.runtimes.ir.operations import DOMAIN, OPERATIONS
+from edgekit.runtimes.ir.operations.quantized_bodies import FUNCTIONS
 from edgekit.runtimes.ir.shapes import MOST_WIDTH
-from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
+from edgekit.runtimes.ir.weights import CODES, OFFSETS, SCALES, ZEROS, QuantizedMatrix, Weight, part_layouts
 
 QUANTIZED = "Quantized"
 """Starts the name of a function whose last two inputs are a matrix's codes and scales."""
 ASYMMETRIC = "Asymmetric"
 """The same, with its zero points after them."""
-CODES, SCALES, ZEROS = ".codes", ".scales", ".zeros"
 
 BLOCKS = "edgekit.blocks"
 """The key of the model's metadata that holds the graph's blocks, in JSON."""
@@ -67,7 +68,7 @@ def read_graph(model: Any, weight_file: WeightFile) -> tuple[Graph, dict[str, We
         raise ValueError(f"it has more than {MOST_CALLS} calls, tensors or inputs")
     arrays = {tensor.name: _view(tensor, weight_file) for tensor in model.graph.initializer}
     weights: dict[str, Weight] = {
-        name: array for name, array in arrays.items() if not name.endswith((CODES, SCALES, ZEROS))
+        name: array for name, array in arrays.items() if not name.endswith((CODES, SCALES, ZEROS, OFFSETS))
     }
     if strays := [name for name, array in weights.items() if not _is_float_weight(array)]:
         raise ValueError(f"{strays[0]} is neither a float matrix nor an fp32 vector")
@@ -77,14 +78,10 @@ def read_graph(model: Any, weight_file: WeightFile) -> tuple[Graph, dict[str, We
             raise ValueError(f"{node.op_type} is not an edgekit function")
         inputs = tuple(name for name in node.input if not name.endswith(STATE + LOG))
         attributes = {item.name: item.f if item.type == item.FLOAT else item.i for item in node.attribute}
-        function = node.op_type.removeprefix(QUANTIZED).removeprefix(ASYMMETRIC)
-        if function != node.op_type:
-            x, codes, scales, *zeros = inputs
-            name = codes.removesuffix(CODES)
-            points = arrays[zeros[0]] if node.op_type.startswith(ASYMMETRIC) else None
-            element = _CODE_TYPES[repr(attributes["bits"])]
-            weights[name] = _checked(name, QuantizedMatrix(arrays[codes], arrays[scales], element, points))
-            inputs, attributes = (x, name), {}
+        if (function := _operation_of(node.op_type)) != node.op_type:
+            name = inputs[1].removesuffix(CODES)
+            weights[name] = _matrix(name, _format_of(node.op_type, attributes), [arrays[part] for part in inputs[1:]])
+            inputs, attributes = (inputs[0], name), {}
         if not all(map(math.isfinite, attributes.values())):
             raise ValueError(f"an attribute of {node.name} is not finite")
         calls.append(Call(function, inputs, node.output[0], attributes))
@@ -109,7 +106,7 @@ def read_graph(model: Any, weight_file: WeightFile) -> tuple[Graph, dict[str, We
 def _check_known(model: Any) -> None:
     """Before all else, since a newer release's weights and caches may look damaged too."""
     for name in (node.op_type for node in model.graph.node if node.domain == DOMAIN):
-        if name.removeprefix(QUANTIZED).removeprefix(ASYMMETRIC) not in OPERATIONS:
+        if _operation_of(name) not in OPERATIONS:
             raise UnknownOperationError(f"the operation {name}")
     version = {opset.domain: opset.version for opset in model.opset_import}[DOMAIN]
     if version > max(operation.version for operation in OPERATIONS.values()):
@@ -136,15 +133,26 @@ def _view(tensor: Any, weight_file: WeightFile) -> Array:
     return weight_file.view(int(place["offset"]), _DTYPES[tensor.data_type], tuple(tensor.dims))
 
 
-def _checked(name: str, matrix: QuantizedMatrix) -> QuantizedMatrix:
-    codes, scales, zeros = matrix.codes, matrix.scales, matrix.zeros
-    layout = (codes.dtype.name, codes.ndim, scales.dtype.name, scales.shape)
-    if layout != ("uint8", 3, "float16", codes.shape[:2]) or matrix.group_size not in GROUP_SIZES:
-        raise ValueError(f"the codes and scales of {name} do not form a quantized matrix")
-    packed = INT4, "uint8", (len(codes), -(-codes.shape[1] // 2))
-    if zeros is not None and (matrix.element, zeros.dtype.name, zeros.shape) != packed:
-        raise ValueError(f"the zero points of {name} do not fit its codes")
-    return matrix
+def _operation_of(function: str) -> str:
+    return (
+        FUNCTIONS[function][0] if function in FUNCTIONS else function.removeprefix(QUANTIZED).removeprefix(ASYMMETRIC)
+    )
+
+
+def _format_of(function: str, attributes: dict[str, Any]) -> WeightFormat:
+    if function in FUNCTIONS:
+        return FUNCTIONS[function][1]
+    element, group_size = _CODE_TYPES[repr(attributes["bits"])], int(attributes["group_size"])
+    return WeightFormat(element, group_size, function.startswith(ASYMMETRIC))
+
+
+def _matrix(name: str, format: WeightFormat, parts: list[Array]) -> QuantizedMatrix:
+    outputs, inputs = parts[0].shape[0], parts[0].shape[1] * format.group_size
+    is_known = format in QUANTIZED_FORMATS and inputs % format.input_multiple == 0
+    layouts = part_layouts(format, outputs, inputs) if is_known else {}
+    if [(part.dtype.name, part.shape) for part in parts] != list(layouts.values()):
+        raise ValueError(f"the parts of {name} do not form a quantized matrix")
+    return QuantizedMatrix.from_parts(format, dict(zip(layouts, parts, strict=True)).__getitem__)
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from typing import Any
 
 from edgekit.runtimes.bundle.onnx_reader import messages_in
-from edgekit.runtimes.ir.operations import function_bodies
+from edgekit.runtimes.ir.operations import bodies_for
 
 _OPERATOR_DOMAINS = ("", "ai.onnx", "com.microsoft")
 _HOLDS_A_BINARY = "EPContext"
@@ -13,7 +13,8 @@ def use_own_bodies(model: Any, version: int) -> None:
     """Replaces the function bodies in a bundle's file, which could do anything, with the registry's."""
     import onnx.parser  # it takes a second, which the native backends are spared
 
-    own, called = onnx.parser.parse_model(function_bodies(version)), {node.op_type for node in model.graph.node}
+    called = {node.op_type for node in model.graph.node}
+    own = onnx.parser.parse_model(bodies_for(version, called))
     del model.functions[:], model.opset_import[:]
     model.opset_import.extend(own.opset_import)
     model.functions.extend(function for function in own.functions if function.name in called)

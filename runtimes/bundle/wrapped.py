@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from edgekit.runtimes.ir.cache_kinds import Cache
-from edgekit.runtimes.ir.formats import FP16, FP32, Element
+from edgekit.runtimes.ir.elements import FP16, FP32, Element
 from edgekit.runtimes.ir.graph import LOGITS, Graph
 
 TOKENS, MASK, POSITIONS, HAS_PAST = "input_ids", "attention_mask", "position_ids", "use_cache_branch"

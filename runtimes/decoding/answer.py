@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.text.answer_format import is_triggered
 from edgekit.runtimes.text.answer_parser import AnswerParser, Part
 from edgekit.runtimes.text.detokenizer import Detokenizer
@@ -31,6 +31,7 @@ class Answer:
         """Without a parser, all of it is content."""
         self._detokenizer, self._stops, self._parser, self._grammars = detokenizer, stops, parser, grammars
         self._most_reasoning, self._most_calls = most_reasoning, most_calls
+        self.has_grammars = grammars is not None
         self.constraint: GrammarChoices | None = None
         self.calls = self.reasoning_tokens = 0
         self._cuts, self._has_tried_call = 0, False

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLTokenizer
 from edgekit.errors import InputError
 from edgekit.runtimes.decoding.grammar_choices import GrammarChoices
 from edgekit.runtimes.decoding.grammar_constraint import GrammarConstraint
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.lazy import lazy_property
 from edgekit.runtimes.text.answer_forms import BARE, THINK, CallForm
 from edgekit.runtimes.text.call_grammar import compile_calls

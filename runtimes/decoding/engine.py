@@ -125,7 +125,7 @@ class Engine:
         start = perf_counter()
         for index, request in enumerate(decoding):
             assert request.sequence
-            segment = Segment(request.sequence, [], [], [], request.sampler.draw())
+            segment = Segment(request.sequence, [], [], [], request.sampler.draw(), scores_all=request.scores_all)
             for node in trees[index]:
                 segment.tokens.append(node.token)
                 segment.parents.append(node.parent.row if node.parent else -1)
@@ -151,7 +151,7 @@ class Engine:
             if len(sequence.tokens) + len(chunk) < len(request.tokens):
                 segment, nodes = Segment.chain(sequence, chunk, []), []
             else:
-                segment = Segment.chain(sequence, chunk, [len(chunk) - 1], request.sampler.draw())
+                segment = Segment.chain(sequence, chunk, [len(chunk) - 1], request.sampler.draw(), request.scores_all)
                 nodes = [Node(recent_tokens(request.tokens))]
             # A chunk that writes no hidden states stops at the last cache, which spares Gemma 4 most of its layers.
             is_read = any(each.reads_features and (nodes or not each.reads_latest_only) for each in request.drafters)

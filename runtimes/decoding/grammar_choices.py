@@ -6,7 +6,7 @@ import numpy as np
 
 from edgekit.runtimes.decoding.grammar_constraint import GrammarConstraint
 from edgekit.runtimes.drafters.contract import Node, Proposal
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 
 class GrammarChoices:

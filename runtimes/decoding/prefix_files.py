@@ -13,7 +13,7 @@ from edgekit.profiles.atomic_files import UserFile
 from edgekit.runtimes.backends.checkpoints import Checkpoint, Snapshot
 from edgekit.runtimes.decoding.prefix_cache import Prefix
 from edgekit.runtimes.drafters.contract import DraftState
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 FORMAT_VERSION = 2
 """Version 1 had no checkpoints, and gives only its tokens."""

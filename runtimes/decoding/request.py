@@ -10,7 +10,7 @@ from edgekit.runtimes.decoding.answer import Answer
 from edgekit.runtimes.decoding.result import FinishReason, Result, Stats
 from edgekit.runtimes.drafters.contract import Drafter
 from edgekit.runtimes.drafters.hidden_states import HiddenStates
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.sampling.logits_processors import BadWordsProcessor
 from edgekit.runtimes.sampling.params import SamplingParams
 from edgekit.runtimes.sampling.sampler import Sampler, log_probabilities
@@ -80,6 +80,8 @@ class Request:
         """The target's hidden states, kept if one of its drafters reads them."""
         self.sampling = sampling
         self.sampler = Sampler(sampling, prompt)
+        self.scores_all = bool(sampling.logit_bias or (answer and answer.has_grammars))
+        """Whether any token may win, however unlikely. It holds throughout, since a grammar can start within a tree."""
         self.stop_tokens = stop_tokens
         self._deadline = None if timeout is None else (start or time.monotonic()) + timeout
         self._alternatives, self._dropped_messages = logprobs, dropped_messages

@@ -18,7 +18,8 @@ from edgekit.runtimes.dialects import interface as names
 from edgekit.runtimes.dialects.inliner import inline
 from edgekit.runtimes.dialects.interface import TOP_IDS, TOP_K, TOP_PROBS, Interface, graph_path
 from edgekit.runtimes.dialects.network import DATA, DataFile, Network
-from edgekit.runtimes.ir.formats import Array, WeightFormat
+from edgekit.runtimes.ir.elements import Array
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import LOGITS, NEW_STATES, POSITIONS, SELECTED, STATES, Call
 from edgekit.runtimes.ir.operations.rowwise import GELU_BEND, GELU_SLOPE, NEVER
 from edgekit.runtimes.ir.shapes import infer_shapes

@@ -8,7 +8,7 @@ import onnx.defs
 import onnx_ir as ir
 
 from edgekit.runtimes.dialects.network import Network
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import Call
 from edgekit.runtimes.ir.operations import function_bodies
 

@@ -10,7 +10,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.description import Description, describe
 from edgekit.runtimes.bundle.manifest import DRAFT_VOCABULARIES, GRAPH_SUFFIX, SPARSE
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS, Cache
-from edgekit.runtimes.ir.formats import INT8
+from edgekit.runtimes.ir.elements import INT8
 from edgekit.runtimes.ir.graph import LOGITS, NEW_STATES, POSITIONS, SELECTED, STATES, TOKENS, Call, Graph
 from edgekit.runtimes.ir.lineage import ANCESTORS, LINEAGE, MOST_TAPS
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
@@ -118,7 +118,7 @@ def is_rounded_again(weight: Weight) -> bool:
     """Whether TensorRT must requantize this weight. It takes INT8 only with one scale a row, which is not negative."""
     if not isinstance(weight, QuantizedMatrix) or weight.element is not INT8:
         return False
-    return not ((weight.scales == weight.scales[:, :1]).all() and (weight.scales >= 0).all())
+    return not ((weight.float_scales == weight.float_scales[:, :1]).all() and (weight.float_scales >= 0).all())
 
 
 def suits_fused_attention(graph: Graph) -> bool:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from edgekit.runtimes.bundle.description import Description
 from edgekit.runtimes.dialects.interface import Port
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 DATA = "weights.data"
 

@@ -6,7 +6,7 @@ from onnx_ir import Value
 from edgekit.runtimes.dialects.dialect import Dialect
 from edgekit.runtimes.dialects.interface import Port
 from edgekit.runtimes.dialects.network import Network
-from edgekit.runtimes.ir.formats import INT4, Array
+from edgekit.runtimes.ir.elements import INT4, Array
 from edgekit.runtimes.ir.graph import POSITIONS
 from edgekit.runtimes.ir.weights import QuantizedMatrix
 
@@ -26,7 +26,9 @@ class OrtCudaDialect(Dialect):
         padding = -outputs % _OUTPUT_MULTIPLE
         groups, group_bytes = (outputs + padding, inputs // _GROUP), _GROUP * bits // 8
         codes = [*(matrix.codes for matrix in matrices), np.zeros((padding, groups[1], group_bytes), np.uint8)]
-        scales = [matrix.scales.repeat(matrix.group_size // _GROUP, axis=1).astype(self.dtype) for matrix in matrices]
+        scales = [
+            matrix.float_scales.repeat(matrix.group_size // _GROUP, axis=1).astype(self.dtype) for matrix in matrices
+        ]
         scales.append(np.zeros((padding, groups[1]), self.dtype))
         stored = [
             net.stored(f"{name}.codes", "uint8", (*groups, group_bytes), codes),

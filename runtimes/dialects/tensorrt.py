@@ -9,7 +9,7 @@ from onnx_ir import Value
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.dialects.dialect import WIDE, Dialect
 from edgekit.runtimes.dialects.interface import CacheForm, is_rounded_again
-from edgekit.runtimes.ir.formats import INT4, INT8, Array
+from edgekit.runtimes.ir.elements import INT4, INT8, Array
 from edgekit.runtimes.ir.weights import QuantizedMatrix, as_floats
 
 _ROWS_AT_ONCE = 1024
@@ -32,7 +32,7 @@ class TensorRtDialect(Dialect):
         So is a zero point's shift times its scale, in fp32 because fp16 would round it.
         """
         net, group = self.net, matrices[0].group_size
-        scales = np.vstack([matrix.scales for matrix in matrices]).T
+        scales = np.vstack([matrix.float_scales for matrix in matrices]).T
         shape = len(scales) * group, scales.shape[1]
         codes = net.stored(f"{name}.codes", "int4", shape, _signed_nibbles(matrices))
         sizes = net.stored(f"{name}.scales", self.dtype, scales.shape, [_positive(scales).astype(self.dtype)])
@@ -64,7 +64,9 @@ def report_conversions(bundle: Bundle) -> None:
             f"INT8 matrices are rounded again to one scale a row, which moves their weights by up to "
             f"{max(_rounding_error(matrix[:_ROWS_AT_ONCE]) for matrix in rounded):.1%} and can change the text."
         )
-    if any(matrix.element is INT4 and (matrix.zeros is not None or (matrix.scales < 0).any()) for matrix in matrices):
+    if any(
+        matrix.element is INT4 and (matrix.zeros is not None or (matrix.float_scales < 0).any()) for matrix in matrices
+    ):
         costs.append("INT4 matrices stay exact, but each needs a second, small product.")
     if costs:
         log.warning(
@@ -80,9 +82,9 @@ def _positive(scales: Array) -> Array:
 
 def _signed_nibbles(matrices: list[QuantizedMatrix]) -> Iterator[Array]:
     """Signed INT4 codes as [inputs, outputs], two to a byte. A group's size is even, so it is whole bytes."""
-    for group in range(matrices[0].scales.shape[1]):
+    for group in range(matrices[0].float_scales.shape[1]):
         pairs = np.vstack([matrix.codes[:, group] for matrix in matrices])
-        scales = np.vstack([matrix.scales[:, group, None] for matrix in matrices])
+        scales = np.vstack([matrix.float_scales[:, group, None] for matrix in matrices])
         # Flipping a nibble's top bit takes 8 from it, and flipping all four turns q into -q - 1.
         pairs = np.where(scales == 0, np.uint8(0), pairs ^ np.where(scales < 0, np.uint8(0x77), np.uint8(0x88)))
         nibbles = np.stack([pairs.T & 15, pairs.T >> 4], axis=1).ravel()
@@ -91,7 +93,7 @@ def _signed_nibbles(matrices: list[QuantizedMatrix]) -> Iterator[Array]:
 
 def _row_scales(matrix: QuantizedMatrix) -> Array:
     if not is_rounded_again(matrix):
-        return _positive(matrix.scales[:, 0])
+        return _positive(matrix.float_scales[:, 0])
     blocks = (matrix[start : start + _ROWS_AT_ONCE] for start in range(0, matrix.shape[0], _ROWS_AT_ONCE))
     return _positive((np.concatenate([np.abs(as_floats(block)).max(axis=1) for block in blocks]) / 127).astype("<f2"))
 
@@ -102,9 +104,9 @@ def _rounded(values: Array, scales: Array) -> Array:
 
 
 def _signed_bytes(matrices: list[QuantizedMatrix], scales: Array) -> Iterator[Array]:
-    for start in range(0, matrices[0].scales.shape[1], _GROUPS_AT_ONCE):
+    for start in range(0, matrices[0].float_scales.shape[1], _GROUPS_AT_ONCE):
         groups = slice(start, start + _GROUPS_AT_ONCE)
-        parts = [QuantizedMatrix(matrix.codes[:, groups], matrix.scales[:, groups], INT8) for matrix in matrices]
+        parts = [QuantizedMatrix(matrix.codes[:, groups], matrix.float_scales[:, groups], INT8) for matrix in matrices]
         yield _rounded(np.vstack([as_floats(part) for part in parts]), scales).T
 
 

@@ -9,7 +9,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import CORPUS, damaged
 from edgekit.runtimes.drafters.contract import RECENT, AcceptanceOdds, Drafter, Node, Proposal, Round
 from edgekit.runtimes.drafters.hidden_states import HiddenStates
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.sampling.params import SamplingParams
 
 _ODDS_BY_LENGTH = {RECENT: 12.0, 5: 3.2, 3: 2.2, 2: 1.0, 1: 0.33}

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from edgekit.runtimes.ir.formats import Element
+from edgekit.runtimes.ir.elements import Element
 
 KEYS, VALUES, STATE, LOG = ".keys", ".values", ".state", ".log"
 """The endings of the names of a layer's caches. In ONNX, a state's log is an input of its own."""

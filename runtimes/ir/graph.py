@@ -12,7 +12,7 @@ import numpy as np
 
 from edgekit.runtimes.ir.blocks import Block
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS, RING_ROWS, Cache, RecurrentCache, WindowCache
-from edgekit.runtimes.ir.formats import Array, Element
+from edgekit.runtimes.ir.elements import Array, Element
 from edgekit.runtimes.ir.lineage import ANCESTORS, LINEAGE
 from edgekit.runtimes.ir.operations import OPERATIONS
 from edgekit.runtimes.ir.operations.definition import Operation

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 ANCESTORS = "ancestors"
 """int64 [1 + rows, MOST_TAPS]: a row itself, its parent, and so on. A convolution's tail follows the step's rows."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from edgekit.runtimes.ir.blocks import Block
 from edgekit.runtimes.ir.cache_kinds import KEYS, STATE, VALUES, Cache, RecurrentCache
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import INPUTS, LOGITS, SELECTED, TOKENS, Call, Graph
 from edgekit.runtimes.ir.operations.definition import Operand, require
 
@@ -53,6 +54,16 @@ def infer_shapes(graph: Graph, weights: Mapping[str, Any]) -> dict[str, Value]:
     for call in graph.calls:
         known[call.output] = infer_shape(call, known)
     return {call.output: known[call.output] for call in graph.calls}
+
+
+def matmul_bytes(graph: Graph, weights: Mapping[str, Any]) -> dict[str, int]:
+    """What a native backend reads of each matrix, to run one row. Of a head with a shortlist, that is those tokens."""
+    listed = {call.inputs[0]: weights[call.inputs[1]].shape[0] for call in graph.calls if call.function == "Shortlist"}
+    sizes = {}
+    for call in graph.matmuls:
+        outputs, inputs = (matrix := weights[call.inputs[1]]).shape
+        sizes[call.inputs[1]] = int(WeightFormat.of(matrix).bytes_read(listed.get(call.output, outputs), inputs))
+    return sizes
 
 
 def check_graph(graph: Graph, weights: Mapping[str, Any]) -> None:

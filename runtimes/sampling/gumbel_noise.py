@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 RARE_BITS = 2**32 - 2**24
 USUAL_SPREAD = 8.7

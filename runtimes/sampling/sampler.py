@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from edgekit.errors import NumericalError
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.sampling import gumbel_noise
 from edgekit.runtimes.sampling.logits_processors import BiasProcessor, PenaltyProcessor
 from edgekit.runtimes.sampling.params import COLDEST, SamplingParams

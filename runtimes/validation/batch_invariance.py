@@ -5,7 +5,7 @@ import numpy as np
 from edgekit.errors import BackendError
 from edgekit.runtimes.backends.contract import Backend, Segment
 from edgekit.runtimes.backends.kv_cache import Sequence
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET
 
 _EARLIER = 80

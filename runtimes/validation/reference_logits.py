@@ -9,7 +9,7 @@ from edgekit.runtimes.backends.contract import Backend, Segment
 from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import REFERENCE, damaged
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET, path_to
 from edgekit.runtimes.validation.batch_invariance import check_batch_invariance
 
@@ -74,7 +74,7 @@ def kl_divergence(expected: Array, actual: Array) -> Array:
 def _probe_runs(backend: Backend, tokens: list[int]) -> Iterator[tuple[slice, Array]]:
     """Yields slices of the reference's rows, each with the backend's logits for them."""
     sequence, chain = backend.new_sequence(TARGET, backend.max_rows), tokens[:_PREFILL_ROWS]
-    yield slice(_PREFILL_ROWS), backend.extend(TARGET, sequence, chain)
+    yield slice(_PREFILL_ROWS), backend.extend(TARGET, sequence, chain, scores_all=True)
     yield slice(_PREFILL_ROWS, None), _tree(backend, sequence, tokens)
     if not backend.warm_up_runs:
         return
@@ -91,7 +91,7 @@ def _probe_runs(backend: Backend, tokens: list[int]) -> Iterator[tuple[slice, Ar
 def _tree(backend: Backend, sequence: Sequence, tokens: list[int]) -> Array:
     if not backend.takes_trees:
         return np.array([_logits_by_path(backend, sequence, tokens, row) for row in _TREE_ROWS])
-    tree = Segment(sequence, tokens[_PREFILL_ROWS:], _TREE_PARENTS, list(range(len(_TREE_PARENTS))))
+    tree = Segment(sequence, tokens[_PREFILL_ROWS:], _TREE_PARENTS, list(range(len(_TREE_PARENTS))), scores_all=True)
     return backend.run(TARGET, [tree])[0].logits
 
 

@@ -22,7 +22,8 @@ from edgekit.exporters.quantization.rtn import quantize
 from edgekit.exporters.source_model import Original
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.torch_graph import run_graph
-from edgekit.runtimes.ir.formats import INT4, WeightFormat
+from edgekit.runtimes.ir.elements import INT4
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import LOGITS, TARGET
 from edgekit.runtimes.validation.reference_logits import kl_divergence
 from support.checkpoints import FAMILIES, RECURRENT, as_floats, random_tokens, reference_logits, relative_error

@@ -10,7 +10,7 @@ from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.pruning.layer_removal import droppable
 from edgekit.exporters.source_model import Original
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import INT8
+from edgekit.runtimes.ir.elements import INT8
 from support.checkpoints import RECURRENT, as_floats, relative_error, save_checkpoint
 from support.sources import forget_source
 from support.variants import TEXT, UNSEEN, divergence, is_sparse, size_of

@@ -13,7 +13,8 @@ from edgekit.runtimes.backends.cuda.activations import ROW_BUCKETS
 from edgekit.runtimes.backends.cuda.attention import MAX_HEAD_SIZE, WIDE_HEAD_SIZE, attention_variant
 from edgekit.runtimes.backends.cuda.compiler import SOURCES, Compiler, Variant
 from edgekit.runtimes.backends.cuda.tilings import Tiling, candidates
-from edgekit.runtimes.ir.formats import FP16, GROUP_SIZES, INT4, INT8, WeightFormat
+from edgekit.runtimes.ir.elements import FP16, INT4, INT8
+from edgekit.runtimes.ir.formats import GROUP_SIZES, WeightFormat
 from support.cuda import plant
 from support.machine_code import Cost, cost_of
 

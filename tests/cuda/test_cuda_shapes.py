@@ -14,7 +14,7 @@ from edgekit.runtimes.backends.contract import BackendOptions, Segment
 from edgekit.runtimes.backends.cuda import fusion, packed_weights
 from edgekit.runtimes.backends.cuda.autotune import FUSED_NORMS
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import INT8
+from edgekit.runtimes.ir.elements import INT8
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.profiler import time_tree
 from support.checkpoints import FAMILIES, UNRELEASED, random_tokens, reference_logits, relative_error, save_checkpoint

@@ -12,7 +12,8 @@ from edgekit.runtimes.backends.cuda.autotune import Stopwatch, Tuning, case_name
 from edgekit.runtimes.backends.cuda.compiler import Compiler
 from edgekit.runtimes.backends.cuda.packed_weights import Shape
 from edgekit.runtimes.backends.cuda.tilings import candidates, default_tiling, splits_for
-from edgekit.runtimes.ir.formats import INT4, WeightFormat
+from edgekit.runtimes.ir.elements import INT4
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET
 from support.checkpoints import random_tokens, save_checkpoint
 from support.cuda import logits_in_one_run, open_cuda

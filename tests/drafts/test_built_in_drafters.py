@@ -18,7 +18,7 @@ from edgekit.exporters.drafts import measurement, vocab_trim
 from edgekit.exporters.drafts.readers import DraftSource
 from edgekit.exporters.writers.bundle import folder_bytes
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import INT4
+from edgekit.runtimes.ir.elements import INT4
 from edgekit.runtimes.ir.weights import as_floats
 from support.checkpoints import edit_json, edit_tensors, load_oracle
 from support.counting import LEAST, count_steps

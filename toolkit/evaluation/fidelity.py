@@ -13,7 +13,7 @@ from edgekit.errors import ResourceError
 from edgekit.evaluation.passages import Passage
 from edgekit.evaluation.source_model import SourceModel
 from edgekit.exporters.progress import Advance
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.validation.reference_logits import log_softmax
 
 _BLOCK = 64

@@ -9,7 +9,7 @@ from edgekit.errors import NumericalError
 from edgekit.exporters.numpy_graph import evaluate
 from edgekit.exporters.source_model import Original
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET, graph_inputs
 
 log = logging.getLogger("edgekit")

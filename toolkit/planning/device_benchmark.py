@@ -11,7 +11,7 @@ from edgekit.profiles.cost import BACKEND_TRAITS, Rates, Workload, step_cost
 from edgekit.profiles.curve_fit import fit
 from edgekit.runtimes.backends import BACKENDS
 from edgekit.runtimes.backends.contract import Backend, BackendOptions
-from edgekit.runtimes.ir.formats import FP16, INT4, INT8, Element
+from edgekit.runtimes.ir.elements import FP16, INT4, INT8, Element
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.profiler import time_tree
 

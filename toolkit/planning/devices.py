@@ -20,7 +20,7 @@ from edgekit.profiles.nvml import nvml_gpus
 from edgekit.runtimes.auto_backend import BackendSelector
 from edgekit.runtimes.backends.contract import BackendOptions
 from edgekit.runtimes.backends.cuda import CudaBackend
-from edgekit.runtimes.ir.formats import INT8
+from edgekit.runtimes.ir.elements import INT8
 from edgekit.runtimes.option_checks import check_choice, check_integer, user_path
 
 log = logging.getLogger("edgekit")

@@ -31,7 +31,8 @@ from edgekit.planning.workload import ShapesOnly, with_size
 from edgekit.runtimes.bundle import Bundle, is_bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.bundle.manifest import DEFAULT_CONTEXT, TOKENIZER
-from edgekit.runtimes.ir.formats import INT4, INT8, WeightFormat
+from edgekit.runtimes.ir.elements import INT4, INT8
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET, only_used
 from edgekit.runtimes.option_checks import user_path
 

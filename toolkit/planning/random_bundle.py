@@ -14,7 +14,8 @@ from edgekit.profiles.cost import Workload
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import Manifest
 from edgekit.runtimes.bundle.weight_file import WeightFile
-from edgekit.runtimes.ir.formats import FP16, INT4, Array, Element, WeightFormat
+from edgekit.runtimes.ir.elements import FP16, INT4, Array, Element
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
 
@@ -80,5 +81,7 @@ def _repeated(row: Weight, count: int) -> Weight:
     """A table of equal rows, in the memory of one."""
     if not isinstance(row, QuantizedMatrix):
         return np.broadcast_to(row, (count, *row.shape[1:]))
-    codes, scales = (np.broadcast_to(part, (count, *part.shape[1:])) for part in (row.codes, row.scales))
-    return QuantizedMatrix(codes, scales, row.element)
+    parts = row.parts
+    return QuantizedMatrix.from_parts(
+        row.format, lambda name: np.broadcast_to(parts[name], (count, *parts[name].shape[1:]))
+    )

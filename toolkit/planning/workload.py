@@ -10,9 +10,10 @@ import numpy as np
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.checkpoint import Checkpoint
 from edgekit.profiles.cost import Attention, Matrices, Workload
-from edgekit.runtimes.ir.formats import INT4, Element, WeightFormat
+from edgekit.runtimes.ir.elements import FP8, FP16, INT4, INT8
+from edgekit.runtimes.ir.formats import WIDTHS, WeightFormat
 from edgekit.runtimes.ir.graph import Graph
-from edgekit.runtimes.ir.shapes import infer_shapes
+from edgekit.runtimes.ir.shapes import infer_shapes, matmul_bytes
 
 _STATE_PASSES = {"Convolution": 1, "Mamba2": 3, "DeltaNet": 4}
 """A row's multiply-adds for each value of a state. A scan reads it once or twice, advances it, and replays that."""
@@ -39,12 +40,20 @@ class _AverageFormat(WeightFormat):
 
 def with_size(weight: LazyWeight, bytes_per_weight: float) -> LazyWeight:
     """The weight at an average size, as for mixed precision. It is timed as the widest type that would fit."""
-    element = next((each for each in reversed(Element) if each.bits <= 8 * bytes_per_weight), INT4)
+    element = next((each for each in reversed(WIDTHS) if each.bits <= 8 * bytes_per_weight), WIDTHS[0])
     return replace(weight, format=_AverageFormat(element, size=bytes_per_weight))
 
 
+def _timed_as(format: WeightFormat) -> str:
+    """The type whose measured arithmetic is nearest to the format's."""
+    element = format.plane.element
+    if not element.is_coded or element is FP8:
+        return FP16.value
+    return (INT4 if element.is_integer and element.bits <= INT4.bits else INT8).value
+
+
 def workload_of(graph: Graph, weights: Mapping[str, LazyWeight]) -> Workload:
-    shapes = infer_shapes(graph, weights)
+    shapes, read = infer_shapes(graph, weights), matmul_bytes(graph, weights)
     values, sizes = Counter[tuple[str, bool]](), Counter[tuple[str, bool]]()
     queries, cached = Counter[int](), Counter[int]()
     caches = {cache.name: cache for cache in graph.caches}
@@ -54,8 +63,11 @@ def workload_of(graph: Graph, weights: Mapping[str, LazyWeight]) -> Workload:
         cost, output = call.operation.cost, shapes[call.output]
         if cost.multiplies_matrix:
             matrix = weights[call.inputs[1]]
-            values[kind := (matrix.format.element.value, output.selected)] += math.prod(matrix.shape)
-            sizes[kind] += int(matrix.nbytes)
+            size = read[call.inputs[1]]
+            values[kind := (_timed_as(matrix.format), output.selected)] += round(
+                size / matrix.format.plane.bytes_per_weight
+            )
+            sizes[kind] += size
         if cost.reads_cache:
             queries[window := int(call.attributes["window"])] += output.width
             cached[window] += sum(caches[name].bytes_at(1) for name in call.inputs if name in caches)

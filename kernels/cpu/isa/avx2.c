@@ -22,26 +22,25 @@ INLINE void store_bytes(int8_t* to, Ints values) {
   _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(shorts, shorts));
 }
 
-// 4-bit sums are kept as two 16-bit halves. They may wrap on the way, but end within 32 * 8 * 127.
-INLINE int32_t span_offset(int32_t front, int32_t back) {
-  return (int32_t)((uint16_t)(-8 * front) | (uint32_t)(-8 * back) << 16);
+// Sums of up to 4 bits are kept as two 16-bit halves. They may wrap on the way, but end within 32 * 8 * 127.
+INLINE int32_t dot_start(int32_t front, int32_t back, int bits) {
+  const int32_t middle = bits == 8 ? 0 : 1 << (bits - 1);
+  return bits > 4 ? -middle * (front + back) : (int32_t)((uint16_t)(-middle * front) | (uint32_t)(-middle * back) << 16);
 }
-INLINE Ints dot4(Ints sum, Ints nibbles, const Word* words, int at) {
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)nibbles, _mm256_set1_epi32(words[at]));
-  __m256i next = _mm256_add_epi16((__m256i)sum, pairs);
+INLINE __m256i add_halves(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits) {
+  const __m256i weights = (__m256i)codes, word = _mm256_set1_epi32(words[at]);
+  // A signed code's sign moves to the activation: unsigned codes up to 255 would saturate the pair sums.
+  const __m256i pairs = bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(word, weights))
+                                  : _mm256_maddubs_epi16(weights, word);
+  __m256i next = bits > 4 ? _mm256_add_epi32((__m256i)sum, add_halves(pairs)) : _mm256_add_epi16((__m256i)sum, pairs);
   __asm__("" : "+x"(next));  // or the compiler reorders the sums and spills them
   return (Ints)next;
 }
-INLINE Ints finish4(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+INLINE Ints finish_dot(Ints sum, int bits) { return bits > 4 ? sum : (Ints)add_halves((__m256i)sum); }
 
-// The code's sign moves to the activation: unsigned codes up to 255 would saturate the pair sums.
-INLINE Ints start8(int32_t offset) { return (void)offset, (Ints){0}; }
-INLINE Ints dot8(Ints sum, Ints codes, const Word* words, int at) {
-  const __m256i with_sign = _mm256_sign_epi8(_mm256_set1_epi32(words[at]), (__m256i)codes);
-  Ints next = sum + finish4((Ints)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)codes), with_sign));
-  __asm__("" : "+x"(next));
-  return next;
-}
+INLINE Ints spread_table(const int32_t* table) { return (Ints)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void*)table)); }
+INLINE Ints look_up(Ints table, Ints nibbles) { return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)nibbles); }
 
 #define KERNELS avx2_kernels
 #include "../ops/all.h"

@@ -22,17 +22,16 @@ INLINE void store_bytes(int8_t* to, Ints values) {
   _mm_storeu_si128((__m128i*)to, _mm512_cvtsepi32_epi8((__m512i)values));
 }
 
-INLINE int32_t span_offset(int32_t front, int32_t back) { return -8 * (front + back); }
-INLINE Ints dot4(Ints sum, Ints nibbles, const Word* words, int at) {
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)nibbles, _mm512_set1_epi32(words[at]));
+// The instruction takes unsigned codes, so signed ones gain 128.
+INLINE int32_t dot_start(int32_t front, int32_t back, int bits) { return -(1 << (bits - 1)) * (front + back); }
+INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits) {
+  const Bits weights = (Bits)codes ^ 0x80808080u * (bits == 8);
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, _mm512_set1_epi32(words[at]));
 }
-INLINE Ints finish4(Ints sum) { return sum; }
+INLINE Ints finish_dot(Ints sum, int bits) { return (void)bits, sum; }
 
-// The instruction takes unsigned codes, so they gain 128: sixteen times what the offset takes away.
-INLINE Ints start8(int32_t offset) { return splat_int(16 * offset); }
-INLINE Ints dot8(Ints sum, Ints codes, const Word* words, int at) {
-  return dot4(sum, (Ints)((Bits)codes ^ 0x80808080u), words, at);
-}
+INLINE Ints spread_table(const int32_t* table) { return (Ints)_mm512_broadcast_i32x4(_mm_loadu_si128((const void*)table)); }
+INLINE Ints look_up(Ints table, Ints nibbles) { return (Ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles); }
 
 #define KERNELS avx512_kernels
 #include "../ops/all.h"

@@ -26,9 +26,10 @@ INLINE void store_bytes(int8_t* to, Ints values) {
   *(Word*)to = vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);
 }
 
-INLINE int32_t span_offset(int32_t front, int32_t back) { return -8 * (front + back); }
-INLINE Ints dot4(Ints sum, Ints nibbles, const Word* words, int at) {
-  const int8x16_t codes = (int8x16_t)nibbles, four = vld1q_s8((const int8_t*)(words + at / 4 * 4));
+INLINE int32_t dot_start(int32_t front, int32_t back, int bits) { return bits == 8 ? 0 : -(1 << (bits - 1)) * (front + back); }
+INLINE Ints dot(Ints sum, Ints weights, const Word* words, int at, int bits) {
+  const int8x16_t codes = (int8x16_t)weights, four = vld1q_s8((const int8_t*)(words + at / 4 * 4));
+  (void)bits;
   switch (at % 4) {  // naming a lane, which must be a literal, spares a load and a vector slot for each word
     case 0: return (Ints)vdotq_laneq_s32(sum, codes, four, 0);
     case 1: return (Ints)vdotq_laneq_s32(sum, codes, four, 1);
@@ -36,9 +37,10 @@ INLINE Ints dot4(Ints sum, Ints nibbles, const Word* words, int at) {
     default: return (Ints)vdotq_laneq_s32(sum, codes, four, 3);
   }
 }
-INLINE Ints finish4(Ints sum) { return sum; }
-INLINE Ints start8(int32_t offset) { return (void)offset, (Ints){0}; }
-INLINE Ints dot8(Ints sum, Ints codes, const Word* words, int at) { return dot4(sum, codes, words, at); }
+INLINE Ints finish_dot(Ints sum, int bits) { return (void)bits, sum; }
+
+INLINE Ints spread_table(const int32_t* table) { return (Ints)vld1q_s32(table); }
+INLINE Ints look_up(Ints table, Ints nibbles) { return (Ints)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)nibbles); }
 
 #define KERNELS neon_kernels
 #include "../ops/all.h"

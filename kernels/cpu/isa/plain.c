@@ -34,16 +34,23 @@ typedef uint16_t ShortBits __attribute__((vector_size(4 * LANES)));
 INLINE Shorts even_bytes(Ints words) { return (Shorts)((ShortBits)words << 8) >> 8; }
 INLINE Shorts odd_bytes(Ints words) { return (Shorts)words >> 8; }
 
-INLINE int32_t span_offset(int32_t front, int32_t back) { return -8 * (front + back); }
-INLINE Ints dot4(Ints sum, Ints nibbles, const Word* words, int at) {
+INLINE int32_t dot_start(int32_t front, int32_t back, int bits) { return bits == 8 ? 0 : -(1 << (bits - 1)) * (front + back); }
+INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits) {
   const Ints word = splat_int(words[at]);
+  (void)bits;
   // Activations stop at 127, so two products fit in 16 bits even with 8-bit codes.
-  const Ints pairs = (Ints)(even_bytes(nibbles) * even_bytes(word) + odd_bytes(nibbles) * odd_bytes(word));
+  const Ints pairs = (Ints)(even_bytes(codes) * even_bytes(word) + odd_bytes(codes) * odd_bytes(word));
   return sum + ((Ints)((Bits)pairs << 16) >> 16) + (pairs >> 16);
 }
-INLINE Ints finish4(Ints sum) { return sum; }
-INLINE Ints start8(int32_t offset) { return (void)offset, (Ints){0}; }
-INLINE Ints dot8(Ints sum, Ints codes, const Word* words, int at) { return dot4(sum, codes, words, at); }
+INLINE Ints finish_dot(Ints sum, int bits) { return (void)bits, sum; }
+
+typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
+INLINE Ints spread_table(const int32_t* table) { return *(const Ints*)table; }
+INLINE Ints look_up(Ints table, Ints nibbles) {
+  Bytes values = {0};
+  for (int i = 0; i < 4 * LANES; ++i) values[i] = ((Bytes)table)[((Bytes)nibbles)[i] & 15];
+  return (Ints)values;
+}
 
 #define KERNELS plain_kernels
 #include "../ops/all.h"

@@ -7,7 +7,7 @@
 
 static int count_parts(const Op* op, const Step* step) {
   switch (op->kind) {
-    case OP_LINEAR: return rows_for(op, step) ? tile_count(&op->matrix) : 0;
+    case OP_LINEAR: case OP_RESCORE: return rows_for(op, step) ? tile_count(&op->matrix) : 0;
     case OP_WRITE_KEYS: return op->keys.heads;
     case OP_WRITE_VALUES: return op->values.heads;
     case OP_CONVOLUTION: return step->segment_count * convolution_parts(op);
@@ -18,7 +18,8 @@ static int count_parts(const Op* op, const Step* step) {
 
 static void run_part(const Op* op, const Step* step, int part, float* scratch) {
   switch (op->kind) {
-    case OP_LINEAR: linear(op, part, rows_for(op, step)); break;
+    case OP_LINEAR: linear(op, part, 0, rows_for(op, step), 1); break;
+    case OP_RESCORE: rescore(op, part, rows_for(op, step)); break;
     case OP_WRITE_KEYS: write_head(op, &op->keys, step, part); break;
     case OP_WRITE_VALUES: write_head(op, &op->values, step, part); break;
     case OP_CONVOLUTION: convolution(op, step, part); break;

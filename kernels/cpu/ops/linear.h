@@ -1,104 +1,182 @@
 // One tile of a matrix times all rows. The tile comes from memory once, and what follows it is fetched meanwhile.
 #pragma once
-#include "panel.h"
+#include "scales.h"
 
-enum { AHEAD = 2048 };  // bytes, in each plane and in the scales
+enum { PASS_GROUPS = 64, MOST_GROUP = 128 };
 
+// Some of a tile's groups, for some rows.
 typedef struct {
-  const char *scales, *codes;
-  const char* inputs;
+  const Matrix* matrix;
+  const GroupScales* scales;
+  const char *inputs, *later_scales;
   float* out;
+  size_t first_unit;
   size_t input_stride, out_stride;  // bytes, floats
-  int spans, spans_per_scale_log2;
-  size_t plane_bytes;
+  int units, continues, ahead, later_step;
 } Pass;
 
+// The codes of inputs 4 * word to 4 * word + 3 of a unit, a byte each.
+INLINE Bits unit_word(const char* unit, int part, const int word, const int bits) {
+  const int shift = word * bits % 8, low = min(bits, 8 - shift);
+  const Bits* line = (const Bits*)(unit + word * bits / 8 * LINE) + part;
+  const Bits codes = *line >> shift & 0x01010101u * ((1 << low) - 1);
+  if (low == bits) return codes;
+  return codes | (line[PARTS] << low & 0x01010101u * ((1 << bits) - (1 << low)));
+}
+
 // Integer sums are exact, and each span's is added to the output in order: bits do not depend on `rows`.
-INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, const int span, const int shifted) {
-  const char *inputs = pass->inputs, *codes = pass->codes;
-  const size_t stride = pass->input_stride, plane = pass->plane_bytes;
+INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, const int has_table, const int span) {
+  const Matrix matrix = *pass->matrix;
+  const char *inputs = pass->inputs, *later_scales = pass->later_scales;
+  const size_t stride = pass->input_stride, plane = plane_bytes(&matrix);
+  const int dot_bits = has_table ? 8 : bits, group_log2 = __builtin_ctz(matrix.group), step = max(span, UNIT);
+  const Ints table = spread_table(pass->matrix->table);
   Floats totals[DOT_ROWS][PARTS];
   UNROLL for (int r = 0; r < rows; ++r)
-    UNROLL for (int p = 0; p < PARTS; ++p) totals[r][p] = (Floats){0};
-  for (int s = 0; s < pass->spans; ++s, inputs += span + sizeof(SpanEnd)) {
-    Ints sums[DOT_ROWS][PARTS];
-    UNROLL for (int r = 0; r < rows; ++r) {
-      const int32_t offset = ((const SpanEnd*)(inputs + r * stride + span))->offset;
-      UNROLL for (int p = 0; p < PARTS; ++p) sums[r][p] = bits == 4 ? splat_int(offset) : start8(offset);
+    UNROLL for (int p = 0; p < PARTS; ++p)
+      totals[r][p] = pass->continues ? AT(pass->out + r * pass->out_stride + p * LANES) : (Floats){0};
+  for (int start = 0; start < pass->units * UNIT; start += step) {
+    const char* units[2];
+    UNROLL for (int u = 0; u < step / UNIT; ++u) {
+      units[u] = matrix.data + unit_offset(pass->first_unit + start / UNIT + u, plane, bits);
+      UNROLL for (int line = 0; line < bits; ++line) __builtin_prefetch(units[u] + line * LINE + pass->ahead, 0, 2);
     }
-    UNROLL for (int word = 0; word < span / 4; ++word) {
-      const int line = word * bits / 8;
-      const Bits* stored = (const Bits*)(codes + line % PLANES * plane + line / PLANES * LINE);
-      if (word * bits % 8 == 0) __builtin_prefetch((const char*)stored + AHEAD, 0, 2);
-      Ints weights[PARTS];
+    __builtin_prefetch(later_scales += pass->later_step, 0, 2);
+    UNROLL for (int first = 0; first < step; first += span, inputs += span + sizeof(SpanEnd)) {
+      Ints sums[DOT_ROWS][PARTS];
+      UNROLL for (int r = 0; r < rows; ++r)
+        UNROLL for (int p = 0; p < PARTS; ++p) sums[r][p] = splat_int(((const SpanEnd*)(inputs + r * stride + span))->start);
+      UNROLL for (int word = 0; word < span / 4; ++word) {
+        const int input = first + 4 * word;
+        Ints weights[PARTS];
+        UNROLL for (int p = 0; p < PARTS; ++p) {
+          weights[p] = (Ints)unit_word(units[input / UNIT], p, input % UNIT / 4, bits);
+          if (has_table) weights[p] = look_up(table, weights[p]);
+        }
+        UNROLL for (int r = 0; r < rows; ++r)
+          UNROLL for (int p = 0; p < PARTS; ++p)
+            sums[r][p] = dot(sums[r][p], weights[p], (const Word*)(inputs + r * stride), word, dot_bits);
+      }
+      const GroupScales* group = pass->scales + ((start + first) >> group_log2);
       UNROLL for (int p = 0; p < PARTS; ++p)
-        weights[p] = bits == 8 ? (Ints)stored[p] : (Ints)(stored[p] >> word % 2 * 4 & 0x0f0f0f0f);
-      UNROLL for (int r = 0; r < rows; ++r) {
-        const Word* words = (const Word*)(inputs + r * stride);
-        UNROLL for (int p = 0; p < PARTS; ++p)
-          sums[r][p] = bits == 4 ? dot4(sums[r][p], weights[p], words, word)
-                                 : dot8(sums[r][p], weights[p], words, word);
-      }
-    }
-    codes += span * bits / 32 * LINE / PLANES;
-    const char* scales = pass->scales + (s >> pass->spans_per_scale_log2) * (TILE * 2 << shifted);
-    __builtin_prefetch(scales + AHEAD, 0, 2);
-    UNROLL for (int p = 0; p < PARTS; ++p) {
-      const Floats scale = load_items(scales, p, 16);
-      UNROLL for (int r = 0; r < rows; ++r) {
-        const SpanEnd* end = (const SpanEnd*)(inputs + r * stride + span);
-        Floats sum = __builtin_convertvector(bits == 4 ? finish4(sums[r][p]) : sums[r][p], Floats);
-        // An offset is -8 times its span's sum. All these are whole numbers, and so exact.
-        if (shifted) sum -= load_items(scales + TILE * 2, p, 16) * (0.125f * finish4(splat_int(end->offset))[0]);
-        totals[r][p] = fused(sum, scale * end->scale, totals[r][p]);
-      }
+        UNROLL for (int r = 0; r < rows; ++r) {
+          const Floats sum = __builtin_convertvector(finish_dot(sums[r][p], dot_bits), Floats);
+          const float scale = ((const SpanEnd*)(inputs + r * stride + span))->scale;
+          totals[r][p] = fused(sum, AT(group->scale + p * LANES) * scale, totals[r][p]);
+        }
+      if (!matrix.offsets) continue;
+      UNROLL for (int p = 0; p < PARTS; ++p)
+        UNROLL for (int r = 0; r < rows; ++r) {
+          const float sum = ((const SpanEnd*)(inputs + r * stride + span))->sum;
+          totals[r][p] = fused(AT(group->offset + p * LANES), splat(sum), totals[r][p]);
+        }
     }
   }
   UNROLL for (int r = 0; r < rows; ++r)
     UNROLL for (int p = 0; p < PARTS; ++p) AT(pass->out + r * pass->out_stride + p * LANES) = totals[r][p];
 }
 
-static void run_pass(const Pass* pass, int rows, int bits, int span, int shifted) {
-  UNROLL for (int count = 1; count <= DOT_ROWS; ++count) {  // one copy of the loops for each count
-    if (count != rows) continue;
-    if (shifted && span == 32) multiply_pass(pass, count, 4, 32, 1);
-    else if (shifted) multiply_pass(pass, count, 4, 64, 1);
-    else if (bits == 4 && span == 32) multiply_pass(pass, count, 4, 32, 0);
-    else if (bits == 4) multiply_pass(pass, count, 4, 64, 0);
-    else if (span == 32) multiply_pass(pass, count, 8, 32, 0);
-    else multiply_pass(pass, count, 8, 64, 0);
+// One copy of the loops for each number of rows, and each shape of span that a format has.
+#define EACH_PASS(X) \
+  X(2, 0, 16) X(2, 0, 32) X(2, 0, 64) X(3, 0, 16) X(3, 0, 32) X(3, 0, 64) X(4, 0, 32) X(4, 0, 64) X(4, 1, 16) \
+  X(4, 1, 32) X(5, 0, 32) X(5, 0, 64) X(6, 0, 16) X(6, 0, 32) X(6, 0, 64) X(8, 0, 32) X(8, 0, 64)
+#define DEFINE_PASS(BITS, TABLE, SPAN) \
+  static __attribute__((noinline)) void pass_##BITS##_##TABLE##_##SPAN(const Pass* pass, int rows) { \
+    UNROLL for (int count = 1; count <= DOT_ROWS; ++count) \
+      if (count == rows) multiply_pass(pass, count, BITS, TABLE, SPAN); \
+  }
+#define CHOOSE_PASS(BITS, TABLE, SPAN) \
+  if (m->bits == BITS && (m->codes == TABLE_CODES) == TABLE && span == SPAN) return pass_##BITS##_##TABLE##_##SPAN;
+EACH_PASS(DEFINE_PASS)
+
+typedef void (*RunPass)(const Pass*, int rows);
+INLINE RunPass pass_for(const Matrix* m, int span) {
+  EACH_PASS(CHOOSE_PASS)
+  return NULL;
+}
+
+// `streams` says that the next tiles will be wanted too.
+static void integer_tile(const Op* op, int tile, int first_row, int rows, int streams) {
+  const Matrix* m = &op->matrix;
+  const int span = op->piece, groups = m->inputs / m->group, passes = (rows + DOT_ROWS - 1) / DOT_ROWS;
+  const int group_bytes = scale_sides(m) * scale_item_bytes(m->scales) * TILE;
+  const RunPass run_pass = pass_for(m, span);
+  _Alignas(LINE) GroupScales scales[PASS_GROUPS];
+  if (streams)
+    for (size_t at = 0; at < factor_bytes(m); at += LINE) __builtin_prefetch(tile_factors(m, tile + 2) + at, 0, 2);
+  for (int group = 0; group < groups; group += PASS_GROUPS) {
+    const int count = min(PASS_GROUPS, groups - group), input = group * m->group;
+    decode_scales(m, tile, group, count, scales);
+    Pass pass = {
+        .matrix = m, .scales = scales, .first_unit = ((size_t)tile * m->inputs + input) / UNIT,
+        .inputs = (const char*)row_of(op->a, first_row) + input / span * (span + sizeof(SpanEnd)),
+        .out = row_of(op->out, first_row) + tile * TILE, .input_stride = op->a.stride, .out_stride = op->out.stride / 4,
+        .units = count * m->group / UNIT, .continues = group, .ahead = streams * AHEAD,
+        .later_scales = tile_scales(m, tile) + group * group_bytes + streams * (AHEAD + PASS_GROUPS * group_bytes),
+        .later_step = streams * group_bytes * max(span, UNIT) / m->group,
+    };
+    for (int left = passes, rest = rows; left; --left) {
+      const int share = (rest + left - 1) / left;
+      run_pass(&pass, share);
+      rest -= share, pass.inputs += share * pass.input_stride, pass.out += share * pass.out_stride;
+    }
   }
 }
 
-static void quantized_tile(const Op* op, int tile, float* out, int rows) {
-  const Matrix* matrix = &op->matrix;
-  Pass pass = {
-      .scales = tile_scales(matrix, tile), .codes = tile_line(matrix, tile, 0), .plane_bytes = plane_bytes(matrix),
-      .inputs = op->a.data, .out = out,
-      .input_stride = op->a.stride, .out_stride = op->out.stride / 4,
-      .spans = matrix->inputs / op->piece, .spans_per_scale_log2 = __builtin_ctz(matrix->group / op->piece),
-  };
-  for (int left = (rows + DOT_ROWS - 1) / DOT_ROWS; left; --left) {
-    const int count = (rows + left - 1) / left;
-    run_pass(&pass, count, matrix->bits, op->piece, matrix->shifted);
-    rows -= count;
-    pass.inputs += count * pass.input_stride;
-    pass.out += count * pass.out_stride;
+// A tile's weights for the inputs of one group, as [input][TILE].
+static void dequantize_group(const Matrix* m, int tile, int group, float* to) {
+  GroupScales scales = {0};
+  decode_scales(m, tile, group, 1, &scales);
+  for (int input = group * m->group; input < (group + 1) * m->group; input += 4) {
+    const char* unit = m->data + unit_offset(((size_t)tile * m->inputs + input) / UNIT, plane_bytes(m), m->bits);
+    __builtin_prefetch(unit + input % UNIT / 4 * m->bits / 8 * LINE + AHEAD, 0, 2);
+    for (int p = 0; p < PARTS; ++p) {
+      Bits codes = unit_word(unit, p, input % UNIT / 4, m->bits);
+      if (m->codes == TABLE_CODES) codes = (Bits)look_up(spread_table(m->table), (Ints)codes);
+      const int middle = m->bits == 8 || m->codes == TABLE_CODES ? 0 : 1 << (m->bits - 1);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        Floats values = __builtin_convertvector(((Ints)(codes << (24 - 8 * i)) >> 24) - middle, Floats);
+        if (m->codes == FP8_CODES) values = fp8_values(codes >> 8 * i);
+        AT(to + i * TILE + p * LANES) = fused(values, AT(scales.scale + p * LANES), AT(scales.offset + p * LANES));
+      }
+    }
+    to += 4 * TILE;
   }
 }
 
-static void linear(const Op* op, int tile, int rows) {
-  const Matrix* matrix = &op->matrix;
-  float* out = row_of(op->out, 0) + tile * TILE;
-  if (matrix->bits <= 8) {
-    quantized_tile(op, tile, out, rows);
-    return;
-  }
-  const Panel panel = {
-      .a = row_of(op->a, 0), .b = matrix->data + tile * tile_bytes(matrix), .out = out,
-      .a_stride = op->a.stride / 4, .out_stride = op->out.stride / 4,
-      .b_stride = TILE * matrix->bits / 8, .ahead = 4096, .depth = matrix->inputs, .tiles = 1,
-      .bits = matrix->bits, .starts_at_zero = 1,
+static void float_tile(const Op* op, int tile, int first_row, int rows) {
+  const Matrix* m = &op->matrix;
+  Panel panel = {
+      .a = row_of(op->a, first_row), .b = m->data + tile * tile_bytes(m), .out = row_of(op->out, first_row) + tile * TILE,
+      .a_stride = op->a.stride / 4, .out_stride = op->out.stride / 4, .b_stride = TILE * m->bits / 8, .ahead = 4096,
+      .depth = m->inputs, .tiles = 1, .bits = m->bits, .starts_at_zero = 1,
   };
-  multiply_panel(&panel, rows);
+  if (!m->group) return multiply_panel(&panel, rows);
+  _Alignas(LINE) float weights[MOST_GROUP * TILE];
+  panel.b = (const char*)weights, panel.b_stride = LINE, panel.ahead = 0, panel.depth = m->group, panel.bits = 32;
+  for (int group = 0; group < m->inputs / m->group; ++group, panel.a += m->group, panel.starts_at_zero = 0) {
+    dequantize_group(m, tile, group, weights);
+    multiply_panel(&panel, rows);
+  }
+}
+
+static void linear(const Op* op, int tile, int first_row, int rows, int streams) {
+  if (op->piece) integer_tile(op, tile, first_row, rows, streams);
+  else float_tile(op, tile, first_row, rows);
+}
+
+INLINE int asks_for(const Op* op, int row, int tile) { return ((const uint32_t*)row_of(op->more[0], row))[tile / 32] >> tile % 32 & 1; }
+
+// Copies earlier logits. Where a row asks for the tile, they count `factor` times, and the product is added.
+static void rescore(const Op* op, int tile, int rows) {
+  for (int first = 0, end; first < rows; first = end) {
+    const int asks = asks_for(op, first, tile);
+    for (end = first + 1; end < rows && asks_for(op, end, tile) == asks;) ++end;
+    if (asks) linear(op, tile, first, end - first, asks_for(op, first, min(tile + 1, tile_count(&op->matrix) - 1)));
+    for (int row = first; row < end; ++row)
+      UNROLL for (int i = tile * TILE; i < (tile + 1) * TILE; i += LANES) {
+        if (asks) AT(row_of(op->out, row) + i) += op->factor * AT(row_of(op->b, row) + i);
+        else AT(row_of(op->out, row) + i) = AT(row_of(op->b, row) + i);
+      }
+  }
 }

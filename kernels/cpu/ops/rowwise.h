@@ -1,15 +1,18 @@
 // Operations on one row. Rows are padded to a multiple of TILE floats.
 #pragma once
-#include "arithmetic.h"
+#include "linear.h"
 
-static float weight_at(const Matrix* matrix, int output, int input) {
-  const int tile = output / TILE, lane = output % TILE;
-  const size_t item = ((size_t)tile * matrix->inputs + input) * TILE + lane;
-  if (matrix->bits == 32) return ((const float*)matrix->data)[item];
-  if (matrix->bits == 16) return half_to_float(((const uint16_t*)matrix->data)[item]);
-  const int8_t byte = tile_line(matrix, tile, input * matrix->bits / 32)[lane * 4 + input % 4];
-  const int code = matrix->bits == 8 ? byte : ((uint8_t)byte >> (input & 4) & 15) - 8;
-  return code * half_to_float(((const uint16_t*)tile_scales(matrix, tile))[input / matrix->group * TILE + lane]);
+static void embed(const Matrix* m, int token, float* out) {
+  const int tile = token / TILE, lane = token % TILE;
+  for (int i = 0; !m->group && i < m->inputs; ++i) {
+    const size_t item = ((size_t)tile * m->inputs + i) * TILE + lane;
+    out[i] = m->bits == 32 ? ((const float*)m->data)[item] : half_to_float(((const uint16_t*)m->data)[item]);
+  }
+  _Alignas(LINE) float weights[MOST_GROUP * TILE];
+  for (int start = 0; m->group && start < m->inputs; start += m->group) {
+    dequantize_group(m, tile, start / m->group, weights);
+    for (int i = 0; i < m->group; ++i) out[start + i] = weights[i * TILE + lane];
+  }
 }
 
 static void norm(const Op* op, const float* x, const float* weight, float* out) {
@@ -58,7 +61,7 @@ static void position_scale(const Op* op, int position, const float* x, float* ou
   for (int i = 0; i < op->width; i += LANES) AT(out + i) = AT(x + i) * scale;
 }
 
-INLINE void quantize_span(const float* x, int8_t* out, const int span) {
+INLINE void quantize_span(const float* x, int8_t* out, int bits, const int span) {
   // Magnitudes are compared as integers, where NaN is the largest and so reaches the scale.
   Ints peaks = {0}, sums = {0};
   UNROLL for (int i = 0; i < span; i += LANES) peaks = larger_ints(peaks, (Ints)AT(x + i) & 0x7fffffff);
@@ -77,14 +80,37 @@ INLINE void quantize_span(const float* x, int8_t* out, const int span) {
     front += sums[lane] + sums[lane + 1];
     back += sums[lane + 2] + sums[lane + 3];
   }
-  *(SpanEnd*)(out + span) = (SpanEnd){peak / 127.0f, span_offset(front, back)};
+  *(SpanEnd*)(out + span) = (SpanEnd){peak / 127.0f, peak / 127.0f * (front + back), dot_start(front, back, bits)};
 }
 
 static void quantize(const Op* op, const float* x, int8_t* out) {
+  const int bits = op->matrix.codes == TABLE_CODES ? 8 : op->matrix.bits;
   for (int i = 0; i < op->width; i += op->piece, out += op->piece + sizeof(SpanEnd)) {
-    if (op->piece == 32) quantize_span(x + i, out, 32);
-    else quantize_span(x + i, out, 64);
+    if (op->piece == 16) quantize_span(x + i, out, bits, 16);
+    else if (op->piece == 32) quantize_span(x + i, out, bits, 32);
+    else quantize_span(x + i, out, bits, 64);
   }
+}
+
+// Sets the bits of the asked tiles, and of all whose best logit is among the `piece` best. `window` counts the logits.
+static void best_tiles(const Op* op, const float* logits, const uint32_t* asked, uint32_t* out) {
+  const int tiles = (op->window + TILE - 1) / TILE, padded = round_up(tiles, TILE);
+  int32_t keys[padded];  // in the order of the floats
+  for (int tile = 0; tile < padded; ++tile) {
+    const float best = tile < tiles ? largest_of(logits + tile * TILE, TILE) + 0.0f : -INFINITY;
+    memcpy(keys + tile, &best, 4);
+    keys[tile] ^= keys[tile] >> 31 & INT32_MAX;
+  }
+  int32_t least = INT32_MIN;
+  for (uint32_t bit = 1u << 31; bit; bit >>= 1) {
+    const int32_t tried = (int32_t)((uint32_t)least + bit);
+    int count = 0;
+    for (int tile = 0; tile < padded; ++tile) count += keys[tile] >= tried;
+    if (count >= op->piece) least = tried;
+    if (count == op->piece) break;
+  }
+  memcpy(out, asked, 4 * op->width);
+  for (int tile = 0; tile < tiles; ++tile) out[tile / 32] |= (uint32_t)(keys[tile] >= least) << tile % 32;
 }
 
 // The best tokens, lowest id first among equals, and their probabilities: NaN if a logit is NaN or +inf.
@@ -134,7 +160,7 @@ static void run_row(const Op* op, const Step* step, int row) {
   float* a = row_of(op->a, op->kind == OP_GATHER_ROWS ? step->selected[row] : row);
   float* b = row_of(op->b, row);
   switch (op->kind) {
-    case OP_EMBED: for (int i = 0; i < op->width; ++i) out[i] = weight_at(&op->matrix, step->rows[row].token, i); break;
+    case OP_EMBED: embed(&op->matrix, step->rows[row].token, out); break;
     case OP_NORM: norm(op, a, b, out); break;
     case OP_SILU: for (int i = 0; i < op->width; i += LANES) AT(out + i) = silu(AT(a + i)); break;
     case OP_GELU: for (int i = 0; i < op->width; i += LANES) AT(out + i) = gelu(AT(a + i)); break;
@@ -142,7 +168,8 @@ static void run_row(const Op* op, const Step* step, int row) {
       for (int i = 0; i < op->width; i += LANES) AT(out + i) = larger((Floats){0}, AT(a + i)) * AT(a + i);
       break;
     case OP_SPAN: memcpy(out, a + op->piece, sizeof(float) * op->width); break;
-    case OP_MAPPED_EMBED: memcpy(out, a, sizeof(float) * op->width); break;  // the host has looked the row up
+    case OP_MAPPED_EMBED: case OP_ASKED_TILES: memcpy(out, a, sizeof(float) * op->width); break;  // from the host
+    case OP_BEST_TILES: best_tiles(op, a, (const uint32_t*)b, (uint32_t*)out); break;
     case OP_PREVIOUS_ROW:
       if (row == step->rows[row].segment->first_row) memset(out, 0, sizeof(float) * op->width);
       else memcpy(out, row_of(op->a, row - 1), sizeof(float) * op->width);

@@ -26,10 +26,11 @@ INLINE Ints load_bytes(const void* from);           // signed
 INLINE void store_halves(void* to, Floats values);
 INLINE void store_bytes(int8_t* to, Ints values);
 
-// A span's dot product starts from its offset, which takes the 8 away from each 4-bit code.
+// Codes of 8 bits are signed. Others are not, and their dot product starts from what takes the middle code from each.
 // `front` sums the activations in bytes 0 and 1 of the span's words, and `back` those in bytes 2 and 3.
-INLINE int32_t span_offset(int32_t front, int32_t back);
-INLINE Ints dot4(Ints sum, Ints nibbles, const Word* words, int at);
-INLINE Ints finish4(Ints sum);
-INLINE Ints start8(int32_t offset);
-INLINE Ints dot8(Ints sum, Ints codes, const Word* words, int at);
+INLINE int32_t dot_start(int32_t front, int32_t back, int bits);
+INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits);
+INLINE Ints finish_dot(Ints sum, int bits);
+
+INLINE Ints spread_table(const int32_t* table);  // 16 bytes, in every 128 bits
+INLINE Ints look_up(Ints table, Ints nibbles);

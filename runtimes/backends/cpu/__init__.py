@@ -18,7 +18,7 @@ from edgekit.runtimes.backends.lowering import lower_bundle, unsupported_by_kern
 from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate, check_host_fit
 from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.ir.weights import as_floats
 from edgekit.runtimes.sampling.scores import Scores
@@ -56,15 +56,16 @@ class CpuBackend(Backend):
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)
-        self.room = check_host_fit(bundle, options)
         lowered = lower_bundle(bundle)
         self.machine = Machine(options.threads, options.context)
         self.kernels = self.machine.instruction_set
         self.build = FileRecord.of(self.machine.path).sha256
-        self._weights = PackedWeights(bundle, self.machine, options.spill_folder)
+        self._weights = PackedWeights(bundle, lowered.weights, self.machine)
+        self.room = check_host_fit(bundle, options, sum(self._weights.sizes))
+        self._weights.pack(options.spill_folder)
         self.programs = {
             name: Program(self.graphs[name], steps, self._weights, self.machine, options.context)
-            for name, steps in lowered.items()
+            for name, steps in lowered.graphs.items()
         }
 
     @classmethod
@@ -92,7 +93,7 @@ class CpuBackend(Backend):
 
     def _run(self, graph: str, segments: list[Segment]) -> list[Scores]:
         program, words = self.programs[graph], [len(segments)]
-        for sequence, tokens, _, selected, _, reads, writes in segments:
+        for sequence, tokens, _, selected, _, reads, writes, _ in segments:
             assert isinstance(sequence, CpuSequence)
             counts = len(sequence.tokens), len(sequence.parents) - len(tokens), len(tokens), len(selected)
             words += (*divmod(sequence.address, 1 << 31), *counts, len(sequence.pending))
@@ -102,6 +103,9 @@ class CpuBackend(Backend):
         for table, buffer in program.looked_up:
             all_tokens = [token for segment in segments for token in segment.tokens]
             buffer[: len(all_tokens)] = as_floats(table[all_tokens])
+        for asked, memory in program.asked:
+            changes = asked.changes(segments)
+            memory[: len(changes)] = changes
         step, packed = self.machine.library.edgekit_step, array("i", words).tobytes()
         start = time.perf_counter()
         step(program.address, packed)

@@ -51,7 +51,7 @@ def open_library(path: Path) -> ctypes.CDLL:
         ("close", None, [machine]),
         ("read", None, [machine, pointer, c_int, c_int]),
         ("packed_bytes", c_size_t, [POINTER(Matrix)]),
-        ("pack", None, [machine, POINTER(Matrix), pointer, pointer, c_int, c_int]),
+        ("pack", None, [machine, POINTER(Matrix), pointer, pointer, pointer, c_int, c_int]),
         ("step", None, [pointer, pointer]),
         ("keep", None, [pointer, pointer, c_int, pointer, c_int]),
     ):

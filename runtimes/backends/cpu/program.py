@@ -9,14 +9,16 @@ from itertools import chain
 import numpy as np
 
 from edgekit.errors import BackendError
+from edgekit.runtimes.backends.asked_tiles import AskedTiles
 from edgekit.runtimes.backends.cache_layout import CacheLayout
 from edgekit.runtimes.backends.cpu import library
 from edgekit.runtimes.backends.cpu.library import CACHE_BLOCK, MAX_ROWS, TILE, CacheEntry, Machine, Op, Tensor
 from edgekit.runtimes.backends.cpu.packed_weights import PackedWeights
-from edgekit.runtimes.backends.kernel_headers import OPERATION_NUMBERS
-from edgekit.runtimes.backends.lowering import Instruction, writes_cache
+from edgekit.runtimes.backends.instruction import Instruction
+from edgekit.runtimes.backends.kernel_headers import CODE_KINDS, OPERATION_NUMBERS
+from edgekit.runtimes.backends.lowering import writes_cache
 from edgekit.runtimes.ir.cache_kinds import KEYS, Cache, RecurrentCache
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.ir.shapes import Value
 from edgekit.runtimes.ir.weights import Weight
@@ -34,6 +36,7 @@ class Program:
         self._weights = weights
         self.looked_up: list[tuple[Weight, Array]] = []
         """Each mapped table, and the buffer for its rows."""
+        self.asked: list[tuple[AskedTiles, memoryview]] = []
         stages = _split_into_stages(_quantize_inputs(instructions, weights))
         self._buffers = _assign_buffers(stages)
 
@@ -69,6 +72,11 @@ class Program:
         op.factor, op.cap = instruction.factor, instruction.cap
         op.out = _rows(self._buffers[output])
         operands = [_rows(self._buffers[value]) for value in instruction.inputs]
+        if instruction.kind == "best_tiles":
+            op.window = instruction.inputs[0].width
+        if instruction.kind == "asked_tiles":
+            operands.append(_rows(words := np.zeros((MAX_ROWS, width), np.uint32)))
+            self.asked.append((AskedTiles(instruction), words.data.cast("B")))
         for name in filter(None, (instruction.weight, *instruction.more_weights)):
             if name in self._weights.vectors:
                 operands.append(Tensor(self._weights.vectors[name].ctypes.data, 0))
@@ -105,16 +113,17 @@ def _quantize_inputs(instructions: list[Instruction], weights: PackedWeights) ->
     result: list[Instruction] = []
     rounded: dict[Value, Instruction] = {}
     for instruction in instructions:
-        matrix = instruction.weight if instruction.kind == "linear" else None
-        if matrix and (group := weights.matrices[matrix].group):
-            (x,), span = instruction.inputs, min(group, _LONGEST_SPAN)
-            spans = Value(f"{x.name}/int8/{span}", x.width // span * (span + library.SPAN_END_BYTES) // 4, x.selected)
+        matrix = weights.matrices[str(instruction.weight)] if instruction.kind in ("linear", "rescore") else None
+        if matrix and matrix.group and matrix.codes != CODE_KINDS["FP8_CODES"]:
+            (x, *others), span = instruction.inputs, min(matrix.group, _LONGEST_SPAN)
+            name = f"{x.name}/int8/{span}/{matrix.bits}/{matrix.codes}"
+            spans = Value(name, x.width // span * (span + library.SPAN_END_BYTES) // 4, x.selected)
             if spans not in rounded:
-                rounded[spans] = Instruction("quantize", spans, (x,), piece=span)
+                rounded[spans] = Instruction("quantize", spans, (x,), instruction.weight, span)
                 # Straight after its input, where it joins that stage or starts the only one between two.
                 made_at = next(i for i in reversed(range(len(result))) if result[i].output == x)
                 result.insert(made_at + 1, rounded[spans])
-            instruction = replace(instruction, inputs=(spans,), piece=span)
+            instruction = replace(instruction, inputs=(spans, *others), piece=span)
         result.append(instruction)
     return result
 

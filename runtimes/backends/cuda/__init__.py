@@ -34,7 +34,8 @@ from edgekit.runtimes.backends.lowering import lower_bundle, unsupported_by_kern
 from edgekit.runtimes.backends.memory import check_fit
 from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import FP32, WeightFormat
+from edgekit.runtimes.ir.elements import FP32
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET, Graph
 from edgekit.runtimes.ir.weights import as_floats
 from edgekit.runtimes.option_checks import check_choice
@@ -155,7 +156,7 @@ class CudaBackend(Backend):
         self._weights, scratch = PackedWeights(bundle), Arena()
         self.step = Step(scratch)
         self.programs: dict[str, Program] = {}
-        for name, instructions in lower_bundle(bundle).items():
+        for name, instructions in lower_bundle(bundle).graphs.items():
             shared = self._weights, scratch, self.step, self.library, self.options.context
             self.programs[name] = Program(self.graphs[name], instructions, *shared)
 

@@ -11,7 +11,7 @@ from edgekit.runtimes.backends.cuda.compiler import Variant
 from edgekit.runtimes.backends.cuda.device import Launch
 from edgekit.runtimes.backends.cuda.kernels import Kernels, blocks_for
 from edgekit.runtimes.backends.cuda.kv_cache import cache_element, describe_region, head_strips, strip_bytes
-from edgekit.runtimes.backends.lowering import Instruction
+from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.ir.graph import Graph
 
 MAX_HEAD_SIZE, WIDE_HEAD_SIZE = 256, 512

@@ -18,7 +18,7 @@ from edgekit.runtimes.backends.cuda.program import Program, Stage
 from edgekit.runtimes.backends.cuda.readback import split_strips
 from edgekit.runtimes.backends.cuda.references import Comparison, References
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import path_to
 from edgekit.runtimes.ir.operations.rowwise import NEVER
 from edgekit.runtimes.sampling.sampler import Sampler

@@ -12,7 +12,7 @@ from edgekit.errors import BackendError
 from edgekit.runtimes.backends.cuda.compiler import Variant
 from edgekit.runtimes.backends.cuda.driver import Driver
 from edgekit.runtimes.backends.cuda.gpu import Gpu
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 
 MAX_SHARED_BYTES = 99 << 10
 """The shared memory that a thread block can have on every supported GPU."""

@@ -6,7 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 from edgekit.runtimes.backends.cuda.arguments import GATE, MOST_FOLLOWERS, PLACE_HEADS, STORE
 from edgekit.runtimes.backends.cuda.packed_weights import Projection
-from edgekit.runtimes.backends.lowering import Instruction, writes_cache
+from edgekit.runtimes.backends.instruction import Instruction
+from edgekit.runtimes.backends.lowering import writes_cache
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.shapes import Value
 from edgekit.runtimes.ir.weights import Weight

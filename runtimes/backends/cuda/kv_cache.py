@@ -14,7 +14,7 @@ from edgekit.runtimes.backends.cuda.kernels import MEMORY, Kernels, blocks_for
 from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.ir.cache_kinds import RecurrentCache
-from edgekit.runtimes.ir.formats import FP16, Array, Element
+from edgekit.runtimes.ir.elements import FP16, Array, Element
 from edgekit.runtimes.ir.graph import Graph
 
 _SEEN_BYTES = 8  # for each token, in the table of seen tokens that penalties read

@@ -8,8 +8,10 @@ from edgekit.runtimes.backends.cuda.arena import Arena, Block
 from edgekit.runtimes.backends.cuda.arguments import CHUNK, GATE, PLACE_HEADS, Matrix, PackArguments
 from edgekit.runtimes.backends.cuda.device import Launch
 from edgekit.runtimes.backends.cuda.kernels import MEMORY, Kernels, blocks_for
+from edgekit.runtimes.backends.kernel_formats import group_values
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.formats import Array, WeightFormat
+from edgekit.runtimes.ir.elements import Array
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 
 STAGING_BYTES = 16 << 20
@@ -99,7 +101,7 @@ class PackedWeights:
 
 
 def _parts(x: Weight) -> dict[str, Array]:
-    return {"scales": x.group_values(), "codes": x.codes} if isinstance(x, QuantizedMatrix) else {"codes": x}
+    return {"scales": group_values(x).groups, "codes": x.codes} if isinstance(x, QuantizedMatrix) else {"codes": x}
 
 
 def _staged_row_bytes(weight: Weight) -> int:

@@ -38,8 +38,8 @@ from edgekit.runtimes.backends.cuda.sampler import DeviceSampler
 from edgekit.runtimes.backends.cuda.step import Step
 from edgekit.runtimes.backends.cuda.tilings import splits_for
 from edgekit.runtimes.backends.cuda.views import with_views
+from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.backends.kernel_headers import OPERATION_NUMBERS
-from edgekit.runtimes.backends.lowering import Instruction
 from edgekit.runtimes.ir.graph import LOGITS, Graph
 from edgekit.runtimes.ir.shapes import Value
 

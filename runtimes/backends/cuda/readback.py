@@ -6,7 +6,7 @@ from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, CHUNK, OPERAND
 from edgekit.runtimes.backends.cuda.device import Device
 from edgekit.runtimes.backends.cuda.kernels import blocks_for
 from edgekit.runtimes.backends.cuda.kv_cache import strip_bytes
-from edgekit.runtimes.ir.formats import INT4, Array, Element
+from edgekit.runtimes.ir.elements import INT4, Array, Element
 
 _NIBBLE_OF_INPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 

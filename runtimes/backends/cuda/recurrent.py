@@ -6,7 +6,7 @@ from edgekit.runtimes.backends.cuda.arena import Arena
 from edgekit.runtimes.backends.cuda.arguments import COLUMNS, RECURRENT_THREADS, Results, Source
 from edgekit.runtimes.backends.cuda.device import Launch
 from edgekit.runtimes.backends.cuda.kernels import RECURRENT, Kernels, blocks_for
-from edgekit.runtimes.backends.lowering import Instruction
+from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.ir.graph import Graph
 
 _SEGMENTS_AT_ONCE = 4

@@ -14,11 +14,11 @@ from edgekit.runtimes.backends.cuda.packed_weights import Projection
 from edgekit.runtimes.backends.cuda.program import Program
 from edgekit.runtimes.backends.cuda.readback import read_cache, read_operand, read_queries
 from edgekit.runtimes.backends.cuda.state_references import StateBefore, read_state
+from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.backends.kernel_headers import SEES_KEPT, SEES_SEGMENT
-from edgekit.runtimes.backends.lowering import Instruction
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import KEY_POSITIONS, POSITIONS, VISIBLE, graph_inputs
 from edgekit.runtimes.ir.operations import rowwise
 from edgekit.runtimes.ir.operations.attention import attention as attend

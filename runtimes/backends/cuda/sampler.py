@@ -7,7 +7,7 @@ from edgekit.runtimes.backends.cuda.arguments import MAX_SELECTED, RankArguments
 from edgekit.runtimes.backends.cuda.device import Device, Launch
 from edgekit.runtimes.backends.cuda.kernels import RANK, SAMPLE, Kernels, blocks_for, threads_for
 from edgekit.runtimes.backends.cuda.step import Step
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.sampling.scores import CANDIDATES
 
 _PER_THREAD = 16

@@ -7,9 +7,9 @@ import numpy as np
 
 from edgekit.runtimes.backends.cuda.device import Device
 from edgekit.runtimes.backends.cuda.kv_cache import CudaSequence, record_bytes
-from edgekit.runtimes.backends.lowering import Instruction
+from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS, RecurrentCache
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import path_to
 from edgekit.runtimes.ir.lineage import lineage_inputs
 

@@ -8,7 +8,8 @@ from edgekit.runtimes.backends.cuda.compiler import Variant
 from edgekit.runtimes.backends.cuda.device import MAX_SHARED_BYTES, Launch
 from edgekit.runtimes.backends.cuda.kernels import Kernels, blocks_for
 from edgekit.runtimes.backends.cuda.packed_weights import Shape
-from edgekit.runtimes.ir.formats import INT4, WeightFormat
+from edgekit.runtimes.ir.elements import INT4
+from edgekit.runtimes.ir.formats import WeightFormat
 
 _MOST_WARPS = 16
 _BUSY_WARPS = 20

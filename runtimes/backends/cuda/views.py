@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from edgekit.runtimes.backends.cuda.arguments import STORE
 from edgekit.runtimes.backends.cuda.fusion import Matmul, Operation, floats_read_by
-from edgekit.runtimes.backends.lowering import Instruction
+from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.shapes import Value
 from edgekit.runtimes.ir.weights import Weight

@@ -9,7 +9,7 @@ import numpy as np
 from edgekit.runtimes.backends.contract import Segment
 from edgekit.runtimes.dialects import interface as names
 from edgekit.runtimes.dialects.interface import MASKED, MAX_ROWS, MAX_SELECTED, Interface, Shape
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import LOGITS, POSITIONS, SELECTED, STATES
 from edgekit.runtimes.ir.lineage import lineage_inputs
 from edgekit.runtimes.ir.weights import as_floats

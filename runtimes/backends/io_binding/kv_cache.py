@@ -14,7 +14,7 @@ from edgekit.runtimes.backends.io_binding.frame import aligned
 from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.dialects.interface import LOG, adjacent_runs, slots_of
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS, Cache
-from edgekit.runtimes.ir.formats import Array
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import Graph
 
 

@@ -18,7 +18,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
 from edgekit.runtimes.dialects import interface as names
 from edgekit.runtimes.dialects.interface import CacheForm, Interface, graph_path, suits_fused_attention
-from edgekit.runtimes.ir.formats import FP16
+from edgekit.runtimes.ir.elements import FP16
 
 RECORD = "engines.json"
 ANY_RTX = "any RTX GPU"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from edgekit.runtimes.ir.operations import attention, matrices, recurrent, rowwise
 from edgekit.runtimes.ir.operations.definition import Operation
+from edgekit.runtimes.ir.operations.quantized_bodies import FUNCTIONS, quantized_body
 
 DOMAIN = "edgekit"
 """In ONNX, where each operation is a function."""
@@ -18,11 +19,17 @@ OPERATIONS = {
 }
 
 
+def bodies_for(version: int, called: Iterable[str]) -> str:
+    """The portable bodies among which are all that a graph with these functions needs."""
+    return function_bodies(version, [*OPERATIONS, *sorted(FUNCTIONS.keys() & called)])
+
+
 def function_bodies(version: int, names: Iterable[str] = OPERATIONS) -> str:
-    """These operations' portable bodies in ONNX's text form, as a model without a graph."""
+    """These operations' or FUNCTIONS' portable bodies in ONNX's text form, as a model without a graph."""
     opsets = '"" : 21, "com.microsoft" : 1'
     text = f'<ir_version: 10, opset_import: [{opsets}, "{DOMAIN}" : {version}]> library () => () {{}}\n'
-    for body in (body for name in names for body in _BEFORE_A_BODY.split(OPERATIONS[name].onnx)[1:]):
+    sources = (quantized_body(name) if name in FUNCTIONS else OPERATIONS[name].onnx for name in names)
+    for body in (body for source in sources for body in _BEFORE_A_BODY.split(source)[1:]):
         own = opsets if "com.microsoft" in body else opsets.partition(",")[0]
         text += f'<domain: "{DOMAIN}", opset_import: [{own}]> {body}\n'
     return text

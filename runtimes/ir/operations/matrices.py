@@ -5,7 +5,7 @@ from typing import Any
 from array_api_compat import array_namespace
 
 from edgekit.runtimes.ir.formats import WeightFormat
-from edgekit.runtimes.ir.operations.definition import MATRIX, ROWS, Cost, Tensor, operation, require
+from edgekit.runtimes.ir.operations.definition import MATRIX, ROWS, VECTOR, Cost, Tensor, operation, require
 
 
 def _embed_width(tokens: str, table: Any) -> int:
@@ -90,3 +90,16 @@ def _linear_width(x: Any, weight: Any) -> int:
 )
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     return x @ weight.T
+
+
+def _shortlist_width(logits: Any, tokens: Any) -> int:
+    require(tokens.shape[0] <= logits.width, "it lists more tokens than there are")
+    return int(logits.width)
+
+
+@operation(
+    ROWS, VECTOR, width=_shortlist_width, version=3, onnx="Shortlist (logits, tokens) => (y) { y = Identity (logits) }"
+)
+def shortlist(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Lets a backend leave out of the LM head before it all but these tokens and those of the row's own history."""
+    return logits

@@ -1,0 +1,34 @@
+"""One step of a lowered graph, which a native backend's kernel runs."""
+
+from dataclasses import dataclass, field
+
+from edgekit.runtimes.backends.kernel_headers import SEES_PATH
+from edgekit.runtimes.ir.cache_kinds import Cache, RecurrentCache
+from edgekit.runtimes.ir.graph import Call
+from edgekit.runtimes.ir.shapes import Value
+
+
+@dataclass(frozen=True)
+class Instruction:
+    kind: str
+    """One of OPERATION_NUMBERS."""
+    output: Value
+    inputs: tuple[Value, ...] = ()
+    weight: str | None = None
+    piece: int = 0
+    """The call's first int attribute; or the size of a head or of a norm's weight; or a first column; or taps."""
+    factor: float = 0.0
+    """The call's first float attribute: a norm's epsilon, attention's scale, or a soft cap."""
+    window: int = 0
+    keys: Cache | None = None
+    values: Cache | None = None
+    sight: int = SEES_PATH
+    cap: float = 0.0
+    """The soft cap on attention scores, or 0. Or the limit on Mamba's step."""
+    sinks: int = 0
+    """The number of attention sinks: first positions that a query sees even outside its window."""
+    state: RecurrentCache | None = None
+    more_weights: tuple[str, ...] = ()
+    listed: frozenset[int] = frozenset()
+    """The tokens of a shortlist."""
+    call: Call | None = field(default=None, compare=False)

@@ -34,12 +34,46 @@ def saved(folder, *records):
         {"system": "Rules", "conversations": [{"from": SHARED[role], "value": text} for role, text in TURNS[1:]]},
         {"system": "Rules", "history": [["A", "B"]], "instruction": "C", "input": "D", "output": "E"},
         {"prompt": MESSAGES[:-1], "completion": MESSAGES[-1:]},
+        {"conversation": MESSAGES},
+        {"messages": json.dumps(MESSAGES)},
+        {"turns": None, "messages": [*MESSAGES, None], "tools": "null", "output": None},
+        {"conversations": [{"role": None, "content": None, "from": SHARED[x], "value": y} for x, y in TURNS]},
+        {"messages": [{"role": role, "text": text} for role, text in TURNS]},
+        {"messages": [MESSAGES[0], *MESSAGES[3:]], "history": [["A", "B"]]},
+        {
+            "system": [{"type": "text", "text": "Rules"}],
+            "messages": [{"role": "system", "content": None}, *MESSAGES[1:]],
+        },
+        {"system": "Rules", "history": [["A", "B"]], "question": "C", "context": "D", "response": "E"},
+        {"system": "Rules", "history": [["A", "B"]], "instruction": "", "input": "C\n\nD", "output": "E"},
+        {"messages": [*MESSAGES[:-1], {"role": "assistant", "content": None}], "output": "E"},
     ],
 )
 def test_every_form_gives_the_whole_chat_and_its_reply(tmp_path, record):
     path = saved(tmp_path, record, record)
     for chat in (read_questions(path, "Other")[0], next(LongText(path, "Other").chats_and_pieces())):
         assert (chat.prompt, chat.reply, chat.text) == (MESSAGES[:-1], MESSAGES[-1], "C\n\nD")
+
+
+@pytest.mark.parametrize(
+    "value", [0, False, [{"type": "move"}], {"from": "dock", "to": "lab"}, {"role": "cook", "text": "A"}]
+)
+def test_json_in_a_record_is_kept_whole(tmp_path, value):
+    turn = {"messages": [MESSAGES[1], {"role": "assistant", "content": value}]}
+    chats = read_questions(saved(tmp_path, turn, {"instruction": "A", "input": [value, 1], "output": value}))
+    assert [chat.reply["content"] for chat in chats] == [json.dumps(value)] * 2
+    assert chats[1].prompt == f"A\n\n{json.dumps([value, 1])}"
+
+
+def test_only_the_text_of_parts_is_read_and_half_a_pair_is_replaced(tmp_path):
+    parts = [{"type": "thinking", "text": "Hmm"}, {"type": "image_url"}, {"type": "text", "text": "B\ud83d"}]
+    (chat,) = read_questions(saved(tmp_path, {"prompt": "A\ud83d", "completion": parts}))
+    assert (chat.prompt, chat.reply["content"]) == ("A?", "B?")
+
+
+def test_messages_between_people_are_a_corpus_s_text(tmp_path):
+    path = saved(tmp_path, {"messages": [{"from": "Ada", "text": "A"}]}, {"messages": [{"body": "B"}]})
+    assert list(LongText(path).chats_and_pieces()) == ["A\nB\n"]
 
 
 def test_a_system_message_serves_records_with_none_and_spec_bench_keeps_its_first_turn(tmp_path):
@@ -62,6 +96,13 @@ def test_a_system_message_serves_records_with_none_and_spec_bench_keeps_its_firs
         {
             "tools": json.dumps([LIGHT]),
             "conversations": [{"from": "human", "value": "A"}, {"from": "function_call", "value": json.dumps(CALL)}],
+        },
+        {"tools": [LIGHT], "messages": [MESSAGES[1], {"role": "tool_call", "content": CALL}]},
+        {"tools": [LIGHT], "messages": [MESSAGES[1], {"role": "assistant", "tool_calls": json.dumps([CALL])}]},
+        {
+            "tools": [LIGHT],
+            "prompt": "A",
+            "output": {"role": "assistant", "tool_calls": [{"name": "light", "parameters": CALL["arguments"]}]},
         },
         {"tools": [LIGHT], "prompt": "A", "completion": f"<tool_call>{json.dumps(CALL)}</tool_call>"},
     ],
@@ -103,6 +144,8 @@ def test_a_reply_is_compared_as_text_or_as_json(tmp_path, expected, reply, verdi
         ({"messages": MESSAGES, "tools": "[oops"}, "tools is not valid JSON"),
         ({"messages": MESSAGES, "tools": [{}]}, "Tool 1"),
         ({"instruction": "A", "history": ["B"]}, "pairs"),
+        ({"messages": str(MESSAGES)}, "messages is not valid JSON"),
+        ({"messages": [MESSAGES[1], {"role": "assistant", "content": [{"type": "tool_use"}]}]}, "as tool_calls"),
         ({"messages": MESSAGES[:1]}, "no text from a user"),
         ({"messages": [MESSAGES[1], {"role": "assistant", "tool_calls": [{}]}]}, "needs a name"),
     ],

@@ -11,6 +11,10 @@ from edgekit.exporters.calibration.text import passages_from
 from edgekit.exporters.source_model import Original
 from edgekit.exporters.sources.hub import Source
 from edgekit.prompt_files import LongText, read_questions
+from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE
+from edgekit.runtimes.text.conversations import Conversation
+from edgekit.runtimes.text.prompts import TextCodec
+from support.checkpoints import byte_tokenizer
 from support.tools import LIGHT
 
 TURNS = [("system", "Rules"), ("user", "A"), ("assistant", "B"), ("user", "C\n\nD"), ("assistant", "E")]
@@ -169,6 +173,35 @@ def test_only_the_assistant_s_tokens_are_scored(families, tmp_path):
     for stop_tokens in (session.stop_tokens, ()):
         scored = [tokens[place] for place in chat.assistant_positions(session.codec, tokens, {}, stop_tokens)]
         assert session.codec.tokenizer.decode(scored, skip_special_tokens=False) == "B</s>E</s>"
+
+
+_EACH = "{% for m in messages %}TURN{% endfor %}{% if add_generation_prompt %}<s>assistant:{% endif %}"
+_ENDED = "loop.last and m.role == 'assistant'"
+
+
+@pytest.mark.parametrize(
+    ("turn", "scored"),
+    [
+        # As Mistral's: the system message goes before a user's message that ends the chat.
+        (
+            "{% if m.role != 'system' %}<s>{{ m.role }}:{{ messages[0].content if loop.last and m.role == 'user' }}"
+            "{{ m.content }}</s>{% endif %}",
+            "E</s>",
+        ),
+        # As gpt-oss's: only the last answer ends with a stop token.
+        ("<s>{{ m.role }}:{{ m.content }}{{ '</s>' if " + _ENDED + " else '|' }}", "BE</s>"),
+        # As Hermes's: a turn is closed differently if it is the last.
+        ("<s>{{ m.role }}:{{ m.content }}{{ '|' if not loop.last and m.role == 'user' }}</s>", "E</s>"),
+    ],
+)
+def test_a_reply_follows_the_prompt_as_it_runs_and_no_user_s_token_is_scored(turn, scored):
+    tokenizer = byte_tokenizer()
+    codec, end = TextCodec(tokenizer, {CHAT_TEMPLATE: _EACH.replace("TURN", turn)}, {}), tokenizer.token_to_id("</s>")
+    chat = Conversation(MESSAGES[:-1], reply=MESSAGES[-1])
+    tokens = chat.encode_whole(codec)
+    assert tokens == chat.encode_prompt(codec) + codec.encode_plain("E") + [end]
+    found = [tokens[place] for place in chat.assistant_positions(codec, tokens, {}, [end])]
+    assert tokenizer.decode(found, skip_special_tokens=False) == scored
 
 
 def row(name, size, kl, share, seconds, rate):

@@ -229,3 +229,8 @@ ROWS += [("loops", 3, 0.5, 0.6, 2.0, 400)]
 def test_the_fastest_bundle_that_is_good_enough_is_chosen(max_kl, min_accuracy, has_questions, chosen):
     rows = [row(name, size, kl, share if has_questions else None, *speed) for name, size, kl, share, *speed in ROWS]
     assert choose(rows, max_kl, min_accuracy, by_answer=has_questions)["bundle"] == chosen
+
+
+def test_divergence_decides_if_next_to_no_reply_matches():
+    rows = [row("sound", 8, 0.001, 0.02, 1.0, 100), row("broken", 4, 2.0, 0.001, 0.1, 400)]
+    assert choose(rows, None, None, by_answer=True)["bundle"] == "sound"

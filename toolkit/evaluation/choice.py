@@ -26,8 +26,9 @@ def choose(rows: list[Row], max_kl: float | None, min_accuracy: float | None, by
         bars.append(_accuracy_bar(min_accuracy))
     if not (good := _clearing(rows, bars)):
         return {"bundle": None, "reason": f"no bundle has {_wording(bars)}"}
-    if min_accuracy is None and good[0]["exact_match"]:
-        best = max((row["exact_match"] for row in good), key=lambda accuracy: accuracy["share"])
+    best = max((row["exact_match"] for row in good if row["exact_match"]), key=lambda x: x["share"], default=None)
+    # A bar that no right answer is needed to clear would pass the most damaged bundle, as on chats in free prose.
+    if min_accuracy is None and best and best["share"] > best["standard_error"]:
         wording = f"an exact match within one standard error of the best, {best['share']:.0%}"
         bars.append(_accuracy_bar(best["share"] - best["standard_error"])._replace(wording=wording))
     elif not bars:

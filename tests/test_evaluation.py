@@ -207,3 +207,13 @@ def test_chats_are_asked_timed_and_scored_whole(checkpoints, bundles, tmp_path):
     failed = CliRunner().invoke(app, ["eval", "--runs=1", *map(str, flags), "--min-accuracy=0.9"])
     assert failed.exit_code == 3 and f"expected {HOSTILE!r}" in failed.stdout
     assert failed.stdout.endswith("Ship none: no bundle has an exact match of at least 90%.\n")
+
+
+def test_few_prompts_are_timed_however_many_categories_and_a_long_one_is_named(checkpoints, bundles, tmp_path):
+    chats = [{"prompt": f"Ask {n}", "completion": "Yes", "category": n} for n in range(30)]
+    flags = bundles("llama3"), "--source", checkpoints("llama3"), "--tokens=32", "--questions", tmp_path / "chats"
+    write_lines(tmp_path / "chats", *chats)
+    assert len(json.loads(evaluate(*flags, "--limit=1", "--json"))["prompts"]) == 12
+    write_lines(tmp_path / "chats", *chats, {"prompt": "a" * 9000, "completion": "Yes"})
+    with pytest.raises(InputError, match="chats, line 31: The prompt has"):
+        evaluate(*flags)

@@ -7,11 +7,13 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from edgekit.energy_meter import generate_metered
+from edgekit.errors import InputError
 from edgekit.exporters.progress import Advance
 from edgekit.model import Model
 from edgekit.profiles.energy import Sensor
 from edgekit.profiles.host import peak_memory, reset_peak_memory
 from edgekit.prompt_files import Question
+from edgekit.runtimes.decoding.request import PromptTooLongError
 from edgekit.runtimes.decoding.result import Result, Stats
 from edgekit.runtimes.sampling.params import GREEDY
 
@@ -73,7 +75,10 @@ def check_usable(model: Model, questions: list[Question], **options: Any) -> Non
     """Raises now for a question that cannot be asked, and not after the wait."""
     for question in questions:
         prompt, settings = question.as_request(**options)
-        model.stream(prompt, **settings)
+        try:
+            model.stream(prompt, **settings)
+        except PromptTooLongError as error:
+            raise InputError(f"{question.place or 'A built-in prompt'}: {error}") from error
 
 
 def run_pairs(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ class Question(Conversation):
     answer: str = ""
     reference: str = ""
     """A model answer, with its working."""
+    place: str = field(default="", compare=False)
+    """Its file and line."""
 
 
 def read_questions(path: Path, system: str | None = None) -> list[Question]:
@@ -104,4 +106,5 @@ def _question(record: Record) -> Question:
         category="conversation" if category in _CONVERSATION else category,
         answer=first_value(fields.get("answer")),
         reference=next(filter(None, (first_value(fields.get(name)) for name in ("reference", *REPLY_KEYS))), ""),
+        place=record.place,
     )

@@ -79,7 +79,8 @@ def eval_(
     answered = read_answered(questions, system) if questions else []
     chats = answered if has_whole_replies(answered) else []
     timed = read_questions(prompts) if prompts else chats or BUILT_IN
-    timed = first_of_each_category(timed, math.ceil(_TIMED / len({question.category for question in timed})))
+    each = math.ceil(_TIMED / len({question.category for question in timed}))
+    timed = first_of_each_category(timed, each)[: 2 * _TIMED]
     text = text or (questions if chats else None)
     settings = Settings(
         source=source,

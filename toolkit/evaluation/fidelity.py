@@ -85,10 +85,11 @@ class Reference:
         """Yields the scored tokens' logits in blocks, each after its slice of all scored tokens."""
         done = 0
         for tokens, scored, _ in self._passages:
-            logits = logits_of(tokens[:-1], scored[0] - 1)[np.subtract(scored, scored[0])]
-            for block in np.split(logits, range(_BLOCK, len(logits), _BLOCK)):
-                yield slice(done, done + len(block)), block
-                done += len(block)
+            logits = logits_of(tokens[:-1], scored[0] - 1)
+            for rows in np.split(np.subtract(scored, scored[0]), range(_BLOCK, len(scored), _BLOCK)):
+                yield slice(done, done + len(rows)), logits[rows]
+                done += len(rows)
+            del logits  # a long chat's take gigabytes, so the next are not made beside them
             advance(1)
 
     def _cross_entropies(self, predicted: Array, rows: slice) -> Array:

@@ -41,12 +41,14 @@ def test_leaving_a_stream_cancels_it_unless_it_has_ended(model):
     assert (stream.result.finish_reason, whole.result.finish_reason) == ("cancelled", "length")
 
 
-def test_leaving_an_async_stream_cancels_it(model, monkeypatch):
+@pytest.mark.parametrize("pieces", [0, 1])
+def test_leaving_an_async_stream_cancels_it(model, monkeypatch, pieces):
     monkeypatch.setattr(streams, "Ticket", partial(streams.Ticket, pauses=True))  # so that it cannot end by itself
 
     async def barge_in():
         async with model.astream("Hi") as stream:
-            await anext(stream)
+            for _ in range(pieces):
+                await anext(stream)
         return stream.result
 
     assert asyncio.run(barge_in()).finish_reason == "cancelled"

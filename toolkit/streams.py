@@ -88,6 +88,8 @@ class AsyncStream:
             self._scheduler.cancel([self._ticket])
 
     async def __aenter__(self) -> "AsyncStream":
+        """Starts it, so that there is a `result` even if it is left before its first piece."""
+        await self._start()
         return self
 
     async def __aexit__(self, *exception: object) -> None:

@@ -26,7 +26,8 @@ class Graph:
     def __init__(self, path: Path, caches: dict[str, Array]) -> None:
         """Graphs that name the same cache share it, as the head's two do."""
         self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        facts = json.loads(self.session.get_modelmeta().custom_metadata_map["edgekit.graph"])
+        if not (facts := json.loads(self.session.get_modelmeta().custom_metadata_map.get("edgekit.graph", "{}"))):
+            sys.exit(f"{path} does not describe itself. Rewrite it: edgekit export OLD -o NEW --format tensorrt")
         self.embedding = np.load(path.with_name(facts["tables"]["embedded"]), mmap_mode="r")
         self.dtype = self.embedding.dtype  # also that of the caches and the masks
         self.shapes = {port.name: port.shape for port in self.session.get_inputs()}
@@ -92,6 +93,8 @@ def speculate(folder: Path, prompt: list[int]) -> Iterator[list[int]]:
 
 
 def main(bundle: Path, prompt: str, max_tokens: int) -> None:
+    if not (bundle / "tensorrt" / "eagle3.first.onnx").exists():
+        sys.exit(f"{bundle} needs an EAGLE-3 head and tensorrt/ graphs. Export it with --draft HEAD --format tensorrt.")
     tokenizer = Tokenizer.from_file(str(bundle / "tokenizer.json"))
     stop_tokens = json.loads((bundle / "edgekit.json").read_bytes())["stop_tokens"]
     answer: list[int] = []

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.numpy
 from tokenizers import Tokenizer
@@ -74,3 +75,13 @@ def test_the_command_stops_at_a_stop_token_or_its_limit(fitted, tmp_path, monkey
         runpy.run_path(str(EXAMPLE), run_name="__main__")
         printed = capsys.readouterr()
         assert printed.out == tokenizer.decode(answer[:count]) + "\n" and printed.err.startswith(f"{count} tokens in")
+
+
+def test_a_bundle_without_the_graphs_or_from_0_1_0_is_told_how_to_get_them(fitted, deep_bundles, tmp_path):
+    main, old = runpy.run_path(str(EXAMPLE))["main"], shutil.copytree(fitted[0], tmp_path / "old")
+    model = onnx.load(path := old / "tensorrt" / "target.onnx", load_external_data=False)
+    model.ClearField("metadata_props")
+    path.write_bytes(model.SerializeToString())
+    for bundle in (deep_bundles("fp32"), old):
+        with pytest.raises(SystemExit, match="--format tensorrt"):
+            main(bundle, PROMPT, 1)

@@ -11,6 +11,10 @@ from edgekit.exporters.calibration.text import passages_from
 from edgekit.exporters.source_model import Original
 from edgekit.exporters.sources.hub import Source
 from edgekit.prompt_files import LongText, read_questions
+from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE
+from edgekit.runtimes.text.conversations import Conversation
+from edgekit.runtimes.text.prompts import TextCodec
+from support.checkpoints import byte_tokenizer
 from support.tools import LIGHT
 
 TURNS = [("system", "Rules"), ("user", "A"), ("assistant", "B"), ("user", "C\n\nD"), ("assistant", "E")]
@@ -34,12 +38,46 @@ def saved(folder, *records):
         {"system": "Rules", "conversations": [{"from": SHARED[role], "value": text} for role, text in TURNS[1:]]},
         {"system": "Rules", "history": [["A", "B"]], "instruction": "C", "input": "D", "output": "E"},
         {"prompt": MESSAGES[:-1], "completion": MESSAGES[-1:]},
+        {"conversation": MESSAGES},
+        {"messages": json.dumps(MESSAGES)},
+        {"turns": None, "messages": [*MESSAGES, None], "tools": "null", "output": None},
+        {"conversations": [{"role": None, "content": None, "from": SHARED[x], "value": y} for x, y in TURNS]},
+        {"messages": [{"role": role, "text": text} for role, text in TURNS]},
+        {"messages": [MESSAGES[0], *MESSAGES[3:]], "history": [["A", "B"]]},
+        {
+            "system": [{"type": "text", "text": "Rules"}],
+            "messages": [{"role": "system", "content": None}, *MESSAGES[1:]],
+        },
+        {"system": "Rules", "history": [["A", "B"]], "question": "C", "context": "D", "response": "E"},
+        {"system": "Rules", "history": [["A", "B"]], "instruction": "", "input": "C\n\nD", "output": "E"},
+        {"messages": [*MESSAGES[:-1], {"role": "assistant", "content": None}], "output": "E"},
     ],
 )
 def test_every_form_gives_the_whole_chat_and_its_reply(tmp_path, record):
     path = saved(tmp_path, record, record)
     for chat in (read_questions(path, "Other")[0], next(LongText(path, "Other").chats_and_pieces())):
         assert (chat.prompt, chat.reply, chat.text) == (MESSAGES[:-1], MESSAGES[-1], "C\n\nD")
+
+
+@pytest.mark.parametrize(
+    "value", [0, False, [{"type": "move"}], {"from": "dock", "to": "lab"}, {"role": "cook", "text": "A"}]
+)
+def test_json_in_a_record_is_kept_whole(tmp_path, value):
+    turn = {"messages": [MESSAGES[1], {"role": "assistant", "content": value}]}
+    chats = read_questions(saved(tmp_path, turn, {"instruction": "A", "input": [value, 1], "output": value}))
+    assert [chat.reply["content"] for chat in chats] == [json.dumps(value)] * 2
+    assert chats[1].prompt == f"A\n\n{json.dumps([value, 1])}"
+
+
+def test_only_the_text_of_parts_is_read_and_half_a_pair_is_replaced(tmp_path):
+    parts = [{"type": "thinking", "text": "Hmm"}, {"type": "image_url"}, {"type": "text", "text": "B\ud83d"}]
+    (chat,) = read_questions(saved(tmp_path, {"prompt": "A\ud83d", "completion": parts}))
+    assert (chat.prompt, chat.reply["content"]) == ("A?", "B?")
+
+
+def test_messages_between_people_are_a_corpus_s_text(tmp_path):
+    path = saved(tmp_path, {"messages": [{"from": "Ada", "text": "A"}]}, {"messages": [{"body": "B"}]})
+    assert list(LongText(path).chats_and_pieces()) == ["A\nB\n"]
 
 
 def test_a_system_message_serves_records_with_none_and_spec_bench_keeps_its_first_turn(tmp_path):
@@ -62,6 +100,13 @@ def test_a_system_message_serves_records_with_none_and_spec_bench_keeps_its_firs
         {
             "tools": json.dumps([LIGHT]),
             "conversations": [{"from": "human", "value": "A"}, {"from": "function_call", "value": json.dumps(CALL)}],
+        },
+        {"tools": [LIGHT], "messages": [MESSAGES[1], {"role": "tool_call", "content": CALL}]},
+        {"tools": [LIGHT], "messages": [MESSAGES[1], {"role": "assistant", "tool_calls": json.dumps([CALL])}]},
+        {
+            "tools": [LIGHT],
+            "prompt": "A",
+            "output": {"role": "assistant", "tool_calls": [{"name": "light", "parameters": CALL["arguments"]}]},
         },
         {"tools": [LIGHT], "prompt": "A", "completion": f"<tool_call>{json.dumps(CALL)}</tool_call>"},
     ],
@@ -103,6 +148,8 @@ def test_a_reply_is_compared_as_text_or_as_json(tmp_path, expected, reply, verdi
         ({"messages": MESSAGES, "tools": "[oops"}, "tools is not valid JSON"),
         ({"messages": MESSAGES, "tools": [{}]}, "Tool 1"),
         ({"instruction": "A", "history": ["B"]}, "pairs"),
+        ({"messages": str(MESSAGES)}, "messages is not valid JSON"),
+        ({"messages": [MESSAGES[1], {"role": "assistant", "content": [{"type": "tool_use"}]}]}, "as tool_calls"),
         ({"messages": MESSAGES[:1]}, "no text from a user"),
         ({"messages": [MESSAGES[1], {"role": "assistant", "tool_calls": [{}]}]}, "needs a name"),
     ],
@@ -126,6 +173,35 @@ def test_only_the_assistant_s_tokens_are_scored(families, tmp_path):
     for stop_tokens in (session.stop_tokens, ()):
         scored = [tokens[place] for place in chat.assistant_positions(session.codec, tokens, {}, stop_tokens)]
         assert session.codec.tokenizer.decode(scored, skip_special_tokens=False) == "B</s>E</s>"
+
+
+_EACH = "{% for m in messages %}TURN{% endfor %}{% if add_generation_prompt %}<s>assistant:{% endif %}"
+_ENDED = "loop.last and m.role == 'assistant'"
+
+
+@pytest.mark.parametrize(
+    ("turn", "scored"),
+    [
+        # As Mistral's: the system message goes before a user's message that ends the chat.
+        (
+            "{% if m.role != 'system' %}<s>{{ m.role }}:{{ messages[0].content if loop.last and m.role == 'user' }}"
+            "{{ m.content }}</s>{% endif %}",
+            "E</s>",
+        ),
+        # As gpt-oss's: only the last answer ends with a stop token.
+        ("<s>{{ m.role }}:{{ m.content }}{{ '</s>' if " + _ENDED + " else '|' }}", "BE</s>"),
+        # As Hermes's: a turn is closed differently if it is the last.
+        ("<s>{{ m.role }}:{{ m.content }}{{ '|' if not loop.last and m.role == 'user' }}</s>", "E</s>"),
+    ],
+)
+def test_a_reply_follows_the_prompt_as_it_runs_and_no_user_s_token_is_scored(turn, scored):
+    tokenizer = byte_tokenizer()
+    codec, end = TextCodec(tokenizer, {CHAT_TEMPLATE: _EACH.replace("TURN", turn)}, {}), tokenizer.token_to_id("</s>")
+    chat = Conversation(MESSAGES[:-1], reply=MESSAGES[-1])
+    tokens = chat.encode_whole(codec)
+    assert tokens == chat.encode_prompt(codec) + codec.encode_plain("E") + [end]
+    found = [tokens[place] for place in chat.assistant_positions(codec, tokens, {}, [end])]
+    assert tokenizer.decode(found, skip_special_tokens=False) == scored
 
 
 def row(name, size, kl, share, seconds, rate):
@@ -153,3 +229,8 @@ ROWS += [("loops", 3, 0.5, 0.6, 2.0, 400)]
 def test_the_fastest_bundle_that_is_good_enough_is_chosen(max_kl, min_accuracy, has_questions, chosen):
     rows = [row(name, size, kl, share if has_questions else None, *speed) for name, size, kl, share, *speed in ROWS]
     assert choose(rows, max_kl, min_accuracy, by_answer=has_questions)["bundle"] == chosen
+
+
+def test_divergence_decides_if_next_to_no_reply_matches():
+    rows = [row("sound", 8, 0.001, 0.02, 1.0, 100), row("broken", 4, 2.0, 0.001, 0.1, 400)]
+    assert choose(rows, None, None, by_answer=True)["bundle"] == "sound"

@@ -31,8 +31,7 @@ static void transpose(const Packing* packing, int index, const char* source, cha
 }
 
 INLINE void pack_units(const Matrix* matrix, int tile, const char* const rows[TILE], const int bits) {
-  const size_t units = matrix->inputs / UNIT, plane = plane_bytes(matrix);
-  for (size_t unit = 0; unit < units; ++unit) {
+  for (int unit = 0; unit < matrix->inputs / UNIT; ++unit) {
     Line from[8], to[8] = {0};
     for (int word = 0; word < bits; ++word) gather(from + word, rows, unit * bits + word, 4);
     _Pragma("GCC unroll 32") for (int input = 0; input < UNIT; ++input) {
@@ -45,7 +44,7 @@ INLINE void pack_units(const Matrix* matrix, int tile, const char* const rows[TI
     }
     if (bits == 8)  // the same order, without the work
       for (int line = 0; line < 8; ++line) to[line] = from[line] ^ 0x80808080u * (matrix->codes == INTEGER_CODES);
-    memcpy(matrix->data + unit_offset(tile * units + unit, plane, bits), to, bits * LINE);
+    for (int line = 0; line < bits; ++line) *(Line*)tile_line(matrix, tile, unit * bits + line) = to[line];
   }
 }
 

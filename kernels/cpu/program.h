@@ -12,7 +12,7 @@ enum {
   TILE = 16,          // output features, or cached keys, that are stored side by side
   LINE = 4 * TILE,    // bytes in a cache line
   PLANES = 4,
-  UNIT = 32,          // inputs of a tile whose codes are stored together
+  UNIT = 32,          // inputs of a tile whose codes fill whole lines
   TABLE_WORDS = 4,
   CACHE_BLOCK = 64,   // slots of all layers that are stored together, so that a cache grows at its end
   MAX_ROWS = 64,      // rows in one step
@@ -33,7 +33,7 @@ INLINE float* row_of(Tensor tensor, int row) { return (float*)(tensor.data + row
 // Tiles of TILE output features. Without groups, a tile is [inputs][TILE] floats. With them it is a series of units.
 // A unit is `bits` lines, each with a 32-bit word for every feature. Byte i of those words, taken line after line, is
 // a stream of the codes of inputs i, i + 4, and so on. Integer codes of 8 bits are signed.
-// Units are dealt in turn to PLANES arrays, because a core reads several streams much faster than one.
+// Lines are dealt in turn to PLANES arrays, because a core reads several streams much faster than one.
 // After the planes come the scales, as [tiles][groups][sides][TILE], and then any factors, laid out alike.
 typedef struct Matrix {
   char* data;
@@ -42,9 +42,12 @@ typedef struct Matrix {
 
 INLINE int tile_count(const Matrix* m) { return (m->outputs + TILE - 1) / TILE; }
 INLINE size_t tile_bytes(const Matrix* m) { return (size_t)m->inputs * TILE * m->bits / 8; }
-// The padding keeps the planes out of each other's cache sets, and holds a last unit that only some have.
+// The padding keeps the planes out of each other's cache sets.
 INLINE size_t plane_bytes(const Matrix* m) { return (tile_count(m) * tile_bytes(m) / PLANES / LINE + 17) * LINE; }
-INLINE size_t unit_offset(size_t unit, size_t plane, int bits) { return unit % PLANES * plane + unit / PLANES * bits * LINE; }
+INLINE char* tile_line(const Matrix* m, int tile, size_t line) {
+  line += tile * tile_bytes(m) / LINE;
+  return m->data + line % PLANES * plane_bytes(m) + line / PLANES * LINE;
+}
 
 INLINE int scale_sides(const Matrix* m) { return m->offsets ? 2 : 1; }
 INLINE int scale_item_bytes(int kind) { return kind == SCALES_FP32 ? 4 : kind == SCALES_FP16 ? 2 : 1; }

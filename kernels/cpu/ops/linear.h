@@ -4,71 +4,85 @@
 
 enum { PASS_GROUPS = 64, MOST_GROUP = 128 };
 
+// The next line of a tile in each plane, in the order in which they come.
+typedef struct { const char* next[PLANES]; } Lines;
+
+INLINE Lines lines_from(const Matrix* m, int tile, int input) {
+  Lines lines;
+  UNROLL for (int i = 0; i < PLANES; ++i) lines.next[i] = tile_line(m, tile, input / UNIT * m->bits + i);
+  return lines;
+}
+INLINE const char* line_at(const Lines* lines, int line) { return lines->next[line % PLANES] + line / PLANES * LINE; }
+INLINE Lines lines_after(Lines lines, const int count) {
+  Lines later;
+  UNROLL for (int i = 0; i < PLANES; ++i) later.next[i] = line_at(&lines, count + i);
+  return later;
+}
+
 // Some of a tile's groups, for some rows.
 typedef struct {
   const Matrix* matrix;
-  const GroupScales* scales;
-  const char *inputs, *later_scales;
+  const GroupScales* scales;  // or null for fp16 scales without offsets, which are read where they lie
+  const char *inputs, *stored_scales;
   float* out;
-  size_t first_unit;
+  Lines lines;
   size_t input_stride, out_stride;  // bytes, floats
-  int units, continues, ahead, later_step;
+  int units, continues, ahead, scale_step;
 } Pass;
 
-// The codes of inputs 4 * word to 4 * word + 3 of a unit, a byte each.
-INLINE Bits unit_word(const char* unit, int part, const int word, const int bits) {
-  const int shift = word * bits % 8, low = min(bits, 8 - shift);
-  const Bits* line = (const Bits*)(unit + word * bits / 8 * LINE) + part;
-  const Bits codes = *line >> shift & 0x01010101u * ((1 << low) - 1);
+// The codes of inputs 4 * word to 4 * word + 3, a byte each.
+INLINE Bits codes_of(const Lines* lines, int part, const int word, const int bits) {
+  const int line = word * bits / 8, shift = word * bits % 8, low = min(bits, 8 - shift);
+  const Bits codes = ((const Bits*)line_at(lines, line))[part] >> shift & 0x01010101u * ((1 << low) - 1);
   if (low == bits) return codes;
-  return codes | (line[PARTS] << low & 0x01010101u * ((1 << bits) - (1 << low)));
+  return codes | (((const Bits*)line_at(lines, line + 1))[part] << low & 0x01010101u * ((1 << bits) - (1 << low)));
 }
 
 // Integer sums are exact, and each span's is added to the output in order: bits do not depend on `rows`.
 INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, const int has_table, const int span) {
   const Matrix matrix = *pass->matrix;
-  const char *inputs = pass->inputs, *later_scales = pass->later_scales;
-  const size_t stride = pass->input_stride, plane = plane_bytes(&matrix);
+  const char *inputs = pass->inputs, *later_scales = pass->stored_scales + pass->ahead * (pass->scales ? 3 : 1);
+  const size_t stride = pass->input_stride, ahead = pass->ahead;
+  Lines lines = pass->lines;
   const int dot_bits = has_table ? 8 : bits, group_log2 = __builtin_ctz(matrix.group), step = max(span, UNIT);
   const Ints table = spread_table(pass->matrix->table);
   Floats totals[DOT_ROWS][PARTS];
   UNROLL for (int r = 0; r < rows; ++r)
     UNROLL for (int p = 0; p < PARTS; ++p)
       totals[r][p] = pass->continues ? AT(pass->out + r * pass->out_stride + p * LANES) : (Floats){0};
-  for (int start = 0; start < pass->units * UNIT; start += step) {
-    const char* units[2];
-    UNROLL for (int u = 0; u < step / UNIT; ++u) {
-      units[u] = matrix.data + unit_offset(pass->first_unit + start / UNIT + u, plane, bits);
-      UNROLL for (int line = 0; line < bits; ++line) __builtin_prefetch(units[u] + line * LINE + pass->ahead, 0, 2);
-    }
-    __builtin_prefetch(later_scales += pass->later_step, 0, 2);
+  for (int start = 0; start < pass->units * UNIT; start += step, lines = lines_after(lines, step / UNIT * bits)) {
+    __builtin_prefetch(later_scales += pass->scale_step, 0, 2);
     UNROLL for (int first = 0; first < step; first += span, inputs += span + sizeof(SpanEnd)) {
       Ints sums[DOT_ROWS][PARTS];
       UNROLL for (int r = 0; r < rows; ++r)
         UNROLL for (int p = 0; p < PARTS; ++p) sums[r][p] = splat_int(((const SpanEnd*)(inputs + r * stride + span))->start);
       UNROLL for (int word = 0; word < span / 4; ++word) {
-        const int input = first + 4 * word;
+        const int in_step = first / 4 + word;
+        if (in_step * bits % 8 < bits) __builtin_prefetch(line_at(&lines, in_step * bits / 8) + ahead, 0, 2);
         Ints weights[PARTS];
         UNROLL for (int p = 0; p < PARTS; ++p) {
-          weights[p] = (Ints)unit_word(units[input / UNIT], p, input % UNIT / 4, bits);
+          weights[p] = (Ints)codes_of(&lines, p, in_step, bits);
           if (has_table) weights[p] = look_up(table, weights[p]);
         }
         UNROLL for (int r = 0; r < rows; ++r)
           UNROLL for (int p = 0; p < PARTS; ++p)
             sums[r][p] = dot(sums[r][p], weights[p], (const Word*)(inputs + r * stride), word, dot_bits);
       }
-      const GroupScales* group = pass->scales + ((start + first) >> group_log2);
-      UNROLL for (int p = 0; p < PARTS; ++p)
+      const int group = (start + first) >> group_log2;
+      UNROLL for (int p = 0; p < PARTS; ++p) {
+        Floats scales;
+        if (pass->scales) scales = AT(pass->scales[group].scale + p * LANES);
+        else scales = load_items(pass->stored_scales + group * TILE * 2, p, 16);
         UNROLL for (int r = 0; r < rows; ++r) {
           const Floats sum = __builtin_convertvector(finish_dot(sums[r][p], dot_bits), Floats);
-          const float scale = ((const SpanEnd*)(inputs + r * stride + span))->scale;
-          totals[r][p] = fused(sum, AT(group->scale + p * LANES) * scale, totals[r][p]);
+          totals[r][p] = fused(sum, scales * ((const SpanEnd*)(inputs + r * stride + span))->scale, totals[r][p]);
         }
+      }
       if (!matrix.offsets) continue;
       UNROLL for (int p = 0; p < PARTS; ++p)
         UNROLL for (int r = 0; r < rows; ++r) {
           const float sum = ((const SpanEnd*)(inputs + r * stride + span))->sum;
-          totals[r][p] = fused(AT(group->offset + p * LANES), splat(sum), totals[r][p]);
+          totals[r][p] = fused(AT(pass->scales[group].offset + p * LANES), splat(sum), totals[r][p]);
         }
     }
   }
@@ -98,7 +112,8 @@ INLINE RunPass pass_for(const Matrix* m, int span) {
 // `streams` says that the next tiles will be wanted too.
 static void integer_tile(const Op* op, int tile, int first_row, int rows, int streams) {
   const Matrix* m = &op->matrix;
-  const int span = op->piece, groups = m->inputs / m->group, passes = (rows + DOT_ROWS - 1) / DOT_ROWS;
+  const int group_log2 = __builtin_ctz(m->group), decodes = m->offsets || m->scales != SCALES_FP16;
+  const int span = op->piece, groups = m->inputs >> group_log2, passes = (rows + DOT_ROWS - 1) / DOT_ROWS;
   const int group_bytes = scale_sides(m) * scale_item_bytes(m->scales) * TILE;
   const RunPass run_pass = pass_for(m, span);
   _Alignas(LINE) GroupScales scales[PASS_GROUPS];
@@ -106,14 +121,14 @@ static void integer_tile(const Op* op, int tile, int first_row, int rows, int st
     for (size_t at = 0; at < factor_bytes(m); at += LINE) __builtin_prefetch(tile_factors(m, tile + 2) + at, 0, 2);
   for (int group = 0; group < groups; group += PASS_GROUPS) {
     const int count = min(PASS_GROUPS, groups - group), input = group * m->group;
-    decode_scales(m, tile, group, count, scales);
+    if (decodes) decode_scales(m, tile, group, count, scales);
     Pass pass = {
-        .matrix = m, .scales = scales, .first_unit = ((size_t)tile * m->inputs + input) / UNIT,
-        .inputs = (const char*)row_of(op->a, first_row) + input / span * (span + sizeof(SpanEnd)),
+        .matrix = m, .scales = decodes ? scales : NULL, .lines = lines_from(m, tile, input),
+        .inputs = (const char*)row_of(op->a, first_row) + (input >> __builtin_ctz(span)) * (span + sizeof(SpanEnd)),
         .out = row_of(op->out, first_row) + tile * TILE, .input_stride = op->a.stride, .out_stride = op->out.stride / 4,
         .units = count * m->group / UNIT, .continues = group, .ahead = streams * AHEAD,
-        .later_scales = tile_scales(m, tile) + group * group_bytes + streams * (AHEAD + PASS_GROUPS * group_bytes),
-        .later_step = streams * group_bytes * max(span, UNIT) / m->group,
+        .stored_scales = tile_scales(m, tile) + group * group_bytes,
+        .scale_step = group_bytes * max(span, UNIT) >> group_log2,
     };
     for (int left = passes, rest = rows; left; --left) {
       const int share = (rest + left - 1) / left;
@@ -127,11 +142,11 @@ static void integer_tile(const Op* op, int tile, int first_row, int rows, int st
 static void dequantize_group(const Matrix* m, int tile, int group, float* to) {
   GroupScales scales = {0};
   decode_scales(m, tile, group, 1, &scales);
-  for (int input = group * m->group; input < (group + 1) * m->group; input += 4) {
-    const char* unit = m->data + unit_offset(((size_t)tile * m->inputs + input) / UNIT, plane_bytes(m), m->bits);
-    __builtin_prefetch(unit + input % UNIT / 4 * m->bits / 8 * LINE + AHEAD, 0, 2);
+  const Lines lines = lines_from(m, tile, group * m->group);
+  for (int word = group * m->group % UNIT / 4, end = word + m->group / 4; word < end; ++word) {
+    __builtin_prefetch(line_at(&lines, word * m->bits / 8) + AHEAD, 0, 2);
     for (int p = 0; p < PARTS; ++p) {
-      Bits codes = unit_word(unit, p, input % UNIT / 4, m->bits);
+      Bits codes = codes_of(&lines, p, word, m->bits);
       if (m->codes == TABLE_CODES) codes = (Bits)look_up(spread_table(m->table), (Ints)codes);
       const int middle = m->bits == 8 || m->codes == TABLE_CODES ? 0 : 1 << (m->bits - 1);
       UNROLL for (int i = 0; i < 4; ++i) {

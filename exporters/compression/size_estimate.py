@@ -11,7 +11,7 @@ from edgekit.errors import InputError
 from edgekit.exporters.calibration.stages import Network
 from edgekit.exporters.model import Model
 from edgekit.exporters.pruning import flap, layer_removal
-from edgekit.exporters.quantization import mixed_precision
+from edgekit.exporters.quantization.mixed_precision import candidate_formats
 from edgekit.exporters.quantization.precision import choose_formats, gate_matrices
 from edgekit.exporters.variant import Variant
 from edgekit.exporters.writers.weights import stored_bytes
@@ -55,7 +55,8 @@ def formats_of(model: Model, variant: Variant) -> Formats:
     if variant.max_size is None:
         return {name: [format] for name, format in choose_formats(model, variant.precision).items()}
     matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) > 1}
-    formats = {name: mixed_precision.candidate_formats(weight.shape[1]) for name, weight in matrices.items()}
+    for_tensorrt = variant.precision.for_tensorrt
+    formats = {name: candidate_formats(weight.shape[1], for_tensorrt) for name, weight in matrices.items()}
     formats |= {name: formats[name][-1:] for name in gate_matrices(model.graphs[TARGET])}
     if variant.precision.head_quant:
         head = model.head.writer

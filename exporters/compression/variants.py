@@ -103,11 +103,11 @@ class VariantBuilder:
             model = self._imported
             has_int4 = any(weight.format.element is INT4 for weight in model.weights.values())
             facts = facts | {"imported": self._original.quant_method, "quant": "int4" if has_int4 else "int8"}
-        if dropped_layers:
-            model = without_layers(model, dropped_layers)
         narrowest = min(variant.precision.layers.bits, variant.precision.head.bits)
         importance = self._importance if narrowest < INT8.bits else {}
         quantized = apply_precision(model, variant.precision, importance)
+        if dropped_layers:  # afterwards, so that the other layers are those of an unpruned variant
+            quantized = without_layers(quantized, dropped_layers)
         return BuiltVariant(lambda reserved: quantized, variant.as_options() | facts)
 
     def _compressed(self, compressor: "Compressor", variant: Variant, facts: dict[str, Any]) -> BuiltVariant:
@@ -119,7 +119,9 @@ class VariantBuilder:
             return self._rtn(variant, model.facts["dropped_layers"], facts)
         model, sparse = with_cache_type(model, variant.precision.quant), variant.pruning.sparse
         recipe = SublayerRecipe({}, variant.precision.for_tensorrt, sparsifies=sparse, keeps_zeros=sparse)
-        candidates = compressor.compress(model, formats_of(model, variant), recipe, kept)
+        all_formats = formats_of(model if variant.pruning.width else self.model, variant)
+        formats = {name: each for name, each in all_formats.items() if name in model.weights}
+        candidates = compressor.compress(model, formats, recipe, kept)
         if variant.max_size is None:
             return BuiltVariant(lambda reserved: candidates.model, variant.as_options() | facts)
         size = variant.max_size - self._bytes_beside_weights(model)

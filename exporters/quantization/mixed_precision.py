@@ -10,8 +10,10 @@ from edgekit.exporters.calibration.stages import Batch, Network, first_batches
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.progress import Progress
 from edgekit.runtimes.ir.elements import FP16, INT4, INT8, Array
-from edgekit.runtimes.ir.formats import GROUP_SIZES, WeightFormat
+from edgekit.runtimes.ir.formats import GROUP_SIZES, WIDTHS, WeightFormat
 
+_GROUP = 64
+"""Other group sizes gain about as much for their bytes as a mix of two widths does."""
 _CELLS = 1 << 16
 _TOKENS = 1024
 _GENERATIONS, _OFFSPRING = 3, 4
@@ -27,12 +29,15 @@ class Option:
     """The KL divergence that it is expected to add."""
 
 
-def candidate_formats(inputs: int) -> list[WeightFormat]:
+def candidate_formats(inputs: int, for_tensorrt: bool) -> list[WeightFormat]:
     """A matrix's possible formats, smallest first. Beyond INT8 there is little to gain, and much speed to lose."""
     groups = [size for size in reversed(GROUP_SIZES) if inputs % size == 0]
     if not groups:
         return [WeightFormat(FP16)]
-    return [*(WeightFormat(INT4, group) for group in groups), WeightFormat(INT8, groups[0])]
+    if for_tensorrt:  # which would widen the others
+        return [*(WeightFormat(INT4, group) for group in groups), WeightFormat(INT8, groups[0])]
+    group = min(groups[0], _GROUP)
+    return [*(WeightFormat(element, group) for element in WIDTHS[:-1]), WeightFormat(INT8, groups[0])]
 
 
 def allocate(options: dict[str, list[Option]], factors: dict[str, float], size: int) -> dict[str, Option]:

@@ -9,8 +9,9 @@ import numpy as np
 from edgekit.errors import CheckpointError, InputError
 from edgekit.exporters.export_options import Quant
 from edgekit.exporters.model import LazyWeight, Model
+from edgekit.exporters.quantization.default_mix import with_wider_matrices
 from edgekit.exporters.quantization.rtn import quantize
-from edgekit.runtimes.ir.elements import FP16, FP32, INT8, Array, Element
+from edgekit.runtimes.ir.elements import FP16, FP32, INT4, INT8, Array, Element
 from edgekit.runtimes.ir.formats import GROUP_SIZES, WeightFormat
 from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.ir.lineage import LINEAGE
@@ -63,6 +64,11 @@ class Precision:
         return Element(self.head_quant) if self.head_quant else INT8 if self.layers.is_integer else self.layers
 
     @property
+    def stages_head(self) -> bool:
+        """From 5 bits on, the head's small error would show beside the layers'. TensorRT reads all of a head."""
+        return self.layers.bits <= INT4.bits and not (self.head_quant or self.for_tensorrt)
+
+    @property
     def gates(self) -> Element:
         """The type of `gate_matrices`."""
         return INT8 if self.layers.is_integer else self.layers
@@ -100,7 +106,19 @@ def choose_formats(model: Model, precision: Precision) -> dict[str, WeightFormat
             formats[name] = WeightFormat(element if group else FP16, group)
     for inputs, substitute in substitutes.items():
         log.warning("The group size does not divide %d, so matrices with that many inputs use %s.", inputs, substitute)
-    return formats
+    return _with_staged_head(model, precision, formats) if precision.stages_head else formats
+
+
+def _with_staged_head(model: Model, precision: Precision, formats: dict[str, WeightFormat]) -> dict[str, WeightFormat]:
+    """Reads the LM head in two stages, if that saves bytes. Unless a group size is named, INT4 layers get them."""
+    name = model.head.writer
+    if not (whole := formats.get(name)) or whole.element is not INT8:
+        return formats
+    staged, shape = replace(whole, has_two_stages=True), model.weights[name].shape
+    if (saved := whole.bytes_read(*shape) - staged.bytes_read(*shape)) <= 0:
+        return formats
+    formats = formats | {name: staged}
+    return formats if precision.group_size else with_wider_matrices(model, formats, saved)
 
 
 def gate_matrices(graph: Graph) -> set[str]:

@@ -31,7 +31,7 @@ from edgekit.planning.workload import ShapesOnly, with_size
 from edgekit.runtimes.bundle import Bundle, is_bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
 from edgekit.runtimes.bundle.manifest import DEFAULT_CONTEXT, TOKENIZER
-from edgekit.runtimes.ir.elements import INT4, INT8
+from edgekit.runtimes.ir.elements import INT2, INT8
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET, only_used
 from edgekit.runtimes.option_checks import user_path
@@ -72,7 +72,7 @@ class PlannedModel:
             return model
         matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) == 2}
         each = max_size / sum(math.prod(weight.shape) for weight in matrices.values())
-        each = min(max(each, WeightFormat(INT4, 128).bytes_per_weight), WeightFormat(INT8, 128).bytes_per_weight)
+        each = min(max(each, WeightFormat(INT2, 64).bytes_per_weight), WeightFormat(INT8, 128).bytes_per_weight)
         resized = {name: with_size(weight, each) for name, weight in matrices.items()}
         return replace(model, weights=model.weights | resized)
 

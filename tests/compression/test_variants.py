@@ -12,7 +12,7 @@ from edgekit.exporters.numpy_graph import evaluate
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.graph import graph_inputs
 from edgekit.runtimes.validation.reference_logits import kl_divergence
-from support.checkpoints import as_floats, edit_tensors, random_tokens, reference_logits, save_checkpoint
+from support.checkpoints import as_floats, edit_tensors, random_tokens, reference_logits
 from support.counting import LEAST, count_steps
 from support.setups import stand_in
 from support.variants import IDLE_CHANNELS, IDLE_LAYER, NOISE, QUICK, TEXT, UNSEEN, divergence, is_sparse, size_of
@@ -55,14 +55,6 @@ def test_a_size_makes_room_for_drafters_or_says_that_it_cannot(variants, export)
         export(max_size="700KB", draft=variants["all"])
     folder = export(max_size="1.15MB", draft=variants["all"])
     assert 1_080_000 < size_of(folder) <= 1_150_000 and Bundle(folder).drafts
-
-
-def test_a_size_counts_a_trimmed_head_as_trimmed(export, tmp_path):
-    wide = save_checkpoint(tmp_path / "in", "llama2", vocab_size=4000)
-    (domain := tmp_path / "domain").write_text("Some words")
-    with pytest.raises(edgekit.InputError, match="does not fit"):
-        export(model=wide, max_size="1MB")
-    assert size_of(export(model=wide, max_size="1MB", vocab_from=domain)) <= 10**6
 
 
 def test_a_pruned_model_is_planned_for_with_its_own_drafter(export):

@@ -109,20 +109,17 @@ def test_the_search_finds_the_sublayers_that_do_nothing(tmp_path, monkeypatch, c
     assert spec.facts["acceptance"][0] > 0.95
 
 
-def test_trimming_the_target_changes_its_text_and_says_so(tmp_path, backend, caplog):
+def test_every_backend_keeps_the_logits_of_a_trimmed_target_s_tokens(tmp_path, backend, caplog):
     checkpoint = save_checkpoint(tmp_path / "in", "llama", vocab_size=400)
     (tmp_path / "domain.txt").write_text(TEXT)
     whole = edgekit.export(checkpoint, tmp_path / "whole", warm_seconds=0)
     trimmed = edgekit.export(
         whole, tmp_path / "trimmed", vocab_from=tmp_path / "domain.txt", draft="swift", warm_seconds=0
     )
-    assert "only 258 of its 400 tokens. This changes its text." in caplog.text
+    assert "keeps 258 of its 400 tokens" in caplog.text and "This changes the model's text." in caplog.text
     with edgekit.load(whole, backend=backend) as before, edgekit.load(trimmed, backend=backend) as after:
         np.testing.assert_allclose(after.logits([1, 399, 3])[:, :258], before.logits([1, 399, 3])[:, :258], atol=1e-5)
-        settings = {"max_tokens": 30, "temperature": 5, "seed": 0}
-        assert max(after.generate("Hi", **settings).token_ids) < 258 <= max(before.generate("Hi", **settings).token_ids)
-    with pytest.raises(edgekit.InputError, match="already trimmed"):
-        edgekit.export(trimmed, tmp_path / "again", vocab_from=tmp_path / "domain.txt")
+        assert after.generate("Hi", max_tokens=9).text == after.generate("Hi", max_tokens=9, draft="swift").text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

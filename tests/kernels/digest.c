@@ -8,7 +8,7 @@
 #include "pack.c"
 #include "step.c"
 
-enum { WIDTH = 384, KV_HEADS = 2, VOCABULARY = 101, CONTEXT = 192, TAPS = 4, SCAN_HEADS = 8, KEY_SIZE = 32 };
+enum { WIDTH = 768, KV_HEADS = 2, VOCABULARY = 101, CONTEXT = 192, TAPS = 4, SCAN_HEADS = 8, KEY_SIZE = 32 };
 
 static uint64_t state, digest;
 static void* blocks[64];
@@ -29,19 +29,30 @@ static Tensor random_vector(int count) {
   return (Tensor){(char*)values, 0};
 }
 
-static Matrix random_matrix(Machine* machine, int outputs, int bits, int group, int shifted) {
-  Matrix matrix = {NULL, outputs, WIDTH, bits, group, shifted};
-  const int count = outputs * WIDTH;
-  char* values = zeros(count * bits / 8);
-  uint16_t* scales = zeros(group ? count / group * 2 << shifted : 1);
+static void draw_scale(char* to, int kind, float size) {
+  const float scale = draw_float() * size;
+  const uint16_t half = float_to_half(scale);
+  if (kind == SCALES_FP16 || kind == SCALES_FP32) memcpy(to, kind == SCALES_FP16 ? (const void*)&half : &scale, scale_item_bytes(kind));
+  else *to = kind == SCALES_E8M0 ? 130 + draw() % 4 : draw() % (kind == SCALES_FP8 ? 112 : 256);
+}
+
+static Matrix random_matrix(Machine* machine, int outputs, Matrix matrix) {
+  matrix.outputs = outputs, matrix.inputs = WIDTH;
+  const int count = outputs * WIDTH, bits = matrix.bits, kind = matrix.scales;
+  const float size = matrix.codes ? 1.0f / 512 : ldexpf(0.5f, -bits);
+  char *values = zeros(count * bits / 8), *scales = zeros(count), *factors = zeros(count);
   for (int i = 0; i < count; ++i) {
     if (bits == 32) ((float*)values)[i] = draw_float() / 8;
     else if (bits == 16) ((uint16_t*)values)[i] = float_to_half(draw_float() / 8);
-    else values[i * bits / 8] = draw(), scales[i / group << shifted] = float_to_half(draw_float() / (1 << bits));
-    if (shifted) scales[i / group * 2 + 1] = float_to_half(i / group % 16 - 7);
+    else values[i * bits / 8] = draw();
   }
+  for (int i = 0; i < count / 8; ++i) {
+    draw_scale(scales + i * scale_item_bytes(kind), kind, size);
+    draw_scale(factors + i * factor_item_bytes(kind), kind == SCALES_INT8 ? SCALES_FP16 : SCALES_FP32, size / 128);
+  }
+  for (int i = 0; i < TABLE_WORDS; ++i) matrix.table[i] = draw() | 0x01010101;
   matrix.data = zeros(edgekit_packed_bytes(&matrix));
-  edgekit_pack(machine, &matrix, values, (char*)scales, 0, tile_count(&matrix));
+  edgekit_pack(machine, &matrix, values, scales, factors, 0, tile_count(&matrix));
   return matrix;
 }
 
@@ -61,19 +72,18 @@ static Op scan_of(int kind, size_t* end, Tensor out, Tensor a, Tensor b) {
               .state = add_state(end, KEY_SIZE * WIDTH, WIDTH + SCAN_HEADS * (KEY_SIZE + TILE))};
 }
 
-static int check_format(Machine* machine, int bits, int group, int head_size, int window, int cache_bits) {
-  const int span = group > 64 ? 64 : group, kv_width = KV_HEADS * head_size;
+static int check_format(Machine* machine, Matrix format, int head_size, int window, int cache_bits) {
+  const int span = format.codes == FP8_CODES ? 0 : format.group > 64 ? 64 : format.group, kv_width = KV_HEADS * head_size;
   CacheEntry keys = {0, 0, (window == 9 ? 128 : CONTEXT) / CACHE_BLOCK, KV_HEADS, head_size, cache_bits, 1};
   keys.block_bytes = 2 * KV_HEADS * head_bytes(&keys);
   const CacheEntry values = {keys.block_bytes / 2, keys.block_bytes, keys.blocks, KV_HEADS, head_size, cache_bits, 0};
   size_t end = keys.blocks * keys.block_bytes;
   const StateEntry tail = add_state(&end, (TAPS - 1) * WIDTH, WIDTH);
-  const Matrix table = random_matrix(machine, VOCABULARY, bits, group, 0);
-  const Matrix for_keys = random_matrix(machine, kv_width, bits, group, bits == 4);
+  const Matrix table = random_matrix(machine, VOCABULARY, format), for_keys = random_matrix(machine, kv_width, format);
   const Tensor x = rows_of(WIDTH), q = rows_of(WIDTH), turned = rows_of(WIDTH), mixed = rows_of(WIDTH);
   const Tensor k = rows_of(kv_width), angles = rows_of(head_size), logits = rows_of(112), best = rows_of(CANDIDATES);
-  const Tensor spans = group ? rows_of(WIDTH / span * (span + 8) / 4) : x;
-  const Op round_x = {.kind = group ? OP_QUANTIZE : OP_SILU, .piece = span, .out = spans, .a = x};
+  const Tensor spans = span ? rows_of(WIDTH / span * (span + sizeof(SpanEnd)) / 4) : x, tiles = rows_of(1);
+  const Op round_x = {.kind = span ? OP_QUANTIZE : OP_SILU, .piece = span, .out = spans, .a = x, .matrix = table};
   const Tensor taps = random_vector(TAPS * WIDTH);
   const Op delta_net = scan_of(OP_DELTA_NET, &end, turned, mixed, q);
   const Op mamba = scan_of(OP_MAMBA2, &end, mixed, turned, x);
@@ -81,7 +91,7 @@ static int check_format(Machine* machine, int bits, int group, int head_size, in
       {.kind = OP_EMBED, .out = mixed, .matrix = table},
       {.kind = OP_NORM, .piece = WIDTH, .factor = 1e-5f, .out = x, .a = mixed, .b = random_vector(WIDTH)},
       round_x,
-      {.kind = OP_LINEAR, .piece = span, .out = q, .a = spans, .matrix = random_matrix(machine, WIDTH, bits, group, 0)},
+      {.kind = OP_LINEAR, .piece = span, .out = q, .a = spans, .matrix = random_matrix(machine, WIDTH, format)},
       {.kind = OP_LINEAR, .piece = span, .out = k, .a = spans, .matrix = for_keys},
       {.kind = OP_ANGLES, .width = head_size, .out = angles, .a = random_vector(head_size / 2)},
       {.kind = OP_ROTARY, .piece = head_size, .out = turned, .a = q, .b = angles},
@@ -104,14 +114,16 @@ static int check_format(Machine* machine, int bits, int group, int head_size, in
       {.kind = OP_ADD, .out = turned, .a = mixed, .b = x},
       {.kind = OP_GATHER_ROWS, .out = x, .a = turned},
       round_x,
-      {.kind = OP_LINEAR, .piece = span, .out = logits, .a = spans, .matrix = table},
+      {.kind = OP_LINEAR, .piece = span, .out = q, .a = spans, .matrix = table},
+      {.kind = OP_BEST_TILES, .width = 1, .piece = 3, .window = VOCABULARY, .out = tiles, .a = q, .b = rows_of(1)},
+      {.kind = OP_RESCORE, .piece = span, .factor = 1, .out = logits, .a = spans, .b = q, .more = {tiles}, .matrix = table},
       {.kind = OP_KEEP_LARGEST, .width = VOCABULARY, .piece = 16, .out = mixed, .a = logits},
       {.kind = OP_RANK, .width = VOCABULARY, .out = best, .a = mixed, .b = rows_of(CANDIDATES)},
   };
   const int op_count = sizeof ops / sizeof *ops;
   for (Op* op = ops; op < ops + op_count; ++op) {
     op->starts_stage = 1;
-    op->on_selected = op >= ops + op_count - 5;
+    op->on_selected = op >= ops + op_count - 7;
     if (!op->width) op->width = WIDTH;
     if (!op->a.data) op->a = x;
     if (!op->b.data) op->b = x;
@@ -147,13 +159,21 @@ static int check_format(Machine* machine, int bits, int group, int head_size, in
 }
 
 int main(void) {
-  static const int formats[][5] = {{4, 32, 64, 0, 16},  {4, 64, 96, 20, 4}, {4, 128, 16, 0, 8}, {8, 32, 32, 70, 16},
-                                   {8, 128, 64, 0, 4}, {16, 0, 48, 0, 8},  {32, 0, 64, 9, 32}};
+  static const int caches[][3] = {{64, 0, 16}, {96, 20, 4}, {16, 0, 8}, {32, 70, 16}, {64, 0, 4}, {48, 0, 8}, {64, 9, 32}};
+#define FORMAT(...) {NULL, 0, 0, __VA_ARGS__, {0}}
+  static const Matrix formats[] = {
+      FORMAT(4, 32, INTEGER_CODES, SCALES_FP16, SHIFTS),     FORMAT(4, 64, INTEGER_CODES, SCALES_FP16, NO_OFFSETS),
+      FORMAT(2, 16, INTEGER_CODES, SCALES_INT8, OFFSETS),    FORMAT(3, 128, INTEGER_CODES, SCALES_FP16, NO_OFFSETS),
+      FORMAT(5, 64, INTEGER_CODES, SCALES_FP16, NO_OFFSETS), FORMAT(6, 16, INTEGER_CODES, SCALES_INT8, NO_OFFSETS),
+      FORMAT(8, 128, INTEGER_CODES, SCALES_FP16, NO_OFFSETS), FORMAT(4, 16, TABLE_CODES, SCALES_FP8, NO_OFFSETS),
+      FORMAT(4, 32, TABLE_CODES, SCALES_E8M0, NO_OFFSETS),   FORMAT(8, 64, FP8_CODES, SCALES_FP32, NO_OFFSETS),
+      FORMAT(16, 0, INTEGER_CODES, SCALES_FP16, NO_OFFSETS), FORMAT(32, 0, INTEGER_CODES, SCALES_FP16, NO_OFFSETS),
+  };
   for (int set = 0; edgekit_instruction_set(set); ++set) {
     Machine* machine = edgekit_open(set, 3, CONTEXT);
     state = digest = 1;
-    for (int f = 0; f < 7; ++f)
-      if (!check_format(machine, formats[f][0], formats[f][1], formats[f][2], formats[f][3], formats[f][4])) return 1;
+    for (size_t f = 0; f < sizeof formats / sizeof *formats; ++f)
+      if (!check_format(machine, formats[f], caches[f % 7][0], caches[f % 7][1], caches[f % 7][2])) return 1;
     printf("%s %016llx\n", edgekit_instruction_set(set), (unsigned long long)digest);
     edgekit_close(machine);
   }

@@ -9,6 +9,7 @@ import numpy as np
 
 from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.numpy_graph import evaluate
+from edgekit.exporters.sources.gguf.model_file import GGUF
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import REFERENCE
 from edgekit.runtimes.ir.elements import Array
@@ -17,6 +18,8 @@ from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 from edgekit.runtimes.validation.reference_logits import PROBE_PARENTS, kl_divergence
 
 WEIGHTS_ID, ADAPTER_ID = "weights_id", "adapter_id"
+FORMAT = "format"
+"""Recorded only for GGUF, whose id is a hash of the converted tensors."""
 
 _ROWS_AT_ONCE = 1024
 _SLACK = 1e-5
@@ -33,7 +36,8 @@ def difference(bundle: Bundle, model: Model, identity: dict[str, Any], is_quanti
     record = bundle.manifest.source
     if bundle.is_wrapped:
         return None if _predicts_alike(bundle, model) else "it predicts other tokens"
-    if record.get("rope") != model.facts["rope"]:
+    is_converted = FORMAT in record or FORMAT in identity
+    if not (_rotates_alike(bundle, model) if is_converted else record.get("rope") == model.facts["rope"]):
         return "its RoPE settings differ"
     own, theirs = _settings(bundle.target), _settings(model.graphs[TARGET])
     if odd := own - theirs if record.get("dropped_layers") else own ^ theirs:
@@ -42,6 +46,7 @@ def difference(bundle: Bundle, model: Model, identity: dict[str, Any], is_quanti
     is_merged = (ADAPTER_ID in record) != (ADAPTER_ID in identity) and record.get(WEIGHTS_ID) != identity[WEIGHTS_ID]
     is_unquantized = "imported" in bundle.manifest.options and not is_quantized
     is_other_form = is_unquantized or (is_merged and not _is_retrained(bundle))
+    is_other_form |= is_converted and record.get(WEIGHTS_ID) != identity[WEIGHTS_ID]
     if WEIGHTS_ID in record and not is_other_form:
         for key, part in ((WEIGHTS_ID, "weights"), (ADAPTER_ID, "adapter")):
             if (recorded := record.get(key, "none")) != (found := identity.get(key, "none")):
@@ -53,11 +58,30 @@ def difference(bundle: Bundle, model: Model, identity: dict[str, Any], is_quanti
     return name and f"its {name} differs"
 
 
+def _rotates_alike(bundle: Bundle, model: Model) -> bool:
+    """Compares RoPE's frequencies, since GGUF keeps those of a scaling and not its settings."""
+    own, theirs = (
+        [
+            each.weights[name].whole()
+            for name in {x.inputs[2] for x in each.graphs[TARGET].calls if x.function == "Rotary"}
+        ]
+        for each in (Model.of(bundle), model)
+    )
+    return bool(own) == bool(theirs) and all(
+        any(table.shape == other.shape and np.allclose(table, other, 1e-5, 1e-20) for other in theirs) for table in own
+    )
+
+
 def _settings(graph: Graph) -> set[tuple[str, str]]:
     """What a config sets beside shapes and weights: activations, epsilons, windows, scales and caps."""
     with_headroom = _mlp_output_norms(graph).values()
     return {
-        (call.function, repr(sorted((key, float(np.float32(x))) for key, x in call.attributes.items() if x)))
+        (
+            call.function,
+            repr(
+                sorted((key, f"{np.float32(x):.5g}" if x % 1 else float(x)) for key, x in call.attributes.items() if x)
+            ),
+        )
         for call in graph.calls
         if call.function in _WITH_SETTINGS and call not in with_headroom
     }
@@ -104,6 +128,9 @@ def _first_mismatch(bundle: Bundle, model: Model) -> str | None:
         is_table = name in (embedding, head)
         if not source or source.shape != stored.shape:  # it has been added, pruned or trimmed
             is_alike = not source or is_retrained or is_table
+        elif options.get("imported") == GGUF:  # its vectors are in fp32, and its codes are not always the nearest
+            values, rows = source.floats(0, min(source.shape[0], _ROWS_AT_ONCE)), stored[:_ROWS_AT_ONCE]
+            is_alike = _rounds_to(source, stored) if len(stored.shape) == 1 else _has_the_signs(values, rows)
         elif is_only_rounded or name == embedding or (is_table and "imported" not in options):
             is_alike = _rounds_to(source, stored)
         elif len(stored.shape) == 1:  # AWQ has folded its scales into these

@@ -1,6 +1,7 @@
 """The checkpoint that bundles are made from, and compared with."""
 
 import logging
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,16 @@ from tokenizers import Tokenizer
 
 from edgekit.errors import CheckpointError, InputError
 from edgekit.exporters import architectures
+from edgekit.exporters.architectures.stored_values import build_as_stored
 from edgekit.exporters.model import Model
 from edgekit.exporters.progress import Progress
-from edgekit.exporters.provenance import ADAPTER_ID, WEIGHTS_ID, difference
-from edgekit.exporters.quantization.precision import Precision, apply_precision
+from edgekit.exporters.provenance import ADAPTER_ID, FORMAT, WEIGHTS_ID, difference
+from edgekit.exporters.quantization.precision import Precision, apply_precision, in_format
 from edgekit.exporters.quantization.prequantized import import_model, quantization_settings
 from edgekit.exporters.sources.checkpoint import MEDUSA_PREFIX, MTP_PREFIX, Checkpoint, has_weights
 from edgekit.exporters.sources.config import ADAPTER_CONFIG
+from edgekit.exporters.sources.gguf.files import SUFFIX
+from edgekit.exporters.sources.gguf.model_file import GGUF
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.lora import Adapted, Adapter
 from edgekit.exporters.sources.packed_layouts import layout_of
@@ -24,6 +28,7 @@ from edgekit.exporters.sources.wrappers import WRAPPED_IN, read_text_config
 from edgekit.exporters.writers.bundle import record_new_files, write_model
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle import manifest as files
+from edgekit.runtimes.ir.formats import GROUP_SIZES, WIDTHS, WeightFormat
 
 log = logging.getLogger("edgekit")
 
@@ -59,13 +64,14 @@ class Original:
                 wrapper,
             )
         settings = self.quantization = quantization_settings(self._base, self._config)
-        if settings and self._adapter:
+        is_quantized_gguf = self._base.gguf and self._base.gguf.is_quantized
+        self.quant_method: str | None = GGUF if is_quantized_gguf else settings.get("quant_method")
+        if (settings or is_quantized_gguf) and self._adapter:
             raise CheckpointError(
                 f"An adapter can be merged only into floats, and {self._base.name} is quantized. "
                 "Export the float model, and name the adapter with --adapter."
             )
         self._layout = layout_of(settings) if settings else None
-        self.quant_method: str | None = settings.get("quant_method")
 
     @classmethod
     def of(cls, bundles: list[Bundle], name: str | None, adapter: str | None = None) -> "Original":
@@ -92,7 +98,7 @@ class Original:
     def identity(self) -> dict[str, Any]:
         """Hashes of the weights and of any adapter, for the manifest."""
         adapter = {ADAPTER_ID: self._adapter.identity} if self._adapter else {}
-        return {WEIGHTS_ID: Checkpoint(self._base).identity} | adapter
+        return {WEIGHTS_ID: Checkpoint(self._base).identity} | adapter | ({FORMAT: GGUF} if self._base.gguf else {})
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -112,14 +118,40 @@ class Original:
         return [self._adapter.source, self._base] if self._adapter else [self._base]
 
     def build(self, as_floats: bool = True) -> Model:
-        checkpoint = Checkpoint(self._base).as_causal_lm(self.architecture.tied)
-        checkpoint.ignore(MEDUSA_PREFIX, MTP_PREFIX, *self.architecture.ignored)
+        checkpoint = self._checkpoint()
+        if checkpoint.gguf:
+            checkpoint.gguf.download()
+        if self.quant_method == GGUF and not as_floats:
+            return self.stored_model()
         if self._layout:
             return import_model(self.architecture, checkpoint, self._layout, as_floats)
         if self._adapter and not self._holds_adapter:
             self._adapter.ignore(MTP_PREFIX, *self.architecture.ignored)
             return self.architecture.build(Adapted(checkpoint, self._adapter, self.architecture.tied))
         return self.architecture.build(checkpoint)
+
+    def stored_model(self) -> Model:
+        """A quantized GGUF file's model, in the file's own formats where bundles have them. It reads no weight yet."""
+        model, widened = build_as_stored(self.architecture, self._checkpoint())
+        formats = {name: _wider_format(view.bits) for name, view in widened.items()}
+        changes = sorted(
+            {f"{widened[name].tensor.type.name} as {format.element.value}" for name, format in formats.items()}
+        )
+        if changes:
+            log.warning(
+                "Bundles lack some types of %s, so %d matrices are requantized: %s. They grow, and lose a little more. "
+                "`--quant fp32` keeps their values.",
+                self.source.name,
+                len(formats),
+                ", ".join(changes),
+            )
+        weights = {name: in_format(name, model.weights[name], format, None, False) for name, format in formats.items()}
+        return replace(model, weights=model.weights | weights)
+
+    def _checkpoint(self) -> Checkpoint:
+        checkpoint = Checkpoint(self._base).as_causal_lm(self.architecture.tied)
+        checkpoint.ignore(MEDUSA_PREFIX, MTP_PREFIX, *self.architecture.ignored)
+        return checkpoint
 
     @cached_property
     def _holds_adapter(self) -> bool:
@@ -156,10 +188,17 @@ class Original:
         return Bundle(folder)
 
 
+def _wider_format(bits: float) -> WeightFormat:
+    """A format with over a bit more for each weight, so that its error is small beside the one already made."""
+    return WeightFormat(next((each for each in WIDTHS if each.bits > bits + 1), WIDTHS[-1]), GROUP_SIZES[0])
+
+
 def _is_the_base(source: Source, record: dict[str, Any]) -> bool:
     """Whether `source` is the recorded base model. If not, it may have the adapter merged in, as its weights tell."""
     if source.has(ADAPTER_CONFIG):
         return False
+    if bool(source.gguf) != (FORMAT in record):  # their ids never agree
+        return True
     if WEIGHTS_ID in record:
         return bool(Checkpoint(source).identity == record[WEIGHTS_ID])
     return source.name == record.get("name")
@@ -178,7 +217,8 @@ def _recorded_source(bundles: list[Bundle]) -> Source:
     origins = [(bundle.manifest.source.get("name"), bundle.manifest.source.get("revision")) for bundle in bundles]
     for bundle, (name, revision) in zip(bundles, origins, strict=True):
         if not revision:
-            raise InputError(f"{bundle.folder} was exported from a folder, {name}. Give its path with --source.")
+            kind = "file" if str(name).endswith(SUFFIX) else "folder"
+            raise InputError(f"{bundle.folder} was exported from a {kind}, {name}. Give its path with --source.")
         if (name, revision) != origins[0]:
             raise InputError(
                 f"{bundle.folder} and {bundles[0].folder} come from different models or revisions. "

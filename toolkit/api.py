@@ -42,8 +42,9 @@ def export(
 ) -> Path:
     """Writes a Hugging Face model, given by hub id or folder, as a bundle in the new or empty folder `output`.
 
-    The model may also be a bundle, which is then copied with the drafters and trimming that are asked for.
-    It may be a LoRA adapter, or have one merged in with `adapter`. A decoder that Optimum has exported is wrapped.
+    The model may be in GGUF: a file, or owner/name:TAG. It may also be a bundle, which is then copied with the
+    drafters and trimming that are asked for. It may be a LoRA adapter, or have one merged in with `adapter`.
+    A decoder that Optimum has exported is wrapped.
     `variants` maps names to options that replace the common ones, and each is written to `output / name`.
     `edgekit export --help` describes every option.
     """
@@ -150,7 +151,7 @@ def train(model: AnyPath, output: AnyPath, *, progress: bool = True, **given: Un
 
 @lists_options
 def load(model: AnyPath, *, revision: str | None = None, **given: Unpack[LoadOptions]) -> Model:
-    """Opens a bundle. A hub id or a checkpoint folder is exported with the defaults first, once.
+    """Opens a bundle. A hub id, a checkpoint folder or a GGUF file is exported with the defaults first, once.
 
     `edgekit serve --help` describes every option.
     """

@@ -1,4 +1,4 @@
-"""The cache of bundles that `load` exports from a hub id or a checkpoint folder."""
+"""The cache of bundles that `load` exports from a hub id, a checkpoint folder or a GGUF file."""
 
 import contextlib
 import re
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from edgekit.errors import BundleError
 from edgekit.exporters.sources.config import ADAPTER_CONFIG, CONFIG, MODEL_FILES, read_json
+from edgekit.exporters.sources.gguf.files import local_parts
 from edgekit.profiles.cache import cache_folder, fingerprint
 from edgekit.profiles.files import content_hash
 from edgekit.runtimes.bundle.manifest import MANIFEST, Manifest
@@ -28,7 +29,10 @@ class Outdated(NamedTuple):
 def cached_bundle_path(model: str) -> Path:
     """An export's cache path, keyed by a folder's content, or by a hub id alone so that it is stable and offline."""
     folder, hashes = user_path(model), []
-    if folder.is_dir():
+    if parts := local_parts(folder) if model and folder.exists() else []:
+        model = str(parts[0].parent.resolve() / parts[0].name)  # whichever part is named
+        hashes = [(path.name, _hash_if_readable(path)) for path in parts if path.is_file()]
+    elif folder.is_dir():
         model = str(folder.resolve())
         paths = (path for each in (folder, *_base_of(folder)) for path in _inputs(each))
         hashes = [(path.name, _hash_if_readable(path)) for path in paths]
@@ -38,7 +42,7 @@ def cached_bundle_path(model: str) -> Path:
 
 def outdated_export(model: str, bundle: Path) -> Outdated | None:
     """The cached export of a hub model by an earlier edgekit, if there is one."""
-    for path in () if user_path(model).is_dir() else bundle.parent.glob(f"[!.]*/{MANIFEST}"):
+    for path in () if user_path(model).exists() else bundle.parent.glob(f"[!.]*/{MANIFEST}"):
         with contextlib.suppress(BundleError, KeyError):
             return Outdated(path.parent, "{name}@{revision}".format(**Manifest.read(path.parent).source))
     return None

@@ -10,6 +10,7 @@ from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures.storage import in_order
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.config import Config
+from edgekit.exporters.sources.gguf.rope import DIVISORS
 from edgekit.runtimes.ir.elements import Array
 
 Rope: TypeAlias = dict[str, Any]
@@ -126,6 +127,8 @@ def inv_freq(rope: Rope, head_size: int) -> Array:
     # Rounded where transformers rounds, since an error in a frequency grows with the position.
     frequencies = 1 / (rope["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
     scaled = _SCALINGS[rope["rope_type"]](frequencies, Config(rope)).astype(np.float32)
+    if DIVISORS in rope:
+        scaled /= np.array(Config(rope).numbers(DIVISORS, len(scaled)), np.float32)
     return np.pad(scaled, (0, head_size // 2 - len(scaled)))
 
 

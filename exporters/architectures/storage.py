@@ -44,12 +44,16 @@ class Storage:
 
     def put(self, tensors: dict[str, Array], name: str, values: Array) -> None:
         """The inverse of `take`: writes a graph's weight into a checkpoint's tensors."""
-        rows = np.arange(len(values), dtype=np.float32).reshape(-1, *[1] * (values.ndim - 1))
-        shift, one, moved = (self.adjust(name, LazyWeight.of(probe)).whole() for probe in (0 * rows, rows**0, rows))
-        order = np.rint((moved - shift) / (one - shift)).astype(int).ravel()
+        order, factors, shifts = self.row_changes(name, len(values), values.ndim)
         stored, places, _ = self.locate(name)
         tensors[stored] = tensors[stored].astype(np.float32)
-        tensors[stored][order if places is None else places[order]] = (values - shift) / (one - shift)
+        tensors[stored][order if places is None else places[order]] = (values - shifts) / factors
+
+    def row_changes(self, name: str, height: int, dimensions: int) -> tuple[Array, Array, Array]:
+        """What `adjust` does to a weight: the row that each row comes from, and its factor and shift."""
+        rows = np.arange(height, dtype=np.float32).reshape(-1, *[1] * (dimensions - 1))
+        shift, one, moved = (self.adjust(name, LazyWeight.of(probe)).whole() for probe in (0 * rows, rows**0, rows))
+        return np.rint((moved - shift) / (one - shift)).astype(int).ravel(), one - shift, shift
 
 
 def in_order(weight: LazyWeight, order: Array) -> LazyWeight:

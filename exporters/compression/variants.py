@@ -17,7 +17,7 @@ from edgekit.exporters.quantization.precision import apply_precision, with_cache
 from edgekit.exporters.source_model import Original
 from edgekit.exporters.variant import Calibration, Variant, Variants
 from edgekit.exporters.writers.bundle import count_parameters
-from edgekit.runtimes.ir.elements import INT4, INT8, Array
+from edgekit.runtimes.ir.elements import INT8, Array
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.validation.reference_logits import PROBE_PARENTS
 
@@ -101,8 +101,8 @@ class VariantBuilder:
         model = self.model
         if self._original.quant_method and not variant.widens:
             model = self._imported
-            has_int4 = any(weight.format.element is INT4 for weight in model.weights.values())
-            facts = facts | {"imported": self._original.quant_method, "quant": "int4" if has_int4 else "int8"}
+            is_narrow = any(weight.format.bits < INT8.bits for weight in model.weights.values())
+            facts = facts | {"imported": self._original.quant_method, "quant": "int4" if is_narrow else "int8"}
         if dropped_layers:
             model = without_layers(model, dropped_layers)
         narrowest = min(variant.precision.layers.bits, variant.precision.head.bits)

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters import architectures
+from edgekit.exporters.architectures.stored_values import build_as_stored
 from edgekit.exporters.drafts import assistant, dflash, eagle, medusa_hydra, mtp
 from edgekit.exporters.drafts.draft import Draft, DraftReader
 from edgekit.exporters.drafts.target import Target
@@ -28,12 +29,13 @@ FILES = {"medusa": "medusa_lm_head.safetensors", "hydra": "hydra_lm_head.safeten
 _FILE_NAMES = (*FILES.values(), "medusa_lm_head.pt", "hydra_lm_head.pt", *MODEL_FILES)
 
 
-def _read_model(reader: DraftReader) -> Draft:
+def _read_model(reader: DraftReader, as_floats: bool = True) -> Draft:
     if reader.config.section("quantization_config"):
         raise CheckpointError("It is already quantized. Export it by itself, and name that bundle as the draft.")
     decoder = architectures.describe(reader.config)
     reader.checkpoint.ignore(MTP_PREFIX, *decoder.ignored)
-    model = decoder.build(reader.checkpoint, f"{reader.name}/")
+    checkpoint, prefix = reader.checkpoint, f"{reader.name}/"
+    model = decoder.build(checkpoint, prefix) if as_floats else build_as_stored(decoder, checkpoint, prefix).model
     graph = f"{reader.name}.model"
     graphs = {graph: replace(model.graphs[TARGET], blocks=())}
     return Draft(DraftSpec(reader.name, "draft-model", graph, [graph]), graphs, model.weights, None, decoder.storage)
@@ -54,8 +56,11 @@ READERS: dict[str, Callable[[DraftReader], Draft]] = {
 
 
 class DraftSource:
-    def __init__(self, source: str | Source, prefers_mtp: bool = False) -> None:
-        """A whole model is a draft model or, with `prefers_mtp`, stands for any MTP layer that it holds."""
+    def __init__(self, source: str | Source, prefers_mtp: bool = False, as_floats: bool = False) -> None:
+        """A whole model is a draft model or, with `prefers_mtp`, stands for any MTP layer that it holds.
+
+        A draft model in GGUF keeps its quantized matrices, unless it is wanted `as_floats`.
+        """
         self._name = source if isinstance(source, str) else source.name
         with naming_draft(self._name):
             self.source = Source(source) if isinstance(source, str) else source
@@ -63,6 +68,7 @@ class DraftSource:
             self.checkpoint = Checkpoint(self.source, _FILE_NAMES)
             is_mtp = prefers_mtp and mtp.has_mtp(self.checkpoint)
             self.method = "mtp" if is_mtp else _recognise(self.config, self.checkpoint)
+            self._keeps_types = bool(self.source.gguf) and self.method == "draft-model" and not as_floats
             if self.method == "mtp":
                 self.checkpoint.rename(mtp.mtp_name)
             elif self.method == "draft-model":
@@ -78,7 +84,10 @@ class DraftSource:
         with naming_draft(self._name):
             if tokenizer and (self.method == "draft-model" or self.source.find("tokenizer.json")):
                 check_same_tokens(read_tokenizer(self.source), tokenizer)
-            draft = READERS[self.method](DraftReader(name, self.config, self.checkpoint, target))
+            if tokenizer and self.source.gguf:
+                self.source.gguf.download()
+            reader = DraftReader(name, self.config, self.checkpoint, target)
+            draft = _read_model(reader, as_floats=False) if self._keeps_types else READERS[self.method](reader)
             if (learnt := self.config.section("edgekit").get("vocabulary")) is not None:
                 draft = _trim_to_trained(draft, learnt, target)
             if tokenizer:  # a plan has none, and does not fetch all that an export needs

@@ -15,9 +15,12 @@ from safetensors import SafetensorError, safe_open
 
 from edgekit.errors import CheckpointError, extra_hint
 from edgekit.exporters.model import LazyWeight
-from edgekit.exporters.sources.config import MODEL_FILES, read_json
+from edgekit.exporters.sources.config import CONFIG, MODEL_FILES, read_json
+from edgekit.exporters.sources.gguf.model_file import ModelFile
+from edgekit.exporters.sources.gguf.tensors import checkpoint_tensors
+from edgekit.exporters.sources.gguf.views import Joined, View
 from edgekit.exporters.sources.hub import Source
-from edgekit.exporters.sources.wrappers import text_model_name
+from edgekit.exporters.sources.wrappers import read_text_config, text_model_name
 from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.files import remembered_digest
 from edgekit.runtimes.ir.elements import Array
@@ -52,10 +55,15 @@ class _Stored(NamedTuple):
 
 
 class Checkpoint:
+    gguf: ModelFile | None = None
+
     def __init__(self, source: Source, file_names: tuple[str, ...] = MODEL_FILES) -> None:
-        """Opens the first of these files that exists, whole or in shards."""
+        """Opens the first of these files that exists, whole or in shards. A GGUF file's tensors appear as floats."""
         self._tensors: dict[str, _Stored] = {}
-        self._paths = _tensor_files(source, file_names)
+        self.gguf, self._paths = source.gguf, [] if source.gguf else _tensor_files(source, file_names)
+        if self.gguf:
+            views = checkpoint_tensors(self.gguf, read_text_config(source))
+            self._tensors = {name: _Stored(view.shape, "F32", view, name) for name, view in views.items()}
         for path in self._paths:
             for name, tensor in _read_tensors(path):
                 if name in self._tensors:
@@ -84,6 +92,8 @@ class Checkpoint:
     @cached_property
     def identity(self) -> str:
         """A hash of every value, which is the same in other shards, in another format or in a wider type."""
+        if self.gguf:
+            return self.gguf.identity
         digests: dict[str, str] = {}
         for path in self._paths:
             digests |= json.loads(remembered_digest(path, "tensors", _digest_tensors))
@@ -99,7 +109,7 @@ class Checkpoint:
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._tensors:
-            raise CheckpointError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
+            raise CheckpointError(f"The checkpoint lacks the tensor {name}, which its {self._settings} calls for.")
         return self._tensors[name].shape
 
     def take(self, name: str, *shape: int) -> LazyWeight:
@@ -133,6 +143,11 @@ class Checkpoint:
     def as_stored(self, name: str) -> Array:
         return _as_array(self._tensors[name].values[0 : self.shape(name)[0]])
 
+    def view(self, name: str) -> View | Joined:
+        """Where a tensor lies in the GGUF file."""
+        view: View | Joined = self._tensors[name].values
+        return view
+
     def ignore(self, *prefixes: str) -> None:
         self._unused = {name for name in self._unused if not name.startswith(prefixes)}
 
@@ -140,18 +155,25 @@ class Checkpoint:
         if unused := sorted(self._unused):
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise CheckpointError(
-                f"The checkpoint has tensors that its config.json does not account for: {', '.join(unused[:3])}{more}."
+                f"The checkpoint has tensors that its {self._settings} does not account for: "
+                f"{', '.join(unused[:3])}{more}."
             )
+
+    @property
+    def _settings(self) -> str:
+        return "GGUF header" if self.gguf else CONFIG
 
     def _use(self, name: str, shape: tuple[int, ...]) -> _Stored:
         if (stored := self.shape(name)) != shape:
-            raise CheckpointError(f"The tensor {name} has shape {list(stored)}, but config.json implies {list(shape)}.")
+            raise CheckpointError(
+                f"The tensor {name} has shape {list(stored)}, but {self._settings} implies {list(shape)}."
+            )
         self._unused.discard(name)
         return self._tensors[name]
 
 
 def has_weights(source: Source) -> bool:
-    return any(source.has(name + suffix) for name in MODEL_FILES for suffix in ("", _INDEX))
+    return bool(source.gguf) or any(source.has(name + suffix) for name in MODEL_FILES for suffix in ("", _INDEX))
 
 
 def _as_array(rows: Any) -> Array:

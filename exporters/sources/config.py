@@ -35,11 +35,11 @@ class Config:
     """Typed access to a config. A null value counts as absent, which is an error unless there is a default."""
 
     def __init__(self, values: dict[str, Any], file: str = CONFIG) -> None:
-        self.values, self._file = values, file
+        self.values, self.file = values, file
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """A copy with these values for the keys that it lacks. A null value stays null."""
-        return Config(defaults | self.values)
+        return Config(defaults | self.values, self.file)
 
     def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
         kind = Annotated[int, Meta(ge=least, lt=2**31)]
@@ -61,8 +61,8 @@ class Config:
     def _get(self, key: str, default: object, kind: object, requirement: str) -> Any:
         value = default if self.values.get(key) is None else self.values[key]
         if value is None:
-            raise CheckpointError(f"{self._file} lacks {key}.")
+            raise CheckpointError(f"{self.file} lacks {key}.")
         try:
             return msgspec.convert(value, kind)
         except msgspec.ValidationError as error:
-            raise CheckpointError(f"In {self._file}, {key} must {requirement}, not {value!r}.") from error
+            raise CheckpointError(f"In {self.file}, {key} must {requirement}, not {value!r}.") from error

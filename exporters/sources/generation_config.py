@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from edgekit.errors import CheckpointError
-from edgekit.exporters.sources.config import CONFIG, Config, read_json
+from edgekit.exporters.sources.config import Config, read_json
 from edgekit.exporters.sources.hub import Source
 from edgekit.runtimes.bundle.manifest import Generation
 from edgekit.runtimes.sampling.params import GREEDY, SamplingParams
@@ -29,9 +29,10 @@ log = logging.getLogger("edgekit")
 def read_generation(sources: list[Source], config: Config, stop_tokens: list[int], vocabulary: int) -> dict[str, Any]:
     """The manifest's `generation`: what differs from greedy decoding. In `sources`, an adapter precedes its base."""
     paths = [path for source in reversed(sources) if (path := source.find(GENERATION_CONFIG))]
-    file = GENERATION_CONFIG if paths else CONFIG
+    file = GENERATION_CONFIG if paths else config.file
     stated: dict[str, Any] = {}
-    for values in map(read_json, paths) if paths else [config.values]:
+    uses_config = not paths or sources[-1].gguf  # which holds a GGUF file's settings
+    for values in [config.values] * bool(uses_config) + [*map(read_json, paths)]:
         stated |= {key: value for key, value in values.items() if value is not None}
     if ignored := [key for key, idle in _NOT_APPLIED.items() if stated.get(key, idle) != idle]:
         log.warning("The bundle does not keep %s, which %s sets.", " or ".join(ignored), file)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import re
+from functools import cached_property, partial
 from pathlib import Path
 
 import huggingface_hub
@@ -11,31 +12,44 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 from edgekit.errors import CheckpointError, ResourceError
 from edgekit.exporters.sources.config import ADAPTER_CONFIG, CONFIG
+from edgekit.exporters.sources.gguf.files import SUFFIX, local_parts, tagged_parts
+from edgekit.exporters.sources.gguf.header import Blob, LocalBlob
+from edgekit.exporters.sources.gguf.model_file import ModelFile
+from edgekit.exporters.sources.hub_blob import HubBlob
 from edgekit.profiles.cache import fingerprint, save_record
 from edgekit.runtimes.option_checks import user_path
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
+_HUB_NAME = re.compile(r"((\w[\w.-]*/\w[\w.-]*)(?::([^\s@]+))?)(?:@(\S+))?")
 
 
 class Source:
     def __init__(self, model: str) -> None:
-        """`model` is a folder, or a hub id as owner/name[@revision]."""
-        self.name = model
+        """`model` is a folder, a GGUF file, or a hub id as owner/name[:tag][@revision]."""
+        self.name = self._repository = model
         self.revision: str | None = None
         self._folder: Path | None = None
         self._hub_files: set[str] | None = None
         self._asked_revision: str | None = None
         self._is_noted = False
+        self._gguf_parts: list[str] = []
         self._offline_because: str | None = None
         """Why the Hub was not reached. If set, the folder is an earlier download, which may lack some files."""
         folder = user_path(model)
         if model and folder.is_dir():
             self._folder, self.name = folder, folder.resolve().name
+            self._gguf_parts = [path.name for path in local_parts(folder)]
+        elif folder.is_file():
+            self._folder, self.name = folder.parent, folder.name
+            self._gguf_parts = [path.name for path in local_parts(folder)]
+        elif model.endswith(SUFFIX) and ":" not in model:
+            raise CheckpointError(f"There is no file {model}. For one on Hugging Face, write owner/name:TAG.")
         elif (parts := _HUB_NAME.fullmatch(model)) and not folder.exists():
-            self.name, self.revision = parts.groups()
-            self._look_up()
+            self.name, self._repository, tag, self.revision = parts.groups()
+            self._look_up(tag)
         else:
-            raise CheckpointError(f"{model!r} is neither a folder nor a Hugging Face model id such as owner/name.")
+            raise CheckpointError(
+                f"{model!r} is neither a folder nor a GGUF file, nor a Hugging Face model id such as owner/name."
+            )
 
     @property
     def label(self) -> str:
@@ -45,9 +59,18 @@ class Source:
     @property
     def place(self) -> Path | str:
         """Where the files are, to tell whether two sources are one."""
-        return self.label if self.revision or not self._folder else self._folder.resolve()
+        return (
+            self.label if self.revision or not self._folder else self._folder.resolve().joinpath(*self._gguf_parts[:1])
+        )
+
+    @cached_property
+    def gguf(self) -> ModelFile | None:
+        """The GGUF model that it is. Only the headers are read, until its tensors are."""
+        return ModelFile([*map(self._blob, self._gguf_parts)]) if self._gguf_parts else None
 
     def has(self, name: str) -> bool:
+        if self._gguf_parts and name not in self._gguf_parts:  # the files beside one are not its own
+            return False
         if self._hub_files is not None:
             return name in self._hub_files
         assert self._folder
@@ -85,37 +108,57 @@ class Source:
         """Makes this commit the one that its branch or tag means offline. A download under that name records it."""
         if self._folder or self._is_noted:  # an export may write many bundles, and this asks the Hub
             return
-        if name := next(filter(self.has, (CONFIG, ADAPTER_CONFIG)), None):
+        if name := next(filter(self.has, (CONFIG, ADAPTER_CONFIG, *self._gguf_parts)), None):
             self._download(name, self._asked_revision)
         self._is_noted = True
 
-    def _look_up(self) -> None:
+    def _blob(self, name: str) -> Blob:
+        locate = partial(self.require, name, "All parts of a split GGUF file must lie side by side.")
+        if self._folder or not self.has(name) or isinstance(self._cached(name), str):
+            return LocalBlob(locate())
+        url = huggingface_hub.hf_hub_url(self._repository, name, revision=self.revision)
+        return HubBlob(name, url, locate, partial(self._failure, name))
+
+    def _look_up(self, tag: str | None) -> None:
         try:
-            info = huggingface_hub.model_info(self.name, revision=self.revision, timeout=30)
+            info = huggingface_hub.model_info(self._repository, revision=self.revision, timeout=30)
         except Exception as error:  # the Hub's errors, and those of the HTTP library beneath it
-            self._use_earlier_download(error)
+            self._use_earlier_download(error, tag)
             return
         self._hub_files = {file.rfilename for file in info.siblings or ()}
         self._asked_revision = self.revision
+        self._gguf_parts = tagged_parts(self._repository, self._hub_files, tag)
         # An earlier download must serve offline until an export has fetched all of this commit.
-        if not any(isinstance(self._cached(name), str) for name in (CONFIG, ADAPTER_CONFIG)):
+        if not self._gguf_parts and not self._earlier_config():
             self.note_downloaded()
         self.revision = info.sha  # so that all files come from one commit
         if self._saved_listing() != self._hub_files:
             save_record(self._listing_path(), json.dumps(sorted(self._hub_files)), quietly=True)
 
-    def _use_earlier_download(self, error: Exception) -> None:
-        for name in (CONFIG, ADAPTER_CONFIG):
-            if isinstance(cached := self._cached(name), str):
-                self._folder, self._offline_because = Path(cached).parent, _first_line(error)
-                self.revision = self._folder.name
-                self._hub_files = self._saved_listing()
-                return
-        lead = f"{self.name} is not a folder, and Hugging Face does not give it"
-        raise CheckpointError(self._refusal(error) or f"{lead}: {_first_line(error)}") from error
+    def _use_earlier_download(self, error: Exception, tag: str | None) -> None:
+        config = self._earlier_config()
+        if not (folder := config.parent if config else self._earlier_gguf()):
+            lead = f"{self.name} is not a folder, and Hugging Face does not give it"
+            raise CheckpointError(self._refusal(error) or f"{lead}: {_first_line(error)}") from error
+        self._folder, self._offline_because, self.revision = folder, _first_line(error), folder.name
+        self._hub_files = self._saved_listing()
+        at_hand = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+        self._gguf_parts = tagged_parts(self._repository, self._hub_files or at_hand, tag)
+
+    def _earlier_config(self) -> Path | None:
+        return next((Path(x) for x in map(self._cached, (CONFIG, ADAPTER_CONFIG)) if isinstance(x, str)), None)
+
+    def _earlier_gguf(self) -> Path | None:
+        """The folder of the revision's GGUF downloads. The Hub's cache is asked by name, so each name is tried."""
+        cache = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{self._repository.replace('/', '--')}")
+        for folder in cache.glob("snapshots/*"):
+            for path in folder.rglob(f"*{SUFFIX}"):
+                if self._cached(path.relative_to(folder).as_posix()) == str(path):
+                    return folder
+        return None
 
     def _cached(self, name: str) -> object:
-        return huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.revision)
+        return huggingface_hub.try_to_load_from_cache(self._repository, name, revision=self.revision)
 
     def _listing_path(self) -> Path:
         """Where the list of the model's files is saved: in Hugging Face's cache, so that it is copied with them."""
@@ -126,7 +169,9 @@ class Source:
         with contextlib.suppress(OSError, ValueError, TypeError):
             return set(json.loads(self._listing_path().read_bytes()))
         with contextlib.suppress(Exception):  # the earlier ones lack both the function and its error
-            return {file.path for file in huggingface_hub.get_cached_repo_tree(self.name, revision=self.revision)}
+            return {
+                file.path for file in huggingface_hub.get_cached_repo_tree(self._repository, revision=self.revision)
+            }
         return None
 
     def _never_downloaded(self, name: str, consequence: str) -> CheckpointError:
@@ -138,12 +183,14 @@ class Source:
 
     def _download(self, name: str, revision: str | None) -> Path:
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=revision))
+            return Path(huggingface_hub.hf_hub_download(self._repository, name, revision=revision))
         except Exception as error:
             if getattr(error, "errno", None) == errno.ENOSPC:
                 raise ResourceError(f"The disk is full, so {name} of {self.name} cannot be downloaded.") from error
-            cause = self._refusal(error) or f"Cannot download {name} of {self.name}: {_first_line(error)}"
-            raise CheckpointError(cause) from error
+            raise self._failure(name, error) from error
+
+    def _failure(self, name: str, error: Exception) -> CheckpointError:
+        return CheckpointError(self._refusal(error) or f"Cannot download {name} of {self.name}: {_first_line(error)}")
 
     def _refusal(self, error: Exception) -> str | None:
         log_in = "log in with `hf auth login`, or set HF_TOKEN"

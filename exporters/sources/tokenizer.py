@@ -12,6 +12,7 @@ from edgekit.errors import CheckpointError, InputError
 from edgekit.exporters.sources.added_tokens import add_tokens
 from edgekit.exporters.sources.config import Config, read_json
 from edgekit.exporters.sources.generation_config import GENERATION_CONFIG, read_generation
+from edgekit.exporters.sources.gguf.vocabulary import build_tokenizer, tokenizer_settings
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.wrappers import WRAPPED_IN
 from edgekit.profiles.cache import fingerprint
@@ -113,18 +114,19 @@ def read_tokenizer(*sources: Source) -> Tokenizer:
     """tokenizer.json, with the changes that transformers makes to it for the files beside it."""
     source, owner = (next((x for x in sources if x.has(name)), sources[-1]) for name in (TOKENIZER, _SETTINGS))
     settings = _optional_json(owner, _SETTINGS)
-    path = source.require(TOKENIZER, _REMEDY)
+    path = None if source.gguf else source.require(TOKENIZER, _REMEDY)
+    built = build_tokenizer(source.gguf).to_str() if source.gguf else ""
     if settings.get("split_special_tokens"):
         raise CheckpointError(f"In {_SETTINGS}, split_special_tokens is not supported. Set it to false.")
     deepest = max(sources.index(source), sources.index(owner))
     token_files = [_token_files(each) for each in reversed(sources[: deepest + 1])]
     try:
-        content = read_text(path)
+        content = read_text(path) if path else built
         tokenizer = Tokenizer.from_str(content)
         for files in token_files:
             add_tokens(tokenizer, *files)
     except Exception as error:  # the library raises nothing narrower
-        raise CheckpointError(f"{path} and its settings are not a valid tokenizer: {error}.") from error
+        raise CheckpointError(f"{path or source.name} and its settings are not a valid tokenizer: {error}.") from error
     if source is not sources[0]:
         _check_same_vocabulary(sources[0], source, tokenizer)
     # Some are saved with a trainer's settings, which would cut or pad a prompt silently.
@@ -160,6 +162,8 @@ def _own_vocabulary(adapter: Source, file: str) -> CheckpointError:
 
 
 def _optional_json(source: Source, name: str) -> dict[str, Any]:
+    if source.gguf and name == _SETTINGS:
+        return tokenizer_settings(source.gguf)
     return read_json(path) if (path := source.find(name)) else {}
 
 

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from edgekit.exporters.sources.config import CONFIG, Config, read_json
+from edgekit.exporters.sources.gguf.families import checkpoint_config
 from edgekit.exporters.sources.hub import Source
 
 
@@ -42,7 +43,9 @@ _BASE_MODEL = re.compile(r"(embed_tokens\w*|layers|norm|norm_f|embedding_norm|pe
 
 
 def read_text_config(source: Source) -> Config:
-    """The source's config.json or, for a wrapper, its tower's part of that."""
+    """The source's config.json or, for a wrapper, its tower's part of that. A GGUF file's settings stand for one."""
+    if source.gguf:
+        return checkpoint_config(source.gguf)
     config = Config(read_json(source.require(CONFIG)))
     if not (wrapper := WRAPPERS.get(kind := str(config.values.get("model_type")))):
         return config

@@ -1,5 +1,6 @@
 """The target model and its drafters as the planner sees them: graphs and weight shapes, without values."""
 
+import copy
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -24,6 +25,7 @@ from edgekit.exporters.quantization.precision import Precision, apply_precision
 from edgekit.exporters.source_model import Original
 from edgekit.exporters.sources.checkpoint import Checkpoint
 from edgekit.exporters.sources.config import Config
+from edgekit.exporters.sources.gguf.model_file import GGUF
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.tokenizer import read_tokenizer
 from edgekit.exporters.sources.wrappers import WRAPPED_IN, read_text_config
@@ -49,6 +51,7 @@ class PlannedModel:
         self.own_drafts: list[Draft] = []
         self.fixed: Precision | None = None
         """The precision of a bundle or a quantized checkpoint."""
+        self._in_floats: Model | None = None
         self.is_bundle = is_bundle(user_path(name))
         if self.is_bundle:
             self._read_bundle(Bundle(user_path(name)))
@@ -64,6 +67,16 @@ class PlannedModel:
             self.own_drafts.append(replace(draft, spec=replace(draft.spec, name=f"{draft.spec.name} (built in)")))
         if original.quantization:
             self.fixed = _stored_precision(original.quantization)
+        elif original.quant_method == GGUF:
+            self._in_floats, self.model = self.model, apply_precision(original.stored_model(), Precision("fp16"), {})
+            is_narrow = any(weight.format.bits < INT8.bits for weight in self.model.weights.values())
+            self.fixed = Precision("int4" if is_narrow else "int8")
+
+    def widened(self) -> "PlannedModel":
+        """The model without a GGUF file's own formats."""
+        other = copy.copy(self)
+        other.model = self._in_floats or self.model
+        return other
 
     def in_precision(self, precision: Precision, max_size: int | None = None) -> Model:
         """The model once quantized. With `max_size`, every matrix gets the same average bits a weight."""
@@ -115,7 +128,7 @@ class PlannedModel:
             usual = 2 if config.values.keys() & {WRAPPED_IN, "layers_block_type"} else 1
             is_model = not _HEAD_KEYS & config.values.keys() and config.integer("num_hidden_layers", usual) > 1
             names = _tensors_at_hand(found)  # a folder of MTP tensors may have its target's config
-            if is_model and not (mtp.has_mtp(names) and not has_decoder_layers(names)):
+            if is_model and not found.gguf and not (mtp.has_mtp(names) and not has_decoder_layers(names)):
                 return with_held_out(READERS["draft-model"](DraftReader(name, config, ShapesOnly(), target)), config)
         head = DraftSource(source)
         return with_held_out(head.read(name, target, None), head.config)

@@ -79,7 +79,7 @@ def _settings(graph: Graph) -> set[tuple[str, str]]:
         (
             call.function,
             repr(
-                sorted((key, f"{np.float32(x):.5g}" if x % 1 else float(x)) for key, x in call.attributes.items() if x)
+                sorted((key, f"{np.float32(x):.5g}") for key, x in call.attributes.items() if x)
             ),
         )
         for call in graph.calls

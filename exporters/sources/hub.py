@@ -31,6 +31,7 @@ class Source:
         self._hub_files: set[str] | None = None
         self._asked_revision: str | None = None
         self._is_noted = False
+        self._tag: str | None = None
         self._gguf_parts: list[str] = []
         self._offline_because: str | None = None
         """Why the Hub was not reached. If set, the folder is an earlier download, which may lack some files."""
@@ -44,8 +45,8 @@ class Source:
         elif model.endswith(SUFFIX) and ":" not in model:
             raise CheckpointError(f"There is no file {model}. For one on Hugging Face, write owner/name:TAG.")
         elif (parts := _HUB_NAME.fullmatch(model)) and not folder.exists():
-            self.name, self._repository, tag, self.revision = parts.groups()
-            self._look_up(tag)
+            self.name, self._repository, self._tag, self.revision = parts.groups()
+            self._look_up()
         else:
             raise CheckpointError(
                 f"{model!r} is neither a folder nor a GGUF file, nor a Hugging Face model id such as owner/name."
@@ -119,15 +120,15 @@ class Source:
         url = huggingface_hub.hf_hub_url(self._repository, name, revision=self.revision)
         return HubBlob(name, url, locate, partial(self._failure, name))
 
-    def _look_up(self, tag: str | None) -> None:
+    def _look_up(self) -> None:
         try:
             info = huggingface_hub.model_info(self._repository, revision=self.revision, timeout=30)
         except Exception as error:  # the Hub's errors, and those of the HTTP library beneath it
-            self._use_earlier_download(error, tag)
+            self._use_earlier_download(error)
             return
         self._hub_files = {file.rfilename for file in info.siblings or ()}
         self._asked_revision = self.revision
-        self._gguf_parts = tagged_parts(self._repository, self._hub_files, tag)
+        self._gguf_parts = tagged_parts(self._repository, self._hub_files, self._tag)
         # An earlier download must serve offline until an export has fetched all of this commit.
         if not self._gguf_parts and not self._earlier_config():
             self.note_downloaded()
@@ -135,7 +136,7 @@ class Source:
         if self._saved_listing() != self._hub_files:
             save_record(self._listing_path(), json.dumps(sorted(self._hub_files)), quietly=True)
 
-    def _use_earlier_download(self, error: Exception, tag: str | None) -> None:
+    def _use_earlier_download(self, error: Exception) -> None:
         config = self._earlier_config()
         if not (folder := config.parent if config else self._earlier_gguf()):
             lead = f"{self.name} is not a folder, and Hugging Face does not give it"
@@ -143,7 +144,7 @@ class Source:
         self._folder, self._offline_because, self.revision = folder, _first_line(error), folder.name
         self._hub_files = self._saved_listing()
         at_hand = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
-        self._gguf_parts = tagged_parts(self._repository, self._hub_files or at_hand, tag)
+        self._gguf_parts = tagged_parts(self._repository, self._hub_files or at_hand, self._tag)
 
     def _earlier_config(self) -> Path | None:
         return next((Path(x) for x in map(self._cached, (CONFIG, ADAPTER_CONFIG)) if isinstance(x, str)), None)

@@ -239,6 +239,7 @@ _FAMILIES: dict[str, Callable[[_Header], Values]] = {
     "mistral3": _mistral3,
     "muse-glimmer": _muse,
     "nemotron_h": _nemotron,
+    "nemotron_h_moe": _nemotron,
     "phi3": _phi3,
     "qwen2": _plain,
     "qwen3": _plain,
@@ -255,7 +256,9 @@ def checkpoint_config(file: ModelFile) -> Config:
 
 def _check_supported(file: ModelFile) -> None:
     settings = file.settings
-    if settings.integer("expert_count", 0, least=0) > 1 or any("_exps." in name for name in file.tensors):
+    # The converter gives a dense Nemotron-H the default count of experts that transformers has, and so that name.
+    counts_experts = settings.integer("expert_count", 0, least=0) > 1 and file.architecture != "nemotron_h_moe"
+    if counts_experts or any("_exps." in name for name in file.tensors):
         raise CheckpointError(f"{file.name} is a mixture-of-experts model, and those are not supported.")
     if file.architecture not in _FAMILIES:
         raise CheckpointError(

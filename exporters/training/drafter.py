@@ -66,7 +66,9 @@ class _Run:
             raise InputError(
                 f"The head of {bundle.folder} is trimmed. Train on the untrimmed bundle, and trim afterwards."
             )
-        self._source = DraftSource(recipe.init, prefers_mtp=recipe.method == "mtp") if recipe.init else None
+        self._source = (
+            DraftSource(recipe.init, prefers_mtp=recipe.method == "mtp", as_floats=True) if recipe.init else None
+        )
         self._method = _method_of(self._source) if self._source else recipe.method or DRAFT_METHODS[0]
         if self._method not in DRAFT_METHODS:
             raise InputError(f"{recipe.init} is a {self._method} drafter, which can be exported but not trained.")

@@ -36,7 +36,8 @@ def choose_for(
     contexts, assumed = [], AssumedAcceptance.beside(planned.own_drafts)
     for name, variant in variants.items():
         size = vocab if isinstance(vocab, int) else None
-        search = ConfigurationSearch(_pruned(planned, variant), device, context, size, assumed, variant.max_size)
+        subject = _pruned(planned.widened() if variant.widens else planned, variant)
+        search = ConfigurationSearch(subject, device, context, size, assumed, variant.max_size)
         drafts = [search.planned.draft(source) for source in extras.additions.drafts]
         precision, fitting, size = _choose(search, variant, drafts, f"{name}: " * bool(name))
         vocab = vocab or (None if chosen else size)

@@ -78,9 +78,7 @@ def _settings(graph: Graph) -> set[tuple[str, str]]:
     return {
         (
             call.function,
-            repr(
-                sorted((key, f"{np.float32(x):.5g}") for key, x in call.attributes.items() if x)
-            ),
+            repr(sorted((key, f"{np.float32(x):.5g}") for key, x in call.attributes.items() if x)),
         )
         for call in graph.calls
         if call.function in _WITH_SETTINGS and call not in with_headroom

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
 import pytest
+from gguf import GGMLQuantizationType as Type
 from huggingface_hub import constants
 from huggingface_hub.hf_api import api
 
@@ -22,6 +23,7 @@ from edgekit.model_cache import cached_bundle_path
 from edgekit.planning.planned_model import PlannedModel
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.bundle import Bundle
+from support.gguf_files import llama_in_blocks
 from support.sources import save_lora
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -29,23 +31,30 @@ COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 
 @pytest.fixture
 def hub(checkpoints, tmp_path, monkeypatch, empty_cache):
-    """It has me/open, me/gated and me/private. Each has Llama on main, and Qwen2 on v2."""
-    folders = {COMMITS["main"]: checkpoints("llama"), COMMITS["v2"]: checkpoints("qwen2")}
+    """It has me/open, me/gated and me/private. Each has Llama on main, and Qwen2 on v2.
+
+    me/gguf has the files of the folder that this gives.
+    """
+    checkpoint_folders = {COMMITS["main"]: checkpoints("llama"), COMMITS["v2"]: checkpoints("qwen2")}
+    (gguf_folder := tmp_path / "served").mkdir()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            route = r"(/api/models)?/me/(\w+)(?:/(?:revision|resolve)/(\w+))?(?:/([\w.]+))?"
+            route = r"(/api/models)?/me/(\w+)(?:/(?:revision|resolve)/(\w+))?(?:/([\w./-]+))?"
             is_api, name, revision, file = re.match(route, self.path).groups()
             commit, has_token = COMMITS.get(revision or "main", revision), "hf_right" in str(self.headers)
+            folders = dict.fromkeys(checkpoint_folders, gguf_folder) if name == "gguf" else checkpoint_folders
             if not has_token and (name == "private" or (name == "gated" and not is_api)):
                 self.reply(401, b"{}", {"X-Error-Code": "GatedRepo" if name == "gated" else "RepoNotFound"})
             elif commit not in folders:
                 self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
             elif is_api:
-                files = [{"rfilename": path.name} for path in folders[commit].iterdir()]
+                files = [{"rfilename": str(path.relative_to(folders[commit]))} for path in folders[commit].rglob("*.*")]
                 self.reply(200, json.dumps({"id": f"me/{name}", "sha": commit, "siblings": files}).encode(), {})
             elif not (folders[commit] / file).exists():
                 self.reply(404, b"{}", {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"})
+            elif wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                self.reply(206, (folders[commit] / file).read_bytes()[int(wanted[1]) : int(wanted[2]) + 1], {})
             else:
                 body = (folders[commit] / file).read_bytes()
                 self.reply(200, body, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()})
@@ -73,7 +82,7 @@ def hub(checkpoints, tmp_path, monkeypatch, empty_cache):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(api, "endpoint", address)
         monkeypatch.delenv("HF_TOKEN", raising=False)
-        yield
+        yield gguf_folder
         server.shutdown()
 
 
@@ -160,3 +169,26 @@ def test_an_earlier_edgekit_s_export_is_made_again_from_its_commit(hub, monkeypa
     monkeypatch.setattr("edgekit.api.export", functools.partial(edgekit.export, warm_seconds=0))
     assert Bundle(find_bundle("me/open")).manifest.source["revision"] == "a" * 40
     assert not earlier.exists()
+
+
+def test_a_tag_downloads_only_its_files_and_a_plan_none(hub, tmp_path, monkeypatch):
+    def downloaded():
+        return sorted(path.name for path in (tmp_path / "hub").glob("*/snapshots/**/*.gguf"))
+
+    (hub / "Q6_K").mkdir()
+    llama_in_blocks(Type.Q4_K).write(hub / "m-Q4_K_M.gguf")
+    llama_in_blocks(Type.Q6_K).write(hub / "Q6_K" / "m-Q6_K.gguf", split_max_tensors=12)
+    llama_in_blocks(Type.Q8_0).changed({"llama.expert_count": 8}).write(hub / "m-Q8_0.gguf")
+    refusals = {"gguf": "several GGUF models.*Q6_K, Q4_K_M, Q8_0", "gguf:Q5_K": "no GGUF model for Q5_K.*Q4_K_M"}
+    for name, message in (refusals | {"gguf:Q8_0": "mixture-of-experts", "open:Q8_0": "has no GGUF files"}).items():
+        with pytest.raises(edgekit.CheckpointError, match=message):
+            edgekit.export(f"me/{name}", tmp_path / "out")
+    assert PlannedModel("me/gguf:Q6_K").model.weights["lm_head.weight"].format.bits == 6 and not downloaded()
+
+    assert origin("me/gguf:q6_k", tmp_path / "online") == ("llama", COMMITS["main"])
+    assert downloaded() == ["m-Q6_K-00001-of-00002.gguf", "m-Q6_K-00002-of-00002.gguf"]
+    assert Original.of([Bundle(tmp_path / "online")], None).source.name == "me/gguf:q6_k"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert origin("me/gguf:q6_k", tmp_path / "offline") == ("llama", COMMITS["main"])
+    with pytest.raises(edgekit.CheckpointError, match=r"m-Q4_K_M.gguf of me/gguf:Q4_K_M was never downloaded"):
+        edgekit.export("me/gguf:Q4_K_M", tmp_path / "out")

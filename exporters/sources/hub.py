@@ -163,7 +163,8 @@ class Source:
 
     def _listing_path(self) -> Path:
         """Where the list of the model's files is saved: in Hugging Face's cache, so that it is copied with them."""
-        return Path(huggingface_hub.constants.HF_ASSETS_CACHE, "edgekit", f"{fingerprint(self.label)}.json")
+        commit = f"{self._repository}@{self.revision}"
+        return Path(huggingface_hub.constants.HF_ASSETS_CACHE, "edgekit", f"{fingerprint(commit)}.json")
 
     def _saved_listing(self) -> set[str] | None:
         """The model's file names as edgekit saved them, or else as later versions of `hf download` do."""

@@ -13,7 +13,7 @@ from edgekit.runtimes.option_checks import format_size
 def export(
     model: Annotated[
         str,
-        Argument(metavar="MODEL", help="A hub id or folder: a model, a LoRA adapter or Optimum's ONNX. Or a bundle."),
+        Argument(metavar="MODEL", help="A hub id or path: a model, GGUF, LoRA or Optimum's ONNX. Or a bundle."),
     ],
     output: Annotated[Path, Option("--output", "-o", help="A new or empty folder.")],
     settings: Annotated[ExportOptions, options.Flags()],

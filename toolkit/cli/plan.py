@@ -24,7 +24,7 @@ _LIMITS = {
 
 def plan(
     model: Annotated[
-        str | None, Argument(metavar="MODEL", help="A hub id, a checkpoint folder or a bundle. No weights are read.")
+        str | None, Argument(metavar="MODEL", help="A hub id, checkpoint, GGUF file or bundle. No weights are read.")
     ] = None,
     device: Annotated[str, Option(metavar="NAME", help=DEVICE_HELP)] = "here",
     context: Annotated[int | None, Option(help="Default: 4096 or what fits, and the longest that fits.")] = None,

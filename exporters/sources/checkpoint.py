@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -26,10 +26,13 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 MEDUSA_PREFIX, MTP_PREFIX = "medusa_head.", "mtp."
 """The prefixes of the drafters that some checkpoints hold beside the model."""
 
+BYTES, E4M3, EXPONENTS = "U8", "F8_E4M3", "F8_E8M0"
+
 _INDEX = ".index.json"
 _VALUES_AT_ONCE = 1 << 20
 _IGNORED = ".rotary_emb.inv_freq"  # old checkpoints saved this buffer
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_BYTE_FLOATS = {E4M3: ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, EXPONENTS: ml_dtypes.float8_e8m0fnu}
 
 
 class Tensors(Protocol):
@@ -98,9 +101,10 @@ class Checkpoint:
         return iter(self._tensors)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        if name not in self._tensors:
-            raise CheckpointError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
-        return self._tensors[name].shape
+        return self._stored(name).shape
+
+    def dtype(self, name: str) -> str:
+        return self._stored(name).dtype
 
     def take(self, name: str, *shape: int) -> LazyWeight:
         tensor = self._use(name, shape)
@@ -123,12 +127,23 @@ class Checkpoint:
             raise CheckpointError(f"The tensor {name} is {tensor.dtype}, and should hold whole numbers.")
         return _as_array(tensor.values[0:count]).astype(np.int64)
 
-    def take_packed(self, name: str, *shape: int) -> Any:
-        """A lazy tensor of 32-bit words, which are read as they are sliced."""
+    def take_packed(self, name: str, *shape: int, types: tuple[str, ...] = ("I32",)) -> Any:
+        """A lazy tensor of words or bytes, which are read as they are sliced."""
         tensor = self._use(name, shape)
-        if tensor.dtype != "I32":
-            raise CheckpointError(f"The tensor {name} is {tensor.dtype}, and should be packed in I32.")
+        if tensor.dtype not in types:
+            raise CheckpointError(f"The tensor {name} is {tensor.dtype}, and should be packed in {' or '.join(types)}.")
         return tensor.values
+
+    def take_scales(self, name: str) -> Array:
+        """A small tensor of any shape, in fp32. Bytes are exponents, as in the MX formats."""
+        tensor = self._use(name, self.shape(name))
+        if tensor.dtype not in (*_FLOAT_TYPES, *_BYTE_FLOATS, BYTES):
+            raise CheckpointError(f"The tensor {name} is {tensor.dtype}, and should hold scales.")
+        stored = _as_array(tensor.values[...])
+        values = (stored.view(_BYTE_FLOATS[EXPONENTS]) if tensor.dtype == BYTES else stored).astype(np.float32)
+        if not np.isfinite(values).all():
+            raise CheckpointError(f"The tensor {name} holds NaN or infinity.")
+        return values
 
     def as_stored(self, name: str) -> Array:
         return _as_array(self._tensors[name].values[0 : self.shape(name)[0]])
@@ -142,6 +157,11 @@ class Checkpoint:
             raise CheckpointError(
                 f"The checkpoint has tensors that its config.json does not account for: {', '.join(unused[:3])}{more}."
             )
+
+    def _stored(self, name: str) -> _Stored:
+        if name not in self._tensors:
+            raise CheckpointError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
+        return self._tensors[name]
 
     def _use(self, name: str, shape: tuple[int, ...]) -> _Stored:
         if (stored := self.shape(name)) != shape:
@@ -166,10 +186,13 @@ def _digest_tensors(path: Path) -> str:
         if tensor.shape and not name.endswith(_IGNORED):
             digest, rows = hashlib.sha256(repr(tensor.shape).encode()), tensor.shape[0]
             step = max(1, _VALUES_AT_ONCE // (math.prod(tensor.shape[1:]) or 1))
+            is_float = tensor.dtype in (*_FLOAT_TYPES, *_BYTE_FLOATS)
             for start in range(0, rows, step):
                 values = _as_array(tensor.values[start : min(start + step, rows)])
-                digest.update(values.astype("<f4" if tensor.dtype in _FLOAT_TYPES else "<i8", "C").data)
+                digest.update(values.astype("<f4" if is_float else "<i8", "C").data)
             digests[name] = digest.hexdigest()
+        elif ".weight_" in name:  # a whole matrix's scale
+            digests[name] = repr(float(_as_array(tensor.values[...])))
     return json.dumps(digests)
 
 
@@ -182,9 +205,25 @@ def _read_safetensors(path: Path) -> Iterator[tuple[str, _Stored]]:
         file: Any = safe_open(path, framework="numpy")
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+    byte_floats = _map_byte_floats(path)
     for name in file.keys():  # noqa: SIM118  (not a dictionary)
         rows = file.get_slice(name)
-        yield name, _Stored(tuple(rows.get_shape()), rows.get_dtype(), rows, name)
+        shape = tuple(rows.get_shape())
+        values = byte_floats.get(name, rows) if shape or name in byte_floats else file.get_tensor(name)
+        yield name, _Stored(shape, rows.get_dtype(), values, name)
+
+
+def _map_byte_floats(path: Path) -> dict[str, Array]:
+    """safetensors has checked the header, but cannot give NumPy these types."""
+    content = np.memmap(path, mode="r")
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    entries = json.loads(content[8:start].tobytes())
+    entries.pop("__metadata__", None)
+    return {
+        name: content[start:][slice(*entry["data_offsets"])].view(dtype).reshape(entry["shape"])
+        for name, entry in entries.items()
+        if (dtype := _BYTE_FLOATS.get(entry["dtype"]))
+    }
 
 
 def _read_pickle(path: Path) -> Iterator[tuple[str, _Stored]]:

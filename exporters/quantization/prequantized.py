@@ -2,26 +2,33 @@
 
 import hashlib
 import logging
+import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures.decoder import Decoder
+from edgekit.exporters.architectures.graph_builder import DERIVED
 from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.quantization.precision import check_range
 from edgekit.exporters.sources.checkpoint import Checkpoint
 from edgekit.exporters.sources.config import Config, read_json
 from edgekit.exporters.sources.hub import Source
-from edgekit.exporters.sources.packed_layouts import Layout, Packed
-from edgekit.runtimes.ir.elements import INT4, INT8, Array
-from edgekit.runtimes.ir.formats import GROUP_SIZES, WeightFormat
+from edgekit.exporters.sources.packed_layouts import Layout, Packed, integer_element, layout_of
+from edgekit.runtimes.ir.elements import INT4, Array
+from edgekit.runtimes.ir.formats import GROUP_SIZES, QUANTIZED_FORMATS, WeightFormat
 from edgekit.runtimes.ir.graph import TARGET, Call
-from edgekit.runtimes.ir.weights import QuantizedMatrix
+from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 
 _OLDER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _TABLES = ("model.embed_tokens", "lm_head.")
+_MODEL_OPTIMIZER_FILE = "hf_quant_config.json"
+_CODE_ENDINGS = (".qweight", ".weight_packed", "_blocks")
+_OF_ACTIVATIONS = re.compile(
+    r".*\.((input|output|activation|q|k|v|kv)_(scale|global_scale|zero_point)|[kv]_proj\.[kv]_bias)"
+)
 
 log = logging.getLogger("edgekit")
 
@@ -32,16 +39,29 @@ def quantization_settings(source: Source, config: Config) -> dict[str, Any]:
     for name, method in _OLDER_FILES.items():
         if path := source.find(name):
             settings = {"quant_method": method} | read_json(path) | settings
+    if path := source.find(_MODEL_OPTIMIZER_FILE):
+        settings = {"quant_method": "modelopt"} | Config(read_json(path), path.name).section("quantization") | settings
     return settings
 
 
-def import_model(architecture: Decoder, checkpoint: Checkpoint, layout: Layout, as_floats: bool) -> Model:
-    tensors = _Unpacked(checkpoint, layout, as_floats, architecture.mlp_headroom)
+def stored_format(settings: dict[str, Any]) -> WeightFormat:
+    """The format that this config's matrices get in a bundle. Of a mixture, the one that it names most often."""
+    return layout_of(settings).format
+
+
+def import_model(architecture: Decoder, checkpoint: Checkpoint, layout: Layout, widens: bool) -> Model:
+    unused = [name for name in checkpoint if _OF_ACTIVATIONS.fullmatch(name)]
+    checkpoint.ignore(*unused)
+    tensors = _Unpacked(checkpoint, layout, widens, architecture.mlp_headroom)
     model = architecture.build(tensors)
     if not tensors.has_packed:
         raise CheckpointError(
             "The checkpoint holds only floats, yet says that it is quantized. Remove quantization_config from its "
-            f"config.json, and any {' or '.join(_OLDER_FILES)}."
+            f"config.json, and any {', '.join(_OLDER_FILES)} or {_MODEL_OPTIMIZER_FILE}."
+        )
+    if unused and not widens:
+        log.info(
+            "The checkpoint's scales for activations and the KV cache are left out: only its weights are quantized."
         )
     if tensors.worst_scale_error:
         log.warning(
@@ -50,21 +70,33 @@ def import_model(architecture: Decoder, checkpoint: Checkpoint, layout: Layout, 
             tensors.worst_scale_error,
         )
     stored = {name: architecture.storage.locate(name)[0] for name in model.weights}
-    orders = {name: tensors.orders[own] for name, own in stored.items() if own in tensors.orders}
-    return _with_input_orders(model, orders)
+    steps = {name: tensors.input_steps[own] for name, own in stored.items() if own in tensors.input_steps}
+    return _with_input_steps(model, steps)
+
+
+class _InputStep(NamedTuple):
+    """A call that a matrix's inputs pass through at run time, with its vector."""
+
+    function: str
+    vector_name: str
+    vector: Array
+
+    @classmethod
+    def of(cls, function: str, kind: str, vector: Array, ending: str = "") -> "_InputStep":
+        """The vector is named by its values, so that siblings share theirs."""
+        return cls(function, f"{kind}.{hashlib.sha256(vector.tobytes()).hexdigest()[:12]}{ending}", vector)
 
 
 class _Unpacked:
-    def __init__(self, checkpoint: Checkpoint, layout: Layout, as_floats: bool, mlp_headroom: float) -> None:
-        self._checkpoint, self._layout, self._as_floats = checkpoint, layout, as_floats
+    def __init__(self, checkpoint: Checkpoint, layout: Layout, widens: bool, mlp_headroom: float) -> None:
+        self._checkpoint, self._layout, self._widens = checkpoint, layout, widens
         self._mlp_headroom = mlp_headroom
-        self.orders: dict[str, Array] = {}
-        """The permutation of the inputs, for each matrix whose groups are scattered by activation order."""
+        self.input_steps: dict[str, _InputStep] = {}
         self.has_packed, self.worst_scale_error = False, 0.0
 
     def __contains__(self, name: str) -> bool:
         module = name.removesuffix(".weight")
-        return any(each in self._checkpoint for each in (name, f"{module}.qweight", f"{module}.weight_packed"))
+        return name in self._checkpoint or any(module + ending in self._checkpoint for ending in _CODE_ENDINGS)
 
     def check_all_used(self) -> None:
         self._checkpoint.check_all_used()
@@ -76,16 +108,41 @@ class _Unpacked:
         self.has_packed = True
         if (bias := f"{module}.bias") in checkpoint and not checkpoint.as_stored(bias).any():
             checkpoint.ignore(bias)  # some tools give every module one
-        return _in_floats(packed, shape) if self._as_floats else self._in_integers(name, packed, shape)
+        if isinstance(packed, LazyWeight):
+            return self._in_small_floats(name, packed)
+        return _in_floats(packed, shape) if self._widens else self._in_integers(name, packed, shape)
+
+    def _in_small_floats(self, name: str, matrix: LazyWeight) -> LazyWeight:
+        """AWQ's scales for the inputs remain where Model Optimizer found no norm to fold them into."""
+        inputs, factors = matrix.shape[1], None
+        if (awq := f"{name.removesuffix('.weight')}.pre_quant_scale") in self._checkpoint:
+            factors = self._checkpoint.take(awq, inputs).whole()
+        if self._widens:
+            return matrix.map(lambda values: values if factors is None else values * factors)
+        if matrix.format not in QUANTIZED_FORMATS or inputs % matrix.format.input_multiple:
+            raise _inexact(name, f"its rows or blocks are not multiples of {GROUP_SIZES[0]} weights")
+        if factors is not None:
+            if name.startswith(_TABLES):
+                raise _inexact(name, "an embedding or a head cannot have scales for its inputs")
+            self.input_steps[name] = _InputStep.of("Multiply", "input_scales", factors, DERIVED)
+
+        def rows(start: int, stop: int) -> Weight:
+            part = matrix.rows(start, stop)
+            assert isinstance(part, QuantizedMatrix)
+            check_range(name, as_floats(part.scales))
+            return part
+
+        return replace(matrix, rows=rows)
 
     def _in_integers(self, name: str, packed: Packed, shape: tuple[int, ...]) -> LazyWeight:
         order = np.argsort(packed.groups, kind="stable")
         size, groups = _whole_groups(name, packed.groups[order])
-        element = INT4 if packed.bits <= INT4.bits else INT8
         scales, zeros = self._in_fp16(name, packed.scales)[:, groups], packed.zeros[:, groups]
-        keeps_zeros = element is INT4 and bool((zeros != 2 ** (packed.bits - 1)).any())
+        is_symmetric = bool((zeros == 2 ** (packed.bits - 1)).all())
+        element = integer_element(packed.bits, is_symmetric)
+        keeps_zeros = element is INT4 and not is_symmetric
         if is_scattered := bool((np.diff(order) < 0).any()):
-            self.orders[name] = order
+            self.input_steps[name] = _InputStep.of("Spread", "order", order)  # kernels need a group side by side
         if name.startswith(_TABLES) and (is_scattered or keeps_zeros):
             raise _inexact(name, "an embedding or a head cannot have zero points or scattered groups")
         read_codes = packed.codes  # so that the wide scales are not kept
@@ -120,7 +177,7 @@ def _whole_groups(name: str, groups: Array) -> tuple[int, Array]:
 
 def _inexact(name: str, cause: str) -> CheckpointError:
     return CheckpointError(
-        f"No backend can hold {name} exactly in integers: {cause}. `--quant fp32` widens it exactly, "
+        f"No backend can hold {name} exactly as it is: {cause}. `--quant fp32` widens it exactly, "
         "and `--quant fp16` nearly so."
     )
 
@@ -134,15 +191,14 @@ def _in_floats(packed: Packed, shape: tuple[int, ...]) -> LazyWeight:
     return LazyWeight(shape, rows)
 
 
-def _with_input_orders(model: Model, orders: dict[str, Array]) -> Model:
-    """Permutes these matrices' inputs at run time, since kernels need a group's weights side by side."""
+def _with_input_steps(model: Model, steps: dict[str, _InputStep]) -> Model:
     graph, weights = model.graphs[TARGET], dict(model.weights)
     calls: dict[str, Call] = {}
     for call in graph.calls:
-        if call.function == "Linear" and (order := orders.get(call.inputs[1])) is not None:
-            places = f"order.{hashlib.sha256(order.tobytes()).hexdigest()[:12]}"  # siblings share theirs
-            weights[places], ordered = LazyWeight.of(order.astype(np.float32)), f"{call.inputs[0]}_{places}"
-            calls[ordered] = Call("Spread", (call.inputs[0], places), ordered)
-            call = replace(call, inputs=(ordered, call.inputs[1]))
+        if call.function == "Linear" and (step := steps.get(call.inputs[1])):
+            weights[step.vector_name] = LazyWeight.of(step.vector.astype(np.float32))
+            changed = f"{call.inputs[0]}_{step.vector_name}"
+            calls[changed] = Call(step.function, (call.inputs[0], step.vector_name), changed)
+            call = replace(call, inputs=(changed, call.inputs[1]))
         calls[call.output] = call
     return replace(model, graphs={TARGET: replace(graph, calls=tuple(calls.values()))}, weights=weights)

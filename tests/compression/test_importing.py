@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 import edgekit
+from edgekit.exporters.quantization.prequantized import stored_format
 from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import BackendOptions
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.graph import TARGET
+from edgekit.runtimes.ir.weights import as_floats
 from edgekit.runtimes.validation.reference_logits import kl_divergence
-from support.checkpoints import as_floats, edit_json, edit_tensors, random_tokens, reference_logits
+from support.checkpoints import edit_json, edit_tensors, random_tokens, reference_logits
 from support.packing import save_compressed, save_packed
 
 TOKENS = random_tokens(90)
@@ -22,6 +24,10 @@ DOWN = "model.layers.0.mlp.down_proj"
 
 def export(folder, **options):
     return Bundle(edgekit.export(folder, folder.with_name("out"), warm_seconds=0, progress=False, **options))
+
+
+def planned_format(folder):
+    return stored_format(json.loads((folder / "config.json").read_text())["quantization_config"])
 
 
 def assert_holds(bundle, weights):
@@ -44,6 +50,7 @@ def assert_holds(bundle, weights):
         {"group_size": -1},
         {"bits": 2, "sym": True},
         {"bits": 3},
+        {"bits": 3, "sym": True},
         {"bits": 8, "sym": True},
         {"quant_method": "awq", "version": "GEMM"},
     ],
@@ -52,7 +59,8 @@ def assert_holds(bundle, weights):
 def test_packed_weights_arrive_exactly(checkpoints, tmp_path, settings, caplog):
     folder, weights = save_packed(checkpoints("llama3"), tmp_path / "in", **settings)
     assert_holds(bundle := export(folder), weights)
-    assert bundle.weights[f"{DOWN}.weight"].format.bits == max(4, settings.get("bits", 4))
+    format, bits = bundle.weights[f"{DOWN}.weight"].format, settings.get("bits", 4)
+    assert format.bits == (bits if settings.get("sym") else 4) and format == planned_format(folder)
     assert bundle.weights["lm_head.weight"].dtype == np.float16 and "scales" not in caplog.text
 
 
@@ -82,13 +90,16 @@ def test_renamed_stacked_and_interleaved_matrices_keep_their_order(checkpoints, 
         {"num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False},
         {"num_bits": 3, "strategy": "channel", "symmetric": False},
         {"num_bits": 6, "strategy": "group", "group_size": 64, "symmetric": False},
+        *({"num_bits": bits, "strategy": "group", "group_size": 64, "symmetric": True} for bits in (5, 6)),
         {"num_bits": 8, "strategy": "channel", "symmetric": True},
     ],
     ids=str,
 )
 def test_what_compressed_tensors_writes_arrives_exactly(checkpoints, tmp_path, arguments):
     folder, weights = save_compressed(checkpoints("llama"), tmp_path / "in", **arguments)
-    assert_holds(export(folder), weights)
+    assert_holds(bundle := export(folder), weights)
+    format = bundle.weights[f"{DOWN}.weight"].format
+    assert format == planned_format(folder) and (format.bits == arguments["num_bits"] or not arguments["symmetric"])
 
 
 @pytest.mark.parametrize("settings", [{"group_size": 32}, {"desc_act": True}, {"group_size": 128}], ids=str)

@@ -60,26 +60,47 @@ def save_packed(source, folder, scale_type="<f2", **settings):
 
 
 def save_compressed(source, folder, **arguments):
-    """The weights are that package's own dequantized ones."""
+    return compress(source, folder, {"all": {"targets": ["Linear"], "weights": {"type": "int", **arguments}}})
+
+
+def compress(source, folder, groups, transforms=None):
+    """The weights are that package's own dequantized ones. A group may be a preset's name, with its targets."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.transform import TransformConfig, apply_transform_config
 
     shutil.copytree(source, folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    scheme = {"targets": ["Linear"], "weights": {"type": "int", **arguments}}
-    apply_quantization_config(model, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"]))
+    if transforms:
+        apply_transform_config(model, TransformConfig(config_groups=transforms))
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
     weights = {}
     for name, module in model.named_modules():
-        if not hasattr(module, "weight_scale"):
-            continue
-        settings, weight = module.quantization_scheme.weights, module.weight.data
-        groups = weight.unflatten(1, (module.weight_scale.shape[1], -1))
-        scales, zeros = calculate_qparams(groups.amin(2), groups.amax(2), settings)
-        module.weight_scale.data, module.weight_zero_point.data = scales.half().float(), zeros
-        weights[f"{name}.weight"] = fake_quantize(weight, module.weight_scale.data, zeros, settings).numpy()
-    compressor = ModelCompressor.from_pretrained_model(model, quantization_format="pack-quantized")
+        if hasattr(module, "weight_scale"):
+            settings, (zeros, whole) = module.quantization_scheme.weights, _calibrate(module)
+            values = fake_quantize(module.weight.data, module.weight_scale.data, zeros, settings, global_scale=whole)
+            weights[f"{name}.weight"] = values.numpy()
+    compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(str(folder))
     return folder, weights
+
+
+def _calibrate(module):
+    """Sets its scales from the weights' ranges. Gives the zero points, and any scale for the whole matrix."""
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    settings, weight, shape, whole = (
+        module.quantization_scheme.weights,
+        module.weight.data,
+        module.weight_scale.shape,
+        None,
+    )
+    if hasattr(module, "weight_global_scale"):
+        whole = module.weight_global_scale.data = generate_gparam(weight.min(), weight.max())
+    blocks = weight.unflatten(1, (shape[-1], -1)).unflatten(0, (shape[0], -1))
+    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), settings, whole)
+    module.weight_scale.data = (scales.half().float() if settings.type == "int" else scales).reshape(shape)
+    module.weight_zero_point.data = zeros.reshape(shape)
+    return module.weight_zero_point.data, whole

@@ -271,8 +271,8 @@ def test_a_quantized_checkpoint_is_planned_as_it_is_stored(config):
 
 
 def test_what_export_would_refuse_gets_no_plan(config, checkpoints):
-    with pytest.raises(edgekit.CheckpointError, match="fp8"):
-        plan(config(LLAMA_8B | {"quantization_config": {"quant_method": "fp8"}}), "rtx-4090")
+    with pytest.raises(edgekit.CheckpointError, match="bitsandbytes"):
+        plan(config(LLAMA_8B | {"quantization_config": {"quant_method": "bitsandbytes"}}), "rtx-4090")
     with pytest.raises(edgekit.CheckpointError, match="tokenizer"):
         plan(config(LLAMA_8B, "other"), "rtx-4090", "--draft", checkpoints("llama"))
 

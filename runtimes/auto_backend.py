@@ -18,16 +18,12 @@ from edgekit.runtimes.backends.contract import Backend, BackendOptions
 from edgekit.runtimes.backends.cpu import CpuBackend
 from edgekit.runtimes.backends.cuda.driver import driver_version
 from edgekit.runtimes.backends.ort_cpu import OrtCpuBackend
-from edgekit.runtimes.backends.tensorrt import TensorRtBackend
-from edgekit.runtimes.backends.tensorrt.library import is_installed
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
-from edgekit.runtimes.dialects.interface import is_rounded_again
 
 _ABSENCES = contract.NoDeviceError, contract.NotInstalledError, contract.UnpreparedError
 _EXACT_BONUS = 1.1
 """How much faster than our kernels another runtime must be, since it may change the text at near-ties."""
-_ROUNDS_AGAIN = "TensorRT would round these weights again: name it with --backend, or export with `--format tensorrt`."
 
 log = logging.getLogger("edgekit")
 
@@ -54,8 +50,6 @@ class BackendSelector:
         if name != "auto" or (self._bundle.is_wrapped and self._options.gpu is None):
             return self._open(OrtCpuBackend.name if name == "auto" else name, self._options)
         names = self._candidates()
-        if is_inexact := TensorRtBackend.name in names and _tensorrt_rounds_again(self._bundle):
-            names.remove(TensorRtBackend.name)
         rivals = [name for name in names if self._measure and name != OrtCpuBackend.name]  # which is the last resort
         if thorough:
             self._speeds = {}
@@ -69,9 +63,6 @@ class BackendSelector:
             builds = thorough or not has_gpu or TENSORRT in self._bundle.manifest.options
             if not (held := self._try(name, replace(self._options, builds_engines=builds))):
                 failed.add(name)
-        has_gpu = any(BACKENDS[name].uses_gpu for name in self._speeds)
-        if is_inexact and not has_gpu and self._refusals.has_gpu_faults and is_installed():
-            self._refusals.add(BACKENDS[TensorRtBackend.name], BackendError(_ROUNDS_AGAIN))
         best_first = sorted((name for name in rivals if name in self._speeds), key=self._score, reverse=True)
         for name in best_first + [name for name in names if name not in (*best_first, *failed)]:
             if held and held.name != name:
@@ -174,11 +165,6 @@ def _driver() -> tuple[int, int] | None:
         return None
 
 
-def _tensorrt_rounds_again(bundle: Bundle) -> bool:
-    """Whether TensorRT would requantize weights. That changes the text, so it must then be asked for by name."""
-    return any(is_rounded_again(bundle.weights[name]) for name in bundle.target.matrices)
-
-
 class _Refusals:
     """Why `auto` has passed over backends. It does not remark on hardware or GPU libraries that are simply absent."""
 
@@ -191,10 +177,6 @@ class _Refusals:
             self._absences.append(str(error))
         else:
             self._faults[kind] = str(error), type(error)
-
-    @property
-    def has_gpu_faults(self) -> bool:
-        return any(kind.uses_gpu for kind in self._faults)
 
     def explain(self, chosen: type[Backend], faster: list[str]) -> None:
         """Warns of the backends that were skipped. Once on a GPU, a CPU backend counts only if it was `faster`."""

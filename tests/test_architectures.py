@@ -87,8 +87,8 @@ def test_lower_precisions_match_transformers_given_the_same_weights(
     folder = bundles(family, quant, **options)
     expected = reference_logits(checkpoints(family), TOKENS, Bundle(folder).weights)
     limit = 1e-5 if quant == "fp16" or backend == "cuda" else 0.003
-    if backend in ("tensorrt", "ort-cuda"):  # a matmul's outputs are fp16 too, and TensorRT rounds INT8 again
-        limit = 0.003 if backend == "tensorrt" and quant != "fp16" else 5e-5
+    if backend in ("tensorrt", "ort-cuda"):  # a matmul's outputs are fp16 too
+        limit = 5e-5
     with edgekit.load(folder, backend=backend) as model:
         assert kl_divergence(expected, model.logits(TOKENS)).mean() < limit
 

@@ -124,15 +124,6 @@ def test_a_damaged_ranking_is_measured_again(machine, empty_cache, content):
     assert (machine.choice(), machine.opened) == ("cuda", ["cuda", "ort-cuda", "cpu", "cuda"])
 
 
-def test_tensorrt_is_not_chosen_for_weights_that_it_would_round_again(machine, bundles, monkeypatch, caplog):
-    monkeypatch.setattr(auto_backend, "is_installed", lambda: True)
-    grouped_head = bundles("llama")
-    assert [machine.choice(grouped_head, backend=name) for name in ("tensorrt", "auto")] == ["tensorrt", "cuda"]
-    assert machine.choice(bundles("llama", format="tensorrt")) == "tensorrt" and "round these" not in caplog.text
-    machine.faults = dict.fromkeys(("cuda", "ort-cuda"), edgekit.BackendError("Too old."))
-    assert machine.choice(bundles("llama3")) == "cpu" and "would round these weights again" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("name", "value"),
     [

@@ -1,8 +1,11 @@
 """ONNX Runtime on the CPU. It runs our functions' portable bodies, and so checks the native backends independently."""
 
+import logging
 import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +21,12 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX, WEIGHTS, damaged
 from edgekit.runtimes.bundle.onnx_reader import data_locations, parse_model
 from edgekit.runtimes.bundle.portable import find_code, use_own_bodies
+from edgekit.runtimes.dialects.forms import held_bytes, ort_cpu_form, report_widening
 from edgekit.runtimes.ir.cache_kinds import LOG, LOG_ROWS, NEW
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import LOGITS, STATES, Graph, graph_inputs
 from edgekit.runtimes.ir.lineage import lineage_inputs
+from edgekit.runtimes.ir.weights import QuantizedMatrix
 from edgekit.runtimes.sampling.scores import Scores, rank
 
 
@@ -88,21 +93,29 @@ class OrtCpuBackend(Backend):
         super().__init__(bundle, options)
         if not bundle.matches_files:
             raise BackendError("This needs the cpu or cuda backend, since ONNX Runtime runs only the bundle's files.")
-        self.room = check_host_fit(bundle, options, bundle.resident_bytes)
+        held, handed_over = _weight_bytes(bundle)
+        check_host_fit(bundle, options, held + handed_over)
+        self.room = check_host_fit(bundle, options, held)
         weights = (bundle.folder / WEIGHTS).resolve()  # it follows no link, and the Hub's cache is made of those
         models = {name: _safe_model(bundle, name + GRAPH_SUFFIX, weights.name) for name in bundle.graphs}
         runtime = import_onnxruntime(self.name, Commands().onnxruntime)
         self.kernels = self.build = f"onnxruntime {runtime.__version__}"
+        report_widening(bundle, "ONNX Runtime", ort_cpu_form, logging.INFO)
+        self._sessions = {name: self._open(runtime, bundle, model, weights.parent) for name, model in models.items()}
+
+    def _open(self, runtime: Any, bundle: Bundle, model: Any, folder: Path) -> Any:
+        from edgekit.runtimes.dialects.ort_cpu import Widener
+
         settings = runtime.SessionOptions()
-        settings.intra_op_num_threads = options.threads
+        settings.intra_op_num_threads = self.options.threads
         settings.log_severity_level = 4
         settings.add_session_config_entry("session.force_spinning_stop", "1")  # an idle model uses no CPU
-        settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights.parent))
+        settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        if arrays := {} if bundle.is_wrapped else Widener(bundle).rewrite(model):
+            values = [runtime.OrtValue.ortvalue_from_numpy(array) for array in arrays.values()]
+            settings.add_external_initializers(list(arrays), values)  # which the session copies
         try:
-            self._sessions = {
-                name: runtime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
-                for name, model in models.items()
-            }
+            return runtime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
         except Exception as error:  # its errors share no narrower base
             raise BackendError(f"ONNX Runtime cannot load this bundle: {error}") from error
 
@@ -153,8 +166,21 @@ class OrtCpuBackend(Backend):
         return results
 
 
-def _safe_model(bundle: Bundle, file: str, weights_name: str) -> bytes:
-    """The serialized model, made safe to run: it reads only the bundle's weights, and holds none of its code."""
+def _weight_bytes(bundle: Bundle) -> tuple[int, int]:
+    """What the sessions hold, and the widened matrices of one graph, which exist twice while it loads."""
+    matrices = {name: bundle.weights[name] for graph in bundle.graphs.values() for name in graph.matrices}
+    others = bundle.resident_bytes - sum(matrix.nbytes for matrix in matrices.values())
+    widened = {
+        name: ort_cpu_form(matrix).count_bytes(matrix)
+        for name, matrix in matrices.items()
+        if isinstance(matrix, QuantizedMatrix) and not matrix.format.is_plain
+    }
+    handed_over = max(sum(widened.get(name, 0) for name in graph.matrices) for graph in bundle.graphs.values())
+    return others + held_bytes(bundle, ort_cpu_form), handed_over
+
+
+def _safe_model(bundle: Bundle, file: str, weights_name: str) -> Any:
+    """The model, made safe to run: it reads only the bundle's weights, and holds none of its code."""
     model = parse_model(bundle.folder / file)
     if not bundle.is_wrapped:
         use_own_bodies(model, bundle.graphs[file.removesuffix(GRAPH_SUFFIX)].version)
@@ -164,4 +190,4 @@ def _safe_model(bundle: Bundle, file: str, weights_name: str) -> bytes:
         if location.value != WEIGHTS:
             raise damaged(bundle.folder, f"{file} names the file {location.value}")
         location.value = weights_name
-    return bytes(model.SerializeToString())
+    return model

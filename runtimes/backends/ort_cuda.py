@@ -4,7 +4,9 @@ import contextlib
 import json
 import logging
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +25,11 @@ from edgekit.runtimes.backends.optional_imports import import_onnxruntime
 from edgekit.runtimes.backends.scratch import scratch_folder
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.dialects import interface as names
+from edgekit.runtimes.dialects.forms import Form, float_type, ort_cuda_form, report_widening
 from edgekit.runtimes.dialects.interface import CacheForm, Interface, graph_path, suits_fused_attention
 from edgekit.runtimes.ir.elements import FP16, Array
 from edgekit.runtimes.ir.graph import Graph
+from edgekit.runtimes.ir.weights import Weight
 
 PROVIDER = "CUDAExecutionProvider"
 _RECORDS = "files.json"
@@ -53,6 +57,7 @@ class OrtCudaBackend(IoBindingBackend):
                 runtime.preload_dlls()
 
     def _load(self, bundle: Bundle) -> dict[str, Interface]:
+        self._check_fit(bundle, _forms_for(bundle))
         takes_masks = self._takes_masks()
         if not takes_masks:
             log.warning(_NO_MASKS)
@@ -63,7 +68,7 @@ class OrtCudaBackend(IoBindingBackend):
             form = _cache_form(graph, takes_masks)
             interfaces[name] = Interface(bundle, name, form, self.capacity, has_span=form is not CacheForm.APPENDED)
         key = fingerprint(bundle.engine_identity, names.VERSION, self.capacity, takes_masks)
-        folder = _rewritten_graphs(interfaces, key)
+        folder = _rewritten_graphs(bundle, interfaces, key)
         for name in interfaces:
             self._sessions[name] = self._open(str(graph_path(folder, name)), captures=True)
         return interfaces
@@ -172,7 +177,11 @@ def _cache_form(graph: Graph, takes_masks: bool) -> CacheForm:
     return CacheForm.APPENDED if any(mask["window"] for mask in masks) else CacheForm.GROUPED_CHAINS
 
 
-def _rewritten_graphs(interfaces: dict[str, Interface], key: str) -> Path:
+def _forms_for(bundle: Bundle) -> Callable[[Weight], Form]:
+    return partial(ort_cuda_form, floats=float_type(bundle))
+
+
+def _rewritten_graphs(bundle: Bundle, interfaces: dict[str, Interface], key: str) -> Path:
     """The cache folder of the rewritten graphs, which is written now if it is absent or damaged."""
     folder = cache_folder() / "ort-cuda" / key
     try:
@@ -185,6 +194,7 @@ def _rewritten_graphs(interfaces: dict[str, Interface], key: str) -> Path:
         log.info("Rewriting the model for ONNX Runtime. The result is saved.")
     from edgekit.runtimes.dialects.ort_cuda import OrtCudaDialect
 
+    report_widening(bundle, "ONNX Runtime", _forms_for(bundle))
     with scratch_folder(folder.parent) as scratch:
         OrtCudaDialect.write(interfaces.values(), scratch)
         records = {path.name: asdict(FileRecord.of(path)) for path in scratch.iterdir()}

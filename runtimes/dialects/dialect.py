@@ -15,9 +15,11 @@ from onnx_ir import Value
 
 from edgekit.runtimes.dialects import attention
 from edgekit.runtimes.dialects import interface as names
+from edgekit.runtimes.dialects.forms import Form, float_type
 from edgekit.runtimes.dialects.inliner import inline
 from edgekit.runtimes.dialects.interface import TOP_IDS, TOP_K, TOP_PROBS, Interface, graph_path
 from edgekit.runtimes.dialects.network import DATA, DataFile, Network
+from edgekit.runtimes.dialects.widening import by_inputs
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import LOGITS, NEW_STATES, POSITIONS, SELECTED, STATES, Call
@@ -26,12 +28,12 @@ from edgekit.runtimes.ir.shapes import infer_shapes
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 
 WIDE = "float32"
-_INPUTS_AT_ONCE = 256
 
 
 class Dialect(ABC):
     def __init__(self, interface: Interface, data: DataFile) -> None:
         self.interface, self.dtype, self.weights = interface, interface.dtype, interface.bundle.weights
+        self.floats = float_type(interface.bundle)
         self.net = Network(interface.inputs | interface.caches, data, self.opsets)
         self._values: dict[str, Value] = {}
         self._widths = {name: value.width for name, value in infer_shapes(interface.graph, self.weights).items()}
@@ -53,7 +55,10 @@ class Dialect(ABC):
     def opsets(self) -> dict[str, int]: ...
 
     @abstractmethod
-    def quantized_matmul(self, x: Value, name: str, matrices: list[QuantizedMatrix]) -> tuple[Value, int]:
+    def form_of(self, weight: Weight) -> Form: ...
+
+    @abstractmethod
+    def quantized_matmul(self, x: Value, name: str, matrices: list[QuantizedMatrix], form: Form) -> tuple[Value, int]:
         """The matrices' products, concatenated, and the number of padding columns after them."""
 
     def translate(self) -> bytes:
@@ -72,6 +77,14 @@ class Dialect(ABC):
         for name, port in interface.outputs.items():
             net.add_output(name, results[name], port)
         return net.serialize(interface.name, interface.description)
+
+    def with_offsets(self, y: Value, x: Value, name: str, offsets: Array, group_size: int) -> Value:
+        """Adds the product of the sums of `x` in each group with these, which are [groups, outputs]."""
+        net, dtype = self.net, offsets.dtype.name
+        by_group = net.reshape(net.cast(x, dtype), -1, len(offsets), group_size)
+        sums = net.op("ReduceSum", by_group, net.integers(2), keepdims=0)
+        added = net.op("MatMul", sums, net.stored(f"{name}.offsets", dtype, offsets.shape, [offsets]))
+        return net.op("Add", y, net.cast(added, self.dtype))
 
     def norm(self, x: Value, weight: Value, epsilon: float) -> Value:
         """RMSNorm over the last axis."""
@@ -116,18 +129,19 @@ class Dialect(ABC):
         return y
 
     def _linear(self, call: Call) -> Value:
-        """Fuses the matmuls that share an input and a weight format, such as those of Q, K and V, into one."""
-        net, x, form = self.net, self._value(call.inputs[0], self.dtype), WeightFormat.of(self.weights[call.inputs[1]])
-        siblings = [
-            other
-            for other in self.interface.calls
-            if (other.function, other.inputs[0]) == ("Linear", call.inputs[0])
-            and WeightFormat.of(self.weights[other.inputs[1]]) == form
-        ]
+        """Fuses the matmuls that share an input and a form, such as those of Q, K and V, into one."""
+        net, x = self.net, self._value(call.inputs[0], self.dtype)
+        readers = (
+            each for each in self.interface.calls if (each.function, each.inputs[0]) == ("Linear", call.inputs[0])
+        )
+        kinds = [(each, self._kind(self.weights[each.inputs[1]])) for each in readers]
+        form, _ = kind = next(kind for each, kind in kinds if each is call)
+        siblings = [each for each, other in kinds if other == kind]
         name, matrices = "+".join(each.inputs[1] for each in siblings), [self.weights[s.inputs[1]] for s in siblings]
         widths = [matrix.shape[0] for matrix in matrices]
-        if quantized := [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]:
-            y, padding = self.quantized_matmul(x, name, quantized)
+        if form.element.is_coded:
+            quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]
+            y, padding = self.quantized_matmul(x, name, quantized, form)
         else:
             stored = net.stored(name, self.dtype, (matrices[0].shape[1], sum(widths)), self._transposed(matrices))
             y, padding = net.op("MatMul", x, stored), 0
@@ -138,10 +152,13 @@ class Dialect(ABC):
         self._values.update(zip((sibling.output for sibling in siblings), parts, strict=True))
         return self._values[call.output]
 
+    def _kind(self, weight: Weight) -> tuple[Form, int]:
+        """Its form and, since a second product sums the inputs by those, its own groups' size."""
+        form = self.form_of(weight)
+        return form, WeightFormat.of(weight).group_size if form.offset_type else 0
+
     def _transposed(self, matrices: list[Weight]) -> Iterator[Array]:
-        for start in range(0, matrices[0].shape[1], _INPUTS_AT_ONCE):
-            parts = [np.asarray(matrix)[:, start : start + _INPUTS_AT_ONCE].T for matrix in matrices]
-            yield np.hstack(parts).astype(self.dtype)
+        return (np.hstack([as_floats(part).astype(self.dtype).T for part in parts]) for parts in by_inputs(matrices))
 
     def _norm(self, call: Call) -> Value:
         x, weight = self._value(call.inputs[0], WIDE), self._value(call.inputs[1])
@@ -219,6 +236,7 @@ _RULES: dict[str, Callable[[Dialect, Call], Value]] = {
     "Columns": Dialect._columns,
     "Span": Dialect._columns,
     "Spread": Dialect._spread,
+    "Shortlist": lambda self, call: self._values[call.inputs[0]],
     "Rotary": Dialect._rotary,
     "CacheWrite": Dialect._cache_write,
     "Attention": Dialect._attention,

@@ -9,13 +9,12 @@ from typing import NamedTuple
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.description import Description, describe
 from edgekit.runtimes.bundle.manifest import DRAFT_VOCABULARIES, GRAPH_SUFFIX, SPARSE
+from edgekit.runtimes.dialects.forms import ALL_ABILITIES, Abilities, float_type
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS, Cache
-from edgekit.runtimes.ir.elements import INT8
 from edgekit.runtimes.ir.graph import LOGITS, NEW_STATES, POSITIONS, SELECTED, STATES, TOKENS, Call, Graph
 from edgekit.runtimes.ir.lineage import ANCESTORS, LINEAGE, MOST_TAPS
-from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
 
-VERSION = 3
+VERSION = 4
 """Raise it when a dialect writes anything else, so that cached graphs and engines are made again."""
 
 MAX_ROWS, MAX_SELECTED, TOP_K = 256, 64, 8
@@ -114,13 +113,6 @@ def adjacent_runs(caches: tuple[Cache, ...], wanted: list[Cache]) -> list[list[C
     return runs
 
 
-def is_rounded_again(weight: Weight) -> bool:
-    """Whether TensorRT must requantize this weight. It takes INT8 only with one scale a row, which is not negative."""
-    if not isinstance(weight, QuantizedMatrix) or weight.element is not INT8:
-        return False
-    return not ((weight.float_scales == weight.float_scales[:, :1]).all() and (weight.float_scales >= 0).all())
-
-
 def suits_fused_attention(graph: Graph) -> bool:
     """Whether one attention reads each cache that is written, and has no cap, which runtimes order differently."""
     layers = [call for call in graph.calls if call.operation.cost.reads_cache]
@@ -138,6 +130,8 @@ class Interface:
     capacity: int
     has_span: bool
     """Whether attention reads only `span` slots. If not it reads all, and the graph has no shape arithmetic."""
+    abilities: Abilities = ALL_ABILITIES
+    """For TensorRT: what the graph may use."""
 
     @property
     def is_sparse(self) -> bool:
@@ -150,7 +144,7 @@ class Interface:
     @property
     def dtype(self) -> str:
         """The type of the KV cache, and of a matmul's inputs and outputs."""
-        return self.bundle.target.caches[0].element.dtype
+        return float_type(self.bundle).dtype
 
     @cached_property
     def calls(self) -> list[Call]:

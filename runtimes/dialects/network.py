@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401  (teaches NumPy the small types)
 import numpy as np
 import onnx_ir as ir
 
@@ -14,7 +14,7 @@ from edgekit.runtimes.ir.elements import Array
 
 DATA = "weights.data"
 
-_IR_VERSION = 10
+_IR_VERSION, _FP4_IR_VERSION = 10, 11
 _ALIGNMENT = 4096
 
 
@@ -109,7 +109,8 @@ class Network:
         inputs, constants = list(self.inputs.values()), list(self._constants.values())
         graph = ir.Graph(inputs, self._outputs, nodes=self._nodes, initializers=constants, name=name)
         graph.opset_imports.update(self.opsets)
-        model = ir.Model(graph, ir_version=_IR_VERSION, producer_name="edgekit")
+        has_fp4 = any(value.dtype is ir.DataType.FLOAT4E2M1 for value in constants)
+        model = ir.Model(graph, ir_version=_FP4_IR_VERSION if has_fp4 else _IR_VERSION, producer_name="edgekit")
         if description:
             model.doc_string = description.text
             model.metadata_props.update(description.metadata)
@@ -117,7 +118,7 @@ class Network:
 
 
 def _type(dtype: str) -> ir.TensorType:
-    return ir.TensorType(ir.DataType.from_numpy(np.dtype(ml_dtypes.int4 if dtype == "int4" else dtype)))
+    return ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
 
 
 def _declared(name: str, port: Port) -> ir.Value:

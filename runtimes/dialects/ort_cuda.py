@@ -1,44 +1,54 @@
 """The dialect for ONNX Runtime's CUDA provider. It does no arithmetic on shapes, so no node belongs on the CPU."""
 
+from collections.abc import Callable
+from itertools import chain
+
 import numpy as np
 from onnx_ir import Value
 
 from edgekit.runtimes.dialects.dialect import Dialect
+from edgekit.runtimes.dialects.forms import Form, ort_cuda_form
 from edgekit.runtimes.dialects.interface import Port
 from edgekit.runtimes.dialects.network import Network
+from edgekit.runtimes.dialects.widening import group_offsets, group_scales, nbits_codes
 from edgekit.runtimes.ir.elements import INT4, Array
 from edgekit.runtimes.ir.graph import POSITIONS
-from edgekit.runtimes.ir.weights import QuantizedMatrix
+from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
 
 OPSETS = {"": 17, "com.microsoft": 1}
 """An old standard opset, since ONNX Runtime's CUDA kernels come late for a new one."""
 
-_GROUP, _OUTPUT_MULTIPLE = 32, 64  # what the tensor-core kernels take
+_OUTPUT_MULTIPLE = 64  # what the tensor-core kernels take
 
 
 class OrtCudaDialect(Dialect):
     opsets = OPSETS
 
-    def quantized_matmul(self, x: Value, name: str, matrices: list[QuantizedMatrix]) -> tuple[Value, int]:
-        """MatMulNBits with groups of 32. Larger groups repeat their scales, which is exact."""
-        net, (_, inputs), bits = self.net, matrices[0].shape, matrices[0].element.bits
+    def form_of(self, weight: Weight) -> Form:
+        return ort_cuda_form(weight, self.floats)
+
+    def quantized_matmul(self, x: Value, name: str, matrices: list[QuantizedMatrix], form: Form) -> tuple[Value, int]:
+        net, (_, inputs), bits, size = self.net, matrices[0].shape, form.element.bits, form.group_size
         outputs = sum(matrix.shape[0] for matrix in matrices)
         padding = -outputs % _OUTPUT_MULTIPLE
-        groups, group_bytes = (outputs + padding, inputs // _GROUP), _GROUP * bits // 8
-        codes = [*(matrix.codes for matrix in matrices), np.zeros((padding, groups[1], group_bytes), np.uint8)]
-        scales = [
-            matrix.float_scales.repeat(matrix.group_size // _GROUP, axis=1).astype(self.dtype) for matrix in matrices
-        ]
-        scales.append(np.zeros((padding, groups[1]), self.dtype))
+        groups, group_bytes = (outputs + padding, inputs // size), size * bits // 8
+
+        def by_group(values: Callable[[QuantizedMatrix], Array], size: int, dtype: str) -> Array:
+            parts = [values(matrix).astype(dtype).repeat(matrix.group_size // size, axis=1) for matrix in matrices]
+            return np.pad(np.vstack(parts), ((0, padding), (0, 0)))
+
+        codes = chain(*map(nbits_codes, matrices), [np.zeros((padding, groups[1], group_bytes), np.uint8)])
         stored = [
             net.stored(f"{name}.codes", "uint8", (*groups, group_bytes), codes),
-            net.stored(f"{name}.scales", self.dtype, groups, scales),
+            net.stored(f"{name}.scales", self.dtype, groups, [by_group(group_scales, size, self.dtype)]),
         ]
-        if matrices[0].zeros is not None:
-            shifts = np.vstack([matrix.shifts().repeat(matrix.group_size // _GROUP, axis=1) for matrix in matrices])
-            zeros = INT4.pack((INT4.middle - np.pad(shifts, ((0, padding), (0, 0)))).astype(np.uint8))
+        if form.has_zero_points:
+            zeros = INT4.pack((INT4.middle - by_group(QuantizedMatrix.shifts, size, "int8")).astype(np.uint8))
             stored.append(net.stored(f"{name}.zeros", "uint8", zeros.shape, [zeros]))
-        y = net.op("com.microsoft.MatMulNBits", x, *stored, K=inputs, N=groups[0], bits=bits, block_size=_GROUP)
+        y = net.op("com.microsoft.MatMulNBits", x, *stored, K=inputs, N=groups[0], bits=bits, block_size=size)
+        if form.offset_type:
+            own_size = matrices[0].group_size
+            y = self.with_offsets(y, x, name, by_group(group_offsets, own_size, form.offset_type.dtype).T, own_size)
         return y, padding
 
     def norm(self, x: Value, weight: Value, epsilon: float) -> Value:

@@ -1,6 +1,5 @@
 """The exported graphs, and real engines from them. TensorRT-RTX builds those without a GPU, but cannot run them."""
 
-import importlib.util
 import logging
 import mmap
 import os
@@ -12,9 +11,8 @@ import pytest
 
 import edgekit
 from edgekit.cli.inspect import inspect
-from edgekit.profiles.libraries import Commands
 from edgekit.runtimes.backends.tensorrt.engines import ANY_RTX, Purpose, interfaces_of, saved_engines
-from edgekit.runtimes.backends.tensorrt.library import RTX, Library
+from edgekit.runtimes.backends.tensorrt.library import RTX
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.dialects.interface import CacheForm, capacity_for, graph_path
 from edgekit.runtimes.dialects.tensorrt import TensorRtDialect
@@ -22,14 +20,9 @@ from edgekit.runtimes.ir.weights import as_floats
 from edgekit.runtimes.validation.reference_logits import kl_divergence
 from support.checkpoints import FAMILIES, random_tokens, reference_logits, save_checkpoint
 from support.draft_fixtures import KINDS
+from support.library_graphs import assert_fits_tensorrt_10_3, rtx_library
 from support.twin_memory import cpu_session
 
-IN_TENSORRT_10_3 = {
-    *"Add Cast Concat Cos DequantizeLinear Div Exp Gather Identity Log MatMul Mul ReduceMean ReduceSum".split(),  # noqa: SIM905
-    *"Equal Expand Flatten Floor Less Max Min ReduceMin Relu Softplus Where".split(),  # noqa: SIM905
-    *"Reshape Shape Sigmoid Sin Slice Softmax Split Sqrt Sub Tanh TopK Transpose".split(),  # noqa: SIM905
-}
-"""Those that we use. Each is in onnx-tensorrt's table, and its changelog adds none of them after 10.0."""
 FORMATS = [
     ("fp32", {}),
     ("fp16", {}),
@@ -42,24 +35,7 @@ FORMATS = [
 
 @pytest.fixture(scope="module")
 def library():
-    if not importlib.util.find_spec(RTX) and not os.environ.get("CI"):
-        pytest.skip("TensorRT-RTX is not installed.")
-    return Library(Commands(), only=RTX)
-
-
-def assert_fits_tensorrt_10_3(path):
-    onnx.checker.check_model(path, full_check=True)
-    model = onnx.load(path)
-    assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 21)]
-    assert {node.op_type for node in model.graph.node} <= IN_TENSORRT_10_3
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in model.graph.node:
-        if node.op_type == "DequantizeLinear":
-            codes, scales = (constants[name] for name in node.input)
-            assert len(codes.dims) == 2 and (onnx.numpy_helper.to_array(scales) > 0).all()
-            assert (codes.data_type, len(scales.dims)) in ((onnx.TensorProto.INT4, 2), (onnx.TensorProto.INT8, 1))
-        if node.op_type in ("ReduceMean", "ReduceSum", "TopK", "Split"):
-            assert node.input[1] in constants
+    return rtx_library()
 
 
 def assert_builds(library, bundle, graphs, folder):
@@ -103,7 +79,9 @@ def test_engines_are_built_ahead_of_time_with_a_drafter_and_a_trimmed_head(libra
     bundle = Bundle(folder, trust_engines=True)
     (engines,) = saved_engines(bundle)
     assert engines.is_fused and engines.files.keys() == bundle.graphs.keys()
-    assert not engines.unfit_because(bundle, Purpose(bundle.identity, str(library), ANY_RTX, capacity_for(100)))
+    assert not engines.unfit_because(
+        bundle, Purpose(bundle.identity, str(library), ANY_RTX, capacity_for(100)), frozenset()
+    )
     assert {"tensorrt/target.engine", "tensorrt/swift.skipping.onnx"} < bundle.manifest.files.keys()
 
     # Without a GPU it cannot load one, but it takes the arguments, and its reason reaches the user.
@@ -165,9 +143,8 @@ def test_weights_made_for_it_convert_exactly_and_in_silence(checkpoints, bundles
         assert np.linalg.norm(values - exact) < limit * np.linalg.norm(exact)
 
 
-def test_the_format_is_added_to_a_bundle_kept_and_dropped(bundles, tmp_path, caplog):
+def test_the_format_is_added_to_a_bundle_kept_and_dropped(bundles, tmp_path):
     added = edgekit.export(bundles("llama"), tmp_path / "added", format="tensorrt", context=64)
-    assert "rounded again to one scale a row, which moves their weights by up to 0." in caplog.text
     assert Bundle(added).identity == Bundle(bundles("llama")).identity
     kept = edgekit.export(added, tmp_path / "kept", draft="swift", warm_seconds=0)
     assert "1x1x256x320" in (kept / "tensorrt/swift.skipping.trtexec").read_text()

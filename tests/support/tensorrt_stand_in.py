@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import onnx
 
+from support.library_graphs import without_fp4
 from support.twin_memory import cpu_session, new_module, twin, view
 
 _Work = ctypes.CFUNCTYPE(ctypes.c_int)
@@ -19,7 +20,7 @@ def tensorrt(version, name="tensorrt"):
         set(),
         SimpleNamespace(builds=0, runs=0, captures=0, fused_builds=True, capturable=True, loads=True, wrong_at=0),
     )
-    state.flags = []
+    state.flags, state.least_group = [], 0
     has_fused = name != "tensorrt" or tuple(map(int, version.split(".")[:2])) >= (10, 15)
 
     class Recorded:
@@ -92,8 +93,11 @@ def tensorrt(version, name="tensorrt"):
         def build_serialized_network(self, network, config):
             if any(node.op_type == "Attention" for node in network._model.graph.node) and not state.fused_builds:
                 return self._logger.log(1, "No fused kernel was found.")
+            sizes = (x.i for node in network._model.graph.node for x in node.attribute if x.name == "block_size")
+            if any(size < state.least_group for size in sizes):
+                return self._logger.log(1, "The block size is not supported.")
             state.builds += 1
-            return json.dumps([version, config._profiles]).encode() + b"\n" + network._model.SerializeToString()
+            return json.dumps([version, config._profiles]).encode() + b"\n" + without_fp4(network._model)
 
     class Runtime(Recorded):
         def __init__(self, logger):

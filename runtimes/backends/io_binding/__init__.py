@@ -2,6 +2,7 @@
 
 import time
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +20,11 @@ from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, check_fit
 from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.dialects import interface as names
+from edgekit.runtimes.dialects.forms import Form, held_bytes
 from edgekit.runtimes.dialects.interface import CacheForm, Interface, Shape, capacity_for
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
 from edgekit.runtimes.ir.graph import NEW_STATES, STATES
+from edgekit.runtimes.ir.weights import Weight
 from edgekit.runtimes.sampling.scores import Scores
 
 _LIBRARY_BYTES = 400_000_000
@@ -53,7 +56,6 @@ class IoBindingBackend(Backend):
         self._pool = CachePool(self.device, self.capacity)
         self._frames: dict[tuple[str, Shape], Frame] = {}
         with self.closed_on_failure(), self.device as device:
-            self._check_fit(bundle)
             self.interfaces = self._load(bundle)
             self.takes_trees = all(each.form is not CacheForm.GROUPED_CHAINS for each in self.interfaces.values())
             largest = Shape(self.max_rows, self.max_selected, self.capacity)
@@ -66,7 +68,8 @@ class IoBindingBackend(Backend):
         """Looks for the library before the GPU is touched, so that `auto` skips a missing one at no cost."""
 
     @abstractmethod
-    def _load(self, bundle: Bundle) -> dict[str, Interface]: ...
+    def _load(self, bundle: Bundle) -> dict[str, Interface]:
+        """Calls `_check_fit` before it takes any memory."""
 
     @abstractmethod
     def _start(self, binding: Binding, sequence: IoBindingSequence, frame: Frame) -> None:
@@ -113,9 +116,9 @@ class IoBindingBackend(Backend):
         self._frames.clear()
         self.device.close()
 
-    def _check_fit(self, bundle: Bundle) -> None:
-        """Checks that the model fits, given that each graph holds its own copy of shared weights."""
-        weights = sum(bundle.step_bytes(name) for name in bundle.graphs)
+    def _check_fit(self, bundle: Bundle, form_of: Callable[[Weight], Form]) -> None:
+        """Checks that the model fits, with its matrices in the library's forms."""
+        weights = held_bytes(bundle, form_of)
         graphs, context = bundle.cache_holders, self.options.context
         runtime = _LIBRARY_BYTES + sum(
             graph.cache_bytes(self.capacity) - graph.cache_bytes(context) for graph in graphs

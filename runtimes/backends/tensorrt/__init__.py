@@ -17,6 +17,7 @@ from edgekit.runtimes.backends.tensorrt.library import Library, is_installed
 from edgekit.runtimes.backends.tensorrt.runner import Runner
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
+from edgekit.runtimes.dialects.forms import Abilities, abilities_of, abilities_used, report_widening
 from edgekit.runtimes.dialects.interface import Interface
 
 log = logging.getLogger("edgekit")
@@ -39,9 +40,10 @@ class TensorRtBackend(IoBindingBackend):
         # A power mode changes the number of SMs, for which the kernels were chosen.
         target = engines.ANY_RTX if self._library.is_rtx else f"{gpu.description}, {gpu.architecture}"
         purpose = engines.Purpose(bundle.engine_identity, str(self._library), target, self.capacity)
+        abilities = self._library.abilities & abilities_of(gpu.capability)
         may_fuse, reasons = os.environ.get("EDGEKIT_TENSORRT_FUSED") != "0", []
         for saved in self._saved:
-            reason = saved.unfit_because(bundle, purpose)
+            reason = saved.unfit_because(bundle, purpose, abilities)
             try:
                 if not reason and (may_fuse or not saved.is_fused):
                     return self._use(bundle, saved)
@@ -52,16 +54,26 @@ class TensorRtBackend(IoBindingBackend):
             reasons.append("The bundle's own are native code, and load only with --trust-engines.")
         if not self.options.builds_engines:
             raise UnpreparedError(" ".join(["TensorRT has no engines for this model.", *reasons]))
-        from edgekit.runtimes.dialects.tensorrt import report_conversions
-
         notice = " ".join(["Building TensorRT engines, which can take minutes. They are saved.", *reasons])
         log.log(logging.WARNING if reasons else logging.INFO, "%s", notice)
-        report_conversions(bundle)
-        built = engines.build_engines(self._library, bundle, purpose, engines.cache_place(bundle, purpose), may_fuse)
-        return self._use(bundle, built)
+        return self._use(bundle, self._build(bundle, purpose, abilities_used(bundle, abilities), may_fuse))
+
+    def _build(self, bundle: Bundle, purpose: engines.Purpose, needs: Abilities, may_fuse: bool) -> engines.Engines:
+        """Falls back to the forms that every TensorRT takes, since only a build shows what this one does."""
+        self._check_fit(bundle, forms := engines.forms_for(bundle, needs))
+        report_widening(bundle, "TensorRT", forms)
+        try:
+            folder = engines.cache_place(bundle, purpose)
+            return engines.build_engines(self._library, bundle, purpose, folder, needs, may_fuse)
+        except BackendError as error:
+            if not needs:
+                raise
+            log.warning("%s Trying again without %s.", error, " and ".join(sorted(needs)))
+        return self._build(bundle, purpose, frozenset(), may_fuse)
 
     def _use(self, bundle: Bundle, chosen: engines.Engines) -> dict[str, Interface]:
-        interfaces = engines.interfaces_of(bundle, self.capacity, chosen.is_fused)
+        self._check_fit(bundle, engines.forms_for(bundle, chosen.needs))
+        interfaces = engines.interfaces_of(bundle, self.capacity, chosen.is_fused, chosen.needs)
         self.kernels = f"{self._library}, {'fused' if chosen.is_fused else 'primitive'} attention"
         self.build = fingerprint(chosen.files, self.device.driver.version)  # so that new engines are checked
         compiled = cache_folder() / "kernels" / fingerprint(self.build, self.device_name)

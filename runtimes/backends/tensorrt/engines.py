@@ -3,8 +3,9 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -17,8 +18,10 @@ from edgekit.runtimes.backends.tensorrt.library import Library
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
 from edgekit.runtimes.dialects import interface as names
+from edgekit.runtimes.dialects.forms import ALL_ABILITIES, Abilities, Form, abilities_used, float_type, tensorrt_form
 from edgekit.runtimes.dialects.interface import CacheForm, Interface, graph_path, suits_fused_attention
 from edgekit.runtimes.ir.elements import FP16
+from edgekit.runtimes.ir.weights import Weight
 
 RECORD = "engines.json"
 ANY_RTX = "any RTX GPU"
@@ -48,6 +51,7 @@ class Engines:
     is_fused: bool
     files: dict[str, FileRecord]
     """Each engine file's size and hash, by its graph's name."""
+    needs: Abilities = frozenset()
 
     @classmethod
     def read(cls, folder: Path) -> "Engines | None":
@@ -62,22 +66,30 @@ class Engines:
     def path(self, graph: str) -> Path:
         return self.folder / f"{graph}.engine"
 
-    def unfit_because(self, bundle: Bundle, purpose: Purpose) -> str | None:
+    def unfit_because(self, bundle: Bundle, purpose: Purpose, abilities: Abilities) -> str | None:
         if differences := purpose.differences(self.purpose):
             return "they were built for " + ", and ".join(differences)
+        if lacking := self.needs - abilities:
+            return f"they need {' and '.join(sorted(lacking))}, which this GPU lacks"
         for graph in bundle.graphs:
             if fault := self.files[graph].fault(self.path(graph)) if graph in self.files else "is missing":
                 return f"{self.path(graph).name} {fault}"
         return None
 
 
-def interfaces_of(bundle: Bundle, capacity: int, fused: bool) -> dict[str, Interface]:
+def forms_for(bundle: Bundle, abilities: Abilities) -> Callable[[Weight], Form]:
+    return partial(tensorrt_form, floats=float_type(bundle), abilities=abilities)
+
+
+def interfaces_of(
+    bundle: Bundle, capacity: int, fused: bool, abilities: Abilities = ALL_ABILITIES
+) -> dict[str, Interface]:
     """Each graph's inputs and outputs. Only a graph with an fp16 KV cache can use the fused attention."""
     interfaces = {}
     for name, graph in bundle.graphs.items():
         fits = {cache.element for cache in graph.caches} == {FP16} and suits_fused_attention(graph)
         form = CacheForm.SCATTERED if fused and fits else CacheForm.APPENDED
-        interfaces[name] = Interface(bundle, name, form, capacity, has_span=True)
+        interfaces[name] = Interface(bundle, name, form, capacity, has_span=True, abilities=abilities)
     return interfaces
 
 
@@ -94,31 +106,34 @@ def cache_place(bundle: Bundle, purpose: Purpose) -> Path:
     return _home(bundle) / fingerprint(purpose.library.split()[0], purpose.gpu, purpose.cache_slots)
 
 
-def build_engines(library: Library, bundle: Bundle, purpose: Purpose, folder: Path, may_fuse: bool = True) -> Engines:
+def build_engines(
+    library: Library, bundle: Bundle, purpose: Purpose, folder: Path, abilities: Abilities, may_fuse: bool = True
+) -> Engines:
     """Falls back to primitive operators if the fused ones do not build, as when a GPU has no kernel for them."""
+    needs = abilities_used(bundle, abilities)
     if may_fuse and library.has_fused_operators():
         try:
-            return _build(library, bundle, purpose, folder, fused=True)
+            return _build(library, bundle, purpose, folder, needs, fused=True)
         except BackendError as error:
             log.warning("%s Trying again without the fused attention.", error)
-    return _build(library, bundle, purpose, folder, fused=False)
+    return _build(library, bundle, purpose, folder, needs, fused=False)
 
 
-def _build(library: Library, bundle: Bundle, purpose: Purpose, folder: Path, fused: bool) -> Engines:
+def _build(library: Library, bundle: Bundle, purpose: Purpose, folder: Path, needs: Abilities, fused: bool) -> Engines:
     from edgekit.runtimes.dialects.tensorrt import TensorRtDialect
 
-    interfaces = interfaces_of(bundle, purpose.cache_slots, fused)
+    interfaces = interfaces_of(bundle, purpose.cache_slots, fused, needs)
     with scratch_folder(folder.parent) as graphs, scratch_folder(folder.parent) as scratch:
         TensorRtDialect.write(interfaces.values(), graphs)
-        built = Engines(scratch, purpose, fused, {})
+        built = Engines(scratch, purpose, fused, {}, needs)
         for name, interface in interfaces.items():
             built.path(name).write_bytes(library.build(graph_path(graphs, name), interface))
             built.files[name] = FileRecord.of(built.path(name))
         record = {key: value for key, value in asdict(built).items() if key != "folder"}
-        (scratch / RECORD).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+        (scratch / RECORD).write_text(json.dumps(record, indent=1, default=sorted) + "\n", encoding="utf-8")
         shutil.rmtree(folder, ignore_errors=True)
         scratch.rename(folder)
-    return Engines(folder, purpose, fused, built.files)
+    return Engines(folder, purpose, fused, built.files, needs)
 
 
 def _home(bundle: Bundle) -> Path:

@@ -12,12 +12,13 @@ from edgekit.profiles.libraries import Commands
 from edgekit.runtimes.backends.contract import NotInstalledError, SetupError
 from edgekit.runtimes.backends.io_binding.frame import LEAST_SPAN
 from edgekit.runtimes.backends.optional_imports import import_if_present
+from edgekit.runtimes.dialects.forms import ALL_ABILITIES, HAS_FP4, SMALL_GROUPS, Abilities, abilities_of
 from edgekit.runtimes.dialects.interface import MAX_ROWS, MAX_SELECTED, Interface, Shape
 from edgekit.runtimes.option_checks import check_choice
 
 PLAIN, RTX = "tensorrt", "tensorrt_rtx"
 VERIFY_PROFILE, PREFILL_PROFILE = 0, 1
-_OLDEST = (10, 3)
+_OLDEST, _FIRST_WITH_FP4 = (10, 3), (10, 8)
 _RTX_CAPABILITIES = ((8, 0), (8, 6), (8, 9), (12, 0), (12, 1))
 _USUAL_TREE, _USUAL_SPAN = 8, 1024
 
@@ -41,9 +42,11 @@ class Library:
             raise failure
         self.api: Any = module
         self.name, self.is_rtx, self.version = name, name == RTX, str(self.api.__version__)
-        if not self.is_rtx and tuple(map(int, re.findall(r"\d+", self.version)[:2])) < _OLDEST:
+        release = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+        if not self.is_rtx and release < _OLDEST:
             raise SetupError(f"TensorRT {self.version} is older than 10.3, which JetPack 6.1 has.", installs[name])
         self.logger = _logger(self.api)
+        self.abilities = ALL_ABILITIES if self.is_rtx or release >= _FIRST_WITH_FP4 else ALL_ABILITIES - {HAS_FP4}
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
@@ -88,6 +91,11 @@ class Library:
 
 def is_installed() -> bool:
     return any(map(importlib.util.find_spec, (RTX, PLAIN)))
+
+
+def documented_abilities(capability: tuple[int, ...]) -> Abilities:
+    """For graphs that others will build, with no second try. Only TensorRT-RTX is known to take small groups."""
+    return abilities_of(capability) - ({SMALL_GROUPS} if capability not in _RTX_CAPABILITIES else set())
 
 
 def profile_shapes(capacity: int) -> list[tuple[Shape, Shape, Shape]]:

@@ -76,5 +76,11 @@ def describes(name: str, hardware: str, power_mode: str | None) -> bool:
     return is_same and (mode is None or _plain(mode) == _plain(power_mode or ""))
 
 
+def capability_of(hardware: str) -> tuple[int, ...]:
+    """The compute capability of a listed device, by its name here or in a profile. Empty for any other."""
+    known = (entry for name, entry in entries().items() if describes(name, hardware.partition(" (")[0], None))
+    return next((tuple(entry["capability"]) for entry in known), ())
+
+
 def _plain(name: str) -> str:
     return re.sub(r"nvidia|geforce|jetson|gpu|mode|[^a-z0-9]", "", name.lower())

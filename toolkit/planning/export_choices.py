@@ -15,6 +15,7 @@ from edgekit.planning.assumed_acceptance import AssumedAcceptance
 from edgekit.planning.devices import find_device
 from edgekit.planning.planned_model import PlannedModel
 from edgekit.planning.search import ConfigurationSearch, describe_precision, recommend
+from edgekit.profiles.catalogue import capability_of
 from edgekit.runtimes.option_checks import format_size, format_speed
 
 log = logging.getLogger("edgekit")
@@ -42,9 +43,10 @@ def choose_for(
         vocab = vocab or (None if chosen else size)
         chosen[name] = variant if planned.fixed else replace(variant, precision=precision)
         contexts.append(fitting)
+    capability = capability_of(device.name)
     return chosen, extras._replace(
         additions=replace(extras.additions, draft_vocab=vocab),
-        tensorrt=extras.tensorrt and replace(extras.tensorrt, context=min(contexts)),
+        tensorrt=extras.tensorrt and replace(extras.tensorrt, context=min(contexts), capability=capability),
         options={"device": device.name, "context": min(contexts)},
     )
 

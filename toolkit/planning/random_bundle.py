@@ -42,6 +42,7 @@ class RandomBundle(Bundle):
         self.weight_file = WeightFile(Path(__file__))  # there are no pages to release
         self.graphs = {TARGET: model.graphs[TARGET].with_caches(FP16)}
         self.weights: dict[str, Weight] = {}
+        self.drafts = {}
         shared_matrix, mapped = functools.cache(_random_matrix), model.mapped_tables  # it may have over 8 shapes
         for name, weight in model.weights.items():
             if name in mapped:

@@ -28,7 +28,9 @@ NEVER = -1e8
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return save_checkpoint(tmp_path_factory.mktemp("source"), "llama3", vocab_size=VOCABULARY, num_hidden_layers=4, intermediate_size=1024)
+    return save_checkpoint(
+        tmp_path_factory.mktemp("source"), "llama3", vocab_size=VOCABULARY, num_hidden_layers=4, intermediate_size=1024
+    )
 
 
 @pytest.fixture(scope="module")

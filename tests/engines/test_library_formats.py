@@ -113,6 +113,16 @@ def test_mixed_siblings_zero_scales_and_scales_by_row(base, tmp_path, target):
     )
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_staged_head_with_a_shortlist_scores_every_token(in_format, tmp_path, target):
+    whole = in_format(WeightFormat(INT8, 64, has_two_stages=True))
+    (text := tmp_path / "domain.txt").write_text("abc")
+    bundle = Bundle(edgekit.export(whole, tmp_path / "out", vocab_from=text, warm_seconds=0, progress=False), kv="fp32")
+    assert bundle.target.calls[-1].function == "Shortlist"
+    found = logits_on_the_cpu(*rewrite(bundle, target, tmp_path), TOKENS)
+    assert relative_error(found, reference_logits(Bundle(whole, kv="fp32"))) < 1e-5
+
+
 @pytest.mark.parametrize("format", FAMILIES, ids=str)
 def test_every_family_builds_an_engine(in_format, tmp_path, format):
     library, bundle = rtx_library(), Bundle(in_format(format))

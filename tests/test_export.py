@@ -138,7 +138,7 @@ def test_a_cache_that_overflows_fp16_is_caught_at_export(checkpoint):
 
 
 @pytest.mark.parametrize(
-    "option", [{"quant": "int3"}, {"group_size": 48}, {"group_size": 32, "quant": "fp16"}, {"warm_seconds": -1}]
+    "option", [{"quant": "int7"}, {"group_size": 48}, {"group_size": 32, "quant": "fp16"}, {"warm_seconds": -1}]
 )
 def test_bad_options(checkpoint, option):
     assert_refused(checkpoint, next(iter(option)), edgekit.InputError, **option)

@@ -31,7 +31,7 @@ from edgekit.runtimes.ir.formats import WeightFormat
 _VERSION = 2
 """The version of the store's contents."""
 _TABLE_TOKENS = 1024
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE, _SAMPLED_ROWS = 1024, 128
 
 
 def identify(model: Model) -> str:
@@ -145,11 +145,14 @@ class Compressor:
         return input_importance(self._network.model.weights[embedding.block.writer].take(tokens.tolist()))
 
     def _table_kl(self, network: Network, name: str, weights: list[LazyWeight], key: str) -> list[float]:
-        """The KL divergence of a matrix outside the layers in each format. They are few enough to run."""
+        """The KL divergence of a matrix outside the layers in each format. One is run, and stands for the rest."""
+        rows = np.linspace(0, weights[0].shape[0] - 1, _SAMPLED_ROWS).astype(int).tolist()
+        exact, tried = self._network.model.weights[name].take(rows), min(weights, key=lambda x: abs(x.format.bits - 4))
 
         def measure() -> dict[str, Array]:
             probe = KlProbe(network, first_batches(self._batches, _TABLE_TOKENS))
-            return {"harms": np.array([*probe.divergences([{name: weight} for weight in weights[:-1]]), 0.0])}
+            errors = np.array([np.square(weight.take(rows) - exact).sum() for weight in weights]) + 1e-30
+            return {"harms": probe.divergences([{name: tried}])[0] * errors / errors[weights.index(tried)]}
 
         return list(self._store.cached(f"{name}.{key}", measure)["harms"].tolist())
 

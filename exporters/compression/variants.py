@@ -13,7 +13,7 @@ from edgekit.exporters.drafts.recycling_table import most_table_bytes
 from edgekit.exporters.model import Model
 from edgekit.exporters.progress import Progress
 from edgekit.exporters.pruning.layer_removal import without_layers
-from edgekit.exporters.quantization.precision import apply_precision, with_cache_type
+from edgekit.exporters.quantization.precision import Precision, apply_precision, with_cache_type
 from edgekit.exporters.source_model import Original
 from edgekit.exporters.variant import Calibration, Variant, Variants
 from edgekit.exporters.writers.bundle import count_parameters
@@ -101,8 +101,7 @@ class VariantBuilder:
         model = self.model
         if self._original.quant_method and not variant.widens:
             model = self._imported
-            is_narrow = any(weight.format.bits < INT8.bits for weight in model.weights.values())
-            facts = facts | {"imported": self._original.quant_method, "quant": "int4" if is_narrow else "int8"}
+            facts = facts | {"imported": self._original.quant_method, "quant": Precision.beside(model).quant}
         narrowest = min(variant.precision.layers.bits, variant.precision.head.bits)
         importance = self._importance if narrowest < INT8.bits else {}
         quantized = apply_precision(model, variant.precision, importance)

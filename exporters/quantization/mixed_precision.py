@@ -16,6 +16,8 @@ _GROUP = 64
 """Other group sizes gain about as much for their bytes as a mix of two widths does."""
 _CELLS = 1 << 16
 _TOKENS = 1024
+_LEAST_TOKENS = 16_384
+"""A search runs more tokens than this through the model, and is left out where calibration has fewer."""
 _GENERATIONS, _OFFSPRING = 3, 4
 _MUTATION = 0.4
 _DEPTHS = 3
@@ -68,6 +70,8 @@ def search_factors(
 
     A gene is a factor on the KL of one kind of matrix, or of one third of the depth. Every child fits the size.
     """
+    if sum(len(batch.tokens) for batch in batches) < _LEAST_TOKENS:
+        return {}
     genes_of = _genes(network)
     random, count = np.random.default_rng(0), 1 + max(gene for genes in genes_of.values() for gene in genes)
 

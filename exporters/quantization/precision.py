@@ -50,6 +50,11 @@ class Precision:
         group_size = options.get("group_size") if quant.startswith("int") else None
         return cls(quant, group_size, options.get("head_quant"), bool(options.get("for_tensorrt")))
 
+    @classmethod
+    def beside(cls, model: Model) -> "Precision":
+        """What stands for an imported model's formats, and so is given to its drafters."""
+        return cls("int4" if any(weight.format.bits < INT8.bits for weight in model.weights.values()) else "int8")
+
     def for_drafts(self) -> "Precision":
         """The precision for drafters. Their LM heads are quantized like the rest, since errors cost only speed."""
         return replace(self, head_quant=self.quant, group_size=self.group_size if self.layers.is_integer else None)

@@ -1,25 +1,23 @@
 """Imports a quantized checkpoint's matrices with their exact values, or says why it cannot."""
 
-import hashlib
 import logging
 import re
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures.decoder import Decoder
-from edgekit.exporters.architectures.graph_builder import DERIVED
+from edgekit.exporters.architectures.vector_steps import VectorStep, with_vector_steps
 from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.quantization.precision import check_range
 from edgekit.exporters.sources.checkpoint import Checkpoint
 from edgekit.exporters.sources.config import Config, read_json
 from edgekit.exporters.sources.hub import Source
-from edgekit.exporters.sources.packed_layouts import Layout, Packed, integer_element, layout_of
+from edgekit.exporters.sources.packed_layouts import Layout, Packed, integer_element
 from edgekit.runtimes.ir.elements import INT4, Array
 from edgekit.runtimes.ir.formats import GROUP_SIZES, QUANTIZED_FORMATS, WeightFormat
-from edgekit.runtimes.ir.graph import TARGET, Call
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 
 _OLDER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -44,11 +42,6 @@ def quantization_settings(source: Source, config: Config) -> dict[str, Any]:
     return settings
 
 
-def stored_format(settings: dict[str, Any]) -> WeightFormat:
-    """The format that this config's matrices get in a bundle. Of a mixture, the one that it names most often."""
-    return layout_of(settings).format
-
-
 def import_model(architecture: Decoder, checkpoint: Checkpoint, layout: Layout, widens: bool) -> Model:
     unused = [name for name in checkpoint if _OF_ACTIVATIONS.fullmatch(name)]
     checkpoint.ignore(*unused)
@@ -71,27 +64,14 @@ def import_model(architecture: Decoder, checkpoint: Checkpoint, layout: Layout, 
         )
     stored = {name: architecture.storage.locate(name)[0] for name in model.weights}
     steps = {name: tensors.input_steps[own] for name, own in stored.items() if own in tensors.input_steps}
-    return _with_input_steps(model, steps)
-
-
-class _InputStep(NamedTuple):
-    """A call that a matrix's inputs pass through at run time, with its vector."""
-
-    function: str
-    vector_name: str
-    vector: Array
-
-    @classmethod
-    def of(cls, function: str, kind: str, vector: Array, ending: str = "") -> "_InputStep":
-        """The vector is named by its values, so that siblings share theirs."""
-        return cls(function, f"{kind}.{hashlib.sha256(vector.tobytes()).hexdigest()[:12]}{ending}", vector)
+    return with_vector_steps(model, steps, {})
 
 
 class _Unpacked:
     def __init__(self, checkpoint: Checkpoint, layout: Layout, widens: bool, mlp_headroom: float) -> None:
         self._checkpoint, self._layout, self._widens = checkpoint, layout, widens
         self._mlp_headroom = mlp_headroom
-        self.input_steps: dict[str, _InputStep] = {}
+        self.input_steps: dict[str, VectorStep] = {}
         self.has_packed, self.worst_scale_error = False, 0.0
 
     def __contains__(self, name: str) -> bool:
@@ -124,7 +104,7 @@ class _Unpacked:
         if factors is not None:
             if name.startswith(_TABLES):
                 raise _inexact(name, "an embedding or a head cannot have scales for its inputs")
-            self.input_steps[name] = _InputStep.of("Multiply", "input_scales", factors, DERIVED)
+            self.input_steps[name] = VectorStep("Multiply", factors)
 
         def rows(start: int, stop: int) -> Weight:
             part = matrix.rows(start, stop)
@@ -142,7 +122,7 @@ class _Unpacked:
         element = integer_element(packed.bits, is_symmetric)
         keeps_zeros = element is INT4 and not is_symmetric
         if is_scattered := bool((np.diff(order) < 0).any()):
-            self.input_steps[name] = _InputStep.of("Spread", "order", order)  # kernels need a group side by side
+            self.input_steps[name] = VectorStep("Spread", order)  # kernels need a group side by side
         if name.startswith(_TABLES) and (is_scattered or keeps_zeros):
             raise _inexact(name, "an embedding or a head cannot have zero points or scattered groups")
         read_codes = packed.codes  # so that the wide scales are not kept
@@ -189,16 +169,3 @@ def _in_floats(packed: Packed, shape: tuple[int, ...]) -> LazyWeight:
         return values
 
     return LazyWeight(shape, rows)
-
-
-def _with_input_steps(model: Model, steps: dict[str, _InputStep]) -> Model:
-    graph, weights = model.graphs[TARGET], dict(model.weights)
-    calls: dict[str, Call] = {}
-    for call in graph.calls:
-        if call.function == "Linear" and (step := steps.get(call.inputs[1])):
-            weights[step.vector_name] = LazyWeight.of(step.vector.astype(np.float32))
-            changed = f"{call.inputs[0]}_{step.vector_name}"
-            calls[changed] = Call(step.function, (call.inputs[0], step.vector_name), changed)
-            call = replace(call, inputs=(changed, call.inputs[1]))
-        calls[call.output] = call
-    return replace(model, graphs={TARGET: replace(graph, calls=tuple(calls.values()))}, weights=weights)

@@ -3,6 +3,7 @@ import functools
 import pytest
 
 import edgekit
+from edgekit.exporters.quantization import mixed_precision
 from support.checkpoints import edit_tensors, save_checkpoint
 from support.variants import IDLE_CHANNELS, IDLE_LAYER, QUICK, TEXT, VARIANTS
 
@@ -26,7 +27,11 @@ def original(tmp_path_factory):
 @pytest.fixture(scope="package")
 def variants(original, tmp_path_factory):
     """By name, all from one export."""
-    folder = edgekit.export(original, tmp_path_factory.mktemp("variants"), calibrate=TEXT, variants=VARIANTS, **QUICK)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mixed_precision, "_LEAST_TOKENS", 0)
+        folder = edgekit.export(
+            original, tmp_path_factory.mktemp("variants"), calibrate=TEXT, variants=VARIANTS, **QUICK
+        )
     return {name: folder / name for name in VARIANTS}
 
 

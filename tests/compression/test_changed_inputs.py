@@ -56,15 +56,14 @@ def test_a_calibration_that_resumes_with_another_input_gives_that_input_s_bundle
     assert Bundle(resumed).identity == Bundle(fresh).identity
 
 
-def test_a_size_is_searched_again_for_a_trimmed_head(checkpoints, export, tmp_path, monkeypatch):
-    searches, options = [], {"model": checkpoints("llama3"), "max_size": "420KB"}
+def test_a_search_is_repeated_only_for_another_size(checkpoints, export, monkeypatch):
+    searches = []
     monkeypatch.setattr(mixed_precision, "search_factors", lambda *_: searches.append(1) or {})
     monkeypatch.setattr(pipeline, "_write_variant", interrupt)
     monkeypatch.setattr(mixed_precision, "allocate", lambda *_: {})
-    (tmp_path / "domain").write_text("abc")
-    for more in ({}, {}, {"vocab_from": tmp_path / "domain"}):
+    for size in ("420KB", "420KB", "430KB"):
         with pytest.raises(KeyboardInterrupt):
-            export(**options, **more)
+            export(model=checkpoints("llama3"), max_size=size)
     assert len(searches) == 2
 
 

@@ -4,7 +4,6 @@ import copy
 import math
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -27,6 +26,7 @@ from edgekit.exporters.sources.checkpoint import Checkpoint
 from edgekit.exporters.sources.config import Config
 from edgekit.exporters.sources.gguf.model_file import GGUF
 from edgekit.exporters.sources.hub import Source
+from edgekit.exporters.sources.packed_layouts import layout_of
 from edgekit.exporters.sources.tokenizer import read_tokenizer
 from edgekit.exporters.sources.wrappers import WRAPPED_IN, read_text_config
 from edgekit.planning.workload import ShapesOnly, with_size
@@ -65,15 +65,16 @@ class PlannedModel:
         self.default_context = min(DEFAULT_CONTEXT, self.model.max_context)
         if keeps_own_drafts and (draft := _built_in(original.base, Target(self.model))):
             self.own_drafts.append(replace(draft, spec=replace(draft.spec, name=f"{draft.spec.name} (built in)")))
-        if original.quantization:
-            self.fixed = _stored_precision(original.quantization)
+        self._in_floats = self.model
+        if original.quantization:  # the matrices that it holds in floats become fp16
+            self.model = _with_layers_in(self.model, layout_of(original.quantization).format)
+            self.fixed = replace(Precision.beside(self.model), head_quant="fp16")
         elif original.quant_method == GGUF:
-            self._in_floats, self.model = self.model, apply_precision(original.stored_model(), Precision("fp16"), {})
-            is_narrow = any(weight.format.bits < INT8.bits for weight in self.model.weights.values())
-            self.fixed = Precision("int4" if is_narrow else "int8")
+            self.model = apply_precision(original.stored_model(), Precision("fp16"), {})
+            self.fixed = Precision.beside(self.model)
 
     def widened(self) -> "PlannedModel":
-        """The model without a GGUF file's own formats."""
+        """The model without a quantized source's own formats."""
         other = copy.copy(self)
         other.model = self._in_floats or self.model
         return other
@@ -170,12 +171,9 @@ def _tokenizer(name: str) -> Tokenizer:
     return read_tokenizer(Source(name))
 
 
-def _stored_precision(settings: dict[str, Any]) -> Precision:
-    """A quantized checkpoint's precision. Matrices that it holds in floats become fp16."""
-    schemes = Config(Config(settings).section("config_groups"))
-    stated = next((Config(schemes.section(name)).section("weights") for name in schemes.values), settings)
-    bits, group = stated.get("bits", stated.get("num_bits", 4)), stated.get("group_size")
-    return Precision("int4" if bits in (2, 3, 4) else "int8", group if group in (32, 64) else 128, "fp16")
+def _with_layers_in(model: Model, format: WeightFormat) -> Model:
+    names = (name for block in model.sublayers for name in block.matrices)
+    return replace(model, weights=model.weights | {name: replace(model.weights[name], format=format) for name in names})
 
 
 def _bundled(name: str, bundle: Bundle) -> Draft:

@@ -1,8 +1,10 @@
 """KL divergence from the fp32 model in transformers, for bundles and for GGUF files, on the same tokens."""
 
 import argparse
+import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +24,20 @@ CONTEXT = 512
 SCORED = slice(CONTEXT // 2, -1)  # the rows that llama-perplexity saves
 
 
+class Result(NamedTuple):
+    runtime: str
+    name: str
+    size: int
+    kl: float
+    error: float
+    agreement: float
+    step_bytes: int = 0
+
+    def row(self) -> list[str]:
+        figures = f"{self.size / 1e6:.0f} MB", f"{self.kl:.4f} ± {self.error:.4f}", f"{self.agreement:.1%}"
+        return [f"{self.runtime} {self.name}", *figures, f"{self.step_bytes / 1e6:.1f} MB" if self.step_bytes else ""]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", help="a hub id or folder")
@@ -30,6 +46,7 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, nargs="+", default=[])
     parser.add_argument("--bundle", type=Path, nargs="+", default=[])
     parser.add_argument("--reference", type=Path, help="a GGUF file for transformers to read in place of the weights")
+    parser.add_argument("--save", type=Path, help="a JSON file, for quality_chart.py")
     parser.add_argument("--chunks", type=int, default=8)
     arguments = parser.parse_args()
 
@@ -41,13 +58,15 @@ def main() -> None:
         chunks, peers[path] = peer.log_probabilities(text, CONTEXT, arguments.chunks)
     expected = fp32_logits(arguments.checkpoint, arguments.reference, chunks)
 
-    rows = [[*describe(path, path.stat().st_size, expected, found), ""] for path, found in peers.items()]
+    results = [score("llama.cpp", path.stem, path.stat().st_size, expected, found) for path, found in peers.items()]
     for folder in arguments.bundle:
         with edgekit.load(folder, backend="cpu") as model:
             logits = (model.logits(tokens)[SCORED] for tokens in chunks)
-            step = f"{Bundle(folder).step_bytes() / 1e6:.1f} MB"
-            rows.append([*describe(folder, folder_bytes(folder), expected, logits), step])
-    print_table(["", "size", "KL ± s.e.", "same top token", "read in a step"], rows)
+            result = score("edgekit", folder.name, folder_bytes(folder), expected, logits)
+        results.append(result._replace(step_bytes=Bundle(folder).step_bytes()))
+    print_table(["", "size", "KL ± s.e.", "same top token", "read in a step"], [each.row() for each in results])
+    if arguments.save:
+        arguments.save.write_text(json.dumps([each._asdict() for each in results]))
 
 
 def fp32_logits(checkpoint: str, gguf: Path | None, chunks: Array) -> list[Array]:
@@ -57,18 +76,13 @@ def fp32_logits(checkpoint: str, gguf: Path | None, chunks: Array) -> list[Array
         return [model(torch.tensor([tokens.tolist()])).logits[0, SCORED].numpy() for tokens in chunks]
 
 
-def describe(path: Path, size: int, expected: list[Array], actual: Iterable[Array]) -> list[str]:
+def score(runtime: str, name: str, size: int, expected: list[Array], actual: Iterable[Array]) -> Result:
     divergences, agreements = [], []
     for exact, found in zip(expected, actual, strict=True):
         divergences.append(kl_divergence(exact, found).mean())
         agreements.append((exact.argmax(axis=1) == found.argmax(axis=1)).mean())
     error = np.std(divergences, ddof=1) / np.sqrt(len(divergences))
-    return [
-        path.name,
-        f"{size / 1e6:.0f} MB",
-        f"{np.mean(divergences):.4f} ± {error:.4f}",
-        f"{np.mean(agreements):.1%}",
-    ]
+    return Result(runtime, name, size, float(np.mean(divergences)), float(error), float(np.mean(agreements)))
 
 
 if __name__ == "__main__":

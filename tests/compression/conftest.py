@@ -27,6 +27,7 @@ def original(tmp_path_factory):
 @pytest.fixture(scope="package")
 def variants(original, tmp_path_factory):
     """By name, all from one export."""
+    folder = tmp_path_factory.mktemp("variants")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mixed_precision, "_LEAST_TOKENS", 0)
         folder = edgekit.export(

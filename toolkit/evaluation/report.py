@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -54,7 +54,9 @@ def evaluate(
     bundles = [Bundle(folder) for folder in folders.values()]
     source = SourceModel(bundles, settings.source, settings.adapter)
     contexts = (min(settings.context or x.manifest.default_context, x.manifest.max_context) for x in bundles)
-    text = settings.text(CHAT_TEMPLATE in bundles[0].manifest.files and not settings.prompting["raw"])
+    if CHAT_TEMPLATE not in bundles[0].manifest.files:
+        settings = replace(settings, prompting=settings.prompting | {"raw": True})
+    text = settings.text(not settings.prompting["raw"])
     template_args, context = settings.prompting["template_args"] or {}, min(source.max_context, *contexts)
     passages = cut_passages(text, source, bundles[0], template_args, context, settings.tokens)
     reference, rows = None, []

@@ -56,8 +56,13 @@ class Precision:
         return cls("int4" if any(weight.format.bits < INT8.bits for weight in model.weights.values()) else "int8")
 
     def for_drafts(self) -> "Precision":
-        """The precision for drafters. Their LM heads are quantized like the rest, since errors cost only speed."""
-        return replace(self, head_quant=self.quant, group_size=self.group_size if self.layers.is_integer else None)
+        """The precision for drafters. Their LM heads are quantized like the rest, since errors cost only speed.
+
+        They are never calibrated, so they get at least 4 bits.
+        """
+        quant = INT4.value if self.layers.bits < INT4.bits else self.quant
+        group_size = self.group_size if self.layers.is_integer else None
+        return replace(self, quant=quant, head_quant=quant, group_size=group_size)
 
     @property
     def layers(self) -> Element:

@@ -202,3 +202,10 @@ def test_a_corpus_of_one_record_is_remarked_on_and_the_bundle_runs(bundles, tmp_
         assert model.generate(TEXT, max_tokens=5).token_ids and "Nothing recurs" in caplog.text
     with pytest.raises(edgekit.InputError, match="applies to a corpus"):
         edgekit.export(bundles("llama"), tmp_path / "other", draft="swift", draft_corpus_all=True)
+
+
+def test_a_drafter_beside_two_bit_layers_gets_four(drafted):
+    bundle = Bundle(drafted("medusa", "int2"))
+    assert {
+        each.format.bits for name, each in bundle.weights.items() if "medusa/" in name and len(each.shape) == 2
+    } == {4}

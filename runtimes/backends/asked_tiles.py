@@ -5,14 +5,13 @@ from weakref import WeakKeyDictionary
 from edgekit.runtimes.backends.contract import Segment
 from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.backends.kv_cache import Sequence
-from edgekit.runtimes.ir.formats import HEAD_TILE
 
 
 class AskedTiles:
-    """A row asks for all tiles if its segment does. Beside a shortlist, it asks for its history's unlisted tokens."""
+    """A row asks for all tiles if its segment does. Beside a shortlist, it asks for those of its history's words."""
 
     def __init__(self, instruction: Instruction) -> None:
-        self._listed, self._is_selected = instruction.listed, instruction.output.selected
+        self._tiles_for, self._is_selected = instruction.tiles_for, instruction.output.selected
         self._row_bytes = 4 * instruction.output.width
         self._all = (1 << 8 * self._row_bytes) - 1
         self._known: WeakKeyDictionary[Sequence, tuple[list[int], int]] = WeakKeyDictionary()
@@ -29,7 +28,7 @@ class AskedTiles:
 
     def _of_rows(self, segment: Segment) -> list[int]:
         rows = segment.selected if self._is_selected else range(len(segment.tokens))
-        if segment.scores_all or not self._listed or not rows:
+        if segment.scores_all or not self._tiles_for or not rows:
             return [self._all * segment.scores_all] * len(rows)
         sequence = segment.sequence
         tokens, tiles = self._known.get(sequence, ([], 0))
@@ -43,6 +42,7 @@ class AskedTiles:
         return [by_row[row - len(segment.tokens)] for row in rows]
 
     def _with(self, tiles: int, tokens: list[int]) -> int:
-        for token in set(tokens) - self._listed:
-            tiles |= 1 << token // HEAD_TILE
-        return tiles & self._all
+        assert self._tiles_for
+        for tile in {tile for token in set(tokens) for tile in self._tiles_for(token)}:
+            tiles |= 1 << tile
+        return tiles

@@ -1,5 +1,6 @@
 """One step of a lowered graph, which a native backend's kernel runs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from edgekit.runtimes.backends.kernel_headers import SEES_PATH
@@ -29,6 +30,6 @@ class Instruction:
     """The number of attention sinks: first positions that a query sees even outside its window."""
     state: RecurrentCache | None = None
     more_weights: tuple[str, ...] = ()
-    listed: frozenset[int] = frozenset()
-    """The tokens of a shortlist."""
+    tiles_for: Callable[[int], tuple[int, ...]] | None = field(default=None, compare=False)
+    """Beside a shortlist, the tiles that a row asks for if this token is in its history."""
     call: Call | None = field(default=None, compare=False)

@@ -4,22 +4,28 @@ Both end in `rescore`, which multiplies only by the tiles whose bits are set for
 history alone, so trees stay exact.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from edgekit.runtimes.backends.derived_matrices import KernelWeight, chosen_rows, planes_of
 from edgekit.runtimes.backends.instruction import Instruction
+from edgekit.runtimes.backends.spellings import spellings
+from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.formats import BEST_TILES, HEAD_TILE, WeightFormat
-from edgekit.runtimes.ir.shapes import Value
+from edgekit.runtimes.ir.shapes import Value, derived_name
 from edgekit.runtimes.ir.weights import as_floats
 
 _TILES_IN_A_WORD = 32
 
 
-def lower_heads(instructions: list[Instruction], weights: dict[str, KernelWeight]) -> Iterator[Instruction]:
+def lower_heads(
+    instructions: list[Instruction], weights: dict[str, KernelWeight], bundle: Bundle
+) -> Iterator[Instruction]:
     """Rewrites those heads, and any embeddings that are tied to them. Adds what they then read to `weights`."""
     uses = Counter(value for step in instructions for value in step.inputs)
     products = {step.output for step in instructions if step.kind == "linear" and uses[step.output] == 1}
@@ -29,7 +35,7 @@ def lower_heads(instructions: list[Instruction], weights: dict[str, KernelWeight
             if step.inputs[0] not in products:
                 yield Instruction("span", step.output, step.inputs)
         elif step.output in products and step.output in shortlists:
-            yield from _shortlisted(step, shortlists[step.output], weights)
+            yield from _shortlisted(step, shortlists[step.output], weights, bundle.tokenizer)
         else:
             yield from _in_stages(step, weights)
 
@@ -51,19 +57,26 @@ def _in_stages(step: Instruction, weights: dict[str, KernelWeight]) -> Iterator[
 
 
 def _shortlisted(
-    product: Instruction, shortlist: Instruction, weights: dict[str, KernelWeight]
+    product: Instruction, shortlist: Instruction, weights: dict[str, KernelWeight], tokenizer: Tokenizer
 ) -> Iterator[Instruction]:
     """The listed tokens' rows are a matrix of their own. Any others are read from the whole head."""
     head, output, listed = str(product.weight), shortlist.output, weights[str(shortlist.weight)]
     assert isinstance(listed, np.ndarray)
     ids = np.unique(np.nan_to_num(as_floats(listed)).clip(0, output.width - 1).astype(np.int64))
-    name, places = f"{head}/{shortlist.weight}", np.full(output.width, -1, np.float32)
+    name, places = derived_name(head, "rows", str(shortlist.weight)), np.full(output.width, -1, np.float32)
     places[ids] = np.arange(len(ids))
-    weights |= {name: chosen_rows(weights[head], ids), f"{name}/places": places}
+    weights |= {name: chosen_rows(weights[head], ids), derived_name(name, "places"): places}
     some, so_far = replace(_part(output, "listed"), width=len(ids)), _part(output, "spread")
     yield from _in_stages(Instruction("linear", some, product.inputs, name), weights)
-    yield Instruction("spread", so_far, (some,), f"{name}/places")
-    yield (asked := Instruction("asked_tiles", _tiles(output, "asked"), listed=frozenset(ids.tolist())))
+    yield Instruction("spread", so_far, (some,), derived_name(name, "places"))
+
+    @functools.cache
+    def tiles_for(token: int) -> tuple[int, ...]:
+        return tuple(
+            each // HEAD_TILE for each in spellings(tokenizer, token) if each < len(places) and places[each] < 0
+        )
+
+    yield (asked := Instruction("asked_tiles", _tiles(output, "asked"), tiles_for=tiles_for))
     for index, plane in enumerate(planes := _planes(head, weights)):
         result = output if plane == planes[-1] else _part(output, plane)
         yield Instruction("rescore", result, (*product.inputs, so_far, asked.output), plane, factor=float(index))
@@ -74,7 +87,7 @@ def _planes(name: str, weights: dict[str, KernelWeight]) -> list[str]:
     """The names of the matrices that add up to this one."""
     if not WeightFormat.of(weights[name]).has_two_stages:
         return [name]
-    names = [f"{name}/upper", f"{name}/lower"]
+    names = [derived_name(name, plane) for plane in ("upper", "lower")]
     weights.update(zip(names, planes_of(weights[name]), strict=True))
     return names
 

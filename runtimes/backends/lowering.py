@@ -45,7 +45,7 @@ def unsupported_by_kernels(graph: Graph, multiple: int, largest: int, largest_st
 def lower_bundle(bundle: Bundle) -> Lowered:
     weights, graphs = dict[str, KernelWeight](bundle.weights), {}
     for name, graph in bundle.graphs.items():
-        steps = lower_heads(list(_lower(graph, bundle.weights)), weights)
+        steps = lower_heads(list(_lower(graph, bundle.weights)), weights, bundle)
         graphs[name] = list(steps if name == TARGET else map(_in_draft_window, steps))
     used = {name for steps in graphs.values() for step in steps for name in (step.weight, *step.more_weights)}
     return Lowered(graphs, {name: weight for name, weight in weights.items() if name in used})

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import safetensors.numpy
+from tokenizers import Tokenizer
 
 from edgekit.errors import BundleError, InputError
 from edgekit.profiles.cache import fingerprint
@@ -33,6 +34,7 @@ from edgekit.runtimes.ir.elements import Array, Element
 from edgekit.runtimes.ir.graph import TARGET, Graph
 from edgekit.runtimes.ir.shapes import check_graph, matmul_bytes
 from edgekit.runtimes.ir.weights import Weight
+from edgekit.runtimes.lazy import lazy_property
 
 
 def is_bundle(path: Path) -> bool:
@@ -83,6 +85,9 @@ class Bundle:
         for name, graph in () if self.is_wrapped else self.graphs.items():
             with _naming_faults(folder, name + GRAPH_SUFFIX):
                 check_graph(graph, self.weights)
+        others = (call for graph in self.graphs.values() for call in graph.calls if call.function != "MappedEmbed")
+        if loaded := self.mapped_tables.intersection(name for call in others for name in call.inputs):
+            raise damaged(folder, f"{min(loaded)} is a mapped table, and has another use too")
         if not self.target.blocks:
             self.graphs[TARGET] = with_derived_blocks(
                 self.target, {*(self.manifest.source.get("dropped_layers") or ())}
@@ -174,6 +179,14 @@ class Bundle:
         if ids.min() < 0:
             raise damaged(self.folder, f"the vocabulary of {spec.name} has tokens that the model lacks")
         return list(ids.tolist())
+
+    @lazy_property
+    def tokenizer(self) -> Tokenizer:
+        text = self.read_text(TOKENIZER) or ""
+        try:
+            return Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise damaged(self.folder, f"{TOKENIZER} is not valid ({error})") from error
 
     def read_text(self, name: str) -> str | None:
         return self._read(name).decode(errors="replace") if name in self.manifest.files else None

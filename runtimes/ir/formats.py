@@ -99,8 +99,6 @@ class WeightFormat:
         """What a native backend reads of such a matrix to multiply one row by it."""
         rows = outputs + min(outputs, HEAD_TILE * BEST_TILES) * self.has_two_stages
         return rows * inputs * self.plane.bytes_per_weight
-        rows = outputs + min(outputs, HEAD_TILE * BEST_TILES)
-        return rows * inputs * WeightFormat(INT4, self.group_size).bytes_per_weight
 
     def __str__(self) -> str:
         groups = f", groups of {self.group_size}" if self.group_size else ""

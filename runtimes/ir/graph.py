@@ -97,6 +97,11 @@ class Graph:
         is_sum = self.calls[-1].inputs[1:] == (self.matmuls[-1].output,) and len(self.matmuls) > 1
         return self.calls[self.calls.index(self.matmuls[-1 - is_sum]) :]
 
+    @property
+    def shortlists(self) -> dict[str, str]:
+        """The tokens of each Shortlist, by the value that it takes."""
+        return {call.inputs[0]: call.inputs[1] for call in self.calls if call.function == "Shortlist"}
+
     def calls_of(self, block: Block) -> tuple[Call, ...]:
         return self.calls[self._ends[block.input] : self._ends[block.output]]
 

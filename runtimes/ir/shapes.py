@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from edgekit.runtimes.ir.operations.definition import Operand, require
 
 MOST_WIDTH = 1 << 20
 _MOST_STATE = 1 << 26
+_DERIVED = "|"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Value:
     @property
     def shape(self) -> tuple[str, int]:
         return SELECTED if self.selected else "rows", self.width
+
+
+def derived_name(*parts: str) -> str:
+    """A name for a weight that a backend makes, which none of a bundle's can have."""
+    return _DERIVED.join(parts)
 
 
 def infer_shape(call: Call, known: Mapping[str, Any]) -> Value:
@@ -58,7 +64,7 @@ def infer_shapes(graph: Graph, weights: Mapping[str, Any]) -> dict[str, Value]:
 
 def matmul_bytes(graph: Graph, weights: Mapping[str, Any]) -> dict[str, int]:
     """What a native backend reads of each matrix, to run one row. Of a head with a shortlist, that is those tokens."""
-    listed = {call.inputs[0]: weights[call.inputs[1]].shape[0] for call in graph.calls if call.function == "Shortlist"}
+    listed = {value: weights[tokens].shape[0] for value, tokens in graph.shortlists.items()}
     sizes = {}
     for call in graph.matmuls:
         outputs, inputs = (matrix := weights[call.inputs[1]]).shape
@@ -66,10 +72,17 @@ def matmul_bytes(graph: Graph, weights: Mapping[str, Any]) -> dict[str, int]:
     return sizes
 
 
+def shortlist_bytes(graphs: Iterable[Graph], weights: Mapping[str, Any]) -> int:
+    """The copies of shortlists' rows that a native backend holds beside the whole heads."""
+    pairs = {(x.inputs[1], each.shortlists.get(x.output)) for each in graphs for x in each.matmuls}
+    return sum(int(weights[head].nbytes * weights[ids].shape[0] / weights[head].shape[0]) for head, ids in pairs if ids)
+
+
 def check_graph(graph: Graph, weights: Mapping[str, Any]) -> None:
     """Raises ValueError for a graph that a backend must not be given."""
     values = infer_shapes(graph, weights)
     require(not any(name in values or name in weights for name in INPUTS), "a value has the name of an input")
+    require(not any(_DERIVED in name for name in weights), f"a weight's name has a {_DERIVED}")
     ends_well = not graph.vocabulary or [*values.values()][-1:] == [Value(LOGITS, graph.vocabulary, selected=True)]
     require(values and ends_well, "the graph does not end in the logits of the selected rows")
     for name, width in graph.outputs:

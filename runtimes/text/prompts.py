@@ -18,7 +18,6 @@ from edgekit.runtimes.bundle.manifest import (
     TEXT_FILES,
     TOKENIZER,
     TOOL_USE_TEMPLATE,
-    damaged,
 )
 from edgekit.runtimes.lazy import lazy_property
 from edgekit.runtimes.text.answer_format import AnswerFormat
@@ -64,14 +63,10 @@ class TextCodec:
 
     @classmethod
     def of(cls, bundle: Bundle, date: datetime | None = None) -> "TextCodec":
-        texts = {name: bundle.read_text(name) for name in TEXT_FILES}
+        texts = {name: bundle.read_text(name) for name in TEXT_FILES if name != TOKENIZER}
         if texts[CHAT_TEMPLATE]:
             WORKER.start()
-        try:
-            tokenizer = Tokenizer.from_str(texts[TOKENIZER] or "")
-        except Exception as error:  # the library raises nothing narrower
-            raise damaged(bundle.folder, f"{TOKENIZER} is not valid ({error})") from error
-        return cls(tokenizer, texts, bundle.manifest.special_tokens, date)
+        return cls(bundle.tokenizer, texts, bundle.manifest.special_tokens, date)
 
     def encode_raw(self, text: Prompt) -> list[int]:
         ids: Any = text

@@ -33,6 +33,8 @@ def inspect(
         return
     kept = facts["options"].get("target_vocab")
     trimmed = f", of which it can write only {kept}" if kept else ""
+    if opened.target.shortlists:
+        trimmed += ", its prompt's and its grammar's"
     tensorrt, drafts = facts["options"].get(TENSORRT), facts["drafts"]
     mapped = facts["mapped_bytes"]
     lines = {

@@ -101,5 +101,5 @@ def _shortlist_width(logits: Any, tokens: Any) -> int:
     ROWS, VECTOR, width=_shortlist_width, version=3, onnx="Shortlist (logits, tokens) => (y) { y = Identity (logits) }"
 )
 def shortlist(logits: Tensor, tokens: Tensor) -> Tensor:
-    """Lets a backend leave out of the LM head before it all but these tokens and those of the row's own history."""
+    """Lets a backend leave out of the LM head before it all but these tokens and those of its history's words."""
     return logits

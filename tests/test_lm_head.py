@@ -1,8 +1,10 @@
 """LM heads that score only some tokens in full: in two stages, or with a shortlist."""
 
+import shutil
 from contextlib import closing
 
 import numpy as np
+import onnx
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -10,6 +12,9 @@ import edgekit
 from edgekit.exporters.drafts.shortlist import choose_shortlist
 from edgekit.exporters.drafts.vocab_trim import TokenCounts
 from edgekit.exporters.quantization.rtn import quantize
+from edgekit.planning.planned_model import PlannedModel
+from edgekit.planning.prediction import Configuration
+from edgekit.profiles.catalogue import look_up
 from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import BackendOptions, Segment
 from edgekit.runtimes.backends.derived_matrices import planes_of
@@ -17,8 +22,10 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.elements import INT4, INT5, INT6, INT8
 from edgekit.runtimes.ir.formats import BEST_TILES, HEAD_TILE, WeightFormat
 from edgekit.runtimes.ir.graph import TARGET
+from edgekit.runtimes.ir.shapes import derived_name
 from edgekit.runtimes.ir.weights import as_floats
 from support.checkpoints import save_checkpoint
+from support.fuzzing import rewrite
 from support.setups import NATIVE
 
 VOCABULARY, TOKENS = 8000, [5, 7000, 3, 299, 4, 6]
@@ -145,3 +152,58 @@ def test_a_size_needs_a_text_and_a_head_is_trimmed_once(staged, shortlisted, tmp
     with pytest.raises(edgekit.InputError, match="already trimmed"):
         edgekit.export(shortlisted, tmp_path / "out", vocab_from=domain)
     assert Bundle(shortlisted).step_bytes() < 0.8 * Bundle(staged).step_bytes()
+
+
+@pytest.mark.parametrize("space", ["\u0120", "\u2581"])
+def test_a_word_of_the_prompt_can_be_written_with_other_spacing(shortlisted, tmp_path, space):
+    """As in JSON, where "Go to the lobby" needs `lob` and `by`, and would otherwise go to the lab."""
+    letters = {letter: token for token, letter in enumerate([space, *"Lloby"])}
+    words = {"lo": 6, "lob": 1000, "by": 2000, "lobby": 3000, space + "Lobby": 20, space + "lob": 4000}
+    tokenizer = Tokenizer(models.BPE(letters | words, [("l", "o"), ("lo", "b"), ("b", "y"), (space, "lob")]))
+    rewrite(folder := shutil.copytree(shortlisted, tmp_path / "words"), "tokenizer.json", tokenizer.to_str().encode())
+    with opened("cpu", folder) as backend:
+        scored = [set(np.flatnonzero(row > NEVER).tolist()) for row in logits_of(backend, [1, 20])]
+    assert [each & {1000, 2000, 3000, 4000} for each in scored] == [set(), {1000, 2000, 4000}]
+
+
+def edited(folder, copy, change):
+    model = onnx.load(shutil.copytree(folder, copy) / "target.onnx", load_external_data=False)
+    change(model)
+    rewrite(copy, "target.onnx", model.SerializeToString())
+    return copy
+
+
+def rename(model, old, new):
+    for entry in model.metadata_props:
+        entry.value = entry.value.replace(old, new)
+    for tensor in model.graph.initializer:
+        tensor.name = tensor.name.replace(old, new)
+    for node in model.graph.node:
+        node.input[:] = [name.replace(old, new) for name in node.input]
+
+
+def test_no_weight_can_take_the_name_of_one_that_a_backend_derives(staged, tmp_path):
+    """A layer's matrix would be replaced by the head's plane, and its product would overrun its buffer."""
+    layer, head = Bundle(staged).target.matrices[0], Bundle(staged).target.matrices[-1]
+    slashed = edited(staged, tmp_path / "slashed", lambda model: rename(model, layer, f"{head}/upper"))
+    with opened("cpu", staged) as own, opened("cpu", slashed) as odd:
+        assert np.array_equal(logits_of(own), logits_of(odd))
+    with pytest.raises(edgekit.BundleError, match="a weight's name"):
+        Bundle(edited(staged, tmp_path / "taken", lambda model: rename(model, layer, derived_name(head, "upper"))))
+
+
+def test_a_mapped_table_cannot_be_multiplied_by(bundles, tmp_path):
+    def map_the_embedding(model):
+        model.graph.node[0].op_type = "MappedEmbed"
+
+    with pytest.raises(edgekit.BundleError, match="is a mapped table"):
+        Bundle(edited(bundles("llama", "fp32"), tmp_path / "odd", map_the_embedding))
+
+
+def test_a_plan_counts_the_copy_of_the_listed_rows(staged, shortlisted):
+    def planned_bytes(planned):
+        return Configuration(look_up("orin-nano-8gb"), planned.model, planned.fixed).weight_bytes
+
+    whole, listed = PlannedModel(str(staged)), planned_bytes(PlannedModel(str(shortlisted)))
+    assert listed - planned_bytes(whole) == 300 * (128 + 2 * 2 + 4)  # a row's codes, its scales and its id
+    assert planned_bytes(whole.shortlisted(300)) == listed

@@ -20,6 +20,10 @@ _TOKENS, _ALL_LOGITS = "shortlist", "all_logits"
 log = logging.getLogger("edgekit")
 
 
+def list_size(size: int | None, vocabulary: int) -> int:
+    return size or max(1, vocabulary // _DEFAULT_SHARE)
+
+
 def choose_shortlist(
     tokenizer: Tokenizer, pieces: Iterable[str], size: int | None, special: list[int], counts: TokenCounts
 ) -> Array:
@@ -35,7 +39,7 @@ def choose_shortlist(
         np.add.at(held_out, tokens[end:], 1)
 
     def filled(own: Array) -> Array:
-        room = (size or whole // _DEFAULT_SHARE) - int(np.count_nonzero(own))
+        room = list_size(size, whole) - int(np.count_nonzero(own))
         return np.union1d(np.flatnonzero(own), counts.commonest(max(room, 0), np.flatnonzero(own == 0)))
 
     ids = filled(known + held_out)

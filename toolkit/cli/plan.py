@@ -16,7 +16,7 @@ from edgekit.progress import progress_bar
 from edgekit.runtimes.option_checks import check_number, format_size, format_speed
 
 _LIMITS = {
-    "memory": "Memory is the limit: it has shortened the context or coarsened the head.",
+    "memory": "Memory is the limit: it has shortened the context or coarsened the weights.",
     "bandwidth": "Bandwidth is the limit: fewer bits are faster, and checking a few drafts costs little.",
     "compute": "Compute is the limit, with the launching of kernels: fewer bits gain little.",
 }
@@ -45,7 +45,7 @@ def plan(
     from edgekit.planning.assumed_acceptance import Acceptance, AssumedAcceptance
     from edgekit.planning.devices import find_device
     from edgekit.planning.planned_model import PlannedModel
-    from edgekit.planning.search import ConfigurationSearch
+    from edgekit.planning.search import ConfigurationSearch, precision_flags
 
     planned = PlannedModel(model, context, keeps_own := NO_DRAFT not in (draft or ()))
     drafts = [planned.draft(source) for source in draft or () if source != NO_DRAFT]
@@ -59,7 +59,7 @@ def plan(
     folder = re.sub(r"[^\w.]+", "-", f"{Path(model).resolve().name}-{Path(device).stem}").lower()
     command = ["edgekit", "export", model, "-o", folder, "--device", device]
     if not planned.fixed:
-        command += ["--quant", best.precision.quant, *["--head-quant", "int4"] * bool(best.precision.head_quant)]
+        command += precision_flags(best.precision)
     command += ["--context", str(best.context)]
     command += ["--draft", NO_DRAFT] * (not keeps_own)
     command += ["--draft", str(best.drafter)] * (best.drafter in (draft or ()))

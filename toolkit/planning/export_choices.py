@@ -38,6 +38,7 @@ def choose_for(
     for name, variant in variants.items():
         size = vocab if isinstance(vocab, int) else None
         subject = _pruned(planned.widened() if variant.widens else planned, variant)
+        subject = subject.shortlisted(extras.additions.vocab_size) if extras.additions.domain else subject
         search = ConfigurationSearch(subject, device, context, size, assumed, variant.max_size)
         drafts = [search.planned.draft(source) for source in extras.additions.drafts]
         precision, fitting, size = _choose(search, variant, drafts, f"{name}: " * bool(name))
@@ -59,9 +60,8 @@ def _choose(
     is_open = not (variant.names_quant or variant.max_size or fixed)
     if fixed and not variant.widens:
         asked = replace(fixed, head_quant=asked.head_quant or fixed.head_quant)
-    best = recommend([search.fit(each, drafts) for each in (asked, *[replace(asked, quant="int8")] * is_open)])
-    if not best and is_open and not asked.head_quant:
-        best = search.fit(replace(asked, head_quant="int4"), drafts)
+    tight = search.with_head_that_fits(asked, drafts) if is_open and not asked.head_quant else asked
+    best = recommend([search.fit(each, drafts) for each in (tight, *[replace(asked, quant="int8")] * is_open)])
     if not best:
         log.warning("%sThe bundle should not fit. %s", label, search.explain_misfit(asked, drafts))
         return asked, search.wanted_context, None

@@ -16,6 +16,7 @@ from edgekit.exporters.drafts.draft_model import as_draft_model
 from edgekit.exporters.drafts.eagle import read_eagle3
 from edgekit.exporters.drafts.held_out import with_held_out
 from edgekit.exporters.drafts.readers import READERS, DraftSource, check_same_tokens, has_decoder_layers, naming_draft
+from edgekit.exporters.drafts.shortlist import list_size, with_shortlist
 from edgekit.exporters.drafts.swift import skipped_share
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.drafts.vocab_trim import default_size, trim_draft
@@ -77,6 +78,16 @@ class PlannedModel:
         """The model without a quantized source's own formats."""
         other = copy.copy(self)
         other.model = self._in_floats or self.model
+        return other
+
+    def shortlisted(self, size: int | None) -> "PlannedModel":
+        """The model as `--vocab-from` would leave it, if the text has fewer tokens than that."""
+        other, graph = copy.copy(self), self.model.graphs[TARGET]
+        if not graph.shortlists:
+            graph, listed = with_shortlist(graph, np.arange(min(list_size(size, graph.vocabulary), graph.vocabulary)))
+            other.model = replace(
+                self.model, graphs=self.model.graphs | {TARGET: graph}, weights=self.model.weights | listed
+            )
         return other
 
     def in_precision(self, precision: Precision, max_size: int | None = None) -> Model:

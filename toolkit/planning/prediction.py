@@ -21,6 +21,7 @@ from edgekit.runtimes.backends.memory import RUNTIME_BYTES, longest_context
 from edgekit.runtimes.drafters.cost_benefit import MARGIN
 from edgekit.runtimes.ir.cache_kinds import FullCache
 from edgekit.runtimes.ir.graph import TARGET, Graph, only_used
+from edgekit.runtimes.ir.shapes import shortlist_bytes
 
 _PROMPT_TOKENS = 512
 _DEEPEST = 8
@@ -96,6 +97,7 @@ class Configuration:
         mapped, used = replace(model, graphs=graphs).mapped_tables, only_used(weights, graphs)
         self.weight_bytes = int(sum(weight.nbytes for name, weight in used.items() if name not in mapped))
         """The weights that take memory. A mapped table stays in the file."""
+        self.weight_bytes += shortlist_bytes(graphs.values(), weights)
         self._largest_tree = min(LARGEST_TREE, graphs[TARGET].tree_rows)
         self.refusal = BACKENDS[device.backend].refusal(graphs.values(), weights)
         self._cache_owners = {graph.layout: graph for graph in graphs.values()}.values()

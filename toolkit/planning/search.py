@@ -22,6 +22,10 @@ _WHOLE_HEAD_BONUS = 1.03
 _INT8_BONUS = 1.1
 """The slowdown that INT8 is worth, since it is nearly lossless."""
 _BREAK_EVEN = 0.98
+_SIZE_STEP = 1_000_000
+_SMALLER_HEADS = (Precision(head_quant="int8"), Precision(head_quant="int4"))
+"""INT4 in less memory than its default, whose wider matrices take what two stages save only in reading."""
+_NARROWER = (Precision("int3"), Precision("int3", head_quant="int4"))
 _USUAL = AssumedAcceptance()
 
 
@@ -29,7 +33,7 @@ class Plan(NamedTuple):
     configurations: list[Prediction]
     recommended: Prediction
     limit: str
-    """The bottleneck: memory, if that has shortened the context or made the LM head INT4, or else a step's."""
+    """The bottleneck: memory, if that has shortened the context or named the LM head's precision, or else a step's."""
     warnings: list[str]
 
 
@@ -58,8 +62,8 @@ class ConfigurationSearch:
         heads = [head] if not drafts and not own and (head := self.planned.trainable_head()) else []
         choices = [[], *([draft] for draft in (*drafts, *heads))]
         precisions = [fixed] if fixed else [Precision(quant) for quant in ("int4", "int8", "fp16")]
-        if needs_int4_head := not fixed and not self.fit(precisions[0], ()):
-            precisions = [Precision(head_quant="int4")]
+        if is_short := not fixed and (tight := self.with_head_that_fits(precisions[0], ())) != precisions[0]:
+            precisions = [tight]
         fits = [(self.fit(each, choice, last_only=bool(choice)), choice) for each in precisions for choice in choices]
         listed = [found for found, _ in fits if found]
         if not (best := recommend([found for found in listed if found.drafter != TRAINABLE])):
@@ -76,8 +80,14 @@ class ConfigurationSearch:
                 warnings += self.slow_drafters(best.precision, [draft], fitted.draft_vocab, fitted.context)
             else:
                 warnings.append(f"With {draft.spec.name}: {self.explain_misfit(best.precision, [draft])}")
-        is_memory_bound = needs_int4_head or best.context < self.wanted_context
+        is_memory_bound = is_short or best.context < self.wanted_context
         return Plan(listed, best, "memory" if is_memory_bound else best.limit, warnings)
+
+    def with_head_that_fits(self, precision: Precision, drafts: Sequence[Draft]) -> Precision:
+        """Gives up the default mix if that lengthens the context, and the INT8 head only if nothing else fits."""
+        plain, smallest = (replace(precision, head_quant=each.head_quant) for each in _SMALLER_HEADS)
+        fitting = [found for each in (precision, plain) if (found := self.fit(each, drafts))]
+        return max(fitting, key=lambda found: found.context).precision if fitting else smallest
 
     def configure(self, precision: Precision, drafts: Sequence[Draft], vocab: int | None) -> Configuration:
         model = self.planned.in_precision(precision, self.max_size)
@@ -129,10 +139,15 @@ class ConfigurationSearch:
             remedies.append("leaving out --draft")
         if not self.planned.fixed:
             unsized = replace(self, max_size=None)
-            lower = (each for each in (Precision(), Precision(head_quant="int4")) if each != precision or self.max_size)
-            if fitting := next((x for x in lower if unsized.configure(x, drafts, None).shortfall(context) <= 0), None):
-                remedies.append("--quant int4" + " --head-quant int4" * bool(fitting.head_quant))
-            if not remedies and (share := shortfall / configuration.layer_bytes(context)) < 0.5:
+            narrower = () if precision.for_tensorrt else _NARROWER  # it would widen them
+            lower = (x for x in (Precision(), *_SMALLER_HEADS, *narrower) if x != precision or self.max_size)
+            fitting = next((x for x in lower if unsized.configure(x, drafts, None).shortfall(context) <= 0), None)
+            is_lossy = not remedies and (not fitting or fitting in _NARROWER)
+            if is_lossy and narrower and (size := self._size_that_fits(precision, drafts, context)):
+                remedies.append(f"--max-size {size // _SIZE_STEP}MB, which chooses each matrix's width")
+            if fitting and (is_lossy or fitting not in _NARROWER):
+                remedies.append(" ".join(precision_flags(fitting)) + " --calibrate auto" * is_lossy)
+            if is_lossy and (share := shortfall / configuration.layer_bytes(context)) < 0.5:
                 remedies.append(f"--prune depth:{(int(share * 20) + 1) / 20:g}, which changes the text")
         if (room := configuration.weight_bytes - shortfall) > 0:
             remedies.append(f"a model with weights of up to {format_size(room)}")
@@ -146,6 +161,17 @@ class ConfigurationSearch:
             f"{format_size(self.device.memory_bytes)} for it: {format_size(shortfall)} too little."
         ) + (f" It should fit with {'; or '.join(remedies)}." if remedies else "")
 
+    def _size_that_fits(self, precision: Precision, drafts: Sequence[Draft], shortest: int) -> int | None:
+        """A `max_size` that leaves room for the wanted context, or else for the shortest, if any does."""
+        configuration = self.configure(precision, drafts, self.draft_vocab)
+        own = sum(weight.nbytes for weight in self.planned.in_precision(precision, self.max_size).weights.values())
+        for context in (self.wanted_context, shortest):
+            size = int(own - configuration.shortfall(context)) * 99 // 100 // _SIZE_STEP * _SIZE_STEP
+            sized = replace(self, max_size=size).configure(precision, drafts, self.draft_vocab)
+            if size > 0 and sized.shortfall(context) <= 0:
+                return size
+        return None
+
 
 def recommend(found: Sequence[Prediction | None]) -> Prediction | None:
     """The prediction with the longest context, and among those the fastest."""
@@ -155,6 +181,10 @@ def recommend(found: Sequence[Prediction | None]) -> Prediction | None:
 
 def describe_precision(precision: Precision) -> str:
     return precision.quant + (f" ({precision.head_quant} head)" if precision.head_quant else "")
+
+
+def precision_flags(precision: Precision) -> list[str]:
+    return ["--quant", precision.quant, *(("--head-quant", precision.head_quant) if precision.head_quant else ())]
 
 
 def _rank(found: Prediction, bonus: float) -> tuple[int, float]:

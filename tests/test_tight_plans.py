@@ -11,6 +11,9 @@ from edgekit.exporters.quantization.precision import Precision
 from edgekit.planning.planned_model import PlannedModel
 from edgekit.planning.search import ConfigurationSearch, precision_flags
 from edgekit.profiles.catalogue import look_up
+from edgekit.runtimes.backends.kernel_formats import group_values
+from edgekit.runtimes.ir.formats import QUANTIZED_FORMATS
+from support.formats import random_matrix
 
 MODEL_14B = {"model_type": "llama", "vocab_size": 151936, "hidden_size": 5120, "intermediate_size": 17408}
 MODEL_14B |= {"num_hidden_layers": 40, "num_attention_heads": 40, "num_key_value_heads": 8}
@@ -46,3 +49,10 @@ def test_the_default_mix_is_given_up_before_the_context_or_the_head(search):
     assert (precision_flags(best.precision), best.context) == (["--quant", "int4", "--head-quant", "int8"], 4096)
     assert just_fitting(search, plain, 512).with_head_that_fits(Precision(), ()) == plain
     assert just_fitting(search, Precision(), 4096).with_head_that_fits(Precision(), ()) == Precision()
+
+
+@pytest.mark.parametrize("format", [each for each in QUANTIZED_FORMATS if each.scale_type.is_integer], ids=str)
+def test_quantized_scales_count_as_the_kernels_hold_them(format):
+    matrix = random_matrix(format, 16, 256)
+    held = matrix.codes.nbytes + sum(part.nbytes for part in group_values(matrix))
+    assert held == 16 * 256 * (format.bytes_per_weight + format.padding_per_weight)

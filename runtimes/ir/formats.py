@@ -91,6 +91,13 @@ class WeightFormat:
         return (self.bits + scale_bits * (1 + self.has_offsets) + zero_bits) / 8
 
     @property
+    def padding_per_weight(self) -> float:
+        """The bytes that a native backend adds, since it gives each integer scale and offset a whole one."""
+        if not self.scale_type.is_integer:
+            return 0.0
+        return (1 - self.scale_type.bits / 8) * (1 + self.has_offsets) / self.group_size
+
+    @property
     def plane(self) -> "WeightFormat":
         """The format that a native backend multiplies by."""
         return WeightFormat(INT4, self.group_size) if self.has_two_stages else self

@@ -95,7 +95,8 @@ class Configuration:
         self._works = {name: workload_of(graph, weights) for name, graph in graphs.items()}
         self.max_context = model.max_context
         mapped, used = replace(model, graphs=graphs).mapped_tables, only_used(weights, graphs)
-        self.weight_bytes = int(sum(weight.nbytes for name, weight in used.items() if name not in mapped))
+        loaded = [weight for name, weight in used.items() if name not in mapped]
+        self.weight_bytes = int(sum(x.nbytes + math.prod(x.shape) * x.format.padding_per_weight for x in loaded))
         """The weights that take memory. A mapped table stays in the file."""
         self.weight_bytes += shortlist_bytes(graphs.values(), weights)
         self._largest_tree = min(LARGEST_TREE, graphs[TARGET].tree_rows)

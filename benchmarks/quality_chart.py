@@ -19,7 +19,7 @@ def main() -> None:
     arguments = parser.parse_args()
     results = sorted(json.loads(arguments.results.read_text()), key=lambda each: each["size"])
     sizes, logs = [each["size"] / 1e6 for each in results], [math.log(each["kl"]) for each in results]
-    least, most = _STEP * math.floor(sizes[0] / _STEP), _STEP * math.ceil(sizes[-1] / _STEP)
+    least, most = _STEP * int(sizes[0] / _STEP - 0.5), _STEP * int(sizes[-1] / _STEP + 1)
     low, high = min(logs) - 0.3, max(logs) + 0.3
 
     def x(megabytes: float) -> int:

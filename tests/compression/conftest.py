@@ -30,9 +30,7 @@ def variants(original, tmp_path_factory):
     folder = tmp_path_factory.mktemp("variants")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mixed_precision, "_LEAST_TOKENS", 0)
-        folder = edgekit.export(
-            original, tmp_path_factory.mktemp("variants"), calibrate=TEXT, variants=VARIANTS, **QUICK
-        )
+        edgekit.export(original, folder, calibrate=TEXT, variants=VARIANTS, **QUICK)
     return {name: folder / name for name in VARIANTS}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import edgekit
-from edgekit.exporters.quantization.prequantized import stored_format
+from edgekit.exporters.sources.packed_layouts import layout_of
 from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import BackendOptions
 from edgekit.runtimes.bundle import Bundle
@@ -27,7 +27,7 @@ def export(folder, **options):
 
 
 def planned_format(folder):
-    return stored_format(json.loads((folder / "config.json").read_text())["quantization_config"])
+    return layout_of(json.loads((folder / "config.json").read_text())["quantization_config"]).format
 
 
 def assert_holds(bundle, weights):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import edgekit
-from edgekit.exporters.quantization.prequantized import stored_format
+from edgekit.exporters.sources.packed_layouts import layout_of
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.weights import as_floats
 from edgekit.runtimes.validation.reference_logits import kl_divergence
@@ -44,7 +44,7 @@ def assert_holds(bundle, weights, tolerance=0):
 
 
 def planned_format(folder):
-    return str(stored_format(json.loads((folder / "config.json").read_text())["quantization_config"]))
+    return str(layout_of(json.loads((folder / "config.json").read_text())["quantization_config"]).format)
 
 
 def assert_format(folder, bundle, format):

@@ -1,6 +1,6 @@
 // A sequence's KV cache: [slot / 64][strip][slot % 64][32]. A strip is 32 dimensions of one head of one layer,
 // and a head is zero up to whole strips. With 8 or 4 bits a strip holds unsigned codes, and then room for an fp16 scale
-// for each slot, which only a head's first strip uses. Eight 4-bit codes lie in a word as a matrix's do.
+// for each slot, which only a head's first strip uses.
 #pragma once
 #include "output.cuh"
 #include "step.cuh"

@@ -3,9 +3,11 @@
 #pragma once
 #include "block.cuh"
 #include "kv_cache.cuh"
-#include "matrix.cuh"
 
 constexpr int MOST_STRIPS = 16;
+
+// Neighbours lie 16 bits apart in a word of 4-bit codes, so that one mask takes both.
+DEVICE int nibble_shift(int dimension) { return dimension / 2 * 4 + dimension % 2 * 16; }
 
 // A Hadamard transform in shared memory, by a block of one warp. It spreads a key's few large dimensions over all,
 // which makes rounding finer. Queries get it too, so their products stay the same.
@@ -61,9 +63,25 @@ template <int WIDTH> DEVICE uint2 read_four(const uint4* strip, int index) {
   return {reinterpret_cast<const unsigned*>(strip)[index * WIDTH / 8]};
 }
 
+// Setting 0x6400 around a small integer q gives the half 1024 + q.
 template <int WIDTH> DEVICE uint4 eight_halves(uint4 stored, Half2 scale) {
-  const unsigned words[4] = {stored.x, stored.y, stored.z, stored.w};
-  return unpack<WIDTH, false>(words, scale, 0);
+  if (WIDTH == 16) return stored;
+  Half2 codes[4];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if (WIDTH == 4) {
+      const unsigned word = stored.x >> 8 * i;
+      codes[2 * i] = half2_subtract(mask_and_set(word, 0x000f000f, 0x64006400), 0x64086408);  // 1032
+      // The upper nibble gives 1024 + 16 q, which is divided by 16, less 72.
+      codes[2 * i + 1] = half2_fma(mask_and_set(word, 0x00f000f0, 0x64006400), 0x2c002c00, 0xd480d480);
+    } else {
+      const unsigned word = i ? stored.y : stored.x;
+      codes[2 * i] = half2_subtract(__byte_perm(word, 0x64646464, 0x4140), 0x64806480);  // 1152
+      codes[2 * i + 1] = half2_subtract(__byte_perm(word, 0x64646464, 0x4342), 0x64806480);
+    }
+  }
+  return {half2_multiply(codes[0], scale), half2_multiply(codes[1], scale), half2_multiply(codes[2], scale),
+          half2_multiply(codes[3], scale)};
 }
 
 template <int WIDTH> DEVICE uint2 four_halves(uint2 stored, int index, Half2 scale) {

@@ -3,68 +3,85 @@
 // Split-K: the inputs are cut into `splits` runs of chunks. Each is summed in order from zero, and then they are added
 // in order. So an output's bits depend on `splits`, and not on the form, the tiling or the other tokens.
 //
-// Set by the host: BITS; SCALES in a chunk (0 to 2); SHIFTED, as the matrix is; TILES of outputs and TOKEN_TILES of
-// 8 tokens for each warp.
+// The tensor cores multiply by the codes' own values, in spans that lie within one group and one chunk. Each span's sum
+// is then scaled in fp32, which takes fewer instructions than scaling each weight, and rounds none.
+//
+// Set by the host: the format, as in weights.cuh; TILES of outputs and TOKEN_TILES of 8 tokens for each warp.
 #pragma once
 #include "kv_cache.cuh"
-#include "matrix.cuh"
 #include "trailing_norm.cuh"
+#include "weights.cuh"
 
-constexpr int WORDS = BITS / 4;
-constexpr int GROUP_VALUES = SCALES << SHIFTED;  // scales and shifts in a chunk
 constexpr int TOKENS = TOKEN_TILES * 8;
 constexpr int OPERAND_CHUNK = OPERAND_ROWS * CHUNK / 8;  // in uint4
 
-enum Epilogue { STORE, GATE, PLACE_HEADS };
+enum Epilogue { STORE, GATE, PLACE_HEADS, RESCORE };
 
 struct MatmulArguments {
   Matrix matrix;
   const uint4* operand;
   const int* rows;
   const float2* bias;   // by pair, or null
-  const float* addend;  // for STORE: shaped like the output, or null
+  const float* addend;  // shaped like the output: null or what STORE adds, or the earlier logits for RESCORE
+  const unsigned* asked;  // for RESCORE: [row][a bit for each tile]
   Output output;
   Heads heads;
   TrailingNorm norm;  // for STORE, with at most 8 rows
   int splits, epilogue, gates_with_gelu;
-};
-
-// One lane's share of a tile's chunk.
-struct Weights {
-  uint4 codes[WORDS];
-  Half2 scales[2 << SHIFTED];
+  float addend_factor;
 };
 
 using Sums = float[TOKEN_TILES][4];
 
-DEVICE int chunks_in_split(const MatmulArguments& args) { return (args.matrix.chunks + args.splits - 1) / args.splits; }
-
-// How many groups further on the next chunk's scales are.
-DEVICE int groups_after(const Matrix& matrix, int chunk) {
-  return chunk & 1 || matrix.group_shift < 2 ? GROUP_VALUES : 0;
+// In whole groups.
+DEVICE int chunks_in_split(const MatmulArguments& args) {
+  return (args.matrix.chunks / CHUNKS_IN_GROUP + args.splits - 1) / args.splits * CHUNKS_IN_GROUP;
 }
 
-DEVICE void multiply_slab(Sums& sums, const Weights& weights, int slab, const uint4 (&x)[TOKEN_TILES]) {
-  unsigned words[4 * WORDS];
+DEVICE bool asks_for(const MatmulArguments& args, int row, int tile) {
+  return args.asked[row * ((args.matrix.tiles + 31) / 32) + tile / 32] >> tile % 32 & 1;
+}
+
+DEVICE void add_scaled(float (&sums)[4], const float (&terms)[4], float2 sides) {
 #pragma unroll
-  for (int i = 0; i < WORDS; ++i) {
-    const uint4 codes = weights.codes[i];
-    words[4 * i] = codes.x, words[4 * i + 1] = codes.y, words[4 * i + 2] = codes.z, words[4 * i + 3] = codes.w;
+  for (int i = 0; i < 4; ++i) sums[i] = fmaf(terms[i], i < 2 ? sides.x : sides.y, sums[i]);
+}
+
+// `operand` is the lane's place in the chunk's first tokens.
+DEVICE void multiply_chunk(Sums (&sums)[TILES], const Matrix& matrix, const Weights (&weights)[TILES],
+                           const uint4* operand, int tokens) {
+  uint4 values[TILES][STEPS];
+#pragma unroll
+  for (int i = 0; i < TILES * STEPS; ++i) values[i / STEPS][i % STEPS] = weights[i / STEPS].values(matrix, i % STEPS);
+#pragma unroll
+  for (int t = 0; t < TOKEN_TILES; ++t) {
+    if (t == 4 && tokens <= 32) break;  // which also keeps the assembler from holding every span at once
+    const uint4 front = operand[t * 64], back = operand[t * 64 + 32];
+    const uint2 x[STEPS] = {{front.x, front.y}, {front.z, front.w}, {back.x, back.y}, {back.z, back.w}};
+    float spans[TILES][4] = {}, inputs[4] = {};  // the inputs' own sums are what an offset multiplies
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      constexpr Half2 ONES = 0x3c003c00;
+      if (OFFSET_KIND == OFFSETS) mma(inputs, {ONES, ONES, ONES, ONES}, x[step].x, x[step].y);
+#pragma unroll
+      for (int tile = 0; tile < TILES; ++tile)
+        mma(GROUPS ? spans[tile] : sums[tile][t], values[tile][step], x[step].x, x[step].y);
+      const int group = step * GROUPS / STEPS;
+      if (group == (step + 1) * GROUPS / STEPS) continue;
+#pragma unroll
+      for (int tile = 0; tile < TILES; ++tile) {
+        add_scaled(sums[tile][t], spans[tile], weights[tile].group_item(group, 0));
+        if (OFFSET_KIND == OFFSETS) add_scaled(sums[tile][t], inputs, weights[tile].group_item(group, 1));
+        for (float& sum : spans[tile]) sum = 0;
+      }
+      for (float& sum : inputs) sum = 0;
+    }
   }
-  const int group = SCALES == 2 ? slab << SHIFTED : 0;
-  const Half2 scales = SCALES ? weights.scales[group] : 0, shifts = SHIFTED ? weights.scales[group + SHIFTED] : 0;
-  auto unpack_side = [&](int side, unsigned selector) {
-    const Half2 scale = __byte_perm(scales, 0, selector), shift = __byte_perm(shifts, 0, selector);
-    return unpack<BITS, SHIFTED>(words + (2 * slab + side) * WORDS, scale, shift);
-  };
-  const uint4 first = unpack_side(0, 0x1010), second = unpack_side(1, 0x3232);
-#pragma unroll
-  for (int t = 0; t < TOKEN_TILES; ++t) mma(sums[t], {first.x, second.x, first.y, second.y}, x[t].x, x[t].y);
-#pragma unroll
-  for (int t = 0; t < TOKEN_TILES; ++t) mma(sums[t], {first.z, second.z, first.w, second.w}, x[t].z, x[t].w);
 }
 
 DEVICE void finish_pair(const MatmulArguments& args, int row, int pair, float2 sum) {
+  const float2 factors = row_factors(args.matrix, pair);
+  sum = {sum.x * factors.x, sum.y * factors.y};
   if (args.bias) sum = {sum.x + args.bias[pair].x, sum.y + args.bias[pair].y};
   if (args.epilogue == GATE) {
     args.output.put(row, pair, (args.gates_with_gelu ? gelu(sum.x) : silu(sum.x)) * sum.y);
@@ -73,11 +90,12 @@ DEVICE void finish_pair(const MatmulArguments& args, int row, int pair, float2 s
     const int head = pair / (heads.size / 2), own = pair % (heads.size / 2);
     if (head < heads.query_heads + 2 * heads.key_heads) heads.put(row, head, own, heads.turned(row, head, own, sum));
   } else {
+    const bool keeps_addend = args.epilogue == RESCORE && !asks_for(args, row, pair / 8);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const int column = 2 * pair + side, width = args.output.width;
       const float addend = args.addend && column < width ? args.addend[row * width + column] : 0;
-      args.output.put(row, column, addend + (side ? sum.y : sum.x));
+      args.output.put(row, column, keeps_addend ? addend : args.addend_factor * addend + (side ? sum.y : sum.x));
     }
   }
 }

@@ -1,68 +1,63 @@
 // Split-K matmul, for a few tokens on many SMs: each split has warps of its own, which read straight into registers.
-// Grid: (blocks of tokens, blocks of outputs).
+// Grid: (blocks of tokens, blocks of outputs). Also set by the host: MOST_WARPS, which limits a thread's registers.
 #include "matmul.cuh"
 
-// Chunks that a warp has in flight: 2 KB of each tile, or half where the sums leave too few registers.
-constexpr int DEPTH = WORDS == 4 ? 1 : (TILES > 2 || TILES * TOKEN_TILES > 4 ? 2 : 4) / WORDS;
+// Chunks that a warp has in flight: up to 3 KB of each tile, or less where the sums leave too few registers.
+constexpr int RING_WORDS = (TOKEN_TILES > 2 ? 28 : 40) / TILES, CHUNK_WORDS = BITS + SCALE_WORDS + FACTOR_WORDS;
+constexpr int DEPTH = BITS < 8 && 4 * CHUNK_WORDS <= RING_WORDS ? 4 : BITS < 16 && 2 * CHUNK_WORDS <= RING_WORDS ? 2 : 1;
 
-// A block of 16 warps leaves a thread 128 registers, which are too few for the largest tilings.
-constexpr int MOST_THREADS = TOKEN_TILES > 2 - SHIFTED && TILES * WORDS > 1 ? 256 : 512;
+// Whether any of the block's tokens asks for one of the warp's tiles.
+DEVICE bool is_asked_for(const MatmulArguments& args, int first_tile, int tokens) {
+  const int lane = threadIdx.x % 32;
+  bool asks = false;
+  for (int tile = first_tile; tile < min(first_tile + TILES, args.matrix.tiles); ++tile)
+    asks |= lane < tokens && asks_for(args, blockIdx.x * TOKENS + lane, tile);
+  return __ballot_sync(ALL_LANES, asks);
+}
 
-KERNEL(matmul_split, MatmulArguments, MOST_THREADS) {
+KERNEL(matmul_split, MatmulArguments, 32 * MOST_WARPS) {
   let_next_kernel_start();
   const Matrix& matrix = args.matrix;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, across = blockDim.x / 32 / args.splits;
-  const int begin = warp / across * chunks_in_split(args), end = min(begin + chunks_in_split(args), matrix.chunks);
-
-  const uint4* codes[TILES];
-  const Half2* scales[TILES];
-#pragma unroll
-  for (int tile = 0; tile < TILES; ++tile) {
-    const size_t index = min(int(blockIdx.y * across + warp % across) * TILES + tile, matrix.tiles - 1);
-    codes[tile] = matrix.codes + (index * matrix.chunks + begin) * WORDS * 32 + lane;
-    scales[tile] =
-        matrix.scales + (index * matrix.groups + (2 * begin >> matrix.group_shift << SHIFTED)) * 8 + lane / 4;
+  // The shuffle tells the compiler that a warp's lanes branch together.
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32, across = blockDim.x / 32 / args.splits;
+  const int first_tile = (blockIdx.y * across + warp % across) * TILES, begin = warp / across * chunks_in_split(args);
+  auto own_tokens = [&] { return min(*args.rows - int(blockIdx.x) * TOKENS, TOKENS); };
+  int end = min(begin + chunks_in_split(args), matrix.chunks);
+  if (args.epilogue == RESCORE) {
+    wait_for_previous_kernel();
+    if (!is_asked_for(args, first_tile, own_tokens())) end = begin;
   }
-  // Chunks are fetched in order. Pointers that run along take far fewer instructions than indices.
-  auto fetch = [&](Weights(&into)[TILES], int chunk) {
+
+  Chunk next[TILES];
+#pragma unroll
+  for (int tile = 0; tile < TILES; ++tile) next[tile] = chunk_of(matrix, first_tile + tile, begin).share_of(lane);
+  Weights ring[DEPTH][TILES];
+  auto fetch = [&](int first, int d) {
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
-#pragma unroll
-      for (int i = 0; i < WORDS; ++i)
-        if (chunk < end) into[tile].codes[i] = load_once(codes[tile] + i * 32);
-#pragma unroll
-      for (int i = 0; i < GROUP_VALUES; ++i)
-        if (chunk < end) into[tile].scales[i] = scales[tile][i * 8];
-      codes[tile] += WORDS * 32, scales[tile] += groups_after(matrix, chunk) * 8;
+      if (first + d < end) ring[d][tile].load<true>(next[tile].later(first, d));
+      if (d == DEPTH - 1) next[tile] = next[tile].later(first, DEPTH);
     }
   };
-  Weights ring[DEPTH][TILES];
 #pragma unroll
-  for (int d = 0; d < DEPTH; ++d) fetch(ring[d], begin + d);
+  for (int d = 0; d < DEPTH; ++d) fetch(begin, d);
 
-  const int tokens = min(*args.rows - int(blockIdx.x) * TOKENS, TOKENS);
+  const int tokens = own_tokens();
   if (tokens <= 0) return;
   wait_for_previous_kernel();
 
-  const uint4* operand = args.operand + begin * OPERAND_CHUNK + blockIdx.x * TOKEN_TILES * 64 + lane;
-  // Rows beyond the step's are harmless. Leaving them unread pays only where they can be most of the traffic.
-  const bool skips_token = TOKEN_TILES == 1 && lane / 4 >= tokens;
+  // Rows beyond the step's are harmless. Where they can be most of the traffic, their lanes read the first row again.
+  const int place = TOKEN_TILES == 1 && lane / 4 >= tokens ? lane % 4 : lane;
+  const uint4* operand = args.operand + begin * OPERAND_CHUNK + blockIdx.x * TOKEN_TILES * 64 + place;
   Sums sums[TILES] = {};
-  for (int first = begin; first < end; first += DEPTH) {
+  for (int first = begin; first < end; first += DEPTH, operand += DEPTH * OPERAND_CHUNK) {
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d) {
       if (first + d >= end) break;
-#pragma unroll
-      for (int slab = 0; slab < 2; ++slab) {
-        // Fetched ahead, these would share a scoreboard with the weights, and each chunk would wait for the last load.
-        uint4 x[TOKEN_TILES];
-#pragma unroll
-        for (int t = 0; t < TOKEN_TILES; ++t) x[t] = skips_token ? uint4{} : operand[(t * 2 + slab) * 32];
-#pragma unroll
-        for (int tile = 0; tile < TILES; ++tile) multiply_slab(sums[tile], ring[d][tile], slab, x);
-      }
-      operand += OPERAND_CHUNK;
-      fetch(ring[d], first + d + DEPTH);
+      // Tokens fetched ahead would share a scoreboard with the weights, and each chunk would wait for the last load.
+      multiply_chunk(sums, matrix, ring[d], operand + d * OPERAND_CHUNK, tokens);
+      fetch(first + DEPTH, d);
     }
   }
   finish_block(args, sums, across, args.splits, tokens);

@@ -2,13 +2,13 @@
 // the splits in turn. Grid: (blocks of tokens, blocks of outputs). Also set by the host: WARPS, STAGES.
 #include "matmul.cuh"
 
-constexpr int SCALE_LANES = 4 << SHIFTED;  // that may copy a tile's scales
+// A tile's chunk, in uint4.
+constexpr int CODE_VECTORS = 8 * BITS, SCALE_VECTORS = 2 * SCALE_WORDS, FACTOR_VECTORS = 2 * FACTOR_WORDS;
 
 // One chunk.
 struct Stage {
   uint4 operand[TOKEN_TILES * 64];
-  uint4 codes[WARPS][TILES][WORDS][32];
-  uint4 scales[WARPS][TILES][SCALE_LANES];
+  uint4 weights[WARPS][TILES][CODE_VECTORS + SCALE_VECTORS + FACTOR_VECTORS];
 };
 
 KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
@@ -19,13 +19,13 @@ KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, chunks = matrix.chunks;
   Stage* stages = reinterpret_cast<Stage*>(dynamic_shared());
 
-  auto tile_at = [&](int tile) { return size_t(min(int(blockIdx.y * WARPS + warp) * TILES + tile, matrix.tiles - 1)); };
+  const int first_tile = (blockIdx.y * WARPS + warp) * TILES;
   const uint4* codes[TILES];
 #pragma unroll
-  for (int tile = 0; tile < TILES; ++tile) codes[tile] = matrix.codes + tile_at(tile) * chunks * WORDS * 32 + lane;
-  const bool copies_scales = lane / SCALE_LANES < TILES && lane % SCALE_LANES < 2 * GROUP_VALUES;
-  const uint4* scales = reinterpret_cast<const uint4*>(matrix.scales + tile_at(lane / SCALE_LANES) * matrix.groups * 8);
-  scales += lane % SCALE_LANES;
+  for (int tile = 0; tile < TILES; ++tile)
+    codes[tile] = reinterpret_cast<const uint4*>(chunk_of(matrix, first_tile + tile, 0).codes) + lane;
+  Chunk scaled = chunk_of(matrix, first_tile + lane / 8, 0);  // 8 lanes copy a tile's scales and factors
+  scaled.scales += lane % 8 * 4, scaled.factors += lane % 8 * 4;
   const uint4* operand = args.operand + blockIdx.x * TOKEN_TILES * 64 + threadIdx.x;
 
   // Chunks are copied in order. Pointers that run along take far fewer instructions than indices.
@@ -33,11 +33,17 @@ KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
 #pragma unroll
-      for (int i = 0; i < WORDS; ++i) copy_async(&stage.codes[warp][tile][i][lane], codes[tile] + i * 32);
-      codes[tile] += WORDS * 32;
+      for (int i = 0; i < CODE_VECTORS; i += 32)
+        if (i + lane < CODE_VECTORS) copy_async(&stage.weights[warp][tile][i + lane], codes[tile] + i);
+      codes[tile] += CODE_VECTORS;
     }
-    if (copies_scales) copy_async(&stage.scales[warp][lane / SCALE_LANES][lane % SCALE_LANES], scales);
-    scales += groups_after(matrix, chunk) * 2;
+    auto copy = [&](const unsigned* from, int start, int count) {
+      if (lane / 8 < TILES && lane % 8 < count)
+        copy_async(&stage.weights[warp][lane / 8][start + lane % 8], reinterpret_cast<const uint4*>(from));
+    };
+    copy(scaled.scales, CODE_VECTORS, SCALE_VECTORS);
+    copy(scaled.factors, CODE_VECTORS + SCALE_VECTORS, FACTOR_VECTORS);
+    scaled = scaled.later(chunk, 1);
   };
   auto copy_operand = [&](Stage& stage) {
 #pragma unroll
@@ -69,20 +75,11 @@ KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
       Weights weights[TILES];
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile) {
-#pragma unroll
-        for (int i = 0; i < WORDS; ++i) weights[tile].codes[i] = stage.codes[warp][tile][i][lane];
-#pragma unroll
-        for (int i = 0; i < GROUP_VALUES; ++i)
-          weights[tile].scales[i] = reinterpret_cast<const Half2*>(stage.scales[warp][tile])[i * 8 + lane / 4];
+        const unsigned* words = &stage.weights[warp][tile][0].x;
+        const Chunk copied = {words, words + 4 * CODE_VECTORS, words + 4 * (CODE_VECTORS + SCALE_VECTORS)};
+        weights[tile].load<false>(copied.share_of(lane));
       }
-#pragma unroll
-      for (int slab = 0; slab < 2; ++slab) {
-        uint4 x[TOKEN_TILES];
-#pragma unroll
-        for (int t = 0; t < TOKEN_TILES; ++t) x[t] = stage.operand[(t * 2 + slab) * 32 + lane];
-#pragma unroll
-        for (int tile = 0; tile < TILES; ++tile) multiply_slab(sums[tile], weights[tile], slab, x);
-      }
+      multiply_chunk(sums, matrix, weights, stage.operand + lane, tokens);
     }
 #pragma unroll
     for (int i = 0; i < TILES * TOKEN_TILES * 4; ++i)

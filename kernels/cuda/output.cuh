@@ -6,9 +6,11 @@ constexpr int CHUNK = 64;  // inputs that a matmul takes at a time, as two slabs
 constexpr int SLAB = 32;
 constexpr int OPERAND_ROWS = 512 + 8;  // the most in a step, and some more so that chunks fall in different cache sets
 
+// An operand is zero up to a whole chunk, and a warp reads 512 bytes of it at once. A lane gets four columns from each
+// half of a slab, so that one mma takes 16 neighbours, which is the smallest group of weights.
 struct Output {
   float* floats;  // [row][width]
-  Half* operand;  // [chunk][row / 8][slab][row % 8][32], zero up to a whole chunk, so a warp reads 512 bytes
+  Half* operand;  // [chunk][row / 8][slab][row % 8][column % 16 / 4][half of the slab][4]
   int width;
 
   DEVICE void put(unsigned row, unsigned column, float value) const {
@@ -23,14 +25,15 @@ struct Output {
       float4* to = reinterpret_cast<float4*>(floats + size_t(row) * width + column);
       to[0] = {x[0], x[1], x[2], x[3]}, to[1] = {x[4], x[5], x[6], x[7]};
     }
-    if (operand)
-      *reinterpret_cast<uint4*>(in_operand(row, column)) = {narrow(x[0], x[1]), narrow(x[2], x[3]), narrow(x[4], x[5]),
-                                                            narrow(x[6], x[7])};
+    if (operand) {
+      uint2* to = reinterpret_cast<uint2*>(in_operand(row, column));
+      to[0] = {narrow(x[0], x[1]), narrow(x[2], x[3])}, to[2] = {narrow(x[4], x[5]), narrow(x[6], x[7])};
+    }
   }
 
   DEVICE Half* in_operand(unsigned row, unsigned column) const {
     const int fragment = (column / CHUNK * (OPERAND_ROWS / 8) + row / 8) * 2 + column / SLAB % 2;
-    return operand + (fragment * 8 + row % 8) * SLAB + column % SLAB;
+    return operand + (fragment * 8 + row % 8) * SLAB + column % 16 / 4 * 8 + column / 16 % 2 * 4 + column % 4;
   }
 };
 

@@ -20,6 +20,14 @@ DEVICE float widen(Half value) {
   return wide;
 }
 
+DEVICE float2 widen_both(Half2 both) {
+  float2 wide;
+  asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
+      : "=f"(wide.x), "=f"(wide.y)
+      : "r"(both));
+  return wide;
+}
+
 DEVICE Half2 narrow(float first, float second) {
   Half2 both;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(second), "f"(first));
@@ -47,10 +55,16 @@ DEVICE Half2 half2_multiply(Half2 a, Half2 b) {
   return a;
 }
 
-// (bits & MASK) | SET, which the compiler would make two instructions.
-template <unsigned MASK, unsigned SET> DEVICE unsigned mask_and_set(unsigned bits) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "n"(MASK), "n"(SET));
+// (bits & mask) | set, which the compiler would make two instructions.
+DEVICE unsigned mask_and_set(unsigned bits, unsigned mask, unsigned set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
   return bits;
+}
+
+// As __byte_perm, but the selector's four low digits must be below 8, so that no instruction has to mask them.
+DEVICE unsigned permute_bytes(unsigned low, unsigned high, unsigned selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
 }
 
 // c[16 x 8] += a[16 x 16] b[16 x 8]. With r = lane / 4 and c = lane % 4, a lane holds two neighbours in each of:
@@ -68,6 +82,18 @@ DEVICE uint4 load_once(const uint4* from) {
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "l"(from));
+  return value;
+}
+
+DEVICE uint2 load_once(const uint2* from) {
+  uint2 value;
+  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(from));
+  return value;
+}
+
+DEVICE unsigned load_once(const unsigned* from) {
+  unsigned value;
+  asm volatile("ld.global.L1::no_allocate.u32 %0, [%1];" : "=r"(value) : "l"(from));
   return value;
 }
 

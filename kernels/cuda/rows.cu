@@ -2,28 +2,6 @@
 #include "block.cuh"
 #include "followers.cuh"
 #include "kv_quantization.cuh"
-#include "matrix.cuh"
-
-struct EmbedArguments {
-  const Step* step;
-  Matrix table;
-  Output output;
-};
-
-KERNEL(embed, EmbedArguments, 1024) {
-  if (!follow_with_row(&args.step->rows)) return;
-  const Matrix& table = args.table;
-  const int line = args.step->row(blockIdx.x).token, in_word = 32 / table.bits;
-  for (int input = threadIdx.x; input < args.output.width; input += blockDim.x) {
-    const unsigned word = *table.word_of(line, input / 8, input % 8 / in_word);
-    const int shift = table.bits == 4 ? nibble_shift(input % 8) : input % in_word * table.bits;
-    const int code = word >> shift & (1 << table.bits) - 1;
-    const float value = table.bits == 16
-        ? widen(code)
-        : (code - (1 << table.bits) / 2) * widen(*table.scale_of(line, input / SLAB >> table.group_shift));
-    args.output.put(blockIdx.x, input, value);
-  }
-}
 
 struct RowArguments {
   const Step* step;

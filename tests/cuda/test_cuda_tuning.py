@@ -10,7 +10,7 @@ from edgekit.runtimes.backends.cuda import kernels
 from edgekit.runtimes.backends.cuda.activations import ROW_BUCKETS
 from edgekit.runtimes.backends.cuda.autotune import Stopwatch, Tuning, case_name
 from edgekit.runtimes.backends.cuda.compiler import Compiler
-from edgekit.runtimes.backends.cuda.packed_weights import Shape
+from edgekit.runtimes.backends.cuda.matrix_layout import Shape
 from edgekit.runtimes.backends.cuda.tilings import candidates, default_tiling, splits_for
 from edgekit.runtimes.ir.elements import INT4
 from edgekit.runtimes.ir.formats import WeightFormat

@@ -45,6 +45,11 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return pick(0) | pick(1) | pick(2) | pick(3);
 }
 
+// A digit of 8 or more would spread a sign on a GPU.
+inline unsigned permute_bytes(unsigned low, unsigned high, unsigned selector) {
+  return selector & 0x8888 ? ~0u : __byte_perm(low, high, selector);
+}
+
 template <class T> T __shfl_sync(unsigned, T value, int lane) {
   uint64_t bits = 0;
   __builtin_memcpy(&bits, &value, sizeof value);
@@ -65,9 +70,10 @@ using twin::wait_for_previous_kernel;
 inline float exp2_flushed(float x) { return x < -126 ? 0 : exp2f(x); }
 inline Half2 half2_subtract(Half2 a, Half2 b) { return half2_fma(b, 0xbc00bc00, a); }
 inline Half2 half2_multiply(Half2 a, Half2 b) { return half2_fma(a, b, 0x80008000); }
-template <unsigned MASK, unsigned SET> unsigned mask_and_set(unsigned bits) { return (bits & MASK) | SET; }
+inline float2 widen_both(Half2 both) { return {widen(both), widen(both >> 16)}; }
+inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned set) { return (bits & mask) | set; }
 inline void mma(float (&c)[4], uint4 a, Half2 b0, Half2 b1) { twin::mma(c, a, b0, b1); }
-inline uint4 load_once(const uint4* from) { return *from; }
+template <class T> T load_once(const T* from) { return *from; }
 template <int UNFINISHED> void wait_for_copies() { twin::wait_for_copies(UNFINISHED); }
 inline void let_next_kernel_start() {}
 

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from edgekit.errors import BackendError
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment
@@ -84,10 +86,9 @@ class CudaBackend(Backend):
         self.build = fingerprint(compiler.build, driver.version)
         self.tuning = Tuning(gpu.processors, {})
         self._captured: dict[_GraphKey, Any] = {}
-        self._bundle = bundle
         self.device = Device(driver, gpu, single_steps=self.is_debugging)
         self.library = Kernels(self.device, compiler)
-        self._audit = Audit(self.device, bundle, is_complete=True) if debug == "1" else None
+        self._audit = Audit(self.device, is_complete=True) if debug == "1" else None
         with self.closed_on_failure(), self.device:
             self._load(bundle)
 
@@ -138,7 +139,7 @@ class CudaBackend(Backend):
         self._compiler.note_complete()
 
     def check_kernels(self) -> None:
-        usual, self._audit = self._audit, Audit(self.device, self._bundle, is_complete=False)
+        usual, self._audit = self._audit, Audit(self.device, is_complete=False)
         try:
             for name, program in self.programs.items():
                 run_every_kernel(self, self.device, name, program.attention.full_length, self.tuning.fused_rows)
@@ -153,10 +154,11 @@ class CudaBackend(Backend):
         self.device.close()
 
     def _load(self, bundle: Bundle) -> None:
-        self._weights, scratch = PackedWeights(bundle), Arena()
+        lowered = lower_bundle(bundle)
+        self._weights, scratch = PackedWeights(lowered.weights, bundle.weight_file), Arena()
         self.step = Step(scratch)
         self.programs: dict[str, Program] = {}
-        for name, instructions in lower_bundle(bundle).graphs.items():
+        for name, instructions in lowered.graphs.items():
             shared = self._weights, scratch, self.step, self.library, self.options.context
             self.programs[name] = Program(self.graphs[name], instructions, *shared)
 
@@ -218,6 +220,14 @@ class CudaBackend(Backend):
         for graph, launches in missing.items():
             self._captured[graph] = self.device.capture(launches)
 
+    def _upload_inputs(self, program: Program, segments: list[Segment]) -> None:
+        for name, block in program.looked_up.items():
+            tokens = np.array([token for segment in segments for token in segment.tokens])
+            self.device.upload(block.address, self._weights.floats(name, tokens))
+        for value, asked in program.asked.items():
+            if changes := asked.changes(segments):
+                self.device.upload(program.activations.floats(value), np.frombuffer(changes, np.uint8))
+
     def _run(self, graph: str, segments: list[Segment]) -> list[Scores]:
         rows = selected = 0
         for segment in segments:
@@ -229,9 +239,7 @@ class CudaBackend(Backend):
             if key not in self._captured and not self._audit:
                 self._capture([key])
             try:
-                for name, block in self.programs[graph].looked_up.items():
-                    tokens = [token for segment in segments for token in segment.tokens]
-                    device.upload(block.address, as_floats(self._bundle.weights[name][tokens]))
+                self._upload_inputs(self.programs[graph], segments)
                 self.step.send(segments, rows)
                 start = time.perf_counter()
                 if self._audit:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from edgekit.runtimes.backends.cuda.arena import Arena, Block
 from edgekit.runtimes.backends.cuda.arguments import CHUNK, MAX_SELECTED, OPERAND_ROWS, Output, Source
-from edgekit.runtimes.backends.cuda.fusion import Matmul, Operation, PlaceHeads, floats_read_by
+from edgekit.runtimes.backends.cuda.fusion import Matmul, Operation, PlaceHeads, asked_tiles, floats_read_by
 from edgekit.runtimes.backends.cuda.kernels import blocks_for
 from edgekit.runtimes.backends.cuda.views import View
 from edgekit.runtimes.ir.shapes import Value
@@ -16,6 +16,10 @@ ROW_BUCKETS = (8, 16, 32, 64, 512)
 MAX_ROWS = ROW_BUCKETS[-1]
 BUCKET_OF = [0, *(ROW_BUCKETS[bisect_left(ROW_BUCKETS, rows)] for rows in range(1, MAX_ROWS + 1))]
 SELECTED_BUCKETS = tuple(rows for rows in ROW_BUCKETS if rows <= MAX_SELECTED)
+
+
+def most_rows(value: Value) -> int:
+    return MAX_SELECTED if value.selected else MAX_ROWS
 
 
 class _Buffer(NamedTuple):
@@ -33,7 +37,7 @@ class _Buffer(NamedTuple):
     def size(self) -> int:
         if self.is_operand:
             return 2 * blocks_for(self.value.width, CHUNK) * CHUNK * OPERAND_ROWS
-        return 4 * self.value.width * (MAX_SELECTED if self.value.selected else MAX_ROWS)
+        return 4 * self.value.width * most_rows(self.value)
 
 
 class Activations:
@@ -45,6 +49,10 @@ class Activations:
         spare: dict[object, list[Block]] = defaultdict(list)
         made: Counter[object] = Counter()
         for index, operation in enumerate(operations):
+            if asked := asked_tiles(operation):  # the host writes only what changes, so nothing else may
+                buffer = _Buffer(asked.output, False)
+                self._blocks[buffer], last_reader[buffer] = arena.reserve(buffer.size), len(operations)
+                continue
             for buffer in _could_write(operation):
                 if buffer not in last_reader:
                     continue

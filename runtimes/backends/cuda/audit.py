@@ -17,7 +17,6 @@ from edgekit.runtimes.backends.cuda.kv_cache import CudaSequence, strip_bytes
 from edgekit.runtimes.backends.cuda.program import Program, Stage
 from edgekit.runtimes.backends.cuda.readback import split_strips
 from edgekit.runtimes.backends.cuda.references import Comparison, References
-from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import path_to
 from edgekit.runtimes.ir.operations.rowwise import NEVER
@@ -33,13 +32,13 @@ _NUDGES = (1, 0.999, 1.001)
 
 
 class Audit:
-    def __init__(self, device: Device, bundle: Bundle, is_complete: bool) -> None:
+    def __init__(self, device: Device, is_complete: bool) -> None:
         """Unless `is_complete`, it checks a sample of each large output, and only one of each set of like launches."""
-        self._device, self._bundle, self._is_complete = device, bundle, is_complete
+        self._device, self._is_complete = device, is_complete
         self._compared: set[object] = set()
 
     def run(self, program: Program, stages: list[Stage], segments: list[Segment]) -> None:
-        references = References(self._device, self._bundle, program, segments, sample=not self._is_complete)
+        references = References(self._device, program, segments, sample=not self._is_complete)
         for stage in stages:
             launch, operations = stage
             kind: tuple[object, ...] = (
@@ -51,6 +50,8 @@ class Audit:
             )
             if launch.kernel.variant == RECURRENT:  # the same launch takes other paths with other rows
                 kind += tuple((len(s.tokens), len(s.sequence.parents), *s.sequence.pending) for s in segments)
+            if program.asked:  # and so does a head that must score every token
+                kind += (any(segment.scores_all for segment in segments),)
             if kind in self._compared and not self._is_complete:
                 operations = ()
             self._compared.add(kind)

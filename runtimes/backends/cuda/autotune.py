@@ -6,7 +6,7 @@ from edgekit.runtimes.backends.cuda.arena import Block
 from edgekit.runtimes.backends.cuda.arguments import MatmulArguments, ReadArguments
 from edgekit.runtimes.backends.cuda.device import Device, Launch
 from edgekit.runtimes.backends.cuda.kernels import MEMORY, Kernels
-from edgekit.runtimes.backends.cuda.packed_weights import Shape
+from edgekit.runtimes.backends.cuda.matrix_layout import Shape
 from edgekit.runtimes.backends.cuda.tilings import Tiling, candidates, default_tiling, splits_for
 
 FUSED_NORMS = "most rows with norms inside matmuls"
@@ -69,7 +69,7 @@ class Stopwatch:
 
 def trials(kernels: Kernels, shape: Shape, rows: int, matmuls: list[MatmulArguments]) -> dict[Tiling, list[Launch]]:
     """The launches that time each tiling on the model's `matmuls`. They have no epilogues, and so write nothing."""
-    size = shape.tiles * shape.chunks * shape.format.bits * 128
+    size = sum(shape.part_bytes)
     sample = [
         MatmulArguments(matmul.matrix, matmul.operand, matmul.rows, splits=matmul.splits)
         for matmul in matmuls[: 1 + _TIMES_L2 * kernels.device.gpu.l2_bytes // size]

@@ -1,16 +1,17 @@
 """Kernel fusion: groups instructions into single kernels. Whatever fits no pattern runs by itself."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from edgekit.runtimes.backends.cuda.arguments import GATE, MOST_FOLLOWERS, PLACE_HEADS, STORE
+from edgekit.runtimes.backends.cuda.arguments import GATE, MOST_FOLLOWERS, PLACE_HEADS, RESCORE, STORE
 from edgekit.runtimes.backends.cuda.packed_weights import Projection
+from edgekit.runtimes.backends.derived_matrices import KernelWeight
 from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.backends.lowering import writes_cache
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.shapes import Value
-from edgekit.runtimes.ir.weights import Weight
 
 
 class HeadInput(NamedTuple):
@@ -43,6 +44,9 @@ class Matmul:
     addend: Value | None = None
     heads: PlaceHeads | None = None
     gates_with_gelu: bool = False
+    asked: Value | None = None
+    """For RESCORE, the tiles that each row multiplies by. Elsewhere its output is the addend."""
+    addend_factor: float = 1.0
 
 
 class Follower(NamedTuple):
@@ -75,7 +79,7 @@ class _Linear(NamedTuple):
     instructions: list[Instruction]
 
 
-def fuse(instructions: list[Instruction], weights: dict[str, Weight]) -> list[Operation]:
+def fuse(instructions: list[Instruction], weights: Mapping[str, KernelWeight]) -> list[Operation]:
     """Matches patterns backwards, from their last instruction, so that each takes in as much as it can."""
     fusion = _Fusion(instructions, weights)
     operations: list[Operation] = []
@@ -101,6 +105,11 @@ def main_instruction(operation: Operation) -> Instruction | None:
     )
 
 
+def asked_tiles(operation: Operation) -> Instruction | None:
+    """The operation, if it is one whose output the host uploads."""
+    return operation if isinstance(operation, Instruction) and operation.kind == "asked_tiles" else None
+
+
 def changes_cache(operation: Operation) -> bool:
     main, place = main_instruction(operation), placing(operation)
     return writes_cache(main) if main else place is not None and len(place.inputs) > 1
@@ -116,7 +125,7 @@ def trailing_norm(matmul: Matmul, following: Operation | None) -> Instruction | 
 def floats_read_by(operation: Operation) -> list[Value]:
     """The values that it reads as fp32. A matmul also reads its input, as an fp16 operand."""
     if isinstance(operation, Matmul):
-        return operation.heads.angles if operation.heads else [operation.addend] if operation.addend else []
+        return operation.heads.angles if operation.heads else [*filter(None, (operation.addend, operation.asked))]
     if isinstance(operation, PlaceHeads):
         return [head.source for head in operation.inputs] + operation.angles
     if isinstance(operation, Followed):
@@ -125,7 +134,7 @@ def floats_read_by(operation: Operation) -> list[Value]:
 
 
 class _Fusion:
-    def __init__(self, instructions: list[Instruction], weights: dict[str, Weight]) -> None:
+    def __init__(self, instructions: list[Instruction], weights: Mapping[str, KernelWeight]) -> None:
         self.fused: set[Value] = set()
         self._weights = weights
         self._producers = {instruction.output: instruction for instruction in instructions}
@@ -138,6 +147,9 @@ class _Fusion:
             return [*self._heads(last), last]
         if last.kind == "write_values":
             return self._heads(last)
+        if last.kind == "rescore":
+            (x, earlier, asked), head = last.inputs, (Projection(str(last.weight)),)
+            return [Matmul(x, head, last.output, RESCORE, earlier, asked=asked, addend_factor=last.factor)]
         return [self._stored(last) or self._gated(last) or self._added(last) or self._followed(last) or last]
 
     def _sole_producer(self, value: Value, kind: str) -> Instruction | None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from edgekit.runtimes.backends.asked_tiles import AskedTiles
 from edgekit.runtimes.backends.cuda import arguments as structs
 from edgekit.runtimes.backends.cuda.activations import MAX_ROWS, Activations
 from edgekit.runtimes.backends.cuda.arena import Arena, Block
@@ -18,6 +19,7 @@ from edgekit.runtimes.backends.cuda.arguments import (
 )
 from edgekit.runtimes.backends.cuda.attention import AttentionLayers
 from edgekit.runtimes.backends.cuda.autotune import Tuning
+from edgekit.runtimes.backends.cuda.best_tiles import BestTiles
 from edgekit.runtimes.backends.cuda.device import Launch
 from edgekit.runtimes.backends.cuda.fusion import (
     Followed,
@@ -25,6 +27,7 @@ from edgekit.runtimes.backends.cuda.fusion import (
     Matmul,
     Operation,
     PlaceHeads,
+    asked_tiles,
     changes_cache,
     fuse,
     placing,
@@ -32,11 +35,12 @@ from edgekit.runtimes.backends.cuda.fusion import (
 )
 from edgekit.runtimes.backends.cuda.kernels import ROWS, Kernels, blocks_for, threads_for
 from edgekit.runtimes.backends.cuda.kv_cache import cache_layout
-from edgekit.runtimes.backends.cuda.packed_weights import PackedMatrix, PackedWeights, Projection, Shape
+from edgekit.runtimes.backends.cuda.matrix_layout import Shape, embed_variant
+from edgekit.runtimes.backends.cuda.packed_weights import PackedMatrix, PackedWeights, Projection
 from edgekit.runtimes.backends.cuda.recurrent import RecurrentLayers
 from edgekit.runtimes.backends.cuda.sampler import DeviceSampler
 from edgekit.runtimes.backends.cuda.step import Step
-from edgekit.runtimes.backends.cuda.tilings import splits_for
+from edgekit.runtimes.backends.cuda.tilings import rescoring_tiling, splits_for
 from edgekit.runtimes.backends.cuda.views import with_views
 from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.backends.kernel_headers import OPERATION_NUMBERS
@@ -74,8 +78,11 @@ class Program:
             for name in graph.mapped_tables.values()
         }
         """Each mapped table's rows for a step, which the host uploads."""
+        self.asked = {each.output: AskedTiles(each) for each in map(asked_tiles, fused) if each}
+        """The values that the host uploads when they change."""
+        self._best_tiles = {each: BestTiles(arena, each) for each in instructions if each.kind == "best_tiles"}
         self._cached = max((end for end, operation in enumerate(fused, 1) if changes_cache(operation)), default=0)
-        self._operations, self._weights, self._step, self._kernels = fused, weights, step, kernels
+        self._operations, self.weights, self._step, self._kernels = fused, weights, step, kernels
         self._processors = kernels.device.gpu.processors
         self._result = Value(LOGITS, graph.vocabulary, selected=True)
         self.activations = Activations(arena, fused, views, self._result)
@@ -99,12 +106,19 @@ class Program:
         for operation, following in zip(operations, [*operations[1:], None], strict=True):
             if isinstance(operation, PlaceHeads):
                 yield Stage(self._place_heads(operation, rows), (operation,))
-            elif operation is norm or not (count := selected if operation.output.selected else rows):
+            elif (
+                operation is norm
+                or asked_tiles(operation)
+                or not (count := selected if operation.output.selected else rows)
+            ):
                 continue
             elif isinstance(operation, Matmul):
                 shape = self._matrix(operation).shape
                 norm = trailing_norm(operation, following) if fuses_norms else None
-                launch = tuning.tiling(shape, count).launch(self._kernels, shape, count, self._matmul(operation, norm))
+                tiling = (
+                    rescoring_tiling(shape, self._processors, count) if operation.asked else tuning.tiling(shape, count)
+                )
+                launch = tiling.launch(self._kernels, shape, count, self._matmul(operation, norm))
                 yield Stage(launch, (operation, norm) if norm else (operation,))
             else:
                 followed = operation if isinstance(operation, Followed) else None
@@ -120,10 +134,10 @@ class Program:
         return [stage.launch for stage in self.stages(rows, selected, tuning, fuses_norms, only_caches)]
 
     def matmuls(self) -> dict[tuple[Shape, bool], list[MatmulArguments]]:
-        """The arguments of its matmuls, grouped by shape and by whether they run on the selected rows alone."""
+        """The arguments of its tuned matmuls, grouped by shape and by whether they run on the selected rows alone."""
         found = defaultdict(list)
         for operation in self._operations:
-            if isinstance(operation, Matmul):
+            if isinstance(operation, Matmul) and not operation.asked:
                 found[self._matrix(operation).shape, operation.output.selected].append(self._matmul(operation))
         return found
 
@@ -143,20 +157,20 @@ class Program:
 
     def _matrix(self, matmul: Matmul) -> PackedMatrix:
         keys = matmul.heads.attention.keys if matmul.heads else None
-        return self._weights.matrix(matmul.projections, matmul.epilogue, keys.head_size if keys else 0)
+        return self.weights.matrix(matmul.projections, matmul.epilogue, keys.head_size if keys else 0)
 
     def _table(self, embed: Instruction) -> PackedMatrix:
         assert embed.weight
-        return self._weights.matrix((Projection(embed.weight),), STORE)
+        return self.weights.matrix((Projection(embed.weight),), STORE)
 
     def _vector(self, instruction: Instruction | None) -> Block:
-        return self._weights.vector(instruction.weight) if instruction and instruction.weight else Block(0)
+        return self.weights.vector(instruction.weight) if instruction and instruction.weight else Block(0)
 
     def _sources(self, instruction: Instruction, rows: bool = True) -> list[Source]:
         """Its operands: any rows, and then any vectors, which the first call reserves."""
         if instruction.weight in self.looked_up:
             return [Source(self.looked_up[instruction.weight].address, instruction.output.width)]
-        vectors = (self._weights.vector(name) for name in (instruction.weight, *instruction.more_weights) if name)
+        vectors = (self.weights.vector(name) for name in (instruction.weight, *instruction.more_weights) if name)
         return [*map(self.activations.source, instruction.inputs * rows), *(Source(each.address) for each in vectors)]
 
     def _results(self, output: Value, followers: tuple[Follower, ...]) -> Results:
@@ -178,6 +192,8 @@ class Program:
             rows=self._step.count_address(matmul.output.selected),
             bias=matrix.bias.address,
             addend=activations.floats(matmul.addend),
+            asked=activations.floats(matmul.asked),
+            addend_factor=matmul.addend_factor,
             output=activations.output(matmul.output),
             heads=self.heads(matmul.heads) if matmul.heads else Heads(),
             norm=self._trailing(norm) if norm else TrailingNorm(),
@@ -204,15 +220,20 @@ class Program:
         if instruction.kind == "attention":
             return self.attention.launch(kernels, instruction, step, results.output, rows)
         if instruction.kind == "embed":
-            embed = structs.EmbedArguments(step, self._table(instruction).describe(), results.output)
-            return Launch(kernels.get(ROWS, "embed"), (rows, 1, 1), threads_for(blocks_for(width, 4)), embed)
+            table = self._table(instruction)
+            embed = structs.EmbedArguments(step, table.describe(), results.output)
+            kernel, threads = kernels.get(embed_variant(table.shape.format)), threads_for(4 * table.shape.chunks, 256)
+            return Launch(kernel, (rows, 1, 1), threads, embed)
+        count = self._step.count_address(instruction.output.selected)
+        if instruction.kind == "best_tiles":
+            return self._best_tiles[instruction].launch(kernels, self.activations, count, rows)
         if instruction.state:
             return self._recurrent.launch(kernels, instruction, step, self._sources(instruction), results)
 
         first, second = (*self._sources(instruction), Source(), Source())[:2]
         arguments = structs.RowArguments(
             step=step,
-            rows=self._step.count_address(instruction.output.selected),
+            rows=count,
             first=first.floats,
             second=second.floats,
             first_stride=first.stride,

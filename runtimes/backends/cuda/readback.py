@@ -13,8 +13,8 @@ _NIBBLE_OF_INPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 
 def read_operand(device: Device, address: int, rows: int, width: int) -> Array:
     chunks = blocks_for(width, CHUNK)
-    stored = device.download(address, np.empty((chunks, OPERAND_ROWS // 8, 2, 8, CHUNK // 2), np.float16))
-    in_rows = stored[:, : blocks_for(rows, 8)].transpose(1, 3, 0, 2, 4).reshape(-1, chunks * CHUNK)
+    stored = device.download(address, np.empty((chunks, OPERAND_ROWS // 8, 2, 8, 4, 2, 4), np.float16))
+    in_rows = stored[:, : blocks_for(rows, 8)].transpose(1, 3, 0, 2, 5, 4, 6).reshape(-1, chunks * CHUNK)
     return in_rows[:rows, :width].astype(np.float32)
 
 

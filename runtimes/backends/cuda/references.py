@@ -16,15 +16,14 @@ from edgekit.runtimes.backends.cuda.readback import read_cache, read_operand, re
 from edgekit.runtimes.backends.cuda.state_references import StateBefore, read_state
 from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.backends.kernel_headers import SEES_KEPT, SEES_SEGMENT
-from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
 from edgekit.runtimes.ir.elements import Array
+from edgekit.runtimes.ir.formats import HEAD_TILE
 from edgekit.runtimes.ir.graph import KEY_POSITIONS, POSITIONS, VISIBLE, graph_inputs
 from edgekit.runtimes.ir.operations import rowwise
 from edgekit.runtimes.ir.operations.attention import attention as attend
 from edgekit.runtimes.ir.operations.attention import rotate
 from edgekit.runtimes.ir.shapes import Value
-from edgekit.runtimes.ir.weights import as_floats
 
 _OUTPUTS_AT_ONCE, _QUERIES_AT_ONCE = 512, 64
 _FEW_OUTPUTS = 32
@@ -45,14 +44,15 @@ class Comparison(NamedTuple):
 class MatmulInputs(NamedTuple):
     operand: Array
     addend: Array | None
+    asked: Array | None
 
 
 class References:
     """The references of one step. No kernel overwrites its own inputs, but a matmul's fused norm may reuse them."""
 
-    def __init__(self, device: Device, bundle: Bundle, program: Program, segments: list[Segment], sample: bool) -> None:
+    def __init__(self, device: Device, program: Program, segments: list[Segment], sample: bool) -> None:
         """With `sample`, only some of a large matmul's outputs are computed."""
-        self._device, self._bundle, self._program, self._samples = device, bundle, program, sample
+        self._device, self._weights, self._program, self._samples = device, program.weights, program, sample
         self._segments, self._element = segments, cache_element(segments[0].sequence.graph)
         self._sequences = [each.sequence for each in segments if isinstance(each.sequence, CudaSequence)]
         self._trees = [graph_inputs(len(s.sequence.tokens), s.tokens, s.sequence.parents, []) for s in segments]
@@ -63,8 +63,9 @@ class References:
     def inputs_of(self, operation: Operation) -> MatmulInputs | list[StateBefore] | None:
         """The inputs that the kernel may overwrite, which must be read before it runs."""
         if isinstance(operation, Matmul):
+            addend = self._floats(operation.addend) if operation.addend else None
             return MatmulInputs(
-                self._operand(operation.input), self._floats(operation.addend) if operation.addend else None
+                self._operand(operation.input), addend, self._bits(operation.asked) if operation.asked else None
             )
         main = main_instruction(operation)
         return (
@@ -85,6 +86,8 @@ class References:
             yield from self._followed(operation, inputs if isinstance(inputs, list) else [])
         elif operation.kind == "put_out":
             yield from self._put_out(operation)
+        elif operation.kind == "best_tiles":
+            yield self._best_tiles(operation)
         else:
             yield from self._stored(operation.output, self._instruction(operation), slice(None))
 
@@ -100,7 +103,11 @@ class References:
         return read_operand(self._device, self._program.activations.operand(value), self._rows(value), value.width)
 
     def _vector(self, name: str) -> Array:
-        return as_floats(self._bundle.weights[name])
+        return self._weights.floats(name)
+
+    def _bits(self, value: Value) -> Array:
+        """A value that has a bit for each tile, as a byte for each."""
+        return np.unpackbits(self._floats(value).view(np.uint8), axis=1, bitorder="little")
 
     def _stored(self, value: Value, expected: Array, columns: slice | Array) -> Iterator[Comparison]:
         if self._program.activations.floats(value):
@@ -138,7 +145,7 @@ class References:
             return np.vstack(list(self._attention(instruction)))
         if kind in ("embed", "mapped_embed"):
             tokens = [token for segment in self._segments for token in segment.tokens]
-            return as_floats(self._bundle.weights[instruction.weight or ""][tokens])
+            return self._weights.floats(str(instruction.weight), np.array(tokens))
         if kind == "columns":
             states = [segment.reads[0].read(segment.reads[1]) for segment in self._segments if segment.reads]
             return np.vstack([rows[:, piece : piece + width] for rows in states])
@@ -157,7 +164,9 @@ class References:
             inputs.insert(instruction.call.inputs.index(POSITIONS), self._positions)
         return np.asarray(instruction.call.operation.reference(*inputs, **instruction.call.attributes))
 
-    def _matmul(self, matmul: Matmul, operand: Array, addend: Array | None) -> Iterator[Comparison]:
+    def _matmul(
+        self, matmul: Matmul, operand: Array, addend: Array | None, asked: Array | None
+    ) -> Iterator[Comparison]:
         if matmul.heads:
             yield from self._placed(matmul.heads, [self._product(operand, each) for each in matmul.projections])
             return
@@ -169,20 +178,28 @@ class References:
             product = (rowwise.gelu if matmul.gates_with_gelu else rowwise.silu).reference(products[0]) * products[1]
         else:
             product = np.hstack(products)
-        expected = product if addend is None else product + addend[:, columns]
+        expected = product if addend is None else product + matmul.addend_factor * addend[:, columns]
         terms = np.abs(product).max(axis=1)
+        if asked is not None and addend is not None:
+            expected = np.where(asked[:, columns // HEAD_TILE], expected, addend[:, columns])
         if width < _FEW_OUTPUTS:  # as for a recurrent layer's gates. In some row, all of them may cancel
-            weights = np.vstack([as_floats(self._bundle.weights[each.weight]) for each in matmul.projections])
+            weights = np.vstack([self._weights.floats(each.weight) for each in matmul.projections])
             terms = np.maximum(terms, np.sqrt(np.square(operand) @ np.square(weights).T).max(axis=1))
         for comparison in self._stored(matmul.output, expected, columns):
             yield comparison._replace(terms=terms)
 
+    def _best_tiles(self, choice: Instruction) -> Comparison:
+        logits, expected = self._floats(choice.inputs[0]), self._bits(choice.inputs[1])
+        best = np.maximum.reduceat(logits, np.arange(0, logits.shape[1], HEAD_TILE), axis=1)
+        expected[:, : best.shape[1]] |= best >= np.sort(best, axis=1)[:, -choice.piece :][:, :1]
+        overflows = np.where(np.isfinite(logits).all(axis=1, keepdims=True), 0, np.nan)
+        return Comparison(expected + overflows, self._bits(choice.output))
+
     def _product(self, operand: Array, projection: Projection, outputs: Array | None = None) -> Array:
-        weight = self._bundle.weights[projection.weight]
-        outputs = np.arange(weight.shape[0]) if outputs is None else outputs
+        outputs = np.arange(self._weights.stored[projection.weight].shape[0]) if outputs is None else outputs
         parts = np.array_split(outputs, len(outputs) // _OUTPUTS_AT_ONCE + 1)
-        product = np.hstack([operand @ as_floats(weight[part]).T for part in parts])
-        self._bundle.weight_file.release_pages()
+        product = np.hstack([operand @ self._weights.floats(projection.weight, part).T for part in parts])
+        self._weights.file.release_pages()
         return product + self._vector(projection.bias)[outputs] if projection.bias else product
 
     def _placed(self, place: PlaceHeads, sources: list[Array]) -> Iterator[Comparison]:

@@ -46,7 +46,8 @@ def run_every_kernel(backend: Backend, device: Device, name: str, cached: int, f
             text = np.resize(tokens, len(sequence.tokens) + selected[0] + 1).tolist()
             draw = Sampler(_SAMPLINGS[index % len(_SAMPLINGS)], text).draw()
         states = (source, list(range(rows))) if source else None, (sink, 0) if sink else None
-        backend.run(name, [Segment(sequence, tokens, parents, selected, draw, *states)])
+        scores_all = rows == ROW_BUCKETS[1]
+        backend.run(name, [Segment(sequence, tokens, parents, selected, draw, *states, scores_all=scores_all)])
         sequence.keep(path_to(rows - 1, parents) if graph.written_caches else [])
         if graph.recurrent and len(sequence.tokens) + 4 <= sequence.capacity:  # a replay, and rows below earlier rows
             for level in ([-1, 0], [1, 0]):

@@ -7,8 +7,7 @@ from edgekit.runtimes.backends.cuda.arguments import CHUNK, MatmulArguments
 from edgekit.runtimes.backends.cuda.compiler import Variant
 from edgekit.runtimes.backends.cuda.device import MAX_SHARED_BYTES, Launch
 from edgekit.runtimes.backends.cuda.kernels import Kernels, blocks_for
-from edgekit.runtimes.backends.cuda.packed_weights import Shape
-from edgekit.runtimes.ir.elements import INT4
+from edgekit.runtimes.backends.cuda.matrix_layout import Shape, chunk_words, format_defines
 from edgekit.runtimes.ir.formats import WeightFormat
 
 _MOST_WARPS = 16
@@ -30,11 +29,11 @@ class Tiling(NamedTuple):
         return f"{self.form}, {self.across} x {self.tiles * 16} outputs, {self.tokens} tokens"
 
     def variant(self, form: WeightFormat) -> Variant:
-        staging = {"WARPS": self.across, "STAGES": _STAGES} if self.form == "staged" else {}
+        limits = {"WARPS": self.across, "STAGES": _STAGES}
+        if self.form == "split":
+            limits = {"MOST_WARPS": _most_warps(form, self.tiles, self.tokens)}
         shape = {"TILES": self.tiles, "TOKEN_TILES": self.tokens // 8}
-        scales = blocks_for(CHUNK, form.group_size) if form.group_size else 0
-        weights = {"BITS": form.bits, "SCALES": scales, "SHIFTED": int(form.has_zero_points)}
-        return Variant.of(f"matmul_{self.form}.cu", **weights, **shape, **staging)
+        return Variant.of(f"matmul_{self.form}.cu", **format_defines(form), **shape, **limits)
 
     def layers(self, splits: int) -> int:
         return splits if self.form == "split" else 1
@@ -44,7 +43,7 @@ class Tiling(NamedTuple):
 
     def shared_bytes(self, form: WeightFormat, splits: int) -> int:
         sums = self.layers(splits) * self.tokens * (self.across * self.tiles * 8 + 2) * 8
-        stage = self.tokens * 128 + self.across * self.tiles * (form.bits * 128 + (64 << form.has_zero_points))
+        stage = self.tokens * 128 + self.across * self.tiles * (3 * form.bits + chunk_words(form)) * 32
         return max(sums, _STAGES * stage if self.form == "staged" else 0)
 
     def launch(self, kernels: Kernels, shape: Shape, rows: int, arguments: MatmulArguments) -> Launch:
@@ -63,16 +62,17 @@ def splits_for(shape: Shape, processors: int) -> int:
 
 def candidates(form: WeightFormat, splits: int, rows: int) -> list[Tiling]:
     found = []
-    for tiles in (1, 2) if form.element.is_integer else (1,):
+    for tiles in (1, 2) if form.group_size else (1,):
         for warps in [warps for warps in (4, 8, _MOST_WARPS) if warps >= splits][:2]:
-            if form.has_zero_points and tiles > 1 and warps == _MOST_WARPS and rows > 8:
-                continue  # zero points need registers too
-            has_registers_for_32 = warps < _MOST_WARPS or (tiles, form.element) == (1, INT4)  # see MOST_THREADS
-            found.append(Tiling("split", warps // splits, tiles, min(rows, 32 if has_registers_for_32 else 16)))
+            fitting = [tokens for tokens in (8, 16, 32) if tokens <= rows and warps <= _most_warps(form, tiles, tokens)]
+            found += [Tiling("split", warps // splits, tiles, tokens) for tokens in fitting[-1:]]
     if rows > 8:
-        found += [Tiling("staged", 4, 2, min(rows, 64)), Tiling("staged", 8, 2, min(rows, 64))]
-    if 8 < rows <= 32:
-        found += [Tiling("staged", 4, 4, rows)]
+        most = 64 if form.group_size % CHUNK == 0 else 32  # smaller groups need registers for more scales and sums
+        found += [Tiling("staged", warps, 2, min(rows, most)) for warps in (4, 8)]
+        if rows == 16:
+            found.append(Tiling("staged", 4, 4, rows))
+        elif rows >= 64 > most:
+            found.append(Tiling("staged", 8, 1, 64))
     return [tiling for tiling in found if tiling.shared_bytes(form, splits) < MAX_SHARED_BYTES]
 
 
@@ -81,3 +81,14 @@ def default_tiling(shape: Shape, processors: int, rows: int) -> Tiling:
     found = candidates(shape.format, splits_for(shape, processors), rows)
     filling = [tiling for tiling in found if math.prod(tiling.blocks(shape, rows)) >= processors]
     return max(filling, key=lambda tiling: (tiling.form == "staged", tiling.tiles), default=found[0])
+
+
+def rescoring_tiling(shape: Shape, processors: int, rows: int) -> Tiling:
+    """A warp has one tile, which it skips unless a row asks for it. The time depends on the text, so is not tuned."""
+    return candidates(shape.format, splits_for(shape, processors), rows)[0]
+
+
+def _most_warps(form: WeightFormat, tiles: int, tokens: int) -> int:
+    """In a block of the split form. With 16 a thread has 128 registers, which are too few for the largest tilings."""
+    is_bulky = not form.group_size or chunk_words(form) > form.bits + 2
+    return _MOST_WARPS if tiles * max(tokens, 16) <= (16 if is_bulky else 32) else _MOST_WARPS // 2

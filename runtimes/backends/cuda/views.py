@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from edgekit.runtimes.backends.cuda.arguments import STORE
 from edgekit.runtimes.backends.cuda.fusion import Matmul, Operation, floats_read_by
+from edgekit.runtimes.backends.derived_matrices import KernelWeight
 from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.shapes import Value
-from edgekit.runtimes.ir.weights import Weight
 
 
 class View(NamedTuple):
@@ -18,7 +18,9 @@ class View(NamedTuple):
     start: int = 0
 
 
-def with_views(operations: list[Operation], weights: Mapping[str, Weight]) -> tuple[list[Operation], dict[Value, View]]:
+def with_views(
+    operations: list[Operation], weights: Mapping[str, KernelWeight]
+) -> tuple[list[Operation], dict[Value, View]]:
     """Drops the spans that can be views, and stacks the matmuls whose products can."""
     dense: set[Value] = set()  # read by a kernel that takes no stride
     for operation in operations:

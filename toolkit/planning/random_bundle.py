@@ -15,7 +15,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import Manifest
 from edgekit.runtimes.bundle.weight_file import WeightFile
 from edgekit.runtimes.ir.elements import FP16, INT4, Array, Element
-from edgekit.runtimes.ir.formats import WeightFormat
+from edgekit.runtimes.ir.formats import MOST_STAGED_CODE, WeightFormat
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
 
@@ -31,11 +31,19 @@ def llama_shape(layers: int, hidden: int, intermediate: int, heads: int, kv_head
 
 class RandomBundle(Bundle):
     def __init__(
-        self, decoder: Decoder, group_size: int, head: Element, signed: bool = True, layers: Element = INT4
+        self,
+        decoder: Decoder,
+        group_size: int | None,
+        head: Element | None,
+        signed: bool = True,
+        layers: Element = INT4,
     ) -> None:
+        """Without a group size and a head's type, it has the formats of a default export."""
         model = decoder.build(ShapesOnly())
-        is_quantized = layers.is_integer or head.is_integer
-        formats = choose_formats(model, Precision(layers.value, group_size if is_quantized else None, head.value))
+        is_quantized = layers.is_integer or (head or layers).is_integer
+        formats = choose_formats(
+            model, Precision(layers.value, group_size if is_quantized else None, head.value if head else None)
+        )
         shapes = [weight.shape for weight in model.weights.values()]
         self._identity = fingerprint(model.graphs, shapes, formats, decoder.max_context, signed)
         self.folder, self.manifest = Path(), Manifest({}, {}, decoder.max_context, [], {}, {})
@@ -74,7 +82,8 @@ def _random_matrix(outputs: int, inputs: int, format: WeightFormat, gain: float,
     codes = random.integers(256, size=(*groups, group_size * element.bits // 8), dtype=np.uint8)
     scale = gain * (12 / inputs) ** 0.5 / 2**element.bits
     scales = random.choice(np.array([-scale if signed else scale, scale], np.float16), groups)
-    return QuantizedMatrix(codes, scales, element)
+    codes = codes.clip(max=MOST_STAGED_CODE) if format.has_two_stages else codes
+    return QuantizedMatrix(codes, scales, element, has_two_stages=format.has_two_stages)
 
 
 def _repeated(row: Weight, count: int) -> Weight:

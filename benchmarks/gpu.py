@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from gpu_few_sms import PROCESSORS, bytes_per_second_and_sm
+from gpu_few_sms import PROCESSORS, gigabytes_for_each_sm
 from shapes import CONFIGS, SHAPES
 
 from edgekit.cli.tables import print_table
-from edgekit.errors import BackendError
 from edgekit.planning.random_bundle import RandomBundle
 from edgekit.runtimes.backends.contract import BackendOptions, Segment
 from edgekit.runtimes.backends.cuda import CudaBackend
+from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import FixedPlanner
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.drafters import DRAFTERS
-from edgekit.runtimes.ir.elements import INT4, INT8
+from edgekit.runtimes.ir.elements import INT4
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.profiler import time_tree
 from edgekit.runtimes.sampling.params import SamplingParams
@@ -29,7 +29,7 @@ from gpu_check.jobs import run
 
 CACHED = 512
 CONTEXT = 1024
-FORMATS = {"groups of 128, INT4 head": (128, INT4), "the default: groups of 64, INT8 head": (64, INT8)}
+FORMATS = {"groups of 128, INT4 head": (128, INT4), "the default: 4 to 6 bits, head in two stages": (None, None)}
 """The targets are for the first."""
 STEP_TARGETS = {("8B", "H100"): 2.16, ("8B", "H200"): 1.75, ("3B", "H100"): 1.25, ("3B", "H200"): 1.08}
 TREE_TARGETS = {8: 1.1, 16: 1.25, 32: None}
@@ -89,17 +89,23 @@ def measure(shape: str, bundle: Bundle, backend: CudaBackend, runs: int) -> Iter
     yield Figure("its weights, GB/s", bundle.step_bytes() / seconds[1] / 1e9)
     for size, target in TREE_TARGETS.items():
         yield Figure(f"{size}-token tree, in plain steps", seconds[size] / seconds[1], target)
+    if backend.programs[TARGET].asked:
+        yield Figure("plain step that scores every token, ms", time_scoring_all(backend, sequence, runs) * 1e3)
     yield Figure("prefill, tokens/s", CACHED / statistics.median(prefills), least=11300 if shape == "8B" else None)
     host_seconds = time_host(bundle, backend, prompt)
     yield Figure("host time in a 16-node round, ms", host_seconds and host_seconds * 1e3, most=0.2)
-    try:
-        rate = bytes_per_second_and_sm(backend, rows=16) / 1e9
-    except (BackendError, RuntimeError) as error:
-        if not backend.device.is_open:  # a kernel has faulted
-            raise
-        print(f"Cannot confine work to {PROCESSORS} SMs: {error}")
-        rate = None
-    yield Figure(f"16 rows on {PROCESSORS} SMs, GB/s for each", rate, least=35)
+    yield Figure(f"16 rows on {PROCESSORS} SMs, GB/s for each", gigabytes_for_each_sm(backend, 16), least=35)
+
+
+def time_scoring_all(backend: CudaBackend, sequence: Sequence, runs: int) -> float:
+    """As under a grammar, where an LM head in two stages reads both in full."""
+    times = []
+    for _ in range(runs):
+        start = time.perf_counter()
+        backend.run(TARGET, [Segment.chain(sequence, [0], [0], scores_all=True)])
+        times.append(time.perf_counter() - start)
+        sequence.keep([])
+    return statistics.median(times)
 
 
 def time_host(bundle: Bundle, backend: CudaBackend, prompt: list[int]) -> float | None:

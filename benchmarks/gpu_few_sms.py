@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from edgekit.errors import BackendError
 from edgekit.runtimes.backends.cuda import CudaBackend
 from edgekit.runtimes.backends.cuda.arguments import MatmulArguments
 from edgekit.runtimes.backends.cuda.device import Device, Launch
@@ -15,8 +16,18 @@ PROCESSORS = 8
 _LAYERS = 8
 
 
-def bytes_per_second_and_sm(backend: CudaBackend, rows: int) -> float:
-    """Over all of a step's matmuls, each with its best tiling."""
+def gigabytes_for_each_sm(backend: CudaBackend, rows: int) -> float | None:
+    """A second, over all of a step's matmuls, each with its best tiling. None if the driver cannot confine them."""
+    try:
+        return _bytes_per_second_and_sm(backend, rows) / 1e9
+    except (BackendError, RuntimeError) as error:
+        if not backend.device.is_open:  # a kernel has faulted
+            raise
+        print(f"Cannot confine work to {PROCESSORS} SMs: {error}")
+        return None
+
+
+def _bytes_per_second_and_sm(backend: CudaBackend, rows: int) -> float:
     total_bytes = total_seconds = 0.0
     with backend.device as device, _confined(device) as processors:
         backend.step.send_words(array("I", [rows, rows]))
@@ -29,8 +40,7 @@ def bytes_per_second_and_sm(backend: CudaBackend, rows: int) -> float:
                 _time(device, [tiling.launch(backend.library, shape, rows, arguments) for arguments in sample])
                 for tiling in candidates(shape.format, splits, rows) * 2
             )
-            matrix = sample[0].matrix
-            total_bytes += len(matmuls) * matrix.tiles * (matrix.chunks * matrix.bits * 128 + matrix.groups * 32)
+            total_bytes += len(matmuls) * sum(shape.part_bytes)
             total_seconds += best * len(matmuls) / len(sample)
     return total_bytes / total_seconds / processors
 

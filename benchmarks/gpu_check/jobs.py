@@ -37,9 +37,12 @@ from edgekit.runtimes.session import Session
 from edgekit.runtimes.validation.batch_invariance import check_batch_invariance
 from edgekit.runtimes.validation.reference_logits import MAX_DIVERGENCE, kl_divergence
 from gpu_check import NOT_RUN_STATUS, ROOT, kit
+from gpu_check.formats import FAMILIES, in_format
 
 _PROMPT = "Write a Python function that checks whether a number is prime, and explain how it works."
-_NEW_TOKENS = 16 if "TWIN_FOLDER" in os.environ else 128
+_ON_TWIN = "TWIN_FOLDER" in os.environ
+_NEW_TOKENS = 16 if _ON_TWIN else 128
+_SANITISED_FORMATS = ["Q5_K"] if _ON_TWIN else ["int3", "zero-points", "fp8", "nvfp4", "Q5_K", "Q6_K"]
 _TREE_SIZE = 16
 
 
@@ -109,11 +112,13 @@ def compare_texts(session: Session, prompt: str, count: int, raw: bool = False) 
 
 
 def every_kernel(scratch: Path) -> None:
-    """For a sanitiser: each kernel alone and then in graphs, with a head, a quantized cache and each kind of layer."""
+    """For a sanitiser: each kernel alone and then in graphs, with each kind of head, cache, layer and weights."""
     released = ROOT / "tests" / "fixtures" / "format-1"
     wide = [replace(llama_shape(1, 128, 128, 2, 1, 5000), head_size=size) for size in (128, 256)]
-    wide += [SHAPES["tiny-Qwen3.5"], SHAPES["tiny-Gemma-4"]]
-    for bundle in (Bundle(released), Bundle(released, kv="int4"), *(RandomBundle(shape, 64, INT8) for shape in wide)):
+    bundles = [Bundle(released), Bundle(released, kv="int4"), RandomBundle(wide[0], 64, None)]
+    bundles += [RandomBundle(shape, 64, INT8) for shape in (wide[1], SHAPES["tiny-Qwen3.5"], SHAPES["tiny-Gemma-4"])]
+    bundles += [in_format(SHAPES["tiny"], FAMILIES[name]) for name in _SANITISED_FORMATS]
+    for bundle in bundles:
         with closing(CudaBackend(bundle, BackendOptions(256, 1))) as backend:
             backend.use_tuning({FUSED_NORMS: "2"})
             backend.check_kernels()

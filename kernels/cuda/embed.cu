@@ -22,7 +22,8 @@ KERNEL(embed, EmbedArguments, 256) {
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       const uint4 values = weights.values(table, step);
-      const float2 front = widen_both(line % 2 ? values.y : values.x), back = widen_both(line % 2 ? values.w : values.z);
+      const float2 front = widen_both(line % 2 ? values.y : values.x);
+      const float2 back = widen_both(line % 2 ? values.w : values.z);
       const float scale = GROUPS ? factor * own(weights.group_item(step * GROUPS / STEPS, 0)) : 1;
       const float offset = OFFSET_KIND == OFFSETS ? own(weights.group_item(step * GROUPS / STEPS, 1)) : 0;
       int input = share / 4 * CHUNK + step * 16 + share % 4 * 4;

@@ -4,7 +4,8 @@
 
 // Chunks that a warp has in flight: up to 3 KB of each tile, or less where the sums leave too few registers.
 constexpr int RING_WORDS = (TOKEN_TILES > 2 ? 28 : 40) / TILES, CHUNK_WORDS = BITS + SCALE_WORDS + FACTOR_WORDS;
-constexpr int DEPTH = BITS < 8 && 4 * CHUNK_WORDS <= RING_WORDS ? 4 : BITS < 16 && 2 * CHUNK_WORDS <= RING_WORDS ? 2 : 1;
+constexpr int DEPTH =
+    BITS < 8 && 4 * CHUNK_WORDS <= RING_WORDS ? 4 : BITS < 16 && 2 * CHUNK_WORDS <= RING_WORDS ? 2 : 1;
 
 // Whether any of the block's tokens asks for one of the warp's tiles.
 DEVICE bool is_asked_for(const MatmulArguments& args, int first_tile, int tokens) {
@@ -51,6 +52,7 @@ KERNEL(matmul_split, MatmulArguments, 32 * MOST_WARPS) {
   const int place = TOKEN_TILES == 1 && lane / 4 >= tokens ? lane % 4 : lane;
   const uint4* operand = args.operand + begin * OPERAND_CHUNK + blockIdx.x * TOKEN_TILES * 64 + place;
   Sums sums[TILES] = {};
+#pragma unroll 1
   for (int first = begin; first < end; first += DEPTH, operand += DEPTH * OPERAND_CHUNK) {
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d) {

@@ -5,9 +5,9 @@
 // Of a tile's chunk, lane 4r + c holds inputs 4c to 4c + 3 of each step: 16 codes of pair r's first side, and then
 // 16 of its second, in as many words as a code has bits.
 //
-// Integers below 8 bits are interleaved, so that one mask takes two neighbours: the words' lower halves are a stream
-// of the even codes, and the upper halves one of the odd. A code that does not fit a half has its high bits there,
-// and its low bits in the next. Other codes simply follow each other.
+// Codes of 8 or 16 bits, and those that are looked up in a table, follow each other. Others are interleaved, so that
+// one mask takes two neighbours: the words' lower halves are a stream of the even codes, and the upper halves one of
+// the odd. A code that does not fit a half has its high bits there, and its low bits in the next.
 #pragma once
 #include "output.cuh"
 

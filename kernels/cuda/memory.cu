@@ -37,7 +37,8 @@ struct PackedItems {
   DEVICE void put(int line) const {
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
       const size_t record = (size_t(line / 16) * records + i / in_record) * 8 + line / 2 % 8;
-      const size_t target = (record * in_record + i % in_record) * 2 + line % 2, source = size_t(blockIdx.x) * count + i;
+      const size_t target = (record * in_record + i % in_record) * 2 + line % 2;
+      const size_t source = size_t(blockIdx.x) * count + i;
       for (int byte = 0; byte < item_bytes; ++byte) to[target * item_bytes + byte] = from[source * item_bytes + byte];
     }
   }

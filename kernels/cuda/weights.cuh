@@ -1,5 +1,6 @@
 // Loads a matrix's chunks, and decodes their codes to halves and their scales to floats. Nothing is rounded.
-// Set by the host: BITS; GROUP, or 0 for fp16; and CODE_KIND, SCALE_KIND and OFFSET_KIND, as in operations.h.
+// Set by the host: BITS; GROUP, or 0 for fp16; CODE_KIND, SCALE_KIND and OFFSET_KIND, as in operations.h; and IS_FP4,
+// whose table is not needed.
 #pragma once
 #include "matrix.cuh"
 #include "operations.h"
@@ -58,6 +59,9 @@ template <bool ONCE, int COUNT> DEVICE void load_words(unsigned* into, const uns
 // The FP8 codes in the high bytes of two halves, over 256.
 DEVICE Half2 fp8_halves(unsigned codes) { return mask_and_set(codes >> 1, 0x3f803f80, codes & 0x80008000); }
 
+// The FP4 codes in the high nibbles of two halves, over 2^14.
+DEVICE Half2 fp4_halves(unsigned codes) { return mask_and_set(codes >> 3, 0x0e000e00, codes & 0x80008000); }
+
 // Four codes of 4 bits, as their values plus 128, a byte each.
 DEVICE unsigned look_up(const unsigned (&table)[TABLE_WORDS], unsigned codes, int half) {
   const unsigned places = (codes & 0x77777777) >> 16 * half;
@@ -114,6 +118,8 @@ struct Weights {
       return codes[index];
     } else if constexpr (CODE_KIND == FP8_CODES) {
       return fp8_halves(permute_bytes(codes[index / 2], 0, index % 2 ? 0x3424 : 0x1404));
+    } else if constexpr (IS_FP4) {
+      return fp4_halves(codes[index / 4] << 12 - index % 4 * 4);
     } else if constexpr (BITS == 8 || CODE_KIND == TABLE_CODES) {
       const unsigned bytes = BITS == 8 ? codes[index / 2] : look_up(matrix.table, codes[index / 4], step % 2);
       return half2_subtract(permute_bytes(bytes, 0x64646464, index % 2 ? 0x4342 : 0x4140), 0x64806480);  // 1152
@@ -139,7 +145,8 @@ struct Weights {
 
 // What multiplies all the weights of a pair's two lines.
 DEVICE float2 row_factors(const Matrix& matrix, int pair) {
-  constexpr float GAIN = CODE_KIND == FP8_CODES || SCALE_KIND == SCALES_FP8 ? 256 : 1;  // see fp8_halves
+  // Undoes fp8_halves and fp4_halves. The factors of FP4 are for a table of doubled values.
+  constexpr float GAIN = (CODE_KIND == FP8_CODES || SCALE_KIND == SCALES_FP8 ? 256 : 1) * (IS_FP4 ? 32768 : 1);
   constexpr bool HAS_FACTORS = SCALE_KIND == SCALES_FP8 || SCALE_KIND == SCALES_E8M0;
   const float2 factors = HAS_FACTORS ? reinterpret_cast<const float2*>(matrix.factors)[pair] : float2{1, 1};
   return {GAIN * factors.x, GAIN * factors.y};

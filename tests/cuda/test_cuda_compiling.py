@@ -1,5 +1,6 @@
 """Every kernel that the backend can ask for compiles with the real NVRTC, and keeps its values in registers."""
 
+import itertools
 import operator
 import os
 import re
@@ -12,32 +13,41 @@ from edgekit.runtimes.backends.cuda import kernels
 from edgekit.runtimes.backends.cuda.activations import ROW_BUCKETS
 from edgekit.runtimes.backends.cuda.attention import MAX_HEAD_SIZE, WIDE_HEAD_SIZE, attention_variant
 from edgekit.runtimes.backends.cuda.compiler import SOURCES, Compiler, Variant
+from edgekit.runtimes.backends.cuda.matrix_layout import embed_variant
 from edgekit.runtimes.backends.cuda.tilings import Tiling, candidates
-from edgekit.runtimes.ir.elements import FP16, INT4, INT8
-from edgekit.runtimes.ir.formats import GROUP_SIZES, WeightFormat
+from edgekit.runtimes.ir.elements import FP16, INT4, INT5, INT6, INT8
+from edgekit.runtimes.ir.formats import QUANTIZED_FORMATS, WeightFormat
 from support.cuda import plant
 from support.machine_code import Cost, cost_of
 
-FORMATS = [WeightFormat(FP16), *(WeightFormat(element, size) for element in (INT4, INT8) for size in GROUP_SIZES)]
-FORMATS += [WeightFormat(INT4, size, has_zero_points=True) for size in GROUP_SIZES]
-VARIANTS = {
-    *(kernels.ROWS, kernels.MEMORY, kernels.RANK, kernels.SAMPLE, kernels.RECURRENT),
+TARGETS = [80, 86, 87, 89, 90, 110, 120, 121]
+USUAL_FORMATS = [WeightFormat(FP16), *(WeightFormat(element, 64) for element in (INT4, INT5, INT6, INT8))]
+IS_EXHAUSTIVE = "EDGEKIT_TEST_EVERY_VARIANT" in os.environ
+"""Every format then gets every tiling on every target, which takes a core 20 minutes."""
+
+
+def variants_for(formats):
+    tilings = itertools.product(formats, (1, 2, 4, 8, 16), ROW_BUCKETS)
+    matmuls = {tiling.variant(form) for form, splits, rows in tilings for tiling in candidates(form, splits, rows)}
+    return matmuls | set(map(embed_variant, formats))
+
+
+COMMON_VARIANTS = {
+    *(kernels.ROWS, kernels.MEMORY, kernels.RANK, kernels.SAMPLE, kernels.RECURRENT, kernels.BEST_TILES),
     *(
         attention_variant(size, bits)
         for size in (*range(8, MAX_HEAD_SIZE + 1, 8), WIDE_HEAD_SIZE)
         for bits in (16, 8, 4)
     ),
-    *(
-        tiling.variant(form)
-        for form in FORMATS
-        for splits in (1, 2, 4, 8, 16)
-        for rows in ROW_BUCKETS
-        for tiling in candidates(form, splits, rows)
-    ),
+    *variants_for(USUAL_FORMATS),
 }
+OTHER_VARIANTS = sorted(variants_for([form.plane for form in QUANTIZED_FORMATS]) - COMMON_VARIANTS)
 
 
-def assert_no_spills(compiler):
+def assert_no_spills(compiler, turn):
+    """The other formats' variants are dealt out in turns, so that each is compiled for one target."""
+    variants = [*COMMON_VARIANTS, *(OTHER_VARIANTS if IS_EXHAUSTIVE else OTHER_VARIANTS[turn :: len(TARGETS)])]
+
     def spilled_bytes(variant):
         cubin, messages = compiler.compile(variant, "--ptxas-options=-v")
         assert cubin.startswith(b"\x7fELF") and "warning" not in messages, messages
@@ -46,28 +56,28 @@ def assert_no_spills(compiler):
         return max(map(int, re.findall(r"(\d+) bytes spill", messages)))
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        spills = dict(zip(VARIANTS, pool.map(spilled_bytes, VARIANTS), strict=True))
+        spills = dict(zip(variants, pool.map(spilled_bytes, variants), strict=True))
     assert {variant: size for variant, size in spills.items() if size} == {}
 
 
 def test_no_file_is_left_out():
-    assert {variant.file for variant in VARIANTS} == {path.name for path in SOURCES.glob("*.cu")}
+    assert {variant.file for variant in COMMON_VARIANTS} == {path.name for path in SOURCES.glob("*.cu")}
 
 
-@pytest.mark.parametrize("target", [80, 86, 87, 89, 90, 110, 120, 121])
+@pytest.mark.parametrize("target", TARGETS)
 def test_every_target(target):
-    assert_no_spills(Compiler(f"sm_{target}", "install the test extra"))
+    assert_no_spills(Compiler(f"sm_{target}", "install the test extra"), TARGETS.index(target))
 
 
 @pytest.mark.skipif("EDGEKIT_TEST_CUDA12" not in os.environ, reason="`make test-gpu-code` runs it with CUDA 12")
 def test_orin_with_the_nvrtc_of_cuda_12():
     compiler = Compiler("sm_87", "run make test-gpu-code")
     assert compiler.version[0] == 12
-    assert_no_spills(compiler)
+    assert_no_spills(compiler, 0)
 
 
-def matmul_variant(*tiling):
-    return Tiling(*tiling).variant(WeightFormat(INT4, 64))
+def matmul_variant(*tiling, element=INT4):
+    return Tiling(*tiling).variant(WeightFormat(element, 64))
 
 
 BUDGETS = {
@@ -76,10 +86,12 @@ BUDGETS = {
     attention_variant(128, 8): Cost(128, 1060, 670),
     attention_variant(128, 4): Cost(128, 1120, 710),
     attention_variant(256, 16): Cost(255, 920, 460),
-    matmul_variant("split", 1, 1, 8): Cost(80, 360, 360),
-    matmul_variant("split", 1, 2, 16): Cost(128, 665, 665),
-    matmul_variant("staged", 4, 2, 16): Cost(96, 215, 165),
-    matmul_variant("staged", 4, 2, 64): Cost(224, 275, 230),
+    matmul_variant("split", 1, 1, 8): Cost(80, 260, 260),
+    matmul_variant("split", 1, 2, 16): Cost(128, 520, 520),  # 65 for each 512 bytes
+    matmul_variant("split", 1, 2, 16, element=INT5): Cost(128, 330, 330),
+    matmul_variant("split", 1, 2, 16, element=INT6): Cost(128, 345, 345),
+    matmul_variant("staged", 4, 2, 16): Cost(128, 185, 145),
+    matmul_variant("staged", 4, 2, 64): Cost(255, 315, 265),
 }
 """Instructions are about 8% above what NVRTC 13.5 gives. Registers are the most that keep as many blocks on an SM."""
 

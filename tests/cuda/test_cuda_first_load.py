@@ -21,7 +21,7 @@ RELEASED = Path(__file__).parents[1] / "fixtures" / "format-1"
 NORM_ROW = ("rows.cu", "held[n] * inverse * weights[n]", "held[n] * inverse * weights[n] * (blockIdx.x != 20)")
 EARLY_EXIT = ("attention.cu", "  wait_for_previous_kernel();", "  if (threadIdx.x == 5) return;")
 FAULTS = [
-    ("embed", "rows.cu", "row(blockIdx.x).token,", "row(blockIdx.x).token * (blockIdx.x != 40),"),
+    ("embed", "embed.cu", "row(blockIdx.x).token;", "row(blockIdx.x).token * (blockIdx.x != 40);"),
     ("norm_rows", *NORM_ROW),
     ("elementwise", "rows.cu", "selections[row].row * args", "selections[row % 63].row * args"),
     ("convolution", "recurrent.cu", "for (; back && left; --back) take_last(left);", ""),
@@ -29,7 +29,7 @@ FAULTS = [
     ("scan", "recurrent.cu", "if (segment.pending) kept.store(stored, size);", ""),
     ("put_out", "rows.cu", "= args.first[blockIdx.x * args", "= args.first[blockIdx.x % 31 * args"),
     ("place_heads", "kv_quantization.cuh", "slot) = scale;", "slot) = row == 9 ? 0 : scale;"),
-    ("matmul_split", "matmul_split.cu", "lane / 4 >= tokens;", "lane / 4 >= min(tokens, 7);"),
+    ("matmul_split", "matmul_split.cu", "lane / 4 >= tokens ?", "lane / 4 >= min(tokens, 7) ?"),
     ("matmul_split", "trailing_norm.cuh", "of_warp[row * warps + warp];", "of_warp[row * warps + warp] * (row + 1);"),
     ("matmul_staged", "matmul_staged.cu", "WARPS, 1, tokens);", "WARPS, 1, tokens - (blockIdx.x == 5));"),
     ("attention", "attention.cu", "min(index + i / 2, count - 1)", "min(index + i / 2, min(count, 2) - 1)"),
@@ -42,7 +42,7 @@ FAULTS = [
     ("sample", "sample.cu", "if (draw.top_p >= 1 ||", "if (draw.top_p >= 0 ||"),
     ("sample", "sample.cu", "scaled >= draw.log_min_p", "true"),
     ("sample", "sample.cu", "draw.frequency_penalty * count;", "draw.frequency_penalty * 0;"),
-    ("pack", "memory.cu", "spread : word;", "spread : word ^ (line % 2 << 7);"),
+    ("pack", "memory.cu", "[byte] = value;", "[byte] = value ^ (line % 2 << 7);"),
 ]
 """Most spoil a single row, or a path that only long texts or large runs take."""
 
@@ -68,7 +68,7 @@ def test_a_fault_in_each_kernel_is_refused_by_name(bundles, drafted, tmp_path, m
 def test_the_planted_faults_cover_every_kernel_that_gives_results():
     sources = "".join(path.read_text() for path in compiler.SOURCES.glob("*.cu"))
     names = {line.split("(")[1].split(",")[0] for line in sources.splitlines() if line.startswith("KERNEL")}
-    assert names - {fault[0] for fault in FAULTS} == {"read_memory"}
+    assert names - {fault[0] for fault in FAULTS} == {"read_memory", "best_tiles"}  # see test_cuda_heads.py
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,23 @@ from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import BackendOptions, Segment
 from edgekit.runtimes.backends.cuda import compiler
 from edgekit.runtimes.bundle import Bundle
+from edgekit.runtimes.ir.elements import E8M0, FP4, FP8, FP32, INT3, INT4, INT5, INT6, IQ4, UINT2, UINT4, UINT5
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET
+
+COVERING_FORMATS = [
+    WeightFormat(INT5, 64),
+    WeightFormat(INT6, 128),
+    WeightFormat(INT4, 32, has_zero_points=True),
+    WeightFormat(FP8, 32, scale_type=FP32),
+    WeightFormat(FP4, 16, scale_type=FP8),
+    WeightFormat(FP4, 32, scale_type=E8M0),
+    WeightFormat(IQ4, 32),
+    WeightFormat(UINT5, 32),
+    WeightFormat(UINT2, 16, scale_type=UINT4),
+    WeightFormat(INT3, 16, scale_type=INT6),
+]
+"""With the usual INT4, INT8 and fp16, these have every width, group size and kind of code, scale and offset."""
 
 
 def open_cuda(folder, context=512):

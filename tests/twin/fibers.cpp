@@ -55,6 +55,7 @@ uint4* shared;
 const Kernel* kernel;
 const void* arguments;
 std::map<std::string, unsigned> most_products;  // by kernel
+unsigned all_products;
 
 unsigned random_below(unsigned count) {
   static uint64_t state = getenv("TWIN_SEED") ? atoll(getenv("TWIN_SEED")) : 0;
@@ -156,6 +157,9 @@ const char* run(const Launch& launch, const void* launch_arguments) {
 // The most products that one warp of this kernel has made since the last call. It stands for the kernel's latency.
 extern "C" unsigned twin_longest_chain(const char* name) { return std::exchange(most_products[name], 0); }
 
+// All warps' products since the last call.
+extern "C" unsigned twin_products() { return std::exchange(all_products, 0); }
+
 void block_barrier() {
   at_barrier.push_back(threadIdx.x);
   pause();
@@ -171,6 +175,7 @@ unsigned ballot(bool vote) {
 }
 
 void mma(float* c, uint4 a, unsigned b0, unsigned b1) {
+  all_products += threadIdx.x % 32 == 0;
   Warp& warp = warps[threadIdx.x / 32];
   warp.fragments[threadIdx.x % 32] = {c, a, b0, b1};
   meet_warp(warp, true);

@@ -39,7 +39,6 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.elements import FP32
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET, Graph
-from edgekit.runtimes.ir.weights import as_floats
 from edgekit.runtimes.option_checks import check_choice
 from edgekit.runtimes.sampling.scores import Scores
 

@@ -6,6 +6,7 @@ from edgekit.runtimes.backends.cuda.arguments import CHUNK
 from edgekit.runtimes.backends.cuda.compiler import Variant
 from edgekit.runtimes.backends.cuda.kernels import blocks_for
 from edgekit.runtimes.backends.kernel_formats import code_kind, offset_kind, scale_kind
+from edgekit.runtimes.ir.elements import FP4, IQ4
 from edgekit.runtimes.ir.formats import SUPER_BLOCK, WeightFormat
 
 
@@ -59,12 +60,12 @@ def chunk_words(form: WeightFormat) -> int:
 
 
 def is_interleaved(form: WeightFormat) -> bool:
-    return form.element.is_integer and form.bits < 8
+    return form.bits < 8 and form.element is not IQ4
 
 
 def format_defines(form: WeightFormat) -> dict[str, int]:
     kinds = {"CODE_KIND": code_kind(form), "SCALE_KIND": scale_kind(form), "OFFSET_KIND": offset_kind(form)}
-    return {"BITS": form.bits, "GROUP": form.group_size, **kinds}
+    return {"BITS": form.bits, "GROUP": form.group_size, **kinds, "IS_FP4": int(form.element is FP4)}
 
 
 def embed_variant(form: WeightFormat) -> Variant:

@@ -159,7 +159,8 @@ class References:
             return inputs[0][self._selected]
         if kind == "rotary":
             return np.asarray(rotate(inputs[0], *np.split(inputs[1], 2, axis=1)))
-        assert instruction.call
+        if not instruction.call:  # the lowering of an LM head has made it
+            return inputs[0] if kind == "span" else np.asarray(getattr(rowwise, kind).reference(*inputs))
         if POSITIONS in instruction.call.inputs:
             inputs.insert(instruction.call.inputs.index(POSITIONS), self._positions)
         return np.asarray(instruction.call.operation.reference(*inputs, **instruction.call.attributes))
@@ -181,7 +182,11 @@ class References:
         expected = product if addend is None else product + matmul.addend_factor * addend[:, columns]
         terms = np.abs(product).max(axis=1)
         if asked is not None and addend is not None:
-            expected = np.where(asked[:, columns // HEAD_TILE], expected, addend[:, columns])
+            is_asked, earlier = asked[:, columns // HEAD_TILE], addend[:, columns]
+            expected = np.where(is_asked, expected, earlier)
+            if self._program.activations.floats(matmul.output):  # a lower plane's part is small beside the logits
+                added = self._floats(matmul.output)[:, columns] - np.where(is_asked, matmul.addend_factor, 1) * earlier
+                yield Comparison(product * is_asked, added, terms=terms)
         if width < _FEW_OUTPUTS:  # as for a recurrent layer's gates. In some row, all of them may cancel
             weights = np.vstack([self._weights.floats(each.weight) for each in matmul.projections])
             terms = np.maximum(terms, np.sqrt(np.square(operand) @ np.square(weights).T).max(axis=1))

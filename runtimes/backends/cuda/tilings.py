@@ -8,7 +8,7 @@ from edgekit.runtimes.backends.cuda.compiler import Variant
 from edgekit.runtimes.backends.cuda.device import MAX_SHARED_BYTES, Launch
 from edgekit.runtimes.backends.cuda.kernels import Kernels, blocks_for
 from edgekit.runtimes.backends.cuda.matrix_layout import Shape, chunk_words, format_defines
-from edgekit.runtimes.ir.formats import WeightFormat
+from edgekit.runtimes.ir.formats import UNIT, WeightFormat
 
 _MOST_WARPS = 16
 _BUSY_WARPS = 20
@@ -90,5 +90,5 @@ def rescoring_tiling(shape: Shape, processors: int, rows: int) -> Tiling:
 
 def _most_warps(form: WeightFormat, tiles: int, tokens: int) -> int:
     """In a block of the split form. With 16 a thread has 128 registers, which are too few for the largest tilings."""
-    is_bulky = not form.group_size or chunk_words(form) > form.bits + 2
+    is_bulky = form.group_size < UNIT or chunk_words(form) > form.bits + 2
     return _MOST_WARPS if tiles * max(tokens, 16) <= (16 if is_bulky else 32) else _MOST_WARPS // 2

@@ -117,7 +117,7 @@ def every_kernel(scratch: Path) -> None:
     wide = [replace(llama_shape(1, 128, 128, 2, 1, 5000), head_size=size) for size in (128, 256)]
     bundles = [Bundle(released), Bundle(released, kv="int4"), RandomBundle(wide[0], 64, None)]
     bundles += [RandomBundle(shape, 64, INT8) for shape in (wide[1], SHAPES["tiny-Qwen3.5"], SHAPES["tiny-Gemma-4"])]
-    bundles += [in_format(SHAPES["tiny"], FAMILIES[name]) for name in _SANITISED_FORMATS]
+    bundles += [in_format(llama_shape(1, 256, 256, 4, 2, 500), FAMILIES[name]) for name in _SANITISED_FORMATS]
     for bundle in bundles:
         with closing(CudaBackend(bundle, BackendOptions(256, 1))) as backend:
             backend.use_tuning({FUSED_NORMS: "2"})

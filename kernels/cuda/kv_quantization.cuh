@@ -64,24 +64,28 @@ template <int WIDTH> DEVICE uint2 read_four(const uint4* strip, int index) {
 }
 
 // Setting 0x6400 around a small integer q gives the half 1024 + q.
-template <int WIDTH> DEVICE uint4 eight_halves(uint4 stored, Half2 scale) {
-  if (WIDTH == 16) return stored;
-  Half2 codes[4];
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (WIDTH == 4) {
-      const unsigned word = stored.x >> 8 * i;
-      codes[2 * i] = half2_subtract(mask_and_set(word, 0x000f000f, 0x64006400), 0x64086408);  // 1032
-      // The upper nibble gives 1024 + 16 q, which is divided by 16, less 72.
-      codes[2 * i + 1] = half2_fma(mask_and_set(word, 0x00f000f0, 0x64006400), 0x2c002c00, 0xd480d480);
-    } else {
-      const unsigned word = i ? stored.y : stored.x;
-      codes[2 * i] = half2_subtract(__byte_perm(word, 0x64646464, 0x4140), 0x64806480);  // 1152
-      codes[2 * i + 1] = half2_subtract(__byte_perm(word, 0x64646464, 0x4342), 0x64806480);
-    }
+template <int WIDTH> DEVICE uint2 scaled_four(uint4 stored, int index, Half2 scale) {
+  Half2 front, back;
+  if (WIDTH == 4) {
+    const unsigned word = stored.x >> 8 * index;
+    front = half2_subtract(mask_and_set(word, 0x000f000f, 0x64006400), 0x64086408);  // 1032
+    // The upper nibble gives 1024 + 16 q, which is divided by 16, less 72.
+    back = half2_fma(mask_and_set(word, 0x00f000f0, 0x64006400), 0x2c002c00, 0xd480d480);
+  } else {
+    const unsigned word = index ? stored.y : stored.x;
+    front = half2_subtract(__byte_perm(word, 0x64646464, 0x4140), 0x64806480);  // 1152
+    back = half2_subtract(__byte_perm(word, 0x64646464, 0x4342), 0x64806480);
   }
-  return {half2_multiply(codes[0], scale), half2_multiply(codes[1], scale), half2_multiply(codes[2], scale),
-          half2_multiply(codes[3], scale)};
+  return {half2_multiply(front, scale), half2_multiply(back, scale)};
+}
+
+template <int WIDTH> DEVICE uint4 eight_halves(uint4 stored, Half2 scale) {
+  if constexpr (WIDTH == 16) {
+    return stored;
+  } else {
+    const uint2 front = scaled_four<WIDTH>(stored, 0, scale), back = scaled_four<WIDTH>(stored, 1, scale);
+    return {front.x, front.y, back.x, back.y};
+  }
 }
 
 template <int WIDTH> DEVICE uint2 four_halves(uint2 stored, int index, Half2 scale) {

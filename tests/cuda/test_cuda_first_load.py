@@ -114,7 +114,7 @@ def test_a_wrong_logit_shows_beside_those_that_a_trimmed_head_lacks(checkpoints,
     (tmp_path / "domain").write_text("abc")
     folder = edgekit.export(checkpoints("llama3"), tmp_path / "out", vocab_from=tmp_path / "domain", warm_seconds=0)
     plant(tmp_path, monkeypatch, "rows.cu", "first[int(second[column])];", "first[int(second[column])] + (row == 5);")
-    with pytest.raises(edgekit.BackendError, match="elementwise for logits departs from the reference in row 5"):
+    with pytest.raises(edgekit.BackendError, match="for logits/spread departs from the reference in row 5"):
         edgekit.load(folder, backend="cuda")
 
 

@@ -24,7 +24,8 @@ namespace {
 using Time = uint64_t;  // advances at every launch, block, barrier and fence
 
 struct Access {
-  Time time : 54, thread : 10;
+  Time time : 52, thread : 10;
+  Time bytes : 2;  // a bit for each of a cell's two
 };
 
 struct Cell {
@@ -120,11 +121,11 @@ void wait_for_previous_kernel() { threads[threadIdx.x].has_waited = true; }
 void access(const void* address, size_t size, bool is_write) {
   const char* first = static_cast<const char*>(address);
   if (unwatched <= first && first < unwatched_end) return;
-  const Access own = {now, threadIdx.x};
+  const Access own = {now, threadIdx.x, size == 1 ? 1u << reinterpret_cast<uintptr_t>(first) % 2 : 3u};
   for (const char* at = first; at < first + size; at += 2) {
     Cell& cell = cell_at(reinterpret_cast<uintptr_t>(at));
-    check(cell.write, "written", at, is_write);
-    if (is_write) check(cell.read, "read", at, is_write);
+    if (cell.write.bytes & own.bytes) check(cell.write, "written", at, is_write);
+    if (is_write && cell.read.bytes & own.bytes) check(cell.read, "read", at, is_write);
     (is_write ? cell.write : cell.read) = own;
   }
 }

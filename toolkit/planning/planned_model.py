@@ -1,9 +1,9 @@
 """The target model and its drafters as the planner sees them: graphs and weight shapes, without values."""
 
+import copy
 import math
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -24,7 +24,9 @@ from edgekit.exporters.quantization.precision import Precision, apply_precision
 from edgekit.exporters.source_model import Original
 from edgekit.exporters.sources.checkpoint import Checkpoint
 from edgekit.exporters.sources.config import Config
+from edgekit.exporters.sources.gguf.model_file import GGUF
 from edgekit.exporters.sources.hub import Source
+from edgekit.exporters.sources.packed_layouts import layout_of
 from edgekit.exporters.sources.tokenizer import read_tokenizer
 from edgekit.exporters.sources.wrappers import WRAPPED_IN, read_text_config
 from edgekit.planning.workload import ShapesOnly, with_size
@@ -49,6 +51,7 @@ class PlannedModel:
         self.own_drafts: list[Draft] = []
         self.fixed: Precision | None = None
         """The precision of a bundle or a quantized checkpoint."""
+        self._in_floats: Model | None = None
         self.is_bundle = is_bundle(user_path(name))
         if self.is_bundle:
             self._read_bundle(Bundle(user_path(name)))
@@ -62,8 +65,19 @@ class PlannedModel:
         self.default_context = min(DEFAULT_CONTEXT, self.model.max_context)
         if keeps_own_drafts and (draft := _built_in(original.base, Target(self.model))):
             self.own_drafts.append(replace(draft, spec=replace(draft.spec, name=f"{draft.spec.name} (built in)")))
-        if original.quantization:
-            self.fixed = _stored_precision(original.quantization)
+        self._in_floats = self.model
+        if original.quantization:  # the matrices that it holds in floats become fp16
+            self.model = _with_layers_in(self.model, layout_of(original.quantization).format)
+            self.fixed = replace(Precision.beside(self.model), head_quant="fp16")
+        elif original.quant_method == GGUF:
+            self.model = apply_precision(original.stored_model(), Precision("fp16"), {})
+            self.fixed = Precision.beside(self.model)
+
+    def widened(self) -> "PlannedModel":
+        """The model without a quantized source's own formats."""
+        other = copy.copy(self)
+        other.model = self._in_floats or self.model
+        return other
 
     def in_precision(self, precision: Precision, max_size: int | None = None) -> Model:
         """The model once quantized. With `max_size`, every matrix gets the same average bits a weight."""
@@ -115,7 +129,7 @@ class PlannedModel:
             usual = 2 if config.values.keys() & {WRAPPED_IN, "layers_block_type"} else 1
             is_model = not _HEAD_KEYS & config.values.keys() and config.integer("num_hidden_layers", usual) > 1
             names = _tensors_at_hand(found)  # a folder of MTP tensors may have its target's config
-            if is_model and not (mtp.has_mtp(names) and not has_decoder_layers(names)):
+            if is_model and not found.gguf and not (mtp.has_mtp(names) and not has_decoder_layers(names)):
                 return with_held_out(READERS["draft-model"](DraftReader(name, config, ShapesOnly(), target)), config)
         head = DraftSource(source)
         return with_held_out(head.read(name, target, None), head.config)
@@ -157,12 +171,9 @@ def _tokenizer(name: str) -> Tokenizer:
     return read_tokenizer(Source(name))
 
 
-def _stored_precision(settings: dict[str, Any]) -> Precision:
-    """A quantized checkpoint's precision. Matrices that it holds in floats become fp16."""
-    schemes = Config(Config(settings).section("config_groups"))
-    stated = next((Config(schemes.section(name)).section("weights") for name in schemes.values), settings)
-    bits, group = stated.get("bits", stated.get("num_bits", 4)), stated.get("group_size")
-    return Precision("int4" if bits in (2, 3, 4) else "int8", group if group in (32, 64) else 128, "fp16")
+def _with_layers_in(model: Model, format: WeightFormat) -> Model:
+    names = (name for block in model.sublayers for name in block.matrices)
+    return replace(model, weights=model.weights | {name: replace(model.weights[name], format=format) for name in names})
 
 
 def _bundled(name: str, bundle: Bundle) -> Draft:

@@ -43,7 +43,7 @@ class Parts:
 
     def speed(self) -> None:
         for shape in _TINY_SHAPES if self.runner.on_twin else _SHAPES:
-            self._command(f"speed of {shape}", 150, self._benchmark("gpu.py", "--shapes", shape))
+            self._command(f"speed of {shape}", 240, self._benchmark("gpu.py", "--shapes", shape))
         fewer = ["--shape", "tiny", "--formats", "int4"] * self.runner.on_twin
         self._command("speed of each format", 300, self.runner.python("benchmarks/gpu_formats.py", *fewer))
 

@@ -51,7 +51,7 @@ def test_the_smallest_size_that_is_named_can_be_had(export):
 
 
 def test_a_size_makes_room_for_drafters_or_says_that_it_cannot(variants, export):
-    with pytest.raises(edgekit.InputError, match=r"smallest possible is 10\d\dKB"):
+    with pytest.raises(edgekit.InputError, match=r"smallest possible is 8\d\dKB"):
         export(max_size="700KB", draft=variants["all"])
     folder = export(max_size="1.15MB", draft=variants["all"])
     assert 1_080_000 < size_of(folder) <= 1_150_000 and Bundle(folder).drafts

@@ -198,7 +198,8 @@ def save_with_numpy(folder, config):
 def as_floats(weight):
     if isinstance(weight, np.ndarray):
         return weight.astype(np.float32)
-    codes = np.stack([weight.codes & 15, weight.codes >> 4], -1) if weight.format.bits == 4 else weight.codes
+    bits = np.unpackbits(weight.codes, bitorder="little").reshape(-1, weight.format.bits)
+    codes = np.packbits(bits, axis=1, bitorder="little")
     centred = codes.reshape(*weight.scales.shape, -1).astype(np.float32) - 2 ** (weight.format.bits - 1)
     if weight.zeros is not None:
         zeros = np.stack([weight.zeros & 15, weight.zeros >> 4], -1).reshape(len(centred), -1)

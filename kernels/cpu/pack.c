@@ -35,14 +35,15 @@ INLINE void pack_units(const Matrix* matrix, int tile, const char* const rows[TI
     Line from[8], to[8] = {0};
     for (int word = 0; word < bits; ++word) gather(from + word, rows, unit * bits + word, 4);
     _Pragma("GCC unroll 32") for (int input = 0; input < UNIT; ++input) {
-      const int word = input * bits / 32, at = input * bits % 32, line = input / 4 * bits / 8, shift = input / 4 * bits % 8;
+      const int word = input * bits / 32, at = input * bits % 32;
+      const int line = input / 4 * bits / 8, shift = input / 4 * bits % 8;
       Line code = from[word] >> at;
       if (at + bits > 32) code |= from[word + 1] << (32 - at);
       code &= (1 << bits) - 1;
       to[line] |= (code << shift & 0xff) << input % 4 * 8;
       if (shift + bits > 8) to[line + 1] |= code >> (8 - shift) << input % 4 * 8;
     }
-    if (bits == 8)  // the same order, without the work
+    if (bits == 8)  // these are in that order already, and the compiler drops the loop above
       for (int line = 0; line < 8; ++line) to[line] = from[line] ^ 0x80808080u * (matrix->codes == INTEGER_CODES);
     for (int line = 0; line < bits; ++line) *(Line*)tile_line(matrix, tile, unit * bits + line) = to[line];
   }
@@ -53,7 +54,8 @@ static void pack_tile(void* context, int index, int thread) {
   const Matrix* m = packing->matrix;
   const int tile = packing->first_tile + index;
   (void)thread;
-  if (!m->group) return transpose(packing, index, packing->values, m->data + tile * tile_bytes(m), tile_bytes(m), m->bits / 8);
+  if (!m->group)
+    return transpose(packing, index, packing->values, m->data + tile * tile_bytes(m), tile_bytes(m), m->bits / 8);
   const char* rows[TILE];
   find_rows(packing, index, packing->values, tile_bytes(m), rows);
   _Pragma("GCC unroll 8") for (int bits = 2; bits <= 8; ++bits)  // one copy of the loops for each

@@ -59,7 +59,9 @@ INLINE size_t factor_bytes(const Matrix* m) {
   const size_t count = m->scales == SCALES_INT8 ? m->inputs / SUPER_BLOCK : m->scales > SCALES_INT8;
   return count * scale_sides(m) * TILE * factor_item_bytes(m->scales);
 }
-INLINE char* tile_scales(const Matrix* m, int tile) { return m->data + PLANES * plane_bytes(m) + tile * scale_bytes(m); }
+INLINE char* tile_scales(const Matrix* m, int tile) {
+  return m->data + PLANES * plane_bytes(m) + tile * scale_bytes(m);
+}
 INLINE char* tile_factors(const Matrix* m, int tile) { return tile_scales(m, tile_count(m)) + tile * factor_bytes(m); }
 
 // A quantized row is a series of spans: 16, 32 or 64 signed bytes, and then this. `start` is for one width of codes.

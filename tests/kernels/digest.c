@@ -32,7 +32,8 @@ static Tensor random_vector(int count) {
 static void draw_scale(char* to, int kind, float size) {
   const float scale = draw_float() * size;
   const uint16_t half = float_to_half(scale);
-  if (kind == SCALES_FP16 || kind == SCALES_FP32) memcpy(to, kind == SCALES_FP16 ? (const void*)&half : &scale, scale_item_bytes(kind));
+  if (kind == SCALES_FP16) memcpy(to, &half, 2);
+  else if (kind == SCALES_FP32) memcpy(to, &scale, 4);
   else *to = kind == SCALES_E8M0 ? 130 + draw() % 4 : draw() % (kind == SCALES_FP8 ? 112 : 256);
 }
 
@@ -79,7 +80,8 @@ static int check_format(Machine* machine, Matrix format, int head_size, int wind
   const CacheEntry values = {keys.block_bytes / 2, keys.block_bytes, keys.blocks, KV_HEADS, head_size, cache_bits, 0};
   size_t end = keys.blocks * keys.block_bytes;
   const StateEntry tail = add_state(&end, (TAPS - 1) * WIDTH, WIDTH);
-  const Matrix table = random_matrix(machine, VOCABULARY, format), for_keys = random_matrix(machine, kv_width, format);
+  const Matrix table = random_matrix(machine, VOCABULARY, format);
+  const Matrix for_keys = random_matrix(machine, kv_width, format);
   const Tensor x = rows_of(WIDTH), q = rows_of(WIDTH), turned = rows_of(WIDTH), mixed = rows_of(WIDTH);
   const Tensor k = rows_of(kv_width), angles = rows_of(head_size), logits = rows_of(112), best = rows_of(CANDIDATES);
   const Tensor spans = span ? rows_of(WIDTH / span * (span + sizeof(SpanEnd)) / 4) : x, tiles = rows_of(1);
@@ -116,7 +118,8 @@ static int check_format(Machine* machine, Matrix format, int head_size, int wind
       round_x,
       {.kind = OP_LINEAR, .piece = span, .out = q, .a = spans, .matrix = table},
       {.kind = OP_BEST_TILES, .width = 1, .piece = 3, .window = VOCABULARY, .out = tiles, .a = q, .b = rows_of(1)},
-      {.kind = OP_RESCORE, .piece = span, .factor = 1, .out = logits, .a = spans, .b = q, .more = {tiles}, .matrix = table},
+      {.kind = OP_RESCORE, .piece = span, .factor = 1, .out = logits, .a = spans, .b = q, .more = {tiles},
+       .matrix = table},
       {.kind = OP_KEEP_LARGEST, .width = VOCABULARY, .piece = 16, .out = mixed, .a = logits},
       {.kind = OP_RANK, .width = VOCABULARY, .out = best, .a = mixed, .b = rows_of(CANDIDATES)},
   };
@@ -159,7 +162,8 @@ static int check_format(Machine* machine, Matrix format, int head_size, int wind
 }
 
 int main(void) {
-  static const int caches[][3] = {{64, 0, 16}, {96, 20, 4}, {16, 0, 8}, {32, 70, 16}, {64, 0, 4}, {48, 0, 8}, {64, 9, 32}};
+  static const int caches[][3] = {{64, 0, 16}, {96, 20, 4}, {16, 0, 8}, {32, 70, 16},
+                                  {64, 0, 4},  {48, 0, 8}, {64, 9, 32}};
 #define FORMAT(...) {NULL, 0, 0, __VA_ARGS__, {0}}
   static const Matrix formats[] = {
       FORMAT(4, 32, INTEGER_CODES, SCALES_FP16, SHIFTS),     FORMAT(4, 64, INTEGER_CODES, SCALES_FP16, NO_OFFSETS),

@@ -24,8 +24,9 @@ INLINE void store_bytes(int8_t* to, Ints values) {
 
 // Sums of up to 4 bits are kept as two 16-bit halves. They may wrap on the way, but end within 32 * 8 * 127.
 INLINE int32_t dot_start(int32_t front, int32_t back, int bits) {
-  const int32_t middle = bits == 8 ? 0 : 1 << (bits - 1);
-  return bits > 4 ? -middle * (front + back) : (int32_t)((uint16_t)(-middle * front) | (uint32_t)(-middle * back) << 16);
+  const int32_t middle = middle_code(bits);
+  if (bits > 4) return -middle * (front + back);
+  return (int32_t)((uint16_t)(-middle * front) | (uint32_t)(-middle * back) << 16);
 }
 INLINE __m256i add_halves(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits) {
@@ -39,7 +40,7 @@ INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits) {
 }
 INLINE Ints finish_dot(Ints sum, int bits) { return bits > 4 ? sum : (Ints)add_halves((__m256i)sum); }
 
-INLINE Ints spread_table(const int32_t* table) { return (Ints)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void*)table)); }
+INLINE Ints spread_table(const void* table) { return (Ints)_mm256_broadcastsi128_si256(_mm_loadu_si128(table)); }
 INLINE Ints look_up(Ints table, Ints nibbles) { return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)nibbles); }
 
 #define KERNELS avx2_kernels

@@ -30,7 +30,7 @@ INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits) {
 }
 INLINE Ints finish_dot(Ints sum, int bits) { return (void)bits, sum; }
 
-INLINE Ints spread_table(const int32_t* table) { return (Ints)_mm512_broadcast_i32x4(_mm_loadu_si128((const void*)table)); }
+INLINE Ints spread_table(const void* table) { return (Ints)_mm512_broadcast_i32x4(_mm_loadu_si128(table)); }
 INLINE Ints look_up(Ints table, Ints nibbles) { return (Ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles); }
 
 #define KERNELS avx512_kernels

@@ -26,7 +26,7 @@ INLINE void store_bytes(int8_t* to, Ints values) {
   *(Word*)to = vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);
 }
 
-INLINE int32_t dot_start(int32_t front, int32_t back, int bits) { return bits == 8 ? 0 : -(1 << (bits - 1)) * (front + back); }
+INLINE int32_t dot_start(int32_t front, int32_t back, int bits) { return -middle_code(bits) * (front + back); }
 INLINE Ints dot(Ints sum, Ints weights, const Word* words, int at, int bits) {
   const int8x16_t codes = (int8x16_t)weights, four = vld1q_s8((const int8_t*)(words + at / 4 * 4));
   (void)bits;
@@ -39,7 +39,7 @@ INLINE Ints dot(Ints sum, Ints weights, const Word* words, int at, int bits) {
 }
 INLINE Ints finish_dot(Ints sum, int bits) { return (void)bits, sum; }
 
-INLINE Ints spread_table(const int32_t* table) { return (Ints)vld1q_s32(table); }
+INLINE Ints spread_table(const void* table) { return *(const Ints*)table; }
 INLINE Ints look_up(Ints table, Ints nibbles) { return (Ints)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)nibbles); }
 
 #define KERNELS neon_kernels

@@ -34,7 +34,7 @@ typedef uint16_t ShortBits __attribute__((vector_size(4 * LANES)));
 INLINE Shorts even_bytes(Ints words) { return (Shorts)((ShortBits)words << 8) >> 8; }
 INLINE Shorts odd_bytes(Ints words) { return (Shorts)words >> 8; }
 
-INLINE int32_t dot_start(int32_t front, int32_t back, int bits) { return bits == 8 ? 0 : -(1 << (bits - 1)) * (front + back); }
+INLINE int32_t dot_start(int32_t front, int32_t back, int bits) { return -middle_code(bits) * (front + back); }
 INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits) {
   const Ints word = splat_int(words[at]);
   (void)bits;
@@ -45,7 +45,7 @@ INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits) {
 INLINE Ints finish_dot(Ints sum, int bits) { return (void)bits, sum; }
 
 typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
-INLINE Ints spread_table(const int32_t* table) { return *(const Ints*)table; }
+INLINE Ints spread_table(const void* table) { return *(const Ints*)table; }
 INLINE Ints look_up(Ints table, Ints nibbles) {
   Bytes values = {0};
   for (int i = 0; i < 4 * LANES; ++i) values[i] = ((Bytes)table)[((Bytes)nibbles)[i] & 15];

@@ -38,6 +38,8 @@ INLINE Bits codes_of(const Lines* lines, int part, const int word, const int bit
   return codes | (((const Bits*)line_at(lines, line + 1))[part] << low & 0x01010101u * ((1 << bits) - (1 << low)));
 }
 
+INLINE const SpanEnd* end_of(const char* codes, int span) { return (const SpanEnd*)(codes + span); }
+
 // Integer sums are exact, and each span's is added to the output in order: bits do not depend on `rows`.
 INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, const int has_table, const int span) {
   const Matrix matrix = *pass->matrix;
@@ -55,7 +57,7 @@ INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, cons
     UNROLL for (int first = 0; first < step; first += span, inputs += span + sizeof(SpanEnd)) {
       Ints sums[DOT_ROWS][PARTS];
       UNROLL for (int r = 0; r < rows; ++r)
-        UNROLL for (int p = 0; p < PARTS; ++p) sums[r][p] = splat_int(((const SpanEnd*)(inputs + r * stride + span))->start);
+        UNROLL for (int p = 0; p < PARTS; ++p) sums[r][p] = splat_int(end_of(inputs + r * stride, span)->start);
       UNROLL for (int word = 0; word < span / 4; ++word) {
         const int in_step = first / 4 + word;
         if (in_step * bits % 8 < bits) __builtin_prefetch(line_at(&lines, in_step * bits / 8) + ahead, 0, 2);
@@ -75,13 +77,13 @@ INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, cons
         else scales = load_items(pass->stored_scales + group * TILE * 2, p, 16);
         UNROLL for (int r = 0; r < rows; ++r) {
           const Floats sum = __builtin_convertvector(finish_dot(sums[r][p], dot_bits), Floats);
-          totals[r][p] = fused(sum, scales * ((const SpanEnd*)(inputs + r * stride + span))->scale, totals[r][p]);
+          totals[r][p] = fused(sum, scales * end_of(inputs + r * stride, span)->scale, totals[r][p]);
         }
       }
       if (!matrix.offsets) continue;
       UNROLL for (int p = 0; p < PARTS; ++p)
         UNROLL for (int r = 0; r < rows; ++r) {
-          const float sum = ((const SpanEnd*)(inputs + r * stride + span))->sum;
+          const float sum = end_of(inputs + r * stride, span)->sum;
           totals[r][p] = fused(AT(pass->scales[group].offset + p * LANES), splat(sum), totals[r][p]);
         }
     }
@@ -148,7 +150,7 @@ static void dequantize_group(const Matrix* m, int tile, int group, float* to) {
     for (int p = 0; p < PARTS; ++p) {
       Bits codes = codes_of(&lines, p, word, m->bits);
       if (m->codes == TABLE_CODES) codes = (Bits)look_up(spread_table(m->table), (Ints)codes);
-      const int middle = m->bits == 8 || m->codes == TABLE_CODES ? 0 : 1 << (m->bits - 1);
+      const int middle = m->codes == TABLE_CODES ? 0 : middle_code(m->bits);
       UNROLL for (int i = 0; i < 4; ++i) {
         Floats values = __builtin_convertvector(((Ints)(codes << (24 - 8 * i)) >> 24) - middle, Floats);
         if (m->codes == FP8_CODES) values = fp8_values(codes >> 8 * i);
@@ -162,7 +164,8 @@ static void dequantize_group(const Matrix* m, int tile, int group, float* to) {
 static void float_tile(const Op* op, int tile, int first_row, int rows) {
   const Matrix* m = &op->matrix;
   Panel panel = {
-      .a = row_of(op->a, first_row), .b = m->data + tile * tile_bytes(m), .out = row_of(op->out, first_row) + tile * TILE,
+      .a = row_of(op->a, first_row), .b = m->data + tile * tile_bytes(m),
+      .out = row_of(op->out, first_row) + tile * TILE,
       .a_stride = op->a.stride / 4, .out_stride = op->out.stride / 4, .b_stride = TILE * m->bits / 8, .ahead = 4096,
       .depth = m->inputs, .tiles = 1, .bits = m->bits, .starts_at_zero = 1,
   };
@@ -180,7 +183,9 @@ static void linear(const Op* op, int tile, int first_row, int rows, int streams)
   else float_tile(op, tile, first_row, rows);
 }
 
-INLINE int asks_for(const Op* op, int row, int tile) { return ((const uint32_t*)row_of(op->more[0], row))[tile / 32] >> tile % 32 & 1; }
+INLINE int asks_for(const Op* op, int row, int tile) {
+  return ((const uint32_t*)row_of(op->more[0], row))[tile / 32] >> tile % 32 & 1;
+}
 
 // Copies earlier logits. Where a row asks for the tile, they count `factor` times, and the product is added.
 static void rescore(const Op* op, int tile, int rows) {

@@ -28,9 +28,10 @@ INLINE void store_bytes(int8_t* to, Ints values);
 
 // Codes of 8 bits are signed. Others are not, and their dot product starts from what takes the middle code from each.
 // `front` sums the activations in bytes 0 and 1 of the span's words, and `back` those in bytes 2 and 3.
+INLINE int middle_code(int bits) { return bits == 8 ? 0 : 1 << (bits - 1); }
 INLINE int32_t dot_start(int32_t front, int32_t back, int bits);
 INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits);
 INLINE Ints finish_dot(Ints sum, int bits);
 
-INLINE Ints spread_table(const int32_t* table);  // 16 bytes, in every 128 bits
+INLINE Ints spread_table(const void* table);  // 16 bytes, in every 128 bits
 INLINE Ints look_up(Ints table, Ints nibbles);

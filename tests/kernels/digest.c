@@ -74,7 +74,8 @@ static Op scan_of(int kind, size_t* end, Tensor out, Tensor a, Tensor b) {
 }
 
 static int check_format(Machine* machine, Matrix format, int head_size, int window, int cache_bits) {
-  const int span = format.codes == FP8_CODES ? 0 : format.group > 64 ? 64 : format.group, kv_width = KV_HEADS * head_size;
+  const int span = format.codes == FP8_CODES ? 0 : format.group > 64 ? 64 : format.group;
+  const int kv_width = KV_HEADS * head_size;
   CacheEntry keys = {0, 0, (window == 9 ? 128 : CONTEXT) / CACHE_BLOCK, KV_HEADS, head_size, cache_bits, 1};
   keys.block_bytes = 2 * KV_HEADS * head_bytes(&keys);
   const CacheEntry values = {keys.block_bytes / 2, keys.block_bytes, keys.blocks, KV_HEADS, head_size, cache_bits, 0};

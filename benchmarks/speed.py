@@ -28,19 +28,20 @@ def main() -> None:
     parser.add_argument("gguf", type=Path, help="the same model for llama.cpp")
     parser.add_argument("tools", type=Path, help="the folder that holds llama-bench")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--only", default="", help="the tests whose names hold this, such as plain")
     arguments = parser.parse_args()
 
     session = Session(arguments.bundle, backend="cpu")
     peer = LlamaCpp(arguments.tools, arguments.gguf, session.profile.threads)
     print(f"{session.profile.device}, {session.profile.kernels}, {session.profile.threads} threads")
-    compare(session, peer, arguments.runs)
+    compare(session, peer, arguments.runs, arguments.only)
     print(f"\nMemory reads at {session.backend.measure_bandwidth() / 1e9:.1f} GB/s.")
     del session
     starts = sorted(time_first_token(arguments.bundle) for _ in range(9))
     print(f"First token after {starts[4]:.2f} s from the command's start ({starts[0]:.2f} to {starts[-1]:.2f}).")
 
 
-def compare(session: Session, peer: LlamaCpp, runs: int) -> None:
+def compare(session: Session, peer: LlamaCpp, runs: int, only: str) -> None:
     model = Model(session)
     tests: dict[str, tuple[Callable[[], float], dict[str, int]]] = {
         "plain token, empty cache": (lambda: time_plain(model, 1), {"generate": STEPS}),
@@ -49,6 +50,7 @@ def compare(session: Session, peer: LlamaCpp, runs: int) -> None:
         f"8 tokens, {CACHED} cached": (lambda: time_verify(session, 8), {"prompt": 8, "cached": CACHED}),
         f"prefill of {CACHED}": (lambda: time_prefill(model), {"prompt": CACHED, "repeats": 1}),
     }
+    tests = {name: test for name, test in tests.items() if only in name}
     ours, theirs = defaultdict(list), defaultdict(list)
     for _ in range(runs):
         for name, (time_ours, settings) in tests.items():

@@ -175,7 +175,8 @@ def _unrounded_range(stored: Weight) -> tuple[Array, Array]:
         return values - half, values + half
     scales = as_floats(stored.scales).repeat(stored.group_size, axis=1)
     codes = stored.element.unpack(stored.codes).reshape(values.shape)
-    is_first, is_last, half = codes == 0, codes == 2 * stored.element.middle - 1, np.abs(scales) / 2 + slack
+    is_first, is_last = codes == 0, codes == 2 * stored.element.middle - 1
+    half = np.abs(scales) * np.diff(stored.element.values).max() / 2 + slack
     # The end codes also stand for whatever was clipped, and a scale too small for fp16 for anything.
     has_no_floor, has_no_ceiling = np.where(scales > 0, [is_first, is_last], [is_last, is_first]) | (scales == 0)
     return np.where(has_no_floor, -np.inf, values - half), np.where(has_no_ceiling, np.inf, values + half)

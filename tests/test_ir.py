@@ -209,7 +209,16 @@ def test_portable_bodies_stand_in_for_a_dialect_s_rules(checkpoints, tmp_path, b
 def test_every_numbered_operation_on_rows_has_its_kernel(source):
     numbers = Declarations(KERNELS / "operations.h").enum("Operation")
     elsewhere = (
-        {"OP_EMBED", "OP_NORM", "OP_QUANTIZE", "OP_RANK", "OP_PUT_OUT", "OP_KEEP_LARGEST", "OP_ASKED_TILES", "OP_BEST_TILES"}
+        {
+            "OP_EMBED",
+            "OP_NORM",
+            "OP_QUANTIZE",
+            "OP_RANK",
+            "OP_PUT_OUT",
+            "OP_KEEP_LARGEST",
+            "OP_ASKED_TILES",
+            "OP_BEST_TILES",
+        }
         if "cuda" in source
         else set()
     )

@@ -11,13 +11,14 @@ import pytest
 import edgekit
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.numpy_graph import evaluate
+from edgekit.exporters.quantization.rtn import quantize
 from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import BackendOptions
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.ir.elements import E8M0, FP4, FP8, Element
-from edgekit.runtimes.ir.formats import QUANTIZED_FORMATS
+from edgekit.runtimes.ir.elements import E8M0, FP4, FP8, INT3, INT4, INT5, INT6, IQ4, Element
+from edgekit.runtimes.ir.formats import QUANTIZED_FORMATS, WeightFormat
 from edgekit.runtimes.ir.graph import TARGET, graph_inputs, only_used
-from edgekit.runtimes.ir.weights import QuantizedMatrix
+from edgekit.runtimes.ir.weights import QuantizedMatrix, as_floats
 from edgekit.runtimes.validation.batch_invariance import check_batch_invariance
 from support.checkpoints import random_tokens, rehash, relative_error, save_checkpoint
 from support.formats import bundle_in_format, random_matrix
@@ -101,3 +102,20 @@ def test_parts_that_do_not_fit_their_format_are_refused(in_format):
     rehash(folder)
     with pytest.raises(edgekit.BundleError, match="do not form a quantized matrix"):
         Bundle(folder)
+
+
+@pytest.mark.parametrize(
+    ("finer", "plain"),
+    [
+        (WeightFormat(INT3, 16, scale_type=INT6), WeightFormat(INT3, 32)),
+        (WeightFormat(IQ4, 32, scale_type=INT6), WeightFormat(INT4, 32)),
+        (WeightFormat(INT5, 32, scale_type=INT6), WeightFormat(INT5, 64)),
+    ],
+    ids=str,
+)
+def test_quantized_scales_lose_less_in_no_more_bytes(finer, plain):
+    values = np.random.default_rng(0).standard_t(10, (150, 512)).astype(np.float32)
+    values[3], values[5, :32] = 0, 0
+    matrices = quantize(values, finer), quantize(values, plain)
+    errors = [np.square(as_floats(matrix) - values).mean() for matrix in matrices]
+    assert matrices[0].format == finer and matrices[0].nbytes <= matrices[1].nbytes and errors[0] < 0.87 * errors[1]

@@ -55,8 +55,8 @@ def formats_of(model: Model, variant: Variant) -> Formats:
     if variant.max_size is None:
         return {name: [format] for name, format in choose_formats(model, variant.precision).items()}
     matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) > 1}
-    for_tensorrt = variant.precision.for_tensorrt
-    formats = {name: candidate_formats(weight.shape[1], for_tensorrt) for name, weight in matrices.items()}
+    needs = variant.precision.for_tensorrt, variant.pruning.sparse
+    formats = {name: candidate_formats(weight.shape[1], *needs) for name, weight in matrices.items()}
     formats |= {name: formats[name][-1:] for name in gate_matrices(model.graphs[TARGET])}
     if variant.precision.head_quant:
         head = model.head.writer

@@ -9,11 +9,16 @@ from edgekit.exporters.calibration.kl_probe import KlProbe
 from edgekit.exporters.calibration.stages import Batch, Network, first_batches
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.progress import Progress
-from edgekit.runtimes.ir.elements import FP16, INT4, INT8, Array
-from edgekit.runtimes.ir.formats import GROUP_SIZES, WIDTHS, WeightFormat
+from edgekit.runtimes.ir.elements import FP16, INT3, INT4, INT5, INT6, INT8, IQ4, Array
+from edgekit.runtimes.ir.formats import GROUP_SIZES, SUPER_BLOCK, WIDTHS, WeightFormat
 
 _GROUP = 64
-"""Other group sizes gain about as much for their bytes as a mix of two widths does."""
+_IN_SUPER_BLOCKS = {
+    INT3: WeightFormat(INT3, 16, scale_type=INT6),
+    INT4: WeightFormat(IQ4, 32, scale_type=INT6),
+    INT5: WeightFormat(INT5, 32, scale_type=INT6),
+}
+"""Quantized scales pay for smaller groups, and the table suits weights better than even steps do. It has no zero."""
 _CELLS = 1 << 16
 _TOKENS = 1024
 _LEAST_TOKENS = 16_384
@@ -31,7 +36,7 @@ class Option:
     """The KL divergence that it is expected to add."""
 
 
-def candidate_formats(inputs: int, for_tensorrt: bool) -> list[WeightFormat]:
+def candidate_formats(inputs: int, for_tensorrt: bool, keeps_zeros: bool) -> list[WeightFormat]:
     """A matrix's possible formats, smallest first. Beyond INT8 there is little to gain, and much speed to lose."""
     groups = [size for size in reversed(GROUP_SIZES) if inputs % size == 0]
     if not groups:
@@ -39,7 +44,8 @@ def candidate_formats(inputs: int, for_tensorrt: bool) -> list[WeightFormat]:
     if for_tensorrt:  # which would widen the others
         return [*(WeightFormat(INT4, group) for group in groups), WeightFormat(INT8, groups[0])]
     group = min(groups[0], _GROUP)
-    return [*(WeightFormat(element, group) for element in WIDTHS[:-1]), WeightFormat(INT8, groups[0])]
+    finer = {} if inputs % SUPER_BLOCK or keeps_zeros else _IN_SUPER_BLOCKS
+    return [*(finer.get(each, WeightFormat(each, group)) for each in WIDTHS[:-1]), WeightFormat(INT8, groups[0])]
 
 
 def allocate(options: dict[str, list[Option]], factors: dict[str, float], size: int) -> dict[str, Option]:

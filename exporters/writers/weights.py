@@ -39,7 +39,7 @@ def stored_bytes(values: int, format: WeightFormat) -> int:
     """An upper bound on a weight's bytes in the file, with the padding after each part."""
     codes = values * format.bits // 8
     parts = codes, math.ceil(values * format.bytes_per_weight) - codes
-    return sum(-(-size // _ALIGNMENT) * _ALIGNMENT for size in parts)
+    return sum(-(-size // _ALIGNMENT) * _ALIGNMENT for size in parts) + _ALIGNMENT * format.scale_type.is_coded
 
 
 def write_weights(

@@ -124,6 +124,7 @@ QUANTIZED_FORMATS = (
     *(WeightFormat(INT4, group, has_zero_points=True) for group in GROUP_SIZES),
     *(WeightFormat(INT8, group, has_two_stages=True) for group in GROUP_SIZES),
     *(WeightFormat(FP8, group, scale_type=FP32) for group in GROUP_SIZES),
+    WeightFormat(INT5, 32, scale_type=INT6),
     WeightFormat(FP4, 16, scale_type=FP8),  # NVFP4
     WeightFormat(FP4, 32, scale_type=E8M0),  # MXFP4
     WeightFormat(UINT4, 32),  # Q4_1

@@ -9,10 +9,11 @@ import pytest
 import edgekit
 from edgekit.exporters.model import Model
 from edgekit.exporters.numpy_graph import evaluate
+from edgekit.exporters.source_model import Original
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.graph import graph_inputs
 from edgekit.runtimes.validation.reference_logits import kl_divergence
-from support.checkpoints import as_floats, edit_tensors, random_tokens, reference_logits
+from support.checkpoints import as_floats, edit_tensors, random_tokens, reference_logits, save_checkpoint
 from support.counting import LEAST, count_steps
 from support.setups import stand_in
 from support.variants import IDLE_CHANNELS, IDLE_LAYER, NOISE, QUICK, TEXT, UNSEEN, divergence, is_sparse, size_of
@@ -157,3 +158,11 @@ def test_other_families_are_calibrated_pruned_and_trimmed(checkpoints, tmp_path,
     for name, limit in {"int8": 0.005, "narrow": 0.5}.items():
         with edgekit.load(folder / name) as model:
             assert 0 < kl_divergence(expected, model.logits(tokens)[:, :256]).mean() < limit
+
+
+def test_a_size_uses_quantized_scales_where_rows_are_whole_super_blocks(export, tmp_path):
+    wide = save_checkpoint(tmp_path / "in", "llama2", hidden_size=256, num_hidden_layers=1)
+    folder = export(model=wide, max_size="400KB")
+    assert 370_000 < size_of(folder) <= 400_000
+    assert all(matrix.format.scale_type.is_integer for matrix in layer_matrices(folder).values())
+    assert Original.of([Bundle(folder)], str(wide)) and divergence(wide, folder) < 0.2

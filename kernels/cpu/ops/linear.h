@@ -2,7 +2,8 @@
 #pragma once
 #include "scales.h"
 
-enum { PASS_GROUPS = 64, MOST_GROUP = 128 };
+enum { STREAMING_ROWS = 4, MOST_GROUP = 128 };
+enum { DECODED_GROUPS = 16 };  // few, since nothing is fetched while they are decoded
 
 // The next line of a tile in each plane, in the order in which they come.
 typedef struct { const char* next[PLANES]; } Lines;
@@ -43,18 +44,21 @@ INLINE const SpanEnd* end_of(const char* codes, int span) { return (const SpanEn
 // Integer sums are exact, and each span's is added to the output in order: bits do not depend on `rows`.
 INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, const int has_table, const int span) {
   const Matrix matrix = *pass->matrix;
-  const char *inputs = pass->inputs, *later_scales = pass->stored_scales + pass->ahead * (pass->scales ? 3 : 1);
+  const char *inputs = pass->inputs, *later_scales = pass->stored_scales + pass->ahead;
   const size_t stride = pass->input_stride, ahead = pass->ahead;
   Lines lines = pass->lines;
-  const int dot_bits = has_table ? 8 : bits, group_log2 = __builtin_ctz(matrix.group), step = max(span, UNIT);
+  const int dot_bits = has_table ? 8 : bits, group_log2 = __builtin_ctz(matrix.group);
+  // With few rows a step is whole turns of the planes. Each load then keeps one stride, which processors follow.
+  const int step = max(span, rows > STREAMING_ROWS || bits % 4 == 0 ? UNIT : bits % 2 ? 4 * UNIT : 2 * UNIT);
   const Ints table = spread_table(pass->matrix->table);
   Floats totals[DOT_ROWS][PARTS];
   UNROLL for (int r = 0; r < rows; ++r)
     UNROLL for (int p = 0; p < PARTS; ++p)
       totals[r][p] = pass->continues ? AT(pass->out + r * pass->out_stride + p * LANES) : (Floats){0};
   for (int start = 0; start < pass->units * UNIT; start += step, lines = lines_after(lines, step / UNIT * bits)) {
-    __builtin_prefetch(later_scales += pass->scale_step, 0, 2);
     UNROLL for (int first = 0; first < step; first += span, inputs += span + sizeof(SpanEnd)) {
+      if (first >= max(span, UNIT) && start + first >= pass->units * UNIT) break;
+      if (first % UNIT == 0) __builtin_prefetch(later_scales += pass->scale_step, 0, 2);
       Ints sums[DOT_ROWS][PARTS];
       UNROLL for (int r = 0; r < rows; ++r)
         UNROLL for (int p = 0; p < PARTS; ++p) sums[r][p] = splat_int(end_of(inputs + r * stride, span)->start);
@@ -118,11 +122,12 @@ static void integer_tile(const Op* op, int tile, int first_row, int rows, int st
   const int span = op->piece, groups = m->inputs >> group_log2, passes = (rows + DOT_ROWS - 1) / DOT_ROWS;
   const int group_bytes = scale_sides(m) * scale_item_bytes(m->scales) * TILE;
   const RunPass run_pass = pass_for(m, span);
-  _Alignas(LINE) GroupScales scales[PASS_GROUPS];
+  _Alignas(LINE) GroupScales scales[DECODED_GROUPS];
   if (streams)
     for (size_t at = 0; at < factor_bytes(m); at += LINE) __builtin_prefetch(tile_factors(m, tile + 2) + at, 0, 2);
-  for (int group = 0; group < groups; group += PASS_GROUPS) {
-    const int count = min(PASS_GROUPS, groups - group), input = group * m->group;
+  for (int group = 0, count; group < groups; group += count) {
+    const int input = group * m->group;
+    count = decodes ? min(DECODED_GROUPS, groups - group) : groups;
     if (decodes) decode_scales(m, tile, group, count, scales);
     Pass pass = {
         .matrix = m, .scales = decodes ? scales : NULL, .lines = lines_from(m, tile, input),

@@ -164,5 +164,5 @@ def test_a_size_uses_quantized_scales_where_rows_are_whole_super_blocks(export, 
     wide = save_checkpoint(tmp_path / "in", "llama2", hidden_size=256, num_hidden_layers=1)
     folder = export(model=wide, max_size="400KB")
     assert 370_000 < size_of(folder) <= 400_000
-    assert all(matrix.format.scale_type.is_integer for matrix in layer_matrices(folder).values())
+    assert "iq4, groups of 32, int6 scales" in {str(matrix.format) for matrix in layer_matrices(folder).values()}
     assert Original.of([Bundle(folder)], str(wide)) and divergence(wide, folder) < 0.2

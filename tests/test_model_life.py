@@ -175,7 +175,7 @@ def test_mapped_weights_that_are_written_over_are_an_error(bundles, tmp_path, fa
 
 
 def test_a_bundle_that_is_replaced_as_it_loads_is_refused(bundle, bundles, monkeypatch):
-    codec, other = session.TextCodec, bundles("llama3")
+    codec, other = session.TextCodec.of, bundles("llama3")
 
     def replacing(*given):
         shutil.rmtree(bundle)
@@ -183,6 +183,6 @@ def test_a_bundle_that_is_replaced_as_it_loads_is_refused(bundle, bundles, monke
         return codec(*given)
 
     edgekit.load(bundle, backend="cpu").close()  # which saves its profile
-    monkeypatch.setattr(session, "TextCodec", replacing)
+    monkeypatch.setattr(session.TextCodec, "of", replacing)
     with pytest.raises(edgekit.BundleError, match="replaced while"):
         edgekit.load(bundle, backend="cpu")

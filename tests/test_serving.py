@@ -140,7 +140,8 @@ def test_threads_share_passes_and_get_their_own_text(model, monkeypatch):
     alone = [model.generate(prompt, max_tokens=60, remember=False).text for prompt in PROMPTS]
 
     def wait_for_a_second_thread():
-        while not passes and model._scheduler._thread._jobs.empty():
+        scheduler = model._scheduler  # the others may have been admitted already, or still be on their way
+        while not passes and len(scheduler._tickets) < 2 and scheduler._thread._jobs.empty():
             time.sleep(0.001)
 
     passes = record_passes(model, monkeypatch, wait_for_a_second_thread)

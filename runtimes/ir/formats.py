@@ -1,5 +1,7 @@
 """Weight formats. Other code asks these, and never takes a bit width for a type."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -117,6 +119,12 @@ class WeightFormat:
             + ", zero points" * self.has_zero_points
             + ", two stages" * self.has_two_stages
         )
+
+
+def loaded_bytes(weights: Iterable[Any]) -> int:
+    """What a native backend holds of these weights, which need only have a shape and a format."""
+    sizes = ((math.prod(weight.shape), WeightFormat.of(weight)) for weight in weights)
+    return int(sum(count * (format.bytes_per_weight + format.padding_per_weight) for count, format in sizes))
 
 
 QUANTIZED_FORMATS = (

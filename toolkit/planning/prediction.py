@@ -20,6 +20,7 @@ from edgekit.runtimes.backends import BACKENDS
 from edgekit.runtimes.backends.memory import RUNTIME_BYTES, longest_context
 from edgekit.runtimes.drafters.cost_benefit import MARGIN
 from edgekit.runtimes.ir.cache_kinds import FullCache
+from edgekit.runtimes.ir.formats import loaded_bytes
 from edgekit.runtimes.ir.graph import TARGET, Graph, only_used
 from edgekit.runtimes.ir.shapes import shortlist_bytes
 
@@ -95,8 +96,7 @@ class Configuration:
         self._works = {name: workload_of(graph, weights) for name, graph in graphs.items()}
         self.max_context = model.max_context
         mapped, used = replace(model, graphs=graphs).mapped_tables, only_used(weights, graphs)
-        loaded = [weight for name, weight in used.items() if name not in mapped]
-        self.weight_bytes = int(sum(x.nbytes + math.prod(x.shape) * x.format.padding_per_weight for x in loaded))
+        self.weight_bytes = loaded_bytes(weight for name, weight in used.items() if name not in mapped)
         """The weights that take memory. A mapped table stays in the file."""
         self.weight_bytes += shortlist_bytes(graphs.values(), weights)
         self._largest_tree = min(LARGEST_TREE, graphs[TARGET].tree_rows)

@@ -19,6 +19,7 @@ from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate, che
 from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.elements import Array
+from edgekit.runtimes.ir.formats import loaded_bytes
 from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.ir.weights import as_floats
 from edgekit.runtimes.sampling.scores import Scores
@@ -56,13 +57,13 @@ class CpuBackend(Backend):
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         super().__init__(bundle, options)
-        lowered = lower_bundle(bundle)
+        lowered, mapped = lower_bundle(bundle), bundle.mapped_tables
+        size = loaded_bytes(weight for name, weight in lowered.weights.items() if name not in mapped)
+        self.room = check_host_fit(bundle, options, size)
         self.machine = Machine(options.threads, options.context)
         self.kernels = self.machine.instruction_set
         self.build = FileRecord.of(self.machine.path).sha256
-        self._weights = PackedWeights(bundle, lowered.weights, self.machine)
-        self.room = check_host_fit(bundle, options, sum(self._weights.sizes))
-        self._weights.pack(options.spill_folder)
+        self._weights = PackedWeights(bundle, lowered.weights, self.machine, options.spill_folder)
         self.programs = {
             name: Program(self.graphs[name], steps, self._weights, self.machine, options.context)
             for name, steps in lowered.graphs.items()

@@ -18,9 +18,9 @@ _BYTES_AT_ONCE = 4 << 20  # of the bundle's file, so that two copies of a large 
 
 
 class PackedWeights:
-    def __init__(self, bundle: Bundle, weights: Mapping[str, KernelWeight], machine: Machine) -> None:
-        """Only lays the weights out, so that their size is known before `pack`."""
-        self._file, self._weights, self._machine = bundle.weight_file, weights, machine
+    def __init__(
+        self, bundle: Bundle, weights: Mapping[str, KernelWeight], machine: Machine, spill_folder: Path | None
+    ) -> None:
         self.vectors: dict[str, Array] = {}
         self.matrices: dict[str, Matrix] = {}
         self.mapped = {name: bundle.weights[name] for name in bundle.mapped_tables}
@@ -31,18 +31,17 @@ class PackedWeights:
                 form = WeightFormat.of(weight)
                 kinds = code_kind(form), scale_kind(form), offset_kind(form), code_table(form)
                 self.matrices[name] = Matrix(0, *weight.shape, form.bits, form.group_size, *kinds)
-        self.sizes = [-(-machine.library.edgekit_packed_bytes(matrix) // 64) * 64 for matrix in self.matrices.values()]
 
-    def pack(self, spill_folder: Path | None) -> None:
-        self.memory = allocate(sum(self.sizes), spill_folder)
-        address, machine = self.memory.ctypes.data, self._machine
-        for (name, matrix), size in zip(self.matrices.items(), self.sizes, strict=True):
+        sizes = [-(-machine.library.edgekit_packed_bytes(matrix) // 64) * 64 for matrix in self.matrices.values()]
+        self.memory = allocate(sum(sizes), spill_folder)
+        address = self.memory.ctypes.data
+        for (name, matrix), size in zip(self.matrices.items(), sizes, strict=True):
             matrix.data = address
             address += size
             tiles = -(-matrix.outputs // TILE)
             at_once = max(1, tiles * _BYTES_AT_ONCE // size)
             for first in range(0, tiles, at_once):
-                rows = self._weights[name][first * TILE : (first + at_once) * TILE]
+                rows = weights[name][first * TILE : (first + at_once) * TILE]
                 parts = (rows.codes, *group_values(rows)) if isinstance(rows, QuantizedMatrix) else (rows,) * 3
                 machine.library.edgekit_pack(machine.handle, matrix, *(x.ctypes.data for x in parts), first, at_once)
-                self._file.release_pages()
+                bundle.weight_file.release_pages()

@@ -199,10 +199,7 @@ def test_portable_bodies_stand_in_for_a_dialect_s_rules(checkpoints, tmp_path, b
     )
     needed = {name: dialect._RULES[name] for name in ("Embed", "Linear", "CacheWrite", "Attention")}
     monkeypatch.setattr(dialect, "_RULES", needed)
-    expected = interpreted(folder)
-    kept = expected[0] > -1e8
-    assert relative_error((logits := logits_on(backend, folder))[:, kept], expected[:, kept]) < 0.02
-    assert (logits[:, ~kept] < -1e8).all() and not kept.all()
+    assert relative_error(logits_on(backend, folder), interpreted(folder)) < 0.02
 
 
 @pytest.mark.parametrize("source", ["cpu/ops/rowwise.h", "cuda/rows.cu"])

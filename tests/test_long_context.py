@@ -1,13 +1,14 @@
 """Quantized caches, and what yields when memory is short. The backend contract covers their exactness."""
 
 import logging
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 import edgekit
 from edgekit.errors import InputError
-from edgekit.runtimes.backends import open_backend
+from edgekit.runtimes.backends import cpu, open_backend, ort_cpu
 from edgekit.runtimes.backends.contract import BackendOptions
 from edgekit.runtimes.backends.memory import RUNTIME_BYTES
 from edgekit.runtimes.bundle import Bundle
@@ -108,3 +109,13 @@ def test_paused_streams_cannot_outgrow_the_memory_limit(bundles):
         streams[1].cancel()
         assert streams[1].result
         assert model.generate("Hello", max_tokens=1).token_ids
+
+
+@pytest.mark.parametrize(("name", "module"), [("cpu", cpu), ("ort-cpu", ort_cpu)])
+def test_measuring_the_bandwidth_stays_within_the_memory_limit(bundles, monkeypatch, name, module):
+    bundle, sizes, allocate = Bundle(bundles("llama")), [], module.allocate
+    options = BackendOptions(64, 1, memory_limit=RUNTIME_BYTES + 10**7)
+    with closing(open_backend(name, bundle, options)) as backend:
+        monkeypatch.setattr(module, "allocate", lambda size: sizes.append(size) or allocate(size))
+        assert backend.measure_bandwidth() > 0
+    assert 0 < sum(sizes) < RUNTIME_BYTES / 3

@@ -20,7 +20,9 @@ from edgekit.runtimes.option_checks import format_size
 RUNTIME_BYTES = 250_000_000
 """An allowance for Python, the tokenizer, activations and the drafters' tables."""
 BANDWIDTH_TEST_BYTES = 192 << 20
-"""Twice the largest cache of a consumer processor, and within the allowance."""
+"""Twice the largest cache of a consumer processor."""
+_UNUSED_ALLOWANCE = 64 << 20
+"""What is left of RUNTIME_BYTES as a model first loads."""
 
 _HUGE_PAGE = 2 << 20
 
@@ -40,6 +42,12 @@ def allocate(size: int, spill_folder: Path | None = None) -> Array:
     block = np.frombuffer(pages, np.uint8)
     start = -block.ctypes.data % _HUGE_PAGE
     return block[start : start + size]
+
+
+def bandwidth_test_bytes(room: Room) -> int:
+    """Less where memory is short. A large cache may then flatter the bandwidth, which beats passing the limit."""
+    spare = BANDWIDTH_TEST_BYTES if room.spare_bytes is None else room.spare_bytes >> 20 << 20
+    return min(BANDWIDTH_TEST_BYTES, _UNUSED_ALLOWANCE + spare)
 
 
 def check_host_fit(bundle: Bundle, options: BackendOptions, weights: int) -> Room:

@@ -14,7 +14,7 @@ from edgekit.profiles.libraries import Commands
 from edgekit.runtimes.backends.checkpoints import Extent
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment
 from edgekit.runtimes.backends.kv_cache import HostSequence, Sequence
-from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate, check_host_fit
+from edgekit.runtimes.backends.memory import allocate, bandwidth_test_bytes, check_host_fit
 from edgekit.runtimes.backends.optional_imports import import_onnxruntime
 from edgekit.runtimes.backends.states import HostStates
 from edgekit.runtimes.bundle import Bundle
@@ -123,7 +123,7 @@ class OrtCpuBackend(Backend):
         return OrtSequence(self.graphs[graph], capacity)
 
     def measure_bandwidth(self) -> float:
-        block = allocate(BANDWIDTH_TEST_BYTES).view(np.int32)
+        block = allocate(bandwidth_test_bytes(self.room)).view(np.int32)
         block[:] = 1
         parts = np.array_split(block, self.options.threads)
         with ThreadPoolExecutor(len(parts)) as pool:

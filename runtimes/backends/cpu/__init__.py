@@ -15,7 +15,7 @@ from edgekit.runtimes.backends.cpu.packed_weights import PackedWeights
 from edgekit.runtimes.backends.cpu.program import Program
 from edgekit.runtimes.backends.kv_cache import HostSequence, Sequence
 from edgekit.runtimes.backends.lowering import lower_bundle, unsupported_by_kernels
-from edgekit.runtimes.backends.memory import BANDWIDTH_TEST_BYTES, allocate, check_host_fit
+from edgekit.runtimes.backends.memory import allocate, bandwidth_test_bytes, check_host_fit
 from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.elements import Array
@@ -80,8 +80,8 @@ class CpuBackend(Backend):
 
     def measure_bandwidth(self) -> float:
         block = self._weights.memory
-        if block.nbytes < BANDWIDTH_TEST_BYTES:
-            block = allocate(BANDWIDTH_TEST_BYTES)
+        if block.nbytes < (size := bandwidth_test_bytes(self.room)):
+            block = allocate(size)
             block[:] = 1
         mebibytes = min(block.nbytes >> 20, 1024)
         read = partial(self.machine.library.edgekit_read, self.machine.handle, block.ctypes.data, mebibytes)

@@ -81,7 +81,7 @@ class Original:
             adapter = _recorded_adapter(bundles[0])
         original = cls(source, adapter, bundles[0].manifest.max_context, str(record.get("base", "")))
         for bundle in bundles:
-            tokens = Tokenizer.from_str(bundle.read_text(files.TOKENIZER) or "").get_vocab()
+            tokens = bundle.tokenizer.get_vocab()
             has_others = tokens.items() - original.tokenizer.get_vocab().items()  # lacking a few added ones is harmless
             if bundle.target.vocabulary != original.vocabulary or has_others:
                 raise InputError(f"{bundle.folder} has other tokens than {source.name}, so they cannot be compared.")

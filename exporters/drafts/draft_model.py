@@ -13,7 +13,6 @@ from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.model import LazyWeight
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
-from edgekit.runtimes.bundle.manifest import TOKENIZER
 from edgekit.runtimes.ir.graph import TARGET, Graph, only_used
 
 _ROWS_AT_ONCE = 256
@@ -29,7 +28,7 @@ class BundledDraftModel:
         """Reads the draft model. Weights keep any precision below fp32, and those equal to the target's are shared."""
         bundle, graph = self._bundle, self._bundle.target
         with naming_draft(str(bundle.folder)):
-            check_same_tokens(Tokenizer.from_str(bundle.read_text(TOKENIZER) or ""), tokenizer)
+            check_same_tokens(bundle.tokenizer, tokenizer)
             if "target_vocab" in bundle.manifest.options:
                 raise CheckpointError("Its head is trimmed. Use an untrimmed bundle, with --draft-vocab.")
         weights = {key: LazyWeight.of(weight) for key, weight in only_used(bundle.weights, {TARGET: graph}).items()}

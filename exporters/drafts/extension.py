@@ -9,7 +9,6 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import safetensors.numpy
-from tokenizers import Tokenizer
 
 from edgekit.errors import InputError
 from edgekit.exporters.drafts import shortlist, swift, vocab_trim
@@ -45,7 +44,7 @@ class Extension:
     def __init__(self, base: Bundle, additions: Additions, wanted: WantedDrafts) -> None:
         self._base, self._additions, self._skipping = base, additions, wanted.skipping
         self._sources = wanted.published
-        self._tokenizer = Tokenizer.from_str(base.read_text(files.TOKENIZER) or "")
+        self._tokenizer = base.tokenizer
         self._special = vocab_trim.special_tokens(self._tokenizer, base.manifest.stop_tokens)
         self._kept = list(base.drafts) if additions.keeps_own_drafts else []
         bare = base if self._kept else with_graphs(base, {TARGET: replace(base.target, outputs=())})

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from tokenizers import Tokenizer
 
 from edgekit.errors import InputError
 from edgekit.exporters.architectures.storage import Storage
@@ -61,7 +60,7 @@ class _Run:
     def __init__(self, accelerator: Any, bundle: Bundle, folder: Path, recipe: Recipe, progress: Progress) -> None:
         self._accelerator, self._bundle, self._recipe, self._progress = accelerator, bundle, recipe, progress
         self._folder, self._work = folder, folder / WORK
-        self._tokenizer = Tokenizer.from_str(bundle.read_text(TOKENIZER) or "")
+        self._tokenizer = bundle.tokenizer
         if "target_vocab" in bundle.manifest.options:
             raise InputError(
                 f"The head of {bundle.folder} is trimmed. Train on the untrimmed bundle, and trim afterwards."

@@ -21,7 +21,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import GRAPH_SUFFIX, WEIGHTS, damaged
 from edgekit.runtimes.bundle.onnx_reader import data_locations, parse_model
 from edgekit.runtimes.bundle.portable import find_code, use_own_bodies
-from edgekit.runtimes.dialects.forms import held_bytes, ort_cpu_form, report_widening
+from edgekit.runtimes.dialects.forms import held_bytes, matrices_of, ort_cpu_form, report_widening
 from edgekit.runtimes.ir.cache_kinds import LOG, LOG_ROWS, NEW
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import LOGITS, STATES, Graph, graph_inputs
@@ -168,7 +168,7 @@ class OrtCpuBackend(Backend):
 
 def _weight_bytes(bundle: Bundle) -> tuple[int, int]:
     """What the sessions hold, and the widened matrices of one graph, which exist twice while it loads."""
-    matrices = {name: bundle.weights[name] for graph in bundle.graphs.values() for name in graph.matrices}
+    matrices = matrices_of(bundle)
     others = bundle.resident_bytes - sum(matrix.nbytes for matrix in matrices.values())
     widened = {
         name: ort_cpu_form(matrix).count_bytes(matrix)

@@ -114,7 +114,7 @@ def abilities_of(capability: tuple[int, ...]) -> Abilities:
 
 
 def abilities_used(bundle: Bundle, abilities: Abilities) -> Abilities:
-    forms = {tensorrt_form(matrix, FP16, abilities) for matrix in _matrices(bundle).values()}
+    forms = {tensorrt_form(matrix, FP16, abilities) for matrix in matrices_of(bundle).values()}
     names = {FP8: HAS_FP8, FP4: HAS_FP4}
     small = (form.element is INT4 and form.group_size < _LEAST_TENSORRT_GROUP for form in forms)
     return frozenset([names[form.element] for form in forms if form.element in names] + [SMALL_GROUPS] * any(small))
@@ -122,7 +122,7 @@ def abilities_used(bundle: Bundle, abilities: Abilities) -> Abilities:
 
 def held_bytes(bundle: Bundle, form_of: Callable[[Weight], Form]) -> int:
     """The size of the matrices in a library, where each graph holds its own copy of shared ones."""
-    sizes = {name: form_of(matrix).count_bytes(matrix) for name, matrix in _matrices(bundle).items()}
+    sizes = {name: form_of(matrix).count_bytes(matrix) for name, matrix in matrices_of(bundle).items()}
     return sum(sizes[name] for graph in bundle.graphs.values() for name in graph.matrices)
 
 
@@ -131,7 +131,7 @@ def report_widening(
 ) -> None:
     """Names the formats that take notably more memory in this library, and so more time."""
     stored, held = Counter[WeightFormat](), Counter[WeightFormat]()
-    for matrix in _matrices(bundle).values():
+    for matrix in matrices_of(bundle).values():
         if isinstance(matrix, QuantizedMatrix):
             stored[matrix.format] += matrix.nbytes
             held[matrix.format] += form_of(matrix).count_bytes(matrix)
@@ -141,5 +141,5 @@ def report_widening(
         log.log(level, message, library, "; ".join(sorted(map(str, grown))), *sizes)
 
 
-def _matrices(bundle: Bundle) -> dict[str, Weight]:
+def matrices_of(bundle: Bundle) -> dict[str, Weight]:
     return {name: bundle.weights[name] for graph in bundle.graphs.values() for name in graph.matrices}

@@ -33,7 +33,7 @@ from edgekit.exporters.sources.wrappers import WRAPPED_IN, read_text_config
 from edgekit.planning.workload import ShapesOnly, with_size
 from edgekit.runtimes.bundle import Bundle, is_bundle
 from edgekit.runtimes.bundle.drafts import DraftSpec
-from edgekit.runtimes.bundle.manifest import DEFAULT_CONTEXT, TOKENIZER
+from edgekit.runtimes.bundle.manifest import DEFAULT_CONTEXT
 from edgekit.runtimes.ir.elements import INT2, INT8
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET, only_used
@@ -178,7 +178,7 @@ def _trimmed_by_default(draft: Draft, model: Model) -> Draft:
 
 def _tokenizer(name: str) -> Tokenizer:
     if is_bundle(user_path(name)):
-        return Tokenizer.from_str(Bundle(user_path(name)).read_text(TOKENIZER) or "")
+        return Bundle(user_path(name)).tokenizer
     return read_tokenizer(Source(name))
 
 

@@ -1,7 +1,7 @@
 """A model as graphs and lazy weights. Compression steps are functions from one Model to another."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +28,26 @@ class LazyWeight:
     @classmethod
     def of(cls, weight: Weight) -> "LazyWeight":
         return cls(weight.shape, lambda start, stop: weight[start:stop], WeightFormat.of(weight))
+
+    @classmethod
+    def stacked(cls, parts: Sequence["LazyWeight"]) -> "LazyWeight":
+        """The rows of these weights, which have one shape and one format."""
+        height, *rest = parts[0].shape
+
+        def rows(start: int, stop: int) -> Weight:
+            blocks: list[Any] = [
+                parts[first // height].rows(max(start - first, 0), min(stop - first, height))
+                for first in range(start - start % height, stop, height)
+            ]
+            return QuantizedMatrix.stacked(blocks) if parts[0].format.group_size else np.concatenate(blocks)
+
+        return cls((len(parts) * height, *rest), rows, parts[0].format)
+
+    def part(self, index: int, count: int) -> "LazyWeight":
+        """One of `count` equal runs of its rows, such as an expert."""
+        height = self.shape[0] // count
+        first = index * height
+        return LazyWeight((height, *self.shape[1:]), lambda i, j: self.rows(first + i, first + j), self.format)
 
     @property
     def nbytes(self) -> float:
@@ -103,5 +123,5 @@ class Model:
         if "attention" not in first:
             raise InputError("The model has no layer of attention for a draft head to copy.")
         keys, (hidden, queries) = self.graphs[TARGET].caches[0], first["attention"]
-        channels = first["mlp"][1] if "mlp" in first else 4 * hidden  # a Nemotron-H need not have an MLP
+        channels = first["mlp"][1] if "mlp" in first else 4 * hidden  # a Nemotron-H or a mixture need not have an MLP
         return list(self.facts.get("unpruned_layer", [queries // keys.head_size, keys.heads, channels]))

@@ -23,6 +23,7 @@ from support.checkpoints import (
     FAMILIES,
     LLAMA3_ROPE,
     LONGROPE,
+    MIXTURES,
     UNRELEASED,
     as_floats,
     edit_json,
@@ -43,7 +44,7 @@ def exported_logits(checkpoint, folder, backend="cpu"):
         return model.logits(TOKENS)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | MIXTURES)
 def test_fp32_logits_match(checkpoints, bundles, family, host_backend):
     with edgekit.load(bundles(family, "fp32"), backend=host_backend) as model:
         assert relative_error(model.logits(TOKENS), reference_logits(checkpoints(family), TOKENS)) < 1e-4

@@ -6,6 +6,7 @@ from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures import (
     gemma,
     gemma4,
+    gpt_oss,
     granite,
     lfm,
     llama,
@@ -25,9 +26,12 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "gemma3_text": gemma.describe_gemma3,
     "gemma4_text": gemma4.describe,
     "gemma4_unified_text": gemma4.describe_unified,
+    "gpt_oss": gpt_oss.describe,
     "granite": granite.describe,
+    "granitemoe": granite.describe_moe,
     "granitemoehybrid": granite.describe_granite4,
     "lfm2": lfm.describe_lfm2,
+    "lfm2_moe": lfm.describe_lfm2_moe,
     "lfm3": lfm.describe_lfm3,
     "llama": llama.describe,
     "ministral": mistral.describe,
@@ -38,11 +42,12 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "phi3": phi.describe,
     "qwen2": qwen.describe_qwen2,
     "qwen3": qwen.describe_qwen3,
+    "qwen3_5_moe_text": qwen.describe_qwen3_5_moe,
     "qwen3_5_text": qwen.describe_qwen3_5,
+    "qwen3_moe": qwen.describe_qwen3_moe,
     "smollm3": smollm3.describe,
 }
 _READS_OTHER_CACHES = "This {} model reads another model's caches. Name it with --draft, for that one."
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
 def describe(config: Config, context: int | None = None) -> Decoder:
@@ -66,17 +71,4 @@ def describe(config: Config, context: int | None = None) -> Decoder:
 
 def _unsupported_family(config: Config) -> str | None:
     values = config.values
-    if _has_experts(config) or (type(tower := values.get("text_config")) is dict and _has_experts(Config(tower))):
-        return "mixture-of-experts"
     return "vision" if values.get("vision_config") else "speech" if values.get("audio_config") else None
-
-
-def _has_experts(config: Config) -> bool:
-    values, kind = config.values, config.values.get("model_type")
-    if kind == "nemotron_h":
-        return nemotron.has_experts(config)
-    if kind == "gemma4_text":
-        return config.flag("enable_moe_block", False)
-    if kind == "granitemoehybrid":
-        return config.integer("num_local_experts", 8, least=0) > 0
-    return any(type(count := values.get(key)) is int and count > 1 for key in _EXPERT_COUNTS)

@@ -9,6 +9,7 @@ from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures.graph_builder import GraphBuilder
 from edgekit.exporters.architectures.layer_types import MOST_LAYERS
 from edgekit.exporters.architectures.mixers import Mixer
+from edgekit.exporters.architectures.mixture import Mixture
 from edgekit.exporters.architectures.per_layer_inputs import PerLayerInputs
 from edgekit.exporters.architectures.rope import IS_LONG, ORIGINAL, PARTIAL, Rope, inv_freq, rope_settings, score_gain
 from edgekit.exporters.architectures.storage import Storage
@@ -33,7 +34,7 @@ class Decoder:
     vocabulary: int
     hidden: int
     intermediate: int
-    """0 in a layer without an MLP."""
+    """0 in a layer without an MLP. In a mixture, that is the shared expert."""
     heads: int
     """0 in a layer that has only an MLP."""
     kv_heads: int
@@ -52,6 +53,7 @@ class Decoder:
     """Whether embeddings, queries and keys get an RMS norm that has no weight."""
     gated_attention: bool = False
     """Whether attention's output is multiplied by a sigmoid gate (Qiu et al., 2025)."""
+    has_sinks: bool = False
     gate_bias: bool = False
     gates_whole_heads: bool = False
     value_norms: bool = False
@@ -63,6 +65,7 @@ class Decoder:
     """The target's caches of keys and values that this layer of a drafter attends to, if it has none of its own."""
     mixers: tuple[Mixer | None, ...] = ()
     """Each layer's recurrent mixer, or None for attention. Empty if all have attention."""
+    mixture: Mixture | None = None
     gated_mlp: bool = True
     mlp_headroom: float = 1.0
     """How much smaller `storage` has made the MLP's output, which an output norm undoes."""
@@ -169,7 +172,7 @@ class Decoder:
     ) -> str:
         """Adds one decoder layer to a draft head. `normed` is attention's input, if that is not the norm of `x`."""
         x = self._attention(net, x, module, window, normed, bidirectional) if self.heads else x
-        return self._layer_scalar(net, self._mlp(net, x, module), module) if self.intermediate else x
+        return self._layer_scalar(net, self._feed_forward(net, x, module), module) if self._feeds_forward else x
 
     def project_heads(self, net: GraphBuilder, x: str, layer: str, kinds: str = "qkv") -> list[str]:
         """Projects `x` to queries, keys and values, and caches the last two. `kinds` may be "q" or "kv"."""
@@ -208,10 +211,10 @@ class Decoder:
             net.end_block(
                 "attention", index, not (self.value_norms or (self.gated_attention and self.gates_whole_heads))
             )
-        if self.intermediate:
-            x = self._mlp(net, x, module)
+        if self._feeds_forward:
+            x = self._feed_forward(net, x, module)
             x = x if self.per_layer_inputs else self._layer_scalar(net, x, module)
-            net.end_block("mlp", index, self.gated_mlp)
+            net.end_block("experts" if self.mixture else "mlp", index, self.gated_mlp and not self.mixture)
         if self.per_layer_inputs:
             x = self.per_layer_inputs.add_to(net, x, side_inputs, index, self.activation, self.epsilon)
             x = self._layer_scalar(net, x, module)
@@ -230,6 +233,10 @@ class Decoder:
         return self.ropes[0] if self.ropes else self.rope
 
     @property
+    def _feeds_forward(self) -> bool:
+        return bool(self.intermediate or self.mixture)
+
+    @property
     def _mlp_norm(self) -> str:
         return "pre_feedforward_layernorm" if self.output_norms else "post_attention_layernorm"
 
@@ -246,20 +253,49 @@ class Decoder:
         if self.borrowed:
             y = net.call("CrossAttention", *heads, *self.borrowed, scale=scale, window=window)
         else:
-            y = net.attention(heads, scale, self.attention_cap, window, bidirectional)
+            sinks = net.weight(f"{module}.self_attn.sinks", self.heads) if self.has_sinks else ""
+            y = net.attention(heads, scale, self.attention_cap, window, bidirectional, sinks)
         if gate:
             gate = net.spread(gate, np.arange(gates).repeat(self.head_size)) if self.gates_whole_heads else gate
             y = net.call("SigmoidGate", y, gate)
         y = net.linear(y, f"{module}.self_attn.o_proj", self.hidden, self.output_bias)
         return self._add_output(net, x, finish(y), f"{module}.post_attention_layernorm")
 
-    def _mlp(self, net: GraphBuilder, x: str, module: str) -> str:
+    def _feed_forward(self, net: GraphBuilder, x: str, module: str) -> str:
         normed, finish = self.around(net, net.norm(x, f"{module}.{self._mlp_norm}", self.epsilon), f"{module}.mlp_conv")
+        output_norm = f"{module}.post_feedforward_layernorm"
+        if self.mixture:
+            return self._add_output(net, x, finish(self._experts(self.mixture, net, x, normed, module)), output_norm)
+        return self._add_output(net, x, finish(self._mlp(net, normed, f"{module}.mlp")), output_norm, self.mlp_headroom)
+
+    def _mlp(self, net: GraphBuilder, x: str, module: str) -> str:
         names = ["gate_proj"] * self.gated_mlp + ["up_proj"]
-        *gate, up = (net.linear(normed, f"{module}.mlp.{name}", self.intermediate, self.mlp_bias) for name in names)
+        *gate, up = (net.linear(x, f"{module}.{name}", self.intermediate, self.mlp_bias) for name in names)
         y = net.gate(up, gate[0], self.activation) if gate else net.call(self.activation, up)
-        y = net.linear(y, f"{module}.mlp.down_proj", self.hidden, self.mlp_bias)
-        return self._add_output(net, x, finish(y), f"{module}.post_feedforward_layernorm", self.mlp_headroom)
+        return net.linear(y, f"{module}.down_proj", self.hidden, self.mlp_bias)
+
+    def _experts(self, mixture: Mixture, net: GraphBuilder, x: str, normed: str, module: str) -> str:
+        """The shared expert follows the routed ones directly, so that a GPU runs it while they run on the CPU."""
+        routing = inputs = normed
+        if mixture.has_own_norms:
+            routing = net.call("Norm", x, net.weight(f"{module}.router.scale", self.hidden), epsilon=self.epsilon)
+            inputs = net.norm(x, f"{module}.pre_feedforward_layernorm_2", self.epsilon)
+        routes = mixture.router.build(net, routing, module)
+        if mixture.latent:
+            inputs = net.linear(inputs, f"{module}.mixer.fc1_latent_proj", mixture.latent, self.mlp_bias)
+        routed = mixture.routed(net, inputs, routes, module, self.activation, self.gated_mlp)
+        if not mixture.shared:
+            return routed
+        gate = mixture.shared_gate and net.linear(normed, f"{module}.{mixture.shared_gate}", 1)
+        shared = self._mlp(net, normed, f"{module}.{mixture.shared}")
+        if gate:
+            shared = net.call("SigmoidGate", shared, net.spread(gate, np.zeros(self.hidden)))
+        if mixture.latent:
+            routed = net.linear(routed, f"{module}.mixer.fc2_latent_proj", self.hidden, self.mlp_bias)
+        if mixture.has_own_norms:
+            shared = net.norm(shared, f"{module}.post_feedforward_layernorm_1", self.epsilon / self.mlp_headroom**2)
+            routed = net.norm(routed, f"{module}.post_feedforward_layernorm_2", self.epsilon)
+        return net.add(shared, routed)
 
     def _add_output(self, net: GraphBuilder, x: str, y: str, norm: str, headroom: float = 1.0) -> str:
         epsilon = (self.output_epsilon or self.epsilon) / headroom**2

@@ -6,6 +6,7 @@ from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures import gemma, per_layer_inputs
 from edgekit.exporters.architectures.decoder import Decoder, check_heads
 from edgekit.exporters.architectures.layer_types import FULL, SLIDING
+from edgekit.exporters.architectures.mixture import Mixture, Router
 from edgekit.exporters.architectures.rope import ropes_by_layer_type
 from edgekit.exporters.architectures.storage import Storage
 from edgekit.exporters.model import LazyWeight
@@ -64,14 +65,21 @@ def describe(config: Config) -> Decoder:
         attention_scale=1.0,
         per_layer_inputs=per_layer_inputs.PerLayerInputs(size, len(windows)) if size else None,
         at_layer=at_layer,
-        storage=Storage(adjust=_with_headroom),
+        mixture=_mixture(config) if config.flag("enable_moe_block", False) else None,
+        storage=Storage(adjust=_adjust),
         ignored=tuple(f"model.layers.{layer}.self_attn.{kind}_" for layer in shared for kind in "kv"),
     )
 
 
 def describe_unified(config: Config) -> Decoder:
     config = config.with_defaults(sliding_window=1024, max_position_embeddings=262_144)
-    return describe(Config(config.values | {"hidden_size_per_layer_input": 0}))
+    return describe(Config(config.values | {"hidden_size_per_layer_input": 0, "enable_moe_block": False}))
+
+
+def _mixture(config: Config) -> Mixture:
+    counts = config.integer("num_experts"), config.integer("top_k_experts")
+    router = Router("router.proj", *counts, gains="router.per_expert_scale")
+    return Mixture(router, "experts", config.integer("moe_intermediate_size"), shared="mlp", has_own_norms=True)
 
 
 def _layer_sizes(config: Config, windows: tuple[int, ...], keys_as_values: bool) -> list[Config]:
@@ -95,6 +103,8 @@ def _head_shape(own: Config, decoder: Decoder) -> tuple[int, int]:
     return size, kv_heads
 
 
-def _with_headroom(name: str, weight: LazyWeight) -> LazyWeight:
+def _adjust(name: str, weight: LazyWeight) -> LazyWeight:
+    if name.endswith(".router.scale"):  # the weight of the router's norm, but for this factor
+        return weight.map(lambda values: values * weight.shape[0] ** -0.5)
     is_gate = name.endswith(f"{per_layer_inputs.GATE}.weight")
     return weight.scaled(per_layer_inputs.HEADROOM) if is_gate else gemma.with_mlp_headroom(name, weight)

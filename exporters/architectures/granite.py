@@ -1,4 +1,4 @@
-"""Granite 3, which is Llama with four multipliers, and Granite 4, whose layers may be Mamba-2."""
+"""Granite 3, which is Llama with four multipliers, and Granite 4, whose layers may be Mamba-2. Both have mixtures."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ from edgekit.exporters.architectures import llama
 from edgekit.exporters.architectures.decoder import Decoder
 from edgekit.exporters.architectures.layer_types import FULL, LINEAR, layer_types
 from edgekit.exporters.architectures.mixers import Mamba2, read_step_limits, read_taps, require_silu
+from edgekit.exporters.architectures.mixture import Mixture, Router
 from edgekit.exporters.architectures.storage import Storage
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.config import Config
@@ -30,6 +31,10 @@ def describe(config: Config) -> Decoder:
     )
 
 
+def describe_moe(config: Config) -> Decoder:
+    return replace(describe(config), mixture=_mixture(config))
+
+
 def describe_granite4(config: Config) -> Decoder:
     sizes = {"vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 11_008, "num_hidden_layers": 32}
     config = config.with_defaults(**sizes, num_attention_heads=32, max_position_embeddings=2048)
@@ -43,7 +48,14 @@ def describe_granite4(config: Config) -> Decoder:
     }
     ropes = () if config.values.get("position_embedding_type") == "rope" else (None,) * len(decoder.windows)
     storage = replace(decoder.storage, stacks=stacks)
-    return replace(decoder, intermediate=size, ropes=ropes, mixers=mixers, storage=storage)
+    mixture = _mixture(config, "mlp") if config.integer("num_local_experts", 8, least=0) else None
+    return replace(decoder, intermediate=size, ropes=ropes, mixers=mixers, mixture=mixture, storage=storage)
+
+
+def _mixture(config: Config, shared: str = "") -> Mixture:
+    counts = config.integer("num_local_experts", 8), config.integer("num_experts_per_tok", 2)
+    router = Router("block_sparse_moe.router", *counts)
+    return Mixture(router, "block_sparse_moe.experts", config.integer("intermediate_size"), shared=shared)
 
 
 def _mamba(config: Config) -> Mamba2:

@@ -34,7 +34,8 @@ class GraphBuilder:
         self.weights: dict[str, LazyWeight] = {}
         self._prefix = prefix
         self._token_limit = ANY_TOKEN
-        self._take = partial((storage or Storage()).take, checkpoint)
+        storage = storage or Storage()
+        self._take, self._take_experts = partial(storage.take, checkpoint), partial(storage.take_experts, checkpoint)
         self._calls: list[Call] = []
         self._caches: list[Cache] = []
         self._recurrent: list[RecurrentCache] = []
@@ -74,10 +75,10 @@ class GraphBuilder:
         return self.call("Multiply", self.call(activation, gate), x)
 
     def scale(self, x: str, factor: float) -> str:
-        return x if factor == 1 else self.call("Multiply", x, self._filled(factor, self.width(x)))
+        return x if factor == 1 else self.call("Multiply", x, self.filled(factor, self.width(x)))
 
     def weightless_norm(self, x: str, epsilon: float, size: int) -> str:
-        return self.call("Norm", x, self._filled(1.0, size), epsilon=epsilon)
+        return self.call("Norm", x, self.filled(1.0, size), epsilon=epsilon)
 
     def norm(self, x: str, module: str, epsilon: float, head_size: int | None = None) -> str:
         return self.call("Norm", x, self.weight(f"{module}.weight", head_size or self.width(x)), epsilon=epsilon)
@@ -85,6 +86,22 @@ class GraphBuilder:
     def linear(self, x: str, module: str, outputs: int, bias: bool = False) -> str:
         y = self.call("Linear", x, self.weight(f"{module}.weight", outputs, self.width(x)))
         return self.add_bias(y, module) if bias else y
+
+    def expert_linear(self, x: str, module: str, routes: str, outputs: int, inputs: int, bias: bool = False) -> str:
+        """`outputs` and `inputs` are one expert's."""
+        experts, count = self._known[routes].experts, self.width(routes) // 2
+
+        def stacked(name: str, *shape: int) -> str:
+            weight = self._take_experts(name, experts, *shape)
+            self._known[self._prefix + name] = self.weights[self._prefix + name] = weight
+            return self._prefix + name
+
+        y = self.call(
+            "ExpertLinear", x, stacked(f"{module}.weight", outputs, inputs), routes, experts=experts, count=count
+        )
+        if not bias:
+            return y
+        return self.add(y, self.call("ExpertBias", routes, stacked(f"{module}.bias", outputs), experts=experts))
 
     def add_bias(self, x: str, module: str) -> str:
         return self.add(x, self.weight(f"{module}.bias", self.width(x)))
@@ -105,10 +122,15 @@ class GraphBuilder:
         self._caches.append(self._known[name])
         return self.call("CacheWrite", x, name)
 
-    def attention(self, heads: list[str], scale: float, cap: float, window: int, bidirectional: bool) -> str:
+    def attention(
+        self, heads: list[str], scale: float, cap: float, window: int, bidirectional: bool, sinks: str = ""
+    ) -> str:
         """`heads` are the queries, the keys and the values."""
         settings = {"scale": scale, "cap": cap, "window": window, "bidirectional": int(bidirectional)}
-        return self.call("Attention", *heads, names.POSITIONS, names.KEY_POSITIONS, names.VISIBLE, **settings)
+        inputs = *heads, names.POSITIONS, names.KEY_POSITIONS, names.VISIBLE
+        if sinks:
+            return self.call("SinkAttention", *inputs, sinks, **settings)
+        return self.call("Attention", *inputs, **settings)
 
     def cached(self, name: str) -> str:
         """The rows that an earlier layer has written to this cache."""
@@ -163,7 +185,7 @@ class GraphBuilder:
     def width(self, x: str) -> int:
         return int(self._known[x].width)
 
-    def _filled(self, value: float, width: int) -> str:
+    def filled(self, value: float, width: int) -> str:
         return self._constant(f"constant.{value}.{width}", np.full(width, value, "float32"))
 
     def _constant(self, name: str, values: Array) -> str:

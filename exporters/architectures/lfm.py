@@ -5,6 +5,7 @@ from dataclasses import replace
 from edgekit.exporters.architectures.decoder import Decoder
 from edgekit.exporters.architectures.layer_types import FULL, SLIDING, layer_types, sliding_window
 from edgekit.exporters.architectures.mixers import ShortConvolution, read_taps
+from edgekit.exporters.architectures.mixture import Mixture, Router
 from edgekit.exporters.architectures.rope import ropes_by_layer_type
 from edgekit.exporters.architectures.storage import Storage
 from edgekit.exporters.sources.config import Config
@@ -28,6 +29,24 @@ def describe_lfm2(config: Config) -> Decoder:
         config, (FULL, _CONV), lambda at: _CONV if type(attends) is list and at not in attends else FULL
     )
     return _describe(config, kinds, _LFM2_NAMES, kv_heads=8, taps=3)
+
+
+def describe_lfm2_moe(config: Config) -> Decoder:
+    config = config.with_defaults(hidden_size=2048, intermediate_size=7168)
+    decoder = describe_lfm2(Config(config.values | {"block_auto_adjust_ff_dim": False, "block_ff_dim": None}))
+    router = Router(
+        "feed_forward.gate",
+        config.integer("num_experts", 32),
+        config.integer("num_experts_per_tok", 4),
+        is_sigmoid=True,
+        choice_bias="feed_forward.expert_bias" * config.flag("use_expert_bias", True),
+        normalizes=config.flag("norm_topk_prob", True),
+        epsilon=1e-6,
+        gain=config.number("routed_scaling_factor", 1),
+    )
+    mixture = Mixture(router, "feed_forward.experts", config.integer("moe_intermediate_size", 1792))
+    dense = config.integer("num_dense_layers", 2, least=0)
+    return replace(decoder, at_layer=lambda layer, at: layer if at < dense else replace(layer, mixture=mixture))
 
 
 def describe_lfm3(config: Config) -> Decoder:

@@ -1,4 +1,4 @@
-"""Nemotron-H, where a layer is one of Mamba-2, attention without RoPE, or an MLP with a squared ReLU and no gate."""
+"""Nemotron-H, where a layer is one of Mamba-2, attention without RoPE, an MLP without a gate, or a mixture of those."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ from edgekit.errors import CheckpointError
 from edgekit.exporters.architectures.decoder import Decoder
 from edgekit.exporters.architectures.layer_types import FULL, LINEAR, layer_types
 from edgekit.exporters.architectures.mixers import Mamba2, read_step_limits, read_taps, require_silu
+from edgekit.exporters.architectures.mixture import Mixture, Router, expert_count
 from edgekit.exporters.architectures.storage import Storage
 from edgekit.exporters.sources.config import Config
 
@@ -29,7 +30,7 @@ def describe(config: Config) -> Decoder:
         "hidden_act": values.get("mlp_hidden_act", "relu2"),
     }
     config = Config(values | {"rms_norm_eps": config.number("layer_norm_epsilon", 1e-5)})
-    kinds = layer_types(config, (FULL, LINEAR, _MLP), lambda layer: FULL)
+    kinds = layer_types(config, (FULL, LINEAR, _MLP, _EXPERTS), lambda layer: FULL)
     require_silu(config, "mamba_hidden_act")
     mixer = Mamba2(
         name="mixer",
@@ -45,6 +46,9 @@ def describe(config: Config) -> Decoder:
     )
 
     def at_layer(layer: Decoder, index: int) -> Decoder:
+        if kinds[index] == _EXPERTS:
+            shared_width = config.integer("moe_shared_expert_intermediate_size", 7688)
+            return replace(layer, heads=0, intermediate=shared_width, mixture=_mixture(config))
         return replace(layer, heads=0) if kinds[index] == _MLP else replace(layer, intermediate=0)
 
     return replace(
@@ -67,6 +71,18 @@ def listed_layers(config: Config) -> list[object]:
     return kinds
 
 
-def has_experts(config: Config) -> bool:
-    """Its config counts experts even if no layer has any."""
-    return _EXPERTS in listed_layers(config)
+def _mixture(config: Config) -> Mixture:
+    router = Router(
+        "mixer.gate",
+        expert_count(config, "n_routed_experts", 8),
+        config.integer("num_experts_per_tok", 2),
+        is_sigmoid=True,
+        choice_bias="mixer.gate.e_score_correction_bias",
+        normalizes=config.flag("norm_topk_prob", True),
+        epsilon=1e-20,
+        gain=config.number("routed_scaling_factor", 1),
+        groups=config.integer("n_group", 1),
+        chosen_groups=config.integer("topk_group", 1),
+    )
+    width, latent = config.integer("moe_intermediate_size", 7688), config.integer("moe_latent_size", 0, least=0)
+    return Mixture(router, "mixer.experts", width, shared="mixer.shared_experts", latent=latent)

@@ -1,4 +1,4 @@
-"""Qwen2 and 2.5, with query, key and value biases; Qwen3, which normalises each head; and the hybrid Qwen3.5."""
+"""Qwen2 and 2.5, with attention biases; Qwen3, which normalises each head; the hybrid Qwen3.5; and their mixtures."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,6 +6,7 @@ from functools import partial
 from edgekit.exporters.architectures.decoder import Decoder
 from edgekit.exporters.architectures.layer_types import FULL, LINEAR, layer_types, layer_windows, sliding_window
 from edgekit.exporters.architectures.mixers import GatedDeltaNet, read_taps, require_silu
+from edgekit.exporters.architectures.mixture import Mixture, Router, expert_count
 from edgekit.exporters.architectures.rope import as_full_rope
 from edgekit.exporters.architectures.storage import Storage, counted_from_one
 from edgekit.exporters.model import LazyWeight
@@ -21,6 +22,38 @@ def describe_qwen3(config: Config) -> Decoder:
     bias = config.flag("attention_bias", False)
     decoder = Decoder.read(config, max_context=32_768, kv_heads=32, head_size=128)
     return replace(decoder, windows=_windows(config), qkv_bias=bias, output_bias=bias, head_norms=True)
+
+
+def describe_qwen3_moe(config: Config) -> Decoder:
+    sizes = {"vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24}
+    config = config.with_defaults(**sizes, num_attention_heads=32, num_key_value_heads=4)
+    head_size = config.integer("hidden_size") // config.integer("num_attention_heads")
+    decoder = describe_qwen3(
+        Config({"head_dim": head_size} | config.values | {"max_window_layers": 0, "layer_types": None})
+    )
+    if not expert_count(config, "num_experts", 128):
+        return decoder
+    mixture = _mixture(config, 128, 768, config.flag("norm_topk_prob", False))
+    period, dense = config.integer("decoder_sparse_step", 1), config.integers("mlp_only_layers")
+    return replace(
+        decoder,
+        at_layer=lambda layer, at: layer if at in dense or (at + 1) % period else replace(layer, mixture=mixture),
+    )
+
+
+def describe_qwen3_5_moe(config: Config) -> Decoder:
+    config = config.with_defaults(hidden_size=2048, num_hidden_layers=40, num_key_value_heads=2)
+    shared_width = config.integer("shared_expert_intermediate_size", 512)
+    mixture = replace(
+        _mixture(config, 256, 512, True), shared="mlp.shared_expert", shared_gate="mlp.shared_expert_gate"
+    )
+    return replace(describe_qwen3_5(Config(config.values | {"intermediate_size": shared_width})), mixture=mixture)
+
+
+def _mixture(config: Config, experts: int, width: int, normalizes: bool) -> Mixture:
+    counts = expert_count(config, "num_experts", experts), config.integer("num_experts_per_tok", 8)
+    router = Router("mlp.gate", *counts, normalizes=normalizes)
+    return Mixture(router, "mlp.experts", config.integer("moe_intermediate_size", width))
 
 
 def describe_qwen3_5(config: Config) -> Decoder:

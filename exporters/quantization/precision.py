@@ -84,6 +84,11 @@ class Precision:
         return INT8 if self.layers.is_integer else self.layers
 
     @property
+    def routers(self) -> Element:
+        """They are small, and an error in one can change a token's experts."""
+        return FP16 if self.layers.is_integer else self.layers
+
+    @property
     def is_quantized(self) -> bool:
         return self.layers.is_integer or self.head.is_integer
 
@@ -101,6 +106,7 @@ def choose_formats(model: Model, precision: Precision) -> dict[str, WeightFormat
     """A format for each matrix that is still in fp32. Nothing is quantized twice."""
     heads = {call.inputs[1] for graph in model.graphs.values() for call in graph.head_calls[:1]}
     elements = {name: precision.gates for graph in model.graphs.values() for name in gate_matrices(graph)}
+    elements |= {name: precision.routers for graph in model.graphs.values() for name in graph.router_matrices}
     elements |= dict.fromkeys(heads, precision.head)
     formats = {}
     substitutes: dict[int, str] = {}
@@ -132,8 +138,10 @@ def _with_staged_head(model: Model, precision: Precision, formats: dict[str, Wei
 
 
 def gate_matrices(graph: Graph) -> set[str]:
-    """The matrices that feed a recurrence directly. They have a row a head, and errors in its decay build up."""
+    """The matrices that feed a recurrence directly, or weigh a shared expert. They have few rows, which count much."""
     scanned = {name for call in graph.calls if LINEAGE in call.inputs for name in call.inputs}
+    mixing = (call for block in graph.blocks if block.kind == "experts" for call in graph.calls_of(block))
+    scanned |= {call.inputs[0] for call in mixing if call.function == "Spread"}
     return {call.inputs[1] for call in graph.matmuls if call.output in scanned}
 
 
@@ -145,6 +153,11 @@ def with_cache_type(model: Model, quant: str) -> Model:
 def in_format(
     name: str, weight: LazyWeight, format: WeightFormat, importance: Array | None, positive: bool
 ) -> LazyWeight:
+    """`importance` may have a row for each expert."""
+    if importance is not None and importance.ndim > 1:
+        parts = [(weight.part(expert, len(importance)), own) for expert, own in enumerate(importance)]
+        return LazyWeight.stacked([in_format(name, part, format, own, positive) for part, own in parts])
+
     def rows(start: int, stop: int) -> Weight:
         values = weight.floats(start, stop)
         check_range(name, values)

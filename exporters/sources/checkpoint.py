@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from edgekit.errors import CheckpointError, extra_hint
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.config import CONFIG, MODEL_FILES, read_json
+from edgekit.exporters.sources.fused_experts import as_array, current_name, projections
 from edgekit.exporters.sources.gguf.model_file import ModelFile
 from edgekit.exporters.sources.gguf.tensors import checkpoint_tensors
 from edgekit.exporters.sources.gguf.views import Joined, View
@@ -69,9 +70,13 @@ class Checkpoint:
             self._tensors = {name: _Stored(view.shape, "F32", view, name) for name, view in views.items()}
         for path in self._paths:
             for name, tensor in _read_tensors(path):
-                if name in self._tensors:
+                if self._tensors.setdefault(current_name(name), tensor) is not tensor:
                     raise CheckpointError(f"The tensor {name} is in more than one of the checkpoint's files.")
-                self._tensors[name] = tensor
+        names = set(self._tensors)
+        for name, tensor in list(self._tensors.items()):
+            if parts := projections(name, tensor.shape, tensor.values, names):
+                del self._tensors[name]
+                self._tensors |= {new: tensor._replace(shape=part.shape, values=part) for new, part in parts.items()}
         self._unused = {name for name in self._tensors if not name.endswith(_IGNORED)}
 
     def rename(self, new_name: Callable[[str], str | None]) -> None:
@@ -124,7 +129,7 @@ class Checkpoint:
             )
 
         def rows(start: int, stop: int) -> Array:
-            values = _as_array(tensor.values[start:stop]).astype(np.float32)
+            values = as_array(tensor.values[start:stop]).astype(np.float32)
             if not np.isfinite(values).all():
                 raise CheckpointError(f"The tensor {name} holds NaN or infinity.")
             return values
@@ -135,7 +140,7 @@ class Checkpoint:
         tensor = self._use(name, (count,))
         if tensor.dtype in _FLOAT_TYPES:
             raise CheckpointError(f"The tensor {name} is {tensor.dtype}, and should hold whole numbers.")
-        return _as_array(tensor.values[0:count]).astype(np.int64)
+        return as_array(tensor.values[0:count]).astype(np.int64)
 
     def take_packed(self, name: str, *shape: int, types: tuple[str, ...] = ("I32",)) -> Any:
         """A lazy tensor of words or bytes, which are read as they are sliced."""
@@ -149,14 +154,14 @@ class Checkpoint:
         tensor = self._use(name, self.shape(name))
         if tensor.dtype not in (*_FLOAT_TYPES, *_BYTE_FLOATS, BYTES):
             raise CheckpointError(f"The tensor {name} is {tensor.dtype}, and should hold scales.")
-        stored = _as_array(tensor.values[...])
+        stored = as_array(tensor.values[...])
         values = (stored.view(_BYTE_FLOATS[EXPONENTS]) if tensor.dtype == BYTES else stored).astype(np.float32)
         if not np.isfinite(values).all():
             raise CheckpointError(f"The tensor {name} holds NaN or infinity.")
         return values
 
     def as_stored(self, name: str) -> Array:
-        return _as_array(self._tensors[name].values[0 : self.shape(name)[0]])
+        return as_array(self._tensors[name].values[0 : self.shape(name)[0]])
 
     def view(self, name: str) -> View | Joined:
         """Where a tensor lies in the GGUF file."""
@@ -196,12 +201,6 @@ def has_weights(source: Source) -> bool:
     return bool(source.gguf) or any(source.has(name + suffix) for name in MODEL_FILES for suffix in ("", _INDEX))
 
 
-def _as_array(rows: Any) -> Array:
-    if not isinstance(rows, np.ndarray):
-        rows = (rows.float() if rows.is_floating_point() else rows).numpy()
-    return np.asarray(rows)
-
-
 def _digest_tensors(path: Path) -> str:
     digests = {}
     for name, tensor in _read_tensors(path):
@@ -210,11 +209,11 @@ def _digest_tensors(path: Path) -> str:
             step = max(1, _VALUES_AT_ONCE // (math.prod(tensor.shape[1:]) or 1))
             is_float = tensor.dtype in (*_FLOAT_TYPES, *_BYTE_FLOATS)
             for start in range(0, rows, step):
-                values = _as_array(tensor.values[start : min(start + step, rows)])
+                values = as_array(tensor.values[start : min(start + step, rows)])
                 digest.update(values.astype("<f4" if is_float else "<i8", "C").data)
             digests[name] = digest.hexdigest()
         elif ".weight_" in name:  # a whole matrix's scale
-            digests[name] = repr(float(_as_array(tensor.values[...])))
+            digests[name] = repr(float(as_array(tensor.values[...])))
     return json.dumps(digests)
 
 

@@ -52,6 +52,9 @@ class Config:
         kind = Annotated[list[_Positive], Meta(min_length=count, max_length=count)]
         return list(self._get(key, None, kind, f"list {count} numbers above 0"))
 
+    def integers(self, key: str) -> list[int]:
+        return list(self._get(key, [], list[int], "list whole numbers"))
+
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._get(key, default, bool, "be true or false"))
 

@@ -29,6 +29,7 @@ WRAPPERS = {
     "NemotronH_Nano_Omni_Reasoning_V3": _Wrapper("nemotron_h", None),  # NVIDIA's own checkpoints have these two
     "NemotronH_Nano_VL_V2": _Wrapper("nemotron_h", None),
     "qwen3_5": _Wrapper("qwen3_5_text", False),
+    "qwen3_5_moe": _Wrapper("qwen3_5_moe_text", False),
 }
 WRAPPED_IN = "wrapped_in"
 """The key under which a tower's config names its wrapper."""

@@ -84,11 +84,12 @@ def _node(
     for name in call.inputs:
         weight = stored.get(name)
         if isinstance(weight, StoredMatrix):
-            if (format := weight.format).is_plain:
+            own_function = quantized_bodies.function_name(function, format := weight.format)
+            if own_function not in quantized_bodies.FUNCTIONS:
                 function = (ASYMMETRIC if format.has_zero_points else QUANTIZED) + function
                 attributes |= {"bits": format.bits, "group_size": format.group_size}
             else:
-                function = quantized_bodies.function_name(function, format)
+                function = own_function
             attributes |= {"inputs": weight.shape[1], "outputs": weight.shape[0]}
             inputs += [_initializer(name + ending, part, values) for ending, part in weight.parts.items()]
         else:

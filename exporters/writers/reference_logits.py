@@ -1,5 +1,6 @@
 """The logits that backends are checked against. No backend takes part, so none is compared with itself."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -22,15 +23,15 @@ def make_reference(bundle: Bundle, text_tokens: list[int], advance: Callable[[fl
     weights = {name: LazyWeight.of(weight) for name, weight in bundle.weights.items()}
     named = {*weights, *(cache.name for cache in bundle.target.caches)}
     place = None
-    for call, x, output in evaluate(bundle.target, weights, graph_inputs(0, tokens.tolist(), PROBE_PARENTS, rows)):
+    for call, _, output in evaluate(bundle.target, weights, graph_inputs(0, tokens.tolist(), PROBE_PARENTS, rows)):
         place = next((name for name in call.inputs if name in named), place)
         if not np.isfinite(output).all():
             raise NumericalError(
                 f"The exported model's values are not finite at {place}. They may overflow fp16: try `--quant fp32`."
             )
-        if call.function == "Linear":
+        if call.operation.cost.multiplies_matrix:
             bundle.weight_file.release_pages()
-            advance(x.shape[1] * output.shape[1])
+            advance(math.prod(weights[call.inputs[1]].shape))
     return as_reference(tokens, output)
 
 

@@ -49,6 +49,7 @@ EXPORT Machine* edgekit_open(int instruction_set, int threads, int context) {
   machine->threads = threads;
   machine->scratch_floats = MAX_QUERIES * (MAX_HEAD_SIZE + slots) + slots;  // vectors, scores and one path
   machine->scratch_floats += (MAX_ROWS + TILE) * 2 * MAX_STATE_SIZE;          // a scan's tile, queries and keys
+  _Static_assert(GATHERED_FLOATS <= MAX_QUERIES * MAX_HEAD_SIZE, "an expert's rows must fit too");
   machine->scratch = aligned_alloc(64, sizeof(float) * machine->scratch_floats * threads);
   machine->pool = pool_create(threads);
   if (machine->kernels && machine->scratch && machine->pool) return machine;

@@ -7,7 +7,7 @@ typedef struct {
   const Kernels* kernels;
   Pool* pool;
   int threads;
-  float* scratch;  // for attention and scans: [threads][scratch_floats]
+  float* scratch;  // for attention, scans and experts: [threads][scratch_floats]
   size_t scratch_floats;
 } Machine;
 

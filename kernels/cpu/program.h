@@ -15,10 +15,11 @@ enum {
   UNIT = 32,          // inputs of a tile whose codes fill whole lines
   TABLE_WORDS = 4,
   CACHE_BLOCK = 64,   // slots of all layers that are stored together, so that a cache grows at its end
-  MAX_ROWS = 64,      // rows in one step
+  MAX_ROWS = 512,     // rows in one step
   MAX_QUERIES = 64,   // queries that share one pass over a cached head
   MAX_HEAD_SIZE = 512,
   MAX_STATE_SIZE = 256,  // of a recurrent head's keys or values
+  GATHERED_FLOATS = 32768,  // of an expert's rows, in a thread's scratch
   MORE_OPERANDS = 5,
   CANDIDATES = 8,     // best tokens reported for each row of logits
 };
@@ -85,11 +86,13 @@ typedef struct Op {
   int32_t on_selected;   // runs on the rows that need logits, not on all rows
   int32_t width;         // floats in a row
   int32_t piece;         // floats in a head, a normalised run or a quantized span; or a first column; or taps
-  int32_t window;        // positions that a query sees, or 0 for all
+  int32_t window;        // positions that a query sees, or 0 for all; or an operation's second int attribute
   int32_t sinks;         // first positions that it sees beyond its window, at most CACHE_BLOCK
   int32_t sight;
+  int32_t has_sink_scores;  // in `b`, one for each head
+  int32_t experts, chosen;  // of the routes that it makes or reads
   float factor;          // a norm's epsilon, attention's scale, a soft cap, or Mamba's least step
-  float cap;             // on attention's scores, or 0; or on Mamba's step
+  float cap;             // on attention's scores, or 0; or an operation's second float attribute
   Tensor out, a, b, more[MORE_OPERANDS];
   Matrix matrix;
   CacheEntry keys, values;

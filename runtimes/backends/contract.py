@@ -141,6 +141,8 @@ class Backend(ABC):
         self.device_name = processor_name()
         self.busy_seconds = 0.0
         """Time spent outside Python so far."""
+        self.experts_read = 0
+        """The experts that the last run chose, summed over its layers. It stays 0 on a backend that cannot tell."""
 
     @classmethod
     def unsupported(cls, graph: Graph, weights: Mapping[str, Any]) -> str | None:

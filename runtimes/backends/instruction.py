@@ -21,11 +21,12 @@ class Instruction:
     factor: float = 0.0
     """The call's first float attribute: a norm's epsilon, attention's scale, or a soft cap."""
     window: int = 0
+    """Attention's, or else the call's second int attribute."""
     keys: Cache | None = None
     values: Cache | None = None
     sight: int = SEES_PATH
     cap: float = 0.0
-    """The soft cap on attention scores, or 0. Or the limit on Mamba's step."""
+    """The soft cap on attention scores, or 0. Or else the call's second float attribute."""
     sinks: int = 0
     """The number of attention sinks: first positions that a query sees even outside its window."""
     state: RecurrentCache | None = None
@@ -33,3 +34,8 @@ class Instruction:
     tiles_for: Callable[[int], tuple[int, ...]] | None = field(default=None, compare=False)
     """Beside a shortlist, the tiles that a row asks for if this token is in its history."""
     call: Call | None = field(default=None, compare=False)
+
+    @property
+    def routes(self) -> Value | None:
+        """The router's output that it makes or reads, if any."""
+        return next((value for value in (self.output, *self.inputs) if value.experts), None)

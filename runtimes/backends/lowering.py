@@ -29,6 +29,12 @@ class Lowered(NamedTuple):
     """All that the instructions name."""
 
 
+def unsupported_experts(graph: Graph, weights: Mapping[str, Any], multiple: int) -> str | None:
+    sizes = (weights[name].shape[0] // experts.total for name, experts in graph.expert_matrices.items())
+    faults = (f"takes experts in multiples of {multiple}, and this model has {n}" for n in sizes if n % multiple)
+    return next(faults, None)
+
+
 def unsupported_by_kernels(graph: Graph, multiple: int, largest: int, largest_state: int) -> str | None:
     """The part of `Backend.unsupported` that the native backends share, given their limits on head sizes."""
     for size in {cache.head_size for cache in graph.caches}:
@@ -37,7 +43,7 @@ def unsupported_by_kernels(graph: Graph, multiple: int, largest: int, largest_st
     for shape in {state.shape for state in graph.recurrent}:
         if any(size % 16 for size in shape[len(shape) // 2 :]) or (len(shape) > 2 and max(shape[2:]) > largest_state):
             return f"takes recurrent heads in multiples of 16, up to {largest_state}, and this model has {[*shape]}"
-    known = {*OPERATION_NUMBERS, "cache_write", "cross_attention", "shortlist"}
+    known = {*OPERATION_NUMBERS, "cache_write", "cross_attention", "sink_attention", "shortlist"}
     missing = (call for call in graph.calls if _kind(call) not in known)
     return next((f"has no kernel for the operation {call.function}" for call in missing), None)
 
@@ -83,14 +89,14 @@ def _lower(graph: Graph, weights: Mapping[str, Any]) -> Iterator[Instruction]:
                 angles.add(table)
                 yield Instruction("angles", table, weight=step.weight)
             yield Instruction("rotary", step.output, (*step.inputs, table), piece=table.width)
-        elif step.kind == "attention":
+        elif call.is_self_attention:
             yield _attention(step, call)
         elif step.kind == "cross_attention":
             own, others = (caches[name] for name in call.inputs[1:])
             step = replace(step, kind="attention", window=step.piece, sight=SEES_KEPT)
             yield replace(step, piece=own.head_size, keys=own, values=others)
         elif state := next((states[name] for name in call.inputs if name in states), None):
-            yield replace(step, state=state, piece=state.shape[0] + 1, cap=call.attributes.get("most", 0.0))
+            yield replace(step, state=state, piece=state.shape[0] + 1)
         elif not (cache := step.output.cache):
             yield step
         elif cache.name.endswith(KEYS):  # they wait for their values, so that kernels can write both at once
@@ -109,16 +115,19 @@ def _lower_call(call: Call, values: dict[str, Value], weights: Mapping[str, Any]
     """One instruction for the call, which is all the lowering that most operations need."""
     inputs = tuple(values[name] for name in call.inputs if name in values)
     weight, *more = [name for name in call.inputs if name in weights] or [""]
-    first = {kind: call.attributes[name] for name, kind in reversed(call.operation.attributes.items())}
-    piece, factor = int(first.get(int, 0)), first.get(float, 0.0)
-    return Instruction(
-        _kind(call), values[call.output], inputs, weight or None, piece, factor, more_weights=tuple(more), call=call
-    )
+    by_type = {
+        kind: [call.attributes[name] for name, own in call.operation.attributes.items() if own is kind] + [0, 0]
+        for kind in (int, float)
+    }
+    (piece, window, *_), (factor, cap, *_) = map(int, by_type[int]), by_type[float]
+    step = Instruction(_kind(call), values[call.output], inputs, weight or None, piece, factor, window, cap=cap)
+    return replace(step, more_weights=tuple(more), call=call)
 
 
 def _attention(step: Instruction, call: Call) -> Instruction:
+    """Its weight, if any, has the heads' sink scores."""
     (queries, keys, values), settings = step.inputs, call.attributes
     assert keys.cache
     step = replace(step, inputs=(queries,), piece=keys.cache.head_size, keys=keys.cache, values=values.cache)
     sight = SEES_SEGMENT if settings["bidirectional"] else SEES_PATH
-    return replace(step, window=int(settings["window"]), sight=sight, cap=settings["cap"])
+    return replace(step, kind="attention", window=int(settings["window"]), sight=sight, cap=settings["cap"])

@@ -19,7 +19,7 @@ from edgekit.runtimes.ir.formats import QUANTIZED_FORMATS, WeightFormat
 from edgekit.runtimes.ir.graph import ANY_TOKEN, LOGITS, NEW_STATES, TOKENS, Call, Graph, StateOutput
 from edgekit.runtimes.ir.operations import DOMAIN, OPERATIONS
 from edgekit.runtimes.ir.operations.quantized_bodies import FUNCTIONS
-from edgekit.runtimes.ir.shapes import MOST_WIDTH
+from edgekit.runtimes.ir.shapes import MOST_HEIGHT, MOST_WIDTH
 from edgekit.runtimes.ir.weights import CODES, OFFSETS, SCALES, ZEROS, QuantizedMatrix, Weight, part_layouts
 
 QUANTIZED = "Quantized"
@@ -80,8 +80,13 @@ def read_graph(model: Any, weight_file: WeightFile) -> tuple[Graph, dict[str, We
         attributes = {item.name: item.f if item.type == item.FLOAT else item.i for item in node.attribute}
         if (function := _operation_of(node.op_type)) != node.op_type:
             name = inputs[1].removesuffix(CODES)
-            weights[name] = _matrix(name, _format_of(node.op_type, attributes), [arrays[part] for part in inputs[1:]])
-            inputs, attributes = (inputs[0], name), {}
+            operation = OPERATIONS[function]
+            end = len(inputs) - len(operation.operands[2:])  # of the matrix's parts
+            weights[name] = _matrix(name, _format_of(node.op_type, attributes), [arrays[x] for x in inputs[1:end]])
+            inputs, attributes = (
+                (inputs[0], name, *inputs[end:]),
+                {key: attributes[key] for key in operation.attributes},
+            )
         if not all(map(math.isfinite, attributes.values())):
             raise ValueError(f"an attribute of {node.name} is not finite")
         calls.append(Call(function, inputs, node.output[0], attributes))
@@ -128,7 +133,7 @@ def _view(tensor: Any, weight_file: WeightFile) -> Array:
     place = {entry.key: entry.value for entry in tensor.external_data}
     if place.get("location") != WEIGHTS:
         raise ValueError(f"{tensor.name} is not stored in {WEIGHTS}")
-    if not 0 < len(tensor.dims) < 4 or max(tensor.dims) > MOST_WIDTH:
+    if not 0 < len(tensor.dims) < 4 or tensor.dims[0] > MOST_HEIGHT or max(tensor.dims[1:], default=0) > MOST_WIDTH:
         raise ValueError(f"{tensor.name} has the shape {list(tensor.dims)}")
     return weight_file.view(int(place["offset"]), _DTYPES[tensor.data_type], tuple(tensor.dims))
 

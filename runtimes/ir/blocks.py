@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-BlockKind: TypeAlias = Literal["embedding", "attention", "recurrent", "mlp", "per_layer_input", "head"]
+BlockKind: TypeAlias = Literal["embedding", "attention", "recurrent", "mlp", "experts", "per_layer_input", "head"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,10 @@ class Block:
     norm: str = ""
     """The weight of the norm on its input, if it has one."""
     readers: tuple[str, ...] = ()
-    """The matrices that read its input: any gate, then q, k and v, or up. An embedding's make per-layer inputs."""
+    """The matrices that read its input: any gate, then q, k and v, or up. An embedding's make per-layer inputs.
+
+    A mixture of experts has several products to add. Its writer is its last matrix, and these are all the others.
+    """
     is_linear: bool = True
     """Whether each output of the last reader reaches the writer linearly, and nothing else."""
 

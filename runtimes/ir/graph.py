@@ -15,7 +15,9 @@ from edgekit.runtimes.ir.cache_kinds import LOG_ROWS, RING_ROWS, Cache, Recurren
 from edgekit.runtimes.ir.elements import Array, Element
 from edgekit.runtimes.ir.lineage import ANCESTORS, LINEAGE
 from edgekit.runtimes.ir.operations import OPERATIONS
+from edgekit.runtimes.ir.operations.attention import SELF_ATTENTIONS
 from edgekit.runtimes.ir.operations.definition import Operation
+from edgekit.runtimes.ir.operations.experts import ROUTERS, expert_linear
 
 TARGET = "target"
 """The name of the model's own graph, which verifies what the drafters' graphs propose."""
@@ -43,6 +45,21 @@ class Call:
     @property
     def operation(self) -> Operation:
         return OPERATIONS[self.function]
+
+    @property
+    def is_self_attention(self) -> bool:
+        return self.function in SELF_ATTENTIONS
+
+
+class Experts(NamedTuple):
+    """How many experts a matrix holds, and how many of them a row takes."""
+
+    total: int
+    chosen: int
+
+    @property
+    def active_share(self) -> float:
+        return self.chosen / self.total
 
 
 class StateOutput(NamedTuple):
@@ -86,8 +103,20 @@ class Graph:
 
     @property
     def matrices(self) -> list[str]:
-        """The weights that every run multiplies by, and so reads whole."""
+        """The weights that it multiplies by. Every run reads them whole, but for `expert_matrices`."""
         return list(dict.fromkeys(call.inputs[1] for call in self.matmuls))
+
+    @cached_property
+    def expert_matrices(self) -> dict[str, Experts]:
+        routed = ((call.inputs[1], call.attributes) for call in self.calls if call.function == expert_linear.name)
+        return {name: Experts(int(sizes["experts"]), int(sizes["count"])) for name, sizes in routed}
+
+    @cached_property
+    def router_matrices(self) -> set[str]:
+        """Those whose products choose experts, with or without a bias."""
+        logits = {call.inputs[0] for call in self.calls if call.function in ROUTERS}
+        logits |= {call.inputs[0] for call in self.calls if call.function == "Add" and call.output in logits}
+        return {call.inputs[1] for call in self.matmuls if call.output in logits}
 
     @property
     def head_calls(self) -> tuple[Call, ...]:
@@ -186,7 +215,7 @@ class Graph:
     def with_rings(self) -> "Graph":
         """A copy in which the caches that only sliding windows read are rings, of the widest such window."""
         written = {call.output: call.inputs[1] for call in self.calls if call.function == "CacheWrite"}
-        layers = [call for call in self.calls if call.function == "Attention"]
+        layers = [call for call in self.calls if call.is_self_attention]
         reads = [(written[name], int(call.attributes["window"])) for call in layers for name in call.inputs[1:3]]
         sliding = {name for name, _ in reads} - {name for name, window in reads if not window}
         window = max((window for name, window in reads if name in sliding), default=0)

@@ -11,8 +11,11 @@ from edgekit.runtimes.ir.cache_kinds import KEYS, STATE, VALUES, Cache, Recurren
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import INPUTS, LOGITS, SELECTED, TOKENS, Call, Graph
 from edgekit.runtimes.ir.operations.definition import Operand, require
+from edgekit.runtimes.ir.operations.experts import ROUTERS
 
 MOST_WIDTH = 1 << 20
+MOST_HEIGHT = 1 << 23
+"""Of a weight. That of a layer's experts has the rows of them all."""
 _MOST_STATE = 1 << 26
 _DERIVED = "|"
 
@@ -26,6 +29,8 @@ class Value:
     selected: bool = False
     cache: Cache | None = None
     """For the output of CacheWrite, where its rows are."""
+    experts: int = 0
+    """For a router's output, how many it chooses among. Kernels trust the ids of no other value."""
 
     @property
     def shape(self) -> tuple[str, int]:
@@ -51,7 +56,8 @@ def infer_shape(call: Call, known: Mapping[str, Any]) -> Value:
     except ValueError as error:
         raise ValueError(f"the {call.function} that gives {call.output} is not valid ({error})") from error
     selected = SELECTED in call.inputs or getattr(operands[0], "selected", False)
-    return Value(call.output, width, selected, operands[1] if call.function == "CacheWrite" else None)
+    cache = operands[1] if call.function == "CacheWrite" else None
+    return Value(call.output, width, selected, cache, operands[0].width if call.function in ROUTERS else 0)
 
 
 def infer_shapes(graph: Graph, weights: Mapping[str, Any]) -> dict[str, Value]:
@@ -68,6 +74,8 @@ def matmul_bytes(graph: Graph, weights: Mapping[str, Any]) -> dict[str, int]:
     sizes = {}
     for call in graph.matmuls:
         outputs, inputs = (matrix := weights[call.inputs[1]]).shape
+        if experts := graph.expert_matrices.get(call.inputs[1]):
+            outputs = outputs // experts.total * experts.chosen
         sizes[call.inputs[1]] = int(WeightFormat.of(matrix).bytes_read(listed.get(call.output, outputs), inputs))
     return sizes
 
@@ -88,6 +96,8 @@ def check_graph(graph: Graph, weights: Mapping[str, Any]) -> None:
     for name, width in graph.outputs:
         require(values.get(name) == Value(name, width), f"the graph does not compute its output {name}")
     require(graph.input_width <= MOST_WIDTH, "the graph reads too many states")
+    whole = {name for call in graph.calls if call.function != "ExpertLinear" for name in call.inputs}
+    require(whole.isdisjoint(graph.expert_matrices), "a matrix of experts has another use too")
     _check_caches(graph, values)
     if graph.blocks:
         _check_blocks(graph)
@@ -104,6 +114,8 @@ def _roles(operand: Any) -> tuple[Operand | str, ...]:
         return (Operand.MATRIX,) if len(operand.shape) == 2 else (Operand.VECTOR, Operand.ROWS_OR_VECTOR)
     if operand.cache:
         return (Operand.CACHED_ROWS,)
+    if operand.experts:
+        return (Operand.ROUTES,)
     return Operand.ROWS, Operand.ROWS_OR_VECTOR, *[Operand.ALL_ROWS] * (not operand.selected)
 
 
@@ -150,7 +162,7 @@ def fits_its_calls(block: Block, graph: Graph) -> bool:
         return matrices == [block.writer, *block.readers]
     attends = any(call.operation.cost.reads_cache for call in calls)
     recurs = any(Operand.STATE in call.operation.operands for call in calls)
-    fits_kind = (not block.readers, attends, recurs) == tuple(
-        block.kind == x for x in ("head", "attention", "recurrent")
-    )
+    routes = any(call.function in ROUTERS for call in calls)
+    kinds = "head", "attention", "recurrent", "experts"
+    fits_kind = (not block.readers, attends, recurs, routes) == tuple(block.kind == kind for kind in kinds)
     return fits_kind and matrices == block.matrices and (block.kind == "per_layer_input" or norms[:1] == [block.norm])

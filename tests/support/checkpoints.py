@@ -112,6 +112,39 @@ FAMILIES = {
     ),
     "nemotron": ("nemotron_h", NEMOTRON),
 }
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 64, "num_experts": 8}
+GRANITE_EXPERTS = {"num_experts_per_tok": 3, "intermediate_size": 64, "num_local_experts": 8}
+MIXTURES = {
+    "granite-moe": ("granitemoe", GRANITE | GRANITE_EXPERTS | {"tie_word_embeddings": True}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1], "head_dim": 64}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 128}),
+    "gpt-oss": (
+        "gpt_oss",
+        GRANITE_EXPERTS | {"intermediate_size": 96, "head_dim": 64, "sliding_window": 20, "swiglu_limit": 1.5},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        FAMILIES["gemma4u"][1]
+        | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+        | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+        | {"num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 64},
+    ),
+    "lfm2-moe": (
+        "lfm2_moe",
+        EXPERTS
+        | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "num_dense_layers": 1}
+        | {"routed_scaling_factor": 0.7},
+    ),
+    "granite4h-moe": ("granitemoehybrid", FAMILIES["granite4h"][1] | GRANITE_EXPERTS),
+    "nemotron-moe": (
+        "nemotron_h",
+        NEMOTRON
+        | {"hybrid_override_pattern": "ME*E", "n_routed_experts": 12, "n_group": 4, "topk_group": 2}
+        | {"num_experts_per_tok": 3, "moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 128}
+        | {"moe_latent_size": 64, "routed_scaling_factor": 1.5},
+    ),
+}
+"""Mixtures of experts. They are apart, since rounding can change a token's experts, and so needs other limits."""
 
 
 def byte_tokenizer():
@@ -126,7 +159,7 @@ def byte_tokenizer():
 
 def save_checkpoint(folder, family, dtype=None, max_shard_size="1GB", **changes):
     """It has no stop token, so it writes for as long as a test asks."""
-    model_type, settings = FAMILIES[family]
+    model_type, settings = (FAMILIES | MIXTURES)[family]
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
     if HAS_TORCH:
@@ -161,7 +194,9 @@ def distribution(model_type, name, dimensions):
         return -3.0, 1.5
     if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):  # its scores have no other scale
         return 0.25, 0.07
-    is_factor = ("norm" in name and not counts_from_one(model_type, name)) or name.endswith("layer_scalar")
+    if ".experts." in name:
+        return 0.0, 0.12
+    is_factor = ("norm" in name and not counts_from_one(model_type, name)) or name.endswith(("scalar", "scale"))
     return float(is_factor), {1: 0.3, 2: 0.12, 3: 0.5}[dimensions]
 
 
@@ -171,8 +206,8 @@ def save_with_transformers(folder, model_type, settings, dtype, max_shard_size):
     )
     torch.manual_seed(0)
     model = causal_lm(model_type)._from_config(config)
-    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
-    for name, tensor in [*model.named_parameters(), *scalars]:
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(("layer_scalar", "_bias"))]
+    for name, tensor in [*model.named_parameters(), *buffers]:
         tensor.data.normal_(*distribution(model_type, name, tensor.ndim))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
 

@@ -1,6 +1,7 @@
 // Defines KERNELS from the primitives of the file in isa/ that includes this.
 #include "attention.h"
 #include "convolution.h"
+#include "experts.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "scan.h"
@@ -12,6 +13,8 @@ static int count_parts(const Op* op, const Step* step) {
     case OP_WRITE_VALUES: return op->values.heads;
     case OP_CONVOLUTION: return step->segment_count * convolution_parts(op);
     case OP_DELTA_NET: case OP_MAMBA2: return step->segment_count * op->state.heads;
+    case OP_GROUP_SLOTS: return 1;
+    case OP_EXPERT_LINEAR: return count_expert_parts(op);
     default: return count_attention_parts(op, step);
   }
 }
@@ -24,6 +27,8 @@ static void run_part(const Op* op, const Step* step, int part, float* scratch) {
     case OP_WRITE_VALUES: write_head(op, &op->values, step, part); break;
     case OP_CONVOLUTION: convolution(op, step, part); break;
     case OP_DELTA_NET: case OP_MAMBA2: scan(op, step, part, scratch); break;
+    case OP_GROUP_SLOTS: group_slots(op, step->row_count); break;
+    case OP_EXPERT_LINEAR: expert_linear(op, part, scratch); break;
     default: attention(op, step, part, scratch);
   }
 }

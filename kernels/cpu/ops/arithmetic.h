@@ -40,6 +40,13 @@ INLINE Floats exponential(Floats x) {
   return (Floats)((Ints)(sum * power) & ~(x < -60.0f));
 }
 
+// x * sigmoid(z)
+INLINE Floats gated(Floats x, Floats z) {
+  const Floats small = exponential((Floats)((Bits)z | 0x80000000u));  // e^-|z|
+  const Ints negative = z < 0.0f;
+  return x * (Floats)(((Ints)small & negative) | ((Ints)splat(1.0f) & ~negative)) / (1.0f + small);
+}
+
 // cap * tanh(x / cap)
 INLINE Floats softcap(Floats x, float cap) {
   const Floats small = exponential((Floats)((Bits)(x * (2 / cap)) | 0x80000000u));

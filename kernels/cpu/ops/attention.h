@@ -62,8 +62,8 @@ static void score_keys(const Queries* q) {
   }
 }
 
-// Turns one query's scores into weights in position order, and returns their sum.
-static float weigh(const Queries* q, int query, int* path) {
+// Turns one query's scores into weights in position order, and returns their sum with that of the head's sink.
+static float weigh(const Queries* q, int query, int head, int* path) {
   const Row* row = q->rows[query];
   float* scores = q->scores + query * q->stride;
   const int count = row->position + 1 - q->start, padded = round_up(count, TILE);
@@ -73,7 +73,8 @@ static float weigh(const Queries* q, int query, int* path) {
   for (int i = 0; q->op->cap && i < count; i += LANES) AT(scores + i) = softcap(AT(scores + i), q->op->cap);
   for (int i = q->op->sinks; i < q->firsts[query] - q->start; ++i) scores[i] = -INFINITY;
   for (int i = count; i < padded; ++i) scores[i] = -INFINITY;
-  return sum_exponentials(scores, padded, largest_of(scores, padded), scores);
+  const float largest = largest_of(scores, padded), total = sum_exponentials(scores, padded, largest, scores);
+  return q->op->has_sink_scores ? total + (float)exp(row_of(q->op->b, 0)[head] - largest) : total;
 }
 
 // The positions that a panel of queries all find in the slots of the same number.
@@ -148,7 +149,7 @@ static void attend(Queries* q, const Step* step, int first_row, int first, float
   q->stride = round_up(q->end - q->start, TILE);
   int* path = (int*)(q->scores + q->count * q->stride);
   score_keys(q);
-  for (int i = 0; i < q->count; ++i) totals[i] = weigh(q, i, path);
+  for (int i = 0; i < q->count; ++i) totals[i] = weigh(q, i, q->head * group + (first + i) % group, path);
   memset(q->vectors, 0, sizeof(float) * q->count * size);
   sum_shared_values(q);
   for (int i = 0; i < q->count; ++i) {

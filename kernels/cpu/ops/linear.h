@@ -115,8 +115,7 @@ INLINE RunPass pass_for(const Matrix* m, int span) {
   return NULL;
 }
 
-// `streams` says that the next tiles will be wanted too.
-static void integer_tile(const Op* op, int tile, int first_row, int rows, int streams) {
+static void integer_tile(const Op* op, int tile, Tensor x, Tensor y, int rows, int streams) {
   const Matrix* m = &op->matrix;
   const int group_log2 = __builtin_ctz(m->group), decodes = m->offsets || m->scales != SCALES_FP16;
   const int span = op->piece, groups = m->inputs >> group_log2, passes = (rows + DOT_ROWS - 1) / DOT_ROWS;
@@ -131,8 +130,8 @@ static void integer_tile(const Op* op, int tile, int first_row, int rows, int st
     if (decodes) decode_scales(m, tile, group, count, scales);
     Pass pass = {
         .matrix = m, .scales = decodes ? scales : NULL, .lines = lines_from(m, tile, input),
-        .inputs = (const char*)row_of(op->a, first_row) + (input >> __builtin_ctz(span)) * (span + sizeof(SpanEnd)),
-        .out = row_of(op->out, first_row) + tile * TILE, .input_stride = op->a.stride, .out_stride = op->out.stride / 4,
+        .inputs = x.data + (input >> __builtin_ctz(span)) * (span + sizeof(SpanEnd)),
+        .out = (float*)y.data, .input_stride = x.stride, .out_stride = y.stride / 4,
         .units = count * m->group / UNIT, .continues = group, .ahead = streams * AHEAD,
         .stored_scales = tile_scales(m, tile) + group * group_bytes,
         .scale_step = group_bytes * max(span, UNIT) >> group_log2,
@@ -166,12 +165,10 @@ static void dequantize_group(const Matrix* m, int tile, int group, float* to) {
   }
 }
 
-static void float_tile(const Op* op, int tile, int first_row, int rows) {
-  const Matrix* m = &op->matrix;
+static void float_tile(const Matrix* m, int tile, Tensor x, Tensor y, int rows) {
   Panel panel = {
-      .a = row_of(op->a, first_row), .b = m->data + tile * tile_bytes(m),
-      .out = row_of(op->out, first_row) + tile * TILE,
-      .a_stride = op->a.stride / 4, .out_stride = op->out.stride / 4, .b_stride = TILE * m->bits / 8, .ahead = 4096,
+      .a = (float*)x.data, .b = m->data + tile * tile_bytes(m), .out = (float*)y.data,
+      .a_stride = x.stride / 4, .out_stride = y.stride / 4, .b_stride = TILE * m->bits / 8, .ahead = 4096,
       .depth = m->inputs, .tiles = 1, .bits = m->bits, .starts_at_zero = 1,
   };
   if (!m->group) return multiply_panel(&panel, rows);
@@ -183,9 +180,15 @@ static void float_tile(const Op* op, int tile, int first_row, int rows) {
   }
 }
 
+// `y` starts at the tile's own outputs. `streams` says that the next tiles will be wanted too.
+INLINE void multiply_tile(const Op* op, int tile, Tensor x, Tensor y, int rows, int streams) {
+  if (op->piece) integer_tile(op, tile, x, y, rows, streams);
+  else float_tile(&op->matrix, tile, x, y, rows);
+}
+
 static void linear(const Op* op, int tile, int first_row, int rows, int streams) {
-  if (op->piece) integer_tile(op, tile, first_row, rows, streams);
-  else float_tile(op, tile, first_row, rows);
+  const Tensor x = {(char*)row_of(op->a, first_row), op->a.stride};
+  multiply_tile(op, tile, x, (Tensor){(char*)(row_of(op->out, first_row) + tile * TILE), op->out.stride}, rows, streams);
 }
 
 INLINE int asks_for(const Op* op, int row, int tile) {

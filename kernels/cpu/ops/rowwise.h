@@ -1,6 +1,7 @@
 // Operations on one row. Rows are padded to a multiple of TILE floats.
 #pragma once
 #include "linear.h"
+#include "routers.h"
 
 static void embed(const Matrix* m, int token, float* out) {
   const int tile = token / TILE, lane = token % TILE;
@@ -26,13 +27,6 @@ static void norm(const Op* op, const float* x, const float* weight, float* out) 
     const float scale = isinf(total) ? NAN : 1.0f / sqrtf(total / op->piece + op->factor);
     for (int i = 0; i < op->piece; i += LANES) AT(out + i) = AT(x + i) * scale * AT(weight + i);
   }
-}
-
-// x * sigmoid(z)
-INLINE Floats gated(Floats x, Floats z) {
-  const Floats small = exponential((Floats)((Bits)z | 0x80000000u));  // e^-|z|
-  const Ints negative = z < 0.0f;
-  return x * (Floats)(((Ints)small & negative) | ((Ints)splat(1.0f) & ~negative)) / (1.0f + small);
 }
 
 INLINE Floats silu(Floats x) { return gated(x, x); }
@@ -168,7 +162,17 @@ static void run_row(const Op* op, const Step* step, int row) {
       for (int i = 0; i < op->width; i += LANES) AT(out + i) = larger((Floats){0}, AT(a + i)) * AT(a + i);
       break;
     case OP_SPAN: memcpy(out, a + op->piece, sizeof(float) * op->width); break;
-    case OP_MAPPED_EMBED: case OP_ASKED_TILES: memcpy(out, a, sizeof(float) * op->width); break;  // from the host
+    case OP_MAPPED_EMBED: case OP_ASKED_TILES: case OP_RECEIVE: case OP_SEND:  // one side is memory that Python gives
+      memcpy(out, a, sizeof(float) * op->width);
+      break;
+    case OP_SOFTMAX_ROUTER: route(op, a, NULL, b, out); break;
+    case OP_SIGMOID_ROUTER: route(op, a, b, row_of(op->more[0], row), out); break;
+    case OP_BEST_GROUPS_BIAS: best_groups_bias(op, a, b, out); break;
+    case OP_EXPERT_BIAS: expert_bias(op, a, b, out); break;
+    case OP_EXPERT_SUM: expert_sum(op, a, b, out); break;
+    case OP_CLAMPED_SWIGLU:
+      for (int i = 0; i < op->width; i += LANES) AT(out + i) = clamped_swiglu(AT(a + i), AT(b + i), op->factor, op->cap);
+      break;
     case OP_BEST_TILES: best_tiles(op, a, (const uint32_t*)b, (uint32_t*)out); break;
     case OP_PREVIOUS_ROW:
       if (row == step->rows[row].segment->first_row) memset(out, 0, sizeof(float) * op->width);

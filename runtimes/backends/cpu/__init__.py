@@ -10,11 +10,11 @@ from typing import Any
 from edgekit.profiles.files import FileRecord
 from edgekit.runtimes.backends.checkpoints import Extent
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment
-from edgekit.runtimes.backends.cpu.library import MAX_HEAD_SIZE, MAX_ROWS, MAX_STATE_SIZE, TILE, Machine
+from edgekit.runtimes.backends.cpu.library import MAX_HEAD_SIZE, MAX_STATE_SIZE, TILE, Machine
 from edgekit.runtimes.backends.cpu.packed_weights import PackedWeights
 from edgekit.runtimes.backends.cpu.program import Program
 from edgekit.runtimes.backends.kv_cache import HostSequence, Sequence
-from edgekit.runtimes.backends.lowering import lower_bundle, unsupported_by_kernels
+from edgekit.runtimes.backends.lowering import lower_bundle, unsupported_by_kernels, unsupported_experts
 from edgekit.runtimes.backends.memory import allocate, bandwidth_test_bytes, check_host_fit
 from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
@@ -43,7 +43,7 @@ class CpuSequence(HostSequence):
         backend, rows = self._backend, array("i", path).tobytes()
         program = backend.programs[self._name]
         start = time.perf_counter()
-        backend.machine.library.edgekit_keep(program.address, self.address, len(self.tokens), rows, len(path))
+        backend.machine.library.edgekit_keep(program.addresses[0], self.address, len(self.tokens), rows, len(path))
         backend.busy_seconds += time.perf_counter() - start
 
     def _memory_of(self, extent: Extent) -> list[Array]:
@@ -52,7 +52,6 @@ class CpuSequence(HostSequence):
 
 class CpuBackend(Backend):
     name = "cpu"
-    max_rows = MAX_ROWS
     shares_passes = survives_fork = quantizes_caches = True
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
@@ -65,7 +64,7 @@ class CpuBackend(Backend):
         self.build = FileRecord.of(self.machine.path).sha256
         self._weights = PackedWeights(bundle, lowered.weights, self.machine, options.spill_folder)
         self.programs = {
-            name: Program(self.graphs[name], steps, self._weights, self.machine, options.context)
+            name: Program(self.graphs[name], [steps], self._weights, self.machine, options.context, self.max_rows)
             for name, steps in lowered.graphs.items()
         }
 
@@ -73,7 +72,8 @@ class CpuBackend(Backend):
     def unsupported(cls, graph: Graph, weights: Mapping[str, Any]) -> str | None:
         sizes = (weights[call.inputs[1]].shape[0] for call in graph.calls if call.function == "Norm")
         faults = (f"takes hidden sizes that are multiples of {TILE}, and this model has {n}" for n in sizes if n % TILE)
-        return unsupported_by_kernels(graph, TILE, MAX_HEAD_SIZE, MAX_STATE_SIZE) or next(faults, None)
+        by_kernels = unsupported_by_kernels(graph, TILE, MAX_HEAD_SIZE, MAX_STATE_SIZE)
+        return by_kernels or unsupported_experts(graph, weights, TILE) or next(faults, None)
 
     def _new_sequence(self, graph: str, capacity: int) -> Sequence:
         return CpuSequence(self, graph, capacity)
@@ -109,8 +109,9 @@ class CpuBackend(Backend):
             memory[: len(changes)] = changes
         step, packed = self.machine.library.edgekit_step, array("i", words).tobytes()
         start = time.perf_counter()
-        step(program.address, packed)
+        step(program.addresses[0], packed)
         self.busy_seconds += time.perf_counter() - start
+        self.experts_read, program.experts_read.value = program.experts_read.value, 0
         scores, first = [], 0
         for segment in segments:
             rows = slice(first, first + len(segment.selected))

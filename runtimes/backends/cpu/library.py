@@ -15,7 +15,7 @@ from edgekit.runtimes.backends.kernel_headers import KERNELS, Declarations
 
 _HEADERS = Declarations(KERNELS / "cpu" / "program.h", KERNELS / "cpu" / "machine.h")
 TILE, CACHE_BLOCK = map(_HEADERS.constant, ("TILE", "CACHE_BLOCK"))
-MAX_ROWS, MAX_HEAD_SIZE, MAX_STATE_SIZE = map(_HEADERS.constant, ("MAX_ROWS", "MAX_HEAD_SIZE", "MAX_STATE_SIZE"))
+MAX_HEAD_SIZE, MAX_STATE_SIZE = map(_HEADERS.constant, ("MAX_HEAD_SIZE", "MAX_STATE_SIZE"))
 SPAN_END_BYTES = ctypes.sizeof(_HEADERS.struct("SpanEnd"))
 CacheEntry: Any = _HEADERS.struct("CacheEntry")
 Matrix: Any = _HEADERS.struct("Matrix")

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from ctypes import addressof
+from collections.abc import Callable
+from ctypes import addressof, c_int64
 from dataclasses import replace
 from itertools import chain
 
@@ -12,7 +13,7 @@ from edgekit.errors import BackendError
 from edgekit.runtimes.backends.asked_tiles import AskedTiles
 from edgekit.runtimes.backends.cache_layout import CacheLayout
 from edgekit.runtimes.backends.cpu import library
-from edgekit.runtimes.backends.cpu.library import CACHE_BLOCK, MAX_ROWS, TILE, CacheEntry, Machine, Op, Tensor
+from edgekit.runtimes.backends.cpu.library import CACHE_BLOCK, TILE, CacheEntry, Machine, Op, Tensor
 from edgekit.runtimes.backends.cpu.packed_weights import PackedWeights
 from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.backends.kernel_headers import CODE_KINDS, OPERATION_NUMBERS
@@ -26,19 +27,29 @@ from edgekit.runtimes.sampling.scores import CANDIDATES
 
 _ROW_KINDS = {kind for kind, number in OPERATION_NUMBERS.items() if number < OPERATION_NUMBERS["linear"]}
 _LONGEST_SPAN = 64  # a longer one would overflow AVX2's 16-bit sums
-_MOST_FLOATS = 1 << 22  # a gibibyte for a step
+_MOST_FLOATS = 1 << 22  # a gibibyte for a step of 64 rows
+_MATMULS = ("linear", "expert_linear")
 
 
 class Program:
     def __init__(
-        self, graph: Graph, instructions: list[Instruction], weights: PackedWeights, machine: Machine, context: int
+        self,
+        graph: Graph,
+        parts: list[list[Instruction]],
+        weights: PackedWeights,
+        machine: Machine,
+        context: int,
+        rows: int,
+        crossing: Callable[[Instruction], Tensor] | None = None,
     ) -> None:
-        self._weights = weights
+        """A whole graph is one part. An offloaded one has many, and `crossing` gives each send and receive its rows."""
+        self._weights, self._rows, self._crossing = weights, rows, crossing
         self.looked_up: list[tuple[Weight, Array]] = []
         """Each mapped table, and the buffer for its rows."""
         self.asked: list[tuple[AskedTiles, memoryview]] = []
-        stages = _split_into_stages(_quantize_inputs(instructions, weights))
-        self._buffers = _assign_buffers(stages)
+        self.experts_read = c_int64()
+        by_part = [_split_into_stages(_with_groups(_quantize_inputs(part, weights))) for part in parts]
+        self._buffers = _assign_buffers([*chain(*by_part)], rows)
 
         self.layout = layout = CacheLayout(graph, context, CACHE_BLOCK, _block_bytes, _record_bytes)
         self._entries: dict[str, CacheEntry] = {}
@@ -48,40 +59,52 @@ class Program:
             self._entries[cache.name] = CacheEntry(start + layout.offsets[cache.name], *blocks, *heads)
         self._cache_entries = (CacheEntry * len(self._entries))(*self._entries.values())
 
-        logits = instructions[-1].output
+        self._ops = [[self._encode(step, not i) for stage in part for i, step in enumerate(stage)] for part in by_part]
+        logits = parts[-1][-1].output
         self.logits = self._buffers[logits][:, : logits.width]
-        candidates, probs = np.zeros((MAX_ROWS, CANDIDATES), np.int32), np.zeros((MAX_ROWS, CANDIDATES), np.float32)
+        candidates, probs = np.zeros((rows, CANDIDATES), np.int32), np.zeros((rows, CANDIDATES), np.float32)
         self.candidates, self.probs = candidates.data, probs.data  # memoryviews: NumPy's code is cold after a step
-        ops = [self._encode(step, starts_stage=not i) for stage in stages for i, step in enumerate(stage)]
         if graph.vocabulary:
             rank = Op(OPERATION_NUMBERS["rank"], starts_stage=True, on_selected=True, width=logits.width)
             rank.a, rank.out, rank.b = _rows(self.logits), _rows(candidates), _rows(probs)
-            ops.append(rank)
-        self._ops = (Op * len(ops))(*ops)
-        tables = addressof(self._ops), addressof(self._cache_entries), len(ops), len(self._entries)
-        cached = max((end for end, step in enumerate(chain(*stages), 1) if writes_cache(step)), default=0)
-        self._native = library.NativeProgram(machine.handle, *tables, cached)
-        self.address = addressof(self._native)
+            self._ops[-1].append(rank)
+        self._ops = [(Op * len(ops))(*ops) for ops in self._ops]
+        self._natives = []
+        for ops, stages in zip(self._ops, by_part, strict=True):
+            tables = addressof(ops), addressof(self._cache_entries), len(ops), len(self._entries)  # type: ignore[arg-type]
+            cached = max((end for end, step in enumerate(chain(*stages), 1) if writes_cache(step)), default=0)
+            self._natives.append(library.NativeProgram(machine.handle, *tables, len(ops) if crossing else cached))
+        self.addresses = [addressof(native) for native in self._natives]
+        """Of each part."""
 
     def _encode(self, instruction: Instruction, starts_stage: bool) -> Op:
         output = instruction.output
-        width = instruction.inputs[0].width if instruction.kind in ("quantize", "put_out") else output.width
+        width = instruction.inputs[0].width if instruction.kind in ("quantize", "put_out", "send") else output.width
         kind = OPERATION_NUMBERS[instruction.kind]
         op = Op(kind, starts_stage, output.selected, width, instruction.piece, instruction.window)
         op.sinks, op.sight = instruction.sinks, instruction.sight
         op.factor, op.cap = instruction.factor, instruction.cap
         op.out = _rows(self._buffers[output])
         operands = [_rows(self._buffers[value]) for value in instruction.inputs]
+        op.has_sink_scores = instruction.kind == "attention" and bool(instruction.weight)
+        if routes := instruction.routes:
+            op.experts, op.chosen = routes.experts, routes.width // 2
+        if instruction.kind == "group_slots":
+            operands.append(Tensor(addressof(self.experts_read), 0))
+        if instruction.kind == "receive" and self._crossing:
+            operands.append(self._crossing(instruction))
+        if instruction.kind == "send" and self._crossing:
+            op.out = self._crossing(instruction)
         if instruction.kind == "best_tiles":
             op.window = instruction.inputs[0].width
         if instruction.kind == "asked_tiles":
-            operands.append(_rows(words := np.zeros((MAX_ROWS, width), np.uint32)))
+            operands.append(_rows(words := np.zeros((self._rows, width), np.uint32)))
             self.asked.append((AskedTiles(instruction), words.data.cast("B")))
         for name in filter(None, (instruction.weight, *instruction.more_weights)):
             if name in self._weights.vectors:
                 operands.append(Tensor(self._weights.vectors[name].ctypes.data, 0))
             elif name in self._weights.mapped:
-                self.looked_up.append((self._weights.mapped[name], rows := np.zeros((MAX_ROWS, width), np.float32)))
+                self.looked_up.append((self._weights.mapped[name], rows := np.zeros((self._rows, width), np.float32)))
                 operands.append(_rows(rows))
             else:
                 op.matrix = self._weights.matrices[name]
@@ -113,7 +136,8 @@ def _quantize_inputs(instructions: list[Instruction], weights: PackedWeights) ->
     result: list[Instruction] = []
     rounded: dict[Value, Instruction] = {}
     for instruction in instructions:
-        matrix = weights.matrices[str(instruction.weight)] if instruction.kind in ("linear", "rescore") else None
+        matrix = weights.matrices[str(instruction.weight)] if instruction.kind in (*_MATMULS, "rescore") else None
+        has_slots = matrix and instruction.inputs[0].width > matrix.inputs
         if matrix and matrix.group and matrix.codes != CODE_KINDS["FP8_CODES"]:
             (x, *others), span = instruction.inputs, min(matrix.group, _LONGEST_SPAN)
             name = f"{x.name}/int8/{span}/{matrix.bits}/{matrix.codes}"
@@ -121,9 +145,29 @@ def _quantize_inputs(instructions: list[Instruction], weights: PackedWeights) ->
             if spans not in rounded:
                 rounded[spans] = Instruction("quantize", spans, (x,), instruction.weight, span)
                 # Straight after its input, where it joins that stage or starts the only one between two.
-                made_at = next(i for i in reversed(range(len(result))) if result[i].output == x)
+                made_at = next((i for i in reversed(range(len(result))) if result[i].output == x), len(result))
                 result.insert(made_at + 1, rounded[spans])
             instruction = replace(instruction, inputs=(spans, *others), piece=span)
+        elif matrix:
+            instruction = replace(instruction, piece=0)
+        if instruction.kind == "expert_linear":
+            x, routes = instruction.inputs
+            instruction = replace(instruction, window=4 * x.width // (routes.width // 2) if has_slots else 0)
+        result.append(instruction)
+    return result
+
+
+def _with_groups(instructions: list[Instruction]) -> list[Instruction]:
+    """Groups a step's slots by expert, once for all the matmuls that share their routes."""
+    result: list[Instruction] = []
+    made: set[Value] = set()
+    for instruction in instructions:
+        if instruction.kind == "expert_linear":
+            routes = instruction.inputs[1]
+            if (groups := Value(f"{routes.name}/groups", 3 * routes.width // 2 + 3)) not in made:
+                made.add(groups)
+                result.append(Instruction("group_slots", groups, (routes,)))
+            instruction = replace(instruction, inputs=(*instruction.inputs, groups))
         result.append(instruction)
     return result
 
@@ -145,12 +189,12 @@ def _can_join(stage: list[Instruction], instruction: Instruction) -> bool:
         return False
     if instruction.kind in _ROW_KINDS:  # one thread takes a row through the whole stage
         return first.kind in _ROW_KINDS and first.output.selected == instruction.output.selected
-    if instruction.kind == "linear":
-        return first.kind == "linear" and all(earlier.output not in instruction.inputs for earlier in stage)
+    if instruction.kind in _MATMULS:
+        return first.kind in _MATMULS and all(earlier.output not in instruction.inputs for earlier in stage)
     return (first.kind, instruction.kind) == ("write_keys", "write_values")
 
 
-def _assign_buffers(stages: list[list[Instruction]]) -> dict[Value, Array]:
+def _assign_buffers(stages: list[list[Instruction]], rows: int) -> dict[Value, Array]:
     """Gives each value a buffer, reused after its last reader, which keeps activations in the processor's cache."""
     used = [dict.fromkeys(value for step in stage for value in (step.output, *step.inputs)) for stage in stages]
     last_stage = {value: index for index, values in enumerate(used) for value in values}
@@ -162,17 +206,17 @@ def _assign_buffers(stages: list[list[Instruction]]) -> dict[Value, Array]:
             width = -(-value.width // TILE) * TILE
             if (total := total + width * (not free[width])) > _MOST_FLOATS:
                 raise BackendError(f"The cpu backend holds at most {_MOST_FLOATS} floats for a token at once.")
-            buffers[value] = free[width].pop() if free[width] else _aligned_rows(width)
+            buffers[value] = free[width].pop() if free[width] else _aligned_rows(rows, width)
         for value in used[index]:
             if last_stage[value] == index:
                 free[buffers[value].shape[1]].append(buffers[value])
     return buffers
 
 
-def _aligned_rows(width: int) -> Array:
-    floats = np.zeros(MAX_ROWS * width + TILE, np.float32)
+def _aligned_rows(rows: int, width: int) -> Array:
+    floats = np.zeros(rows * width + TILE, np.float32)
     start = -floats.ctypes.data % 64 // 4
-    return floats[start : start + MAX_ROWS * width].reshape(MAX_ROWS, width)
+    return floats[start : start + rows * width].reshape(rows, width)
 
 
 def _rows(array: Array) -> Tensor:

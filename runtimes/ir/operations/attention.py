@@ -4,7 +4,7 @@ from typing import Any
 
 from array_api_compat import array_namespace
 
-from edgekit.runtimes.ir.operations import rowwise
+from edgekit.runtimes.ir.operations import experts, rowwise
 from edgekit.runtimes.ir.operations.definition import (
     ALL_ROWS,
     CACHE,
@@ -208,14 +208,77 @@ def attention(
 
     The portable body also takes only the latest slots, which is all that a ring holds.
     """
+    return _attend(
+        queries, keys, values, attention_mask(positions, key_positions, visible, window, bidirectional), scale, cap
+    )
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor, scale: float, cap: float, sinks: Tensor = None
+) -> Tensor:
     xp, (_, heads, size) = array_namespace(queries), keys.shape
     grouped = xp.permute_dims(xp.reshape(queries, (queries.shape[0], heads, -1, size)), (1, 2, 0, 3))
     scores = grouped @ xp.permute_dims(keys, (1, 2, 0))[:, None] * scale
     scores = rowwise.softcap.reference(scores, cap) if cap else scores
-    scores[..., ~attention_mask(positions, key_positions, visible, window, bidirectional)] = -xp.inf
-    weights = xp.exp(scores - xp.max(scores, axis=-1, keepdims=True))
-    mixed = weights @ xp.permute_dims(values, (1, 0, 2))[:, None] / xp.sum(weights, axis=-1, keepdims=True)
+    scores[..., ~allowed] = -xp.inf
+    peaks = xp.max(scores, axis=-1, keepdims=True)
+    if sinks is not None:
+        peaks = xp.maximum(peaks, sinks := xp.reshape(sinks, (heads, -1, 1, 1)))
+    weights = xp.exp(scores - peaks)
+    totals = xp.sum(weights, axis=-1, keepdims=True) + (0 if sinks is None else xp.exp(sinks - peaks))
+    mixed = weights @ xp.permute_dims(values, (1, 0, 2))[:, None] / totals
     return xp.reshape(xp.permute_dims(mixed, (2, 0, 1, 3)), queries.shape)
+
+
+def _sink_width(queries: Any, keys: Any, *others: Any, window: int, **attributes: float) -> int:
+    require(others[-1].shape[0] * keys.cache.head_size == queries.width, "it needs a sink for each head")
+    return _attention_width(queries, keys, window=window)
+
+
+_SOFTMAX_WITH_SINKS = """
+        sink_shape = Constant <value_ints = [-1, 1, 1]> ()
+        by_head_shape = Concat <axis = 0> (heads, sink_shape)
+        sink_columns = Reshape (sinks, by_head_shape)
+        score_peaks = ReduceMax (masked, any)
+        peaks = Max (score_peaks, sink_columns)
+        lowered = Sub (masked, peaks)
+        powers = Exp (lowered)
+        lowered_sinks = Sub (sink_columns, peaks)
+        sink_powers = Exp (lowered_sinks)
+        sums = ReduceSum (powers, any)
+        totals = Add (sums, sink_powers)
+        weights = Div (powers, totals)"""
+
+
+@operation(
+    *attention.operands,
+    VECTOR,
+    width=_sink_width,
+    cost=attention.cost,
+    version=experts.VERSION,
+    onnx=attention.onnx.replace("Attention", "SinkAttention")
+    .replace("visible) =>", "visible, sinks) =>")
+    .replace("weights = Softmax <axis = -1> (masked)", _SOFTMAX_WITH_SINKS),
+)
+def sink_attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    key_positions: Tensor,
+    visible: Tensor,
+    sinks: Tensor,
+    scale: float,
+    cap: float,
+    window: int,
+    bidirectional: int,
+) -> Tensor:
+    """gpt-oss's attention. Each head has a learnt score that joins its softmax, and brings no value."""
+    allowed = attention_mask(positions, key_positions, visible, window, bidirectional)
+    return _attend(queries, keys, values, allowed, scale, cap, sinks)
+
+
+SELF_ATTENTIONS = (attention.name, sink_attention.name)
 
 
 def _cross_width(queries: Any, keys: Any, values: Any, scale: float, window: int) -> int:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 Tensor: TypeAlias = Any
 """An array of NumPy, of torch, or of any other library that has the array API."""
 
-Operand = Enum("Operand", "ROWS ALL_ROWS ROWS_OR_VECTOR VECTOR MATRIX CACHE CACHED_ROWS STATE")
+Operand = Enum("Operand", "ROWS ALL_ROWS ROWS_OR_VECTOR VECTOR MATRIX CACHE CACHED_ROWS STATE ROUTES")
 """ROWS are fp32 activations, [rows, width], which ALL_ROWS takes only before GatherRows. A VECTOR or MATRIX is a
-weight. CACHED_ROWS come from CacheWrite. A STATE is a recurrent cache."""
-ROWS, ALL_ROWS, ROWS_OR_VECTOR, VECTOR, MATRIX, CACHE, CACHED_ROWS, STATE = Operand
+weight. CACHED_ROWS come from CacheWrite. A STATE is a recurrent cache. ROUTES come from a router."""
+ROWS, ALL_ROWS, ROWS_OR_VECTOR, VECTOR, MATRIX, CACHE, CACHED_ROWS, STATE, ROUTES = Operand
 
 
 class Cost(NamedTuple):

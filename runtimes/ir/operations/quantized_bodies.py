@@ -10,7 +10,8 @@ import numpy as np
 
 from edgekit.runtimes.ir.elements import FP8, INT8, Element
 from edgekit.runtimes.ir.formats import QUANTIZED_FORMATS, SUPER_BLOCK, WeightFormat
-from edgekit.runtimes.ir.weights import CODES, OFFSETS, SCALES, part_layouts
+from edgekit.runtimes.ir.operations.experts import expert_linear, product_body
+from edgekit.runtimes.ir.weights import CODES, OFFSETS, SCALES, ZEROS, part_layouts
 
 VERSION = 3
 """The `edgekit` opset in which they arrived."""
@@ -18,15 +19,15 @@ _FLOAT, _INT32 = 1, 6
 
 
 def function_name(operation: str, format: WeightFormat) -> str:
-    stages = "_staged" * format.has_two_stages
-    return f"{operation}_{format.element.value}_{format.group_size}_{format.scale_type.value}{stages}"
+    extras = "_staged" * format.has_two_stages + "_zeros" * format.has_zero_points
+    return f"{operation}_{format.element.value}_{format.group_size}_{format.scale_type.value}{extras}"
 
 
 FUNCTIONS = {
     function_name(operation, format): (operation, format)
-    for operation in ("Linear", "Embed", "MappedEmbed")
+    for operation in ("Linear", "Embed", "MappedEmbed", expert_linear.name)
     for format in QUANTIZED_FORMATS
-    if not format.is_plain
+    if not (format.has_two_stages if operation == expert_linear.name else format.is_plain)
 }
 
 
@@ -34,6 +35,11 @@ def quantized_body(name: str) -> str:
     operation, format = FUNCTIONS[name]
     body = _Body(format)
     inputs = ", ".join(body.parts.values())
+    if operation == expert_linear.name:
+        signature = f"{name} <experts, count, inputs, outputs> (x, {inputs}, routes)"
+        body.parts = {key: body.op("Gather", part, "read") for key, part in body.parts.items()}
+        floats = body.floats("", format.element, format.group_size)
+        return product_body(signature, "codes", " ".join([*body.lines, f"floats = Identity ({floats})"]))
     if operation != "Linear":
         body.parts = {key: body.op("Gather", part, "x") for key, part in body.parts.items()}
         y = body.floats("", format.element, format.group_size)
@@ -79,10 +85,19 @@ class _Body:
         """The matrix itself, or else its quantized scales or offsets."""
         values = self._looked_up(self._unpacked(self.parts[matrix + CODES], element, group), "float", element.values)
         last_axis = self._constant("int64", [2])
+        if not matrix and self._format.has_zero_points:
+            values = self.op("Sub", values, self.op("Unsqueeze", self._zero_points(), last_axis))
         values = self.op("Mul", values, self.op("Unsqueeze", self._by_group(matrix + SCALES), last_axis))
         if not matrix and self._format.has_offsets:
             values = self.op("Add", values, self.op("Unsqueeze", self._by_group(OFFSETS), last_axis))
         return self.op("Flatten <axis = 1>", values)
+
+    def _zero_points(self) -> str:
+        """Their values, without the padding of a row's last byte."""
+        element, packed = self._format.element, self.op("Unsqueeze", self.parts[ZEROS], self._constant("int64", [2]))
+        codes = self._unpacked(packed, element, 8 // element.bits)
+        values = self.op("Flatten <axis = 1>", self._looked_up(codes, "float", element.values))
+        return self.op("Slice", values, self._constant("int64", [0, 0]), self.op("Shape", self.parts[SCALES]))
 
     def _by_group(self, name: str) -> str:
         if name in self.parts:

@@ -1,0 +1,69 @@
+"""Tensors that hold all of a layer's experts, shown as one matrix for each projection: [experts * outputs, inputs]."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from edgekit.runtimes.ir.elements import Array
+
+_GRANITE = {
+    "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
+    "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
+    "block_sparse_moe.router.layer.": "block_sparse_moe.router.",
+}
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj(|_bias|_blocks|_scales)")
+_ENDINGS = {"": ".weight", "_bias": ".bias"}
+
+
+def current_name(name: str) -> str:
+    """A tensor's name in transformers' own modules. Granite's checkpoints have older ones."""
+    return next((name.replace(*pair) for pair in _GRANITE.items() if pair[0] in name), name)
+
+
+def as_array(rows: Any) -> Array:
+    if not isinstance(rows, np.ndarray):
+        rows = (rows.float() if rows.is_floating_point() else rows).numpy()
+    return np.asarray(rows)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A lazy tensor, which reads an expert at a time."""
+
+    stored: Any
+    shape: tuple[int, ...]
+    own_rows: range
+    """The projection's among an expert's outputs."""
+    is_transposed: bool
+
+    def __getitem__(self, rows: slice) -> Array:
+        (start, stop, _), height, parts = rows.indices(self.shape[0]), len(self.own_rows), []
+        for expert in range(start // height, math.ceil(stop / height)):
+            own = self.own_rows[max(start - expert * height, 0) : stop - expert * height]
+            if self.is_transposed:
+                parts.append(as_array(self.stored[expert : expert + 1])[0].T[own.start : own.stop : own.step])
+            else:
+                parts.append(as_array(self.stored[expert : expert + 1, own[0] : own[-1] + 1])[0, :: own.step])
+        return np.concatenate(parts)
+
+
+def projections(name: str, shape: tuple[int, ...], stored: Any, names: set[str]) -> dict[str, Projection]:
+    """The projections within a tensor, by name. It has none unless it holds experts. `names` are all tensors'."""
+    if not (found := _FUSED.fullmatch(name)) or len(shape) < 3 - (found[3] == "_bias"):
+        return {}
+    module, kind, ending = found.groups()
+    is_gpt_oss = f"{module}.down_proj_bias" in names  # whose gate and up take turns, and whose floats are transposed
+    is_transposed = is_gpt_oss and not ending
+    experts, height, *rest = (shape[0], *shape[:0:-1]) if is_transposed else shape
+    rows, half = range(height), height // 2
+    halves = (rows[::2], rows[1::2]) if is_gpt_oss else (rows[:half], rows[half:])
+    parts = dict(zip(("gate", "up"), halves, strict=True)) if kind == "gate_up" else {kind: rows}
+    return {
+        f"{module}.{part}_proj{_ENDINGS.get(ending, ending)}": Projection(
+            stored, (experts * len(own), *rest), own, is_transposed
+        )
+        for part, own in parts.items()
+    }

@@ -14,6 +14,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import REFERENCE
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET, Call, Graph, graph_inputs, only_used
+from edgekit.runtimes.ir.operations.experts import ROUTERS
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 from edgekit.runtimes.validation.reference_logits import PROBE_PARENTS, kl_divergence
 
@@ -24,8 +25,9 @@ FORMAT = "format"
 _ROWS_AT_ONCE = 1024
 _SLACK = 1e-5
 """A tolerance, relative to the largest value, for another machine's arithmetic in merging an adapter."""
+_GROUPS = "BestGroupsBias"
 _ROW_SCALED = ("v_proj.weight", "up_proj.weight")
-_WITH_SETTINGS = ("Attention", "Norm", "Softcap", "Silu", "Gelu", "SquaredRelu", "Mamba2")
+_WITH_SETTINGS = ("Norm", "Softcap", "Silu", "Gelu", "SquaredRelu", "ClampedSwiglu", "Mamba2", *ROUTERS, _GROUPS)
 _LEAST_SAME_SIGNS = 0.75
 """The share of signs that must agree. Half do between unrelated weights."""
 _MOST_WRAPPED_DIVERGENCE = 0.5
@@ -40,6 +42,9 @@ def difference(bundle: Bundle, model: Model, identity: dict[str, Any], is_quanti
     if not (_rotates_alike(bundle, model) if is_converted else record.get("rope") == model.facts["rope"]):
         return "its RoPE settings differ"
     own, theirs = _settings(bundle.target), _settings(model.graphs[TARGET])
+    kept = record.get("kept_experts", {})
+    if kept:  # pruning may have changed the groups
+        own, theirs = ({setting for setting in each if setting[0] != _GROUPS} for each in (own, theirs))
     if odd := own - theirs if record.get("dropped_layers") else own ^ theirs:
         return f"its config gives another {min(odd)[0]}"
     # The float model of an imported bundle is another checkpoint than the recorded one. So is a merged adapter's.
@@ -54,7 +59,7 @@ def difference(bundle: Bundle, model: Model, identity: dict[str, Any], is_quanti
         return None
     if record.get("layers", 0) + len(record.get("dropped_layers", ())) != model.facts["layers"]:
         return "it has another number of layers"
-    name = _first_mismatch(bundle, _with_headroom_of(bundle.target, model))
+    name = _first_mismatch(bundle, _with_kept_experts(kept, _with_headroom_of(bundle.target, model)))
     return name and f"its {name} differs"
 
 
@@ -73,7 +78,7 @@ def _rotates_alike(bundle: Bundle, model: Model) -> bool:
 
 
 def _settings(graph: Graph) -> set[tuple[str, str]]:
-    """What a config sets beside shapes and weights: activations, epsilons, windows, scales and caps."""
+    """What a config sets beside shapes and weights: activations, epsilons, windows, scales, caps and routers."""
     with_headroom = _mlp_output_norms(graph).values()
     return {
         (
@@ -81,7 +86,7 @@ def _settings(graph: Graph) -> set[tuple[str, str]]:
             repr(sorted((key, f"{np.float32(x):.5g}") for key, x in call.attributes.items() if x)),
         )
         for call in graph.calls
-        if call.function in _WITH_SETTINGS and call not in with_headroom
+        if (call.is_self_attention or call.function in _WITH_SETTINGS) and call not in with_headroom
     }
 
 
@@ -103,6 +108,17 @@ def _with_headroom_of(graph: Graph, model: Model) -> Model:
     for name, norm in _mlp_output_norms(model.graphs[TARGET]).items():
         if name in wanted and (ratio := wanted[name].attributes["epsilon"] / norm.attributes["epsilon"]) > 0:
             weights[name] = weights[name].scaled(2.0 ** round(math.log2(ratio) / 2))
+    return replace(model, weights=weights)
+
+
+def _with_kept_experts(kept: dict[str, list[int]], model: Model) -> Model:
+    """The model with only these experts' rows in each layer's matrices. Its graph stays as it is."""
+    graph, weights = model.graphs[TARGET], dict(model.weights)
+    for block in (block for block in graph.blocks if block.kind == "experts" and str(block.layer) in kept):
+        ids, routed = kept[str(block.layer)], [name for name in block.matrices if name in graph.expert_matrices]
+        if max(ids) < (total := graph.expert_matrices[routed[0]].total):
+            for name in (*routed, *graph.router_matrices.intersection(block.matrices)):
+                weights[name] = LazyWeight.stacked([weights[name].part(expert, total) for expert in ids])
     return replace(model, weights=weights)
 
 
@@ -134,7 +150,9 @@ def _first_mismatch(bundle: Bundle, model: Model) -> str | None:
         elif len(stored.shape) == 1:  # AWQ has folded its scales into these
             continue
         else:
-            values, rows = source.floats(0, min(source.shape[0], _ROWS_AT_ONCE)), stored[:_ROWS_AT_ONCE]
+            experts = graph.expert_matrices[name].total if name in graph.expert_matrices else 1
+            count = min(source.shape[0] // experts, _ROWS_AT_ONCE)  # each expert is calibrated in its own way
+            values, rows = source.floats(0, count), stored[:count]
             is_loose = is_retrained or name.endswith(_ROW_SCALED)
             is_alike = _has_the_signs(values, rows) if is_loose else _a_column_rounds_to(values, rows)
         if not is_alike:

@@ -141,3 +141,20 @@ def test_inspect_shows_the_weights_the_adapter_and_the_base(checkpoints, bundles
     shown = dict(line.split()[:2] for line in CliRunner().invoke(app, ["inspect", str(tuned)]).stdout.splitlines())
     assert shown["weights_id"] == Bundle(bundles("llama")).manifest.source["weights_id"] != shown["adapter_id"]
     assert shown["base"] == checkpoints("llama").name
+
+
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        ({"sliding_window": 2}, "SinkAttention"),
+        ({"swiglu_limit": 3}, "Clamped"),
+        ({"num_experts_per_tok": 2}, "Softmax"),
+    ],
+    ids=str,
+)
+def test_a_mixture_s_own_settings_make_another_model(checkpoints, bundles, tmp_path, change, part):
+    bundle = Bundle(bundles("gpt-oss", warm_seconds=0))
+    other = shutil.copytree(checkpoints("gpt-oss"), tmp_path / "other")
+    assert Original.of([bundle], str(other))
+    edit_json(other / "config.json", **change)
+    assert_refused(bundle, other, f"its config gives another {part}")

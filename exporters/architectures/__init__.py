@@ -47,6 +47,8 @@ ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {
     "qwen3_moe": qwen.describe_qwen3_moe,
     "smollm3": smollm3.describe,
 }
+_MIXTURES = [name for name in ARCHITECTURES if "moe" in name or name in ("gemma4_text", "gpt_oss", "nemotron_h")]
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _READS_OTHER_CACHES = "This {} model reads another model's caches. Name it with --draft, for that one."
 
 
@@ -58,6 +60,11 @@ def describe(config: Config, context: int | None = None) -> Decoder:
     if (family := _unsupported_family(config)) or kind not in ARCHITECTURES:
         what = f"{kind!r} is a {family} model, and those are" if family else f"The architecture {kind!r} is"
         other_way = "" if family else " Any decoder that Optimum has exported to ONNX can also be named as the model."
+        if not family and any(config.values.get(key) for key in _EXPERT_COUNTS):
+            raise CheckpointError(
+                f"{kind!r} is a mixture of experts in a family that is not supported. "
+                f"These mixtures are: {', '.join(_MIXTURES)}."
+            )
         known = ", ".join(sorted([*ARCHITECTURES, *WRAPPERS], key=str.lower))
         raise CheckpointError(f"{what} not supported. These are: {known}.{other_way}")
     decoder = ARCHITECTURES[kind](config)

@@ -147,6 +147,12 @@ class Decoder:
         own = enumerate(zip(self.windows, ropes, mixers, strict=True))
         return [self.at_layer(replace(self, windows=(w,), ropes=(r,), mixers=(m,)), at) for at, (w, r, m) in own]
 
+    @property
+    def routers(self) -> frozenset[str]:
+        """The names of the routers' matrices. They stay in floats, where rounded inputs could change the choice."""
+        mixtures = enumerate(layer.mixture for layer in self.layers)
+        return frozenset(f"model.layers.{at}.{each.router.name}.weight" for at, each in mixtures if each)
+
     def build(self, checkpoint: Tensors, prefix: str = "") -> Model:
         net, side_path = GraphBuilder(checkpoint, prefix, self.storage), self.per_layer_inputs
         x = net.embed(_EMBEDDING, self.vocabulary, self.hidden)

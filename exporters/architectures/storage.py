@@ -6,15 +6,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from edgekit.errors import CheckpointError
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.checkpoint import Tensors
+from edgekit.exporters.sources.expert_stacks import own_names, take_stack
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.weights import Weight
 
 Adjustment: TypeAlias = Callable[[str, LazyWeight], LazyWeight]
-
-_LFM_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 @dataclass(frozen=True)
@@ -46,21 +44,14 @@ class Storage:
         return self.adjust(name, whole if rows is None else in_order(whole, rows))
 
     def take_experts(self, checkpoint: Tensors, name: str, experts: int, *shape: int) -> LazyWeight:
-        """One projection of all a layer's experts. A checkpoint has them in one tensor, or in one each."""
-        module, projection, ending = name.rsplit(".", 2)
-        own = next((x for x in (projection, _LFM_NAMES[projection]) if f"{module}.0.{x}.{ending}" in checkpoint), None)
-        if not own:
-            return self.take(checkpoint, name, experts * shape[0], *shape[1:])
-        parts = [checkpoint.take(f"{module}.{expert}.{own}.{ending}", *shape) for expert in range(experts)]
-        if len(formats := {part.format for part in parts}) > 1:
-            raise CheckpointError(
-                f"The experts in {module} differ in format ({'; '.join(sorted(map(str, formats)))}), and a bundle "
-                "holds them in one. `--quant fp16` widens them."
-            )
-        return self.adjust(name, LazyWeight.stacked(parts))
+        """One projection of all a layer's experts, which no family adjusts. `shape` is one expert's."""
+        return take_stack(checkpoint, name, experts, *shape)
 
     def put(self, tensors: dict[str, Array], name: str, values: Array) -> None:
         """The inverse of `take`: writes a graph's weight into a checkpoint's tensors."""
+        if own := own_names(tensors, name):
+            tensors.update(zip(own, np.split(values, len(own)), strict=True))
+            return
         order, factors, shifts = self.row_changes(name, len(values), values.ndim)
         stored, places, _ = self.locate(name)
         tensors[stored] = tensors[stored].astype(np.float32)

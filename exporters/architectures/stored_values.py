@@ -26,12 +26,13 @@ class _AsStored(Storage):
     output_factors: dict[str, VectorStep] = field(default_factory=dict)
     """Scales in fp16, many of them subnormal, would lose bits to a factor."""
     widened: dict[str, View] = field(default_factory=dict)
+    routers: frozenset[str] = frozenset()
 
     def take(self, checkpoint: Tensors, name: str, *shape: int) -> LazyWeight:
         assert isinstance(checkpoint, Checkpoint)
         floats, (stored, rows, _) = super().take(checkpoint, name, *shape), self.locate(name)
         view = checkpoint.view(stored).part(np.arange(shape[0]) if rows is None else rows)
-        if not view.is_quantized:
+        if not view.is_quantized or name in self.routers:
             return floats
         order, factors, _ = self.row_changes(name, shape[0], 2)
         if not (matrix := view.part(order).as_stored()):
@@ -43,9 +44,17 @@ class _AsStored(Storage):
             self.output_factors[name] = VectorStep("Multiply", factors.ravel())
         return matrix
 
+    def take_experts(self, checkpoint: Tensors, name: str, experts: int, *shape: int) -> LazyWeight:
+        assert isinstance(checkpoint, Checkpoint)
+        floats, view = super().take_experts(checkpoint, name, experts, *shape), checkpoint.view(name)
+        assert isinstance(view, View)
+        if not (matrix := view.as_stored()) and view.is_quantized:
+            self.widened[name] = view
+        return matrix or floats
+
 
 def build_as_stored(decoder: Decoder, checkpoint: Checkpoint, prefix: str = "") -> StoredModel:
-    storage = _AsStored(**vars(decoder.storage))
+    storage = _AsStored(**vars(decoder.storage), routers=decoder.routers)
     model = replace(decoder, storage=storage).build(checkpoint, prefix)
     steps = (
         {prefix + name: step for name, step in each.items()} for each in (storage.input_orders, storage.output_factors)

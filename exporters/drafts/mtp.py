@@ -56,8 +56,6 @@ def read_mtp(reader: DraftReader) -> Draft:
         reader.checkpoint,
         Config(reader.config.section("transformer_layer_config") or reader.config.values),
     )
-    if any(".experts." in name for name in checkpoint):
-        raise CheckpointError("Its MTP layer is a mixture of experts, and those are not supported.")
     if any(name.endswith((".qweight", ".weight_packed")) for name in checkpoint):
         raise CheckpointError("Its MTP layer is already quantized, and only one in floats is supported.")
     if f"{_NEMOTRON.projection}.weight" in checkpoint:
@@ -71,16 +69,24 @@ def read_mtp(reader: DraftReader) -> Draft:
             if name.startswith(f"{layout.layers}.") and not name.startswith(f"{layout.layers}.0.")
         )
     )
-    attention = f"{layout.layers}.0.self_attn"
+    attention, has_experts = f"{layout.layers}.0.self_attn", f"{layout.layers}.0.mlp.gate.weight" in checkpoint
     if checkpoint.shape(f"{attention}.q_proj.weight")[0] != 2 * checkpoint.shape(f"{attention}.o_proj.weight")[-1]:
+        if has_experts:
+            raise CheckpointError("Its MTP layer has experts, and only Qwen3.5's and Nemotron-H's may.")
         return build_mtp(reader, layout, [reader.layer_shape(config, f"{layout.layers}.0")])
     has_bias = f"{attention}.q_proj.bias" in checkpoint
-    return build_mtp(reader, layout, [gated_layer(Config(config.values | {"attention_bias": has_bias}))])
+    return build_mtp(reader, layout, [gated_layer(Config(config.values | {"attention_bias": has_bias}), has_experts)])
 
 
-def gated_layer(config: Config) -> Decoder:
-    """Qwen3.5's layer of full attention, whose q_proj also holds a gate, and whose norms count from 1."""
-    return qwen.describe_qwen3_5(Config(config.values | {"num_hidden_layers": 1, "layer_types": [FULL]})).layers[0]
+def gated_layer(config: Config, has_experts: bool | None = None) -> Decoder:
+    """Qwen3.5's layer of full attention, whose q_proj also holds a gate, and whose norms count from 1.
+
+    Unless its tensors have told, it has experts if the model has.
+    """
+    if has_experts is None:
+        has_experts = config.values.get("model_type") == "qwen3_5_moe_text"
+    describe = qwen.describe_qwen3_5_moe if has_experts else qwen.describe_qwen3_5
+    return describe(Config(config.values | {"num_hidden_layers": 1, "layer_types": [FULL]})).layers[0]
 
 
 def build_mtp(reader: DraftReader, layout: Layout, layers: list[Decoder]) -> Draft:
@@ -103,10 +109,14 @@ def build_mtp(reader: DraftReader, layout: Layout, layers: list[Decoder]) -> Dra
 
 
 def _read_nemotron(reader: DraftReader) -> Draft:
-    """Each of its layers is attention or an MLP, and the last one holds the final norm."""
+    """Each of its layers is attention, an MLP or a mixture, and the last one holds the final norm."""
     checkpoint, layers = reader.checkpoint, _NEMOTRON.layers
     count = next(index for index in itertools.count(1) if f"{layers}.{index}.norm.weight" not in checkpoint)
-    pattern = "".join("*" if f"{layers}.{index}.mixer.q_proj.weight" in checkpoint else "-" for index in range(count))
+    marks = {"q_proj": "*", "gate": "E"}
+    pattern = "".join(
+        next((marks[name] for name in marks if f"{layers}.{index}.mixer.{name}.weight" in checkpoint), "-")
+        for index in range(count)
+    )
     kinds = {"hybrid_override_pattern": pattern, "layers_block_type": None, "layer_types": None}
     decoder = nemotron.describe(Config(reader.config.values | kinds))
     return build_mtp(reader, _NEMOTRON._replace(final_norm=f"{layers}.{count - 1}.final_layernorm"), decoder.layers)

@@ -14,6 +14,8 @@ from edgekit.runtimes.ir.blocks import Block
 from edgekit.runtimes.ir.cache_kinds import Cache
 from edgekit.runtimes.ir.graph import TARGET, Graph, StateOutput
 
+_FEED_FORWARD = ("mlp", "experts")
+
 
 class Target:
     def __init__(self, model: Model) -> None:
@@ -87,7 +89,7 @@ class Target:
         graph, caches = self.graph, {cache.name: cache for cache in self.graph.caches}
         written = {call.output: caches[call.inputs[1]] for call in graph.calls if call.function == "CacheWrite"}
         for call in reversed(graph.calls):
-            if call.function == "Attention" and bool(window := call.attributes["window"]) == is_sliding:
+            if call.is_self_attention and bool(window := call.attributes["window"]) == is_sliding:
                 return [written[name] for name in call.inputs[1:3]], int(window)
         return [], 0
 
@@ -95,7 +97,9 @@ class Target:
     def skippable(self) -> list[int]:
         """The sublayers that a drafter can skip. Every run must replay a recurrent state, and make the lent values."""
         blocks = enumerate(self.model.sublayers)
-        return [at for at, block in blocks if block.kind in ("attention", "mlp") and not self.graph.lent_by(block)]
+        return [
+            at for at, block in blocks if block.kind in ("attention", *_FEED_FORWARD) and not self.graph.lent_by(block)
+        ]
 
     def without(self, skipped: set[int]) -> Graph:
         """A drafter's graph: the target with the sublayers of these indices skipped, where they can be."""
@@ -107,7 +111,7 @@ class Target:
     def _apart_from_scalar(self, block: Block) -> list[Block]:
         """An MLP, and then the scalar with which Gemma 4 ends a layer. The next layer expects that, skipped or not."""
         last = self.graph.calls_of(block)[-1]
-        if block.kind != "mlp" or last.function != "Multiply":
+        if block.kind not in _FEED_FORWARD or last.function != "Multiply":
             return [block]
         return [replace(block, output=last.inputs[0]), replace(block, input=last.inputs[0])]
 

@@ -14,6 +14,7 @@ from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.quantization.precision import check_range
 from edgekit.exporters.sources.checkpoint import Checkpoint
 from edgekit.exporters.sources.config import Config, read_json
+from edgekit.exporters.sources.expert_stacks import is_stack, made_when_read, stack_name
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.packed_layouts import Layout, Packed, integer_element
 from edgekit.runtimes.ir.elements import INT4, Array
@@ -44,8 +45,8 @@ def quantization_settings(source: Source, config: Config) -> dict[str, Any]:
 
 def import_model(architecture: Decoder, checkpoint: Checkpoint, layout: Layout, widens: bool) -> Model:
     unused = [name for name in checkpoint if _OF_ACTIVATIONS.fullmatch(name)]
-    checkpoint.ignore(*unused)
-    tensors = _Unpacked(checkpoint, layout, widens, architecture.mlp_headroom)
+    checkpoint.skip(*unused)
+    tensors = _Unpacked(checkpoint, layout, widens, architecture)
     model = architecture.build(tensors)
     if not tensors.has_packed:
         raise CheckpointError(
@@ -68,9 +69,9 @@ def import_model(architecture: Decoder, checkpoint: Checkpoint, layout: Layout, 
 
 
 class _Unpacked:
-    def __init__(self, checkpoint: Checkpoint, layout: Layout, widens: bool, mlp_headroom: float) -> None:
+    def __init__(self, checkpoint: Checkpoint, layout: Layout, widens: bool, architecture: Decoder) -> None:
         self._checkpoint, self._layout, self._widens = checkpoint, layout, widens
-        self._mlp_headroom = mlp_headroom
+        self._mlp_headroom, self._routers = architecture.mlp_headroom, architecture.routers
         self.input_steps: dict[str, VectorStep] = {}
         self.has_packed, self.worst_scale_error = False, 0.0
 
@@ -82,29 +83,38 @@ class _Unpacked:
         self._checkpoint.check_all_used()
 
     def take(self, name: str, *shape: int) -> LazyWeight:
+        return made_when_read(lambda: self._read(name, shape)) if stack_name(name) != name else self._read(name, shape)
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> LazyWeight:
         module, checkpoint = name.removesuffix(".weight"), self._checkpoint
         if len(shape) != 2 or not (packed := self._layout.read(checkpoint, module, *shape)):
             return checkpoint.take(name, *shape)
         self.has_packed = True
         if (bias := f"{module}.bias") in checkpoint and not checkpoint.as_stored(bias).any():
-            checkpoint.ignore(bias)  # some tools give every module one
+            checkpoint.skip(bias)  # some tools give every module one
+        widens = self._widens or name in self._routers
         if isinstance(packed, LazyWeight):
-            return self._in_small_floats(name, packed)
-        return _in_floats(packed, shape) if self._widens else self._in_integers(name, packed, shape)
+            return self._in_small_floats(name, packed, widens)
+        return _in_floats(packed, shape) if widens else self._in_integers(name, packed, shape)
 
-    def _in_small_floats(self, name: str, matrix: LazyWeight) -> LazyWeight:
+    def _add_input_step(self, name: str, step: VectorStep, cause: str) -> None:
+        if is_stack(stack_name(name)):
+            raise _inexact(name, f"experts share their input, so one cannot have {cause}")
+        self.input_steps[name] = step
+
+    def _in_small_floats(self, name: str, matrix: LazyWeight, widens: bool) -> LazyWeight:
         """AWQ's scales for the inputs remain where Model Optimizer found no norm to fold them into."""
         inputs, factors = matrix.shape[1], None
         if (awq := f"{name.removesuffix('.weight')}.pre_quant_scale") in self._checkpoint:
             factors = self._checkpoint.take(awq, inputs).whole()
-        if self._widens:
+        if widens:
             return matrix.map(lambda values: values if factors is None else values * factors)
         if matrix.format not in QUANTIZED_FORMATS or inputs % matrix.format.input_multiple:
             raise _inexact(name, f"its rows or blocks are not multiples of {GROUP_SIZES[0]} weights")
         if factors is not None:
             if name.startswith(_TABLES):
                 raise _inexact(name, "an embedding or a head cannot have scales for its inputs")
-            self.input_steps[name] = VectorStep("Multiply", factors)
+            self._add_input_step(name, VectorStep("Multiply", factors), "scales for it (pre_quant_scale)")
 
         def rows(start: int, stop: int) -> Weight:
             part = matrix.rows(start, stop)
@@ -119,10 +129,13 @@ class _Unpacked:
         size, groups = _whole_groups(name, packed.groups[order])
         scales, zeros = self._in_fp16(name, packed.scales)[:, groups], packed.zeros[:, groups]
         is_symmetric = bool((zeros == 2 ** (packed.bits - 1)).all())
+        if stack_name(name) != name and self._layout.format.has_zero_points and packed.bits <= INT4.bits:
+            is_symmetric = False  # an expert that happens to be must still have its neighbours' format
         element = integer_element(packed.bits, is_symmetric)
         keeps_zeros = element is INT4 and not is_symmetric
         if is_scattered := bool((np.diff(order) < 0).any()):
-            self.input_steps[name] = VectorStep("Spread", order)  # kernels need a group side by side
+            # Kernels need a group side by side.
+            self._add_input_step(name, VectorStep("Spread", order), "its own order of it (act-order)")
         if name.startswith(_TABLES) and (is_scattered or keeps_zeros):
             raise _inexact(name, "an embedding or a head cannot have zero points or scattered groups")
         read_codes = packed.codes  # so that the wide scales are not kept

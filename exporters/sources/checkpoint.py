@@ -16,10 +16,10 @@ from safetensors import SafetensorError, safe_open
 from edgekit.errors import CheckpointError, extra_hint
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.config import CONFIG, MODEL_FILES, read_json
-from edgekit.exporters.sources.fused_experts import as_array, current_name, projections
+from edgekit.exporters.sources.fused_experts import Projection, as_array, current_name, projections
 from edgekit.exporters.sources.gguf.model_file import ModelFile
 from edgekit.exporters.sources.gguf.tensors import checkpoint_tensors
-from edgekit.exporters.sources.gguf.views import Joined, View
+from edgekit.exporters.sources.gguf.views import ExpertRows, Joined, View
 from edgekit.exporters.sources.hub import Source
 from edgekit.exporters.sources.wrappers import read_text_config, text_model_name
 from edgekit.profiles.cache import fingerprint
@@ -118,6 +118,12 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         return self._stored(name).shape
 
+    def experts_in(self, name: str) -> int:
+        """How many experts' rows the tensor holds, or 0."""
+        values = self._stored(name).values
+        rows = values.rows if isinstance(values, View) else values
+        return rows.experts if isinstance(rows, (Projection, ExpertRows)) else 0
+
     def dtype(self, name: str) -> str:
         return self._stored(name).dtype
 
@@ -170,6 +176,10 @@ class Checkpoint:
 
     def ignore(self, *prefixes: str) -> None:
         self._unused = {name for name in self._unused if not name.startswith(prefixes)}
+
+    def skip(self, *names: str) -> None:
+        """Ignores these very tensors, which is much faster where each of many experts has some."""
+        self._unused.difference_update(names)
 
     def check_all_used(self) -> None:
         if unused := sorted(self._unused):

@@ -39,15 +39,25 @@ class Projection:
     """The projection's among an expert's outputs."""
     is_transposed: bool
 
+    @property
+    def experts(self) -> int:
+        return self.shape[0] // len(self.own_rows)
+
     def __getitem__(self, rows: slice) -> Array:
         (start, stop, _), height, parts = rows.indices(self.shape[0]), len(self.own_rows), []
         for expert in range(start // height, math.ceil(stop / height)):
             own = self.own_rows[max(start - expert * height, 0) : stop - expert * height]
             if self.is_transposed:
-                parts.append(as_array(self.stored[expert : expert + 1])[0].T[own.start : own.stop : own.step])
+                parts.append(as_array(self.stored[expert : expert + 1, :, own[0] : own[-1] + 1])[0].T[:: own.step])
             else:
                 parts.append(as_array(self.stored[expert : expert + 1, own[0] : own[-1] + 1])[0, :: own.step])
         return np.concatenate(parts)
+
+
+def gate_and_up(height: int, is_gpt_oss: bool) -> dict[str, range]:
+    """Their rows among an expert's outputs. In gpt-oss they take turns."""
+    rows, half = range(height), height // 2
+    return {"gate": rows[::2], "up": rows[1::2]} if is_gpt_oss else {"gate": rows[:half], "up": rows[half:]}
 
 
 def projections(name: str, shape: tuple[int, ...], stored: Any, names: set[str]) -> dict[str, Projection]:
@@ -55,12 +65,10 @@ def projections(name: str, shape: tuple[int, ...], stored: Any, names: set[str])
     if not (found := _FUSED.fullmatch(name)) or len(shape) < 3 - (found[3] == "_bias"):
         return {}
     module, kind, ending = found.groups()
-    is_gpt_oss = f"{module}.down_proj_bias" in names  # whose gate and up take turns, and whose floats are transposed
+    is_gpt_oss = f"{module}.down_proj_bias" in names  # whose floats are transposed
     is_transposed = is_gpt_oss and not ending
     experts, height, *rest = (shape[0], *shape[:0:-1]) if is_transposed else shape
-    rows, half = range(height), height // 2
-    halves = (rows[::2], rows[1::2]) if is_gpt_oss else (rows[:half], rows[half:])
-    parts = dict(zip(("gate", "up"), halves, strict=True)) if kind == "gate_up" else {kind: rows}
+    parts = gate_and_up(height, is_gpt_oss) if kind == "gate_up" else {kind: range(height)}
     return {
         f"{module}.{part}_proj{_ENDINGS.get(ending, ending)}": Projection(
             stored, (experts * len(own), *rest), own, is_transposed

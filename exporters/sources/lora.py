@@ -1,8 +1,10 @@
 """Merges a PEFT LoRA (Hu et al., 2021) or DoRA (Liu et al., 2024) adapter into its base model as rows are read."""
 
+import bisect
 import contextlib
 import re
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -11,14 +13,23 @@ from edgekit.errors import CheckpointError
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.checkpoint import EMBEDDING, HEAD, Checkpoint, Tensors
 from edgekit.exporters.sources.config import ADAPTER_CONFIG, Config, read_json
+from edgekit.exporters.sources.expert_stacks import (
+    is_stack,
+    made_when_read,
+    own_spellings,
+    stack_name,
+    stack_sizes,
+    take_stack,
+)
 from edgekit.exporters.sources.hub import Source, local_copy
+from edgekit.exporters.sources.lora_experts import fused_update, is_targeted, target_parameters
 from edgekit.exporters.sources.wrappers import text_model_name
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.ir.elements import Array
 
 _PREFIX = "base_model.model."
 _COMPARED_ROWS = 64
-_NOT_MERGEABLE = ("layer_replication", "alora_invocation_tokens", "target_parameters", "trainable_token_indices")
+_NOT_MERGEABLE = ("layer_replication", "alora_invocation_tokens", "trainable_token_indices")
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 """The initialisations that leave the base model alone. The others, such as PiSSA, change it too."""
 
@@ -33,8 +44,10 @@ class Adapter:
         unmergeable += ["init_lora_weights"] * (settings.values.get("init_lora_weights", True) not in _KEEP_THE_BASE)
         if unmergeable:
             raise CheckpointError(f"The {unmergeable[0]} of {source.name} is not supported. Merge it with PEFT first.")
+        target_parameters(settings)
         self.tensors = Checkpoint(source, ("adapter_model.safetensors", "adapter_model.bin"))
         self.tensors.rename(lambda name: (inner := text_model_name(name.removeprefix(_PREFIX))) and _PREFIX + inner)
+        self._names = sorted(self.tensors)
 
     @property
     def identity(self) -> str:
@@ -68,10 +81,20 @@ class Adapter:
     def _compare(self, weights: Checkpoint, base: Checkpoint) -> bool | None:
         """Compares the first rows of each matrix that it updates."""
         samples = []
-        for name in (name for name in weights if name in base and self.touches(name) and not self.replacement(name)):
-            shape = weights.shape(name)
-            matrices = weights.take(name, *shape), (before := base.take(name, *shape)), self.merged(name, before)
-            samples.append([each.floats(0, min(shape[0], _COMPARED_ROWS)).ravel() for each in matrices])
+        for name in (name for name in dict.fromkeys(map(stack_name, weights)) if not self.replacement(name)):
+            if (
+                is_stack(name)
+                and self.touches(f"{name.rsplit('.', 2)[0]}.weight")
+                and (sizes := stack_sizes(base, name))
+            ):
+                given, before = (take_stack(each, name, *sizes) for each in (weights, base))
+                matrices = given, before, self.merged_experts(name, before, base)
+            elif name in weights and name in base and self.touches(name):
+                given, before = (each.take(name, *weights.shape(name)) for each in (weights, base))
+                matrices = given, before, self.merged(name, before)
+            else:
+                continue
+            samples.append([each.floats(0, min(given.shape[0], _COMPARED_ROWS)).ravel() for each in matrices])
         if not samples:
             return None
         own, unmerged, merged = np.hstack(samples)
@@ -99,7 +122,19 @@ class Adapter:
         self.tensors.ignore(*(_PREFIX + prefix for prefix in prefixes))
 
     def touches(self, name: str) -> bool:
-        return any(each.startswith(_PREFIX + name.removesuffix("weight")) for each in self.tensors)
+        at = bisect.bisect_left(self._names, start := _PREFIX + name.removesuffix("weight"))
+        return any(each.startswith(start) for each in self._names[at : at + 1])
+
+    def merged_experts(self, stack: str, weight: LazyWeight, base: Checkpoint) -> LazyWeight:
+        """It may update all experts' parameter or each one's module, however the base model stores them."""
+        if update := fused_update(self.tensors, self._settings, _PREFIX, base, stack):
+            return update.added_to(weight, self._scale_of(update.parameter, update.rank))
+        experts = stack_sizes(base, stack)[0]
+        parts = [weight.part(expert, experts) for expert in range(experts)]
+        for expert, part in enumerate(parts):
+            if name := next(filter(self.touches, own_spellings(stack, expert)), None):
+                parts[expert] = made_when_read(partial(self.merged, name, part))
+        return LazyWeight.stacked(parts)
 
     def merged(self, name: str, base: LazyWeight) -> LazyWeight:
         module, _, kind = name.rpartition(".")
@@ -137,10 +172,13 @@ class Adapter:
     def _scale(self, stem: str, rank: int) -> float:
         factor = f"{stem}A.weight" if f"{stem}A.weight" in self.tensors else f"{stem}embedding_A"
         module = self.tensors.stored_name(factor).removeprefix(_PREFIX).partition(".lora_")[0]  # as PEFT knew it
+        return self._scale_of(f"{module}.weight" if is_targeted(self._settings, f"{module}.weight") else module, rank)
+
+    def _scale_of(self, target: str, rank: int) -> float:
         settings = self._settings
         alphas = Config(settings.section("alpha_pattern"), ADAPTER_CONFIG)
         try:
-            own = next((key for key in alphas.values if re.fullmatch(rf"(.*\.)?({key})", module)), None)
+            own = next((key for key in alphas.values if re.fullmatch(rf"(.*\.)?({key})", target)), None)
         except re.error as error:
             raise CheckpointError(f"In {ADAPTER_CONFIG}, a key of alpha_pattern is not valid: {error}.") from error
         alpha = alphas.number(own) if own else settings.number("lora_alpha", 8)
@@ -161,7 +199,8 @@ class Adapted:
         self._unties = is_tied and HEAD not in base and any(map(adapter.touches, (EMBEDDING, HEAD)))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._base or (name == HEAD and self._unties)
+        """Experts show only as stacks, since the adapter need not store them as the base model does."""
+        return (name in self._base and stack_name(name) == name) or (name == HEAD and self._unties)
 
     def check_all_used(self) -> None:
         self._base.check_all_used()
@@ -169,6 +208,8 @@ class Adapted:
 
     def take(self, name: str, *shape: int) -> LazyWeight:
         adapter, stored = self._adapter, name
+        if is_stack(name) and (sizes := stack_sizes(self._base, name)):
+            return self._take_experts(name, sizes[0], shape)
         source: Tensors = self._base
         if name == HEAD and self._unties:
             stored = EMBEDDING
@@ -183,3 +224,11 @@ class Adapted:
             adapter.tensors.ignore(_PREFIX + name, f"{_PREFIX}{module}.original_module.{kind}")
             source, stored = adapter.tensors, own
         return adapter.merged(name, source.take(stored, *shape))
+
+    def _take_experts(self, stack: str, experts: int, shape: tuple[int, ...]) -> LazyWeight:
+        if shape[0] % experts:
+            raise CheckpointError(f"The checkpoint has {experts} experts in {stack}, and its config counts others.")
+        weight = take_stack(self._base, stack, experts, shape[0] // experts, *shape[1:])
+        if own := self._adapter.replacement(stack):
+            weight = self._adapter.tensors.take(own, *shape)
+        return self._adapter.merged_experts(stack, weight, self._base)

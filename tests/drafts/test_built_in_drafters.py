@@ -40,7 +40,7 @@ def small_default_vocabulary(monkeypatch):
     monkeypatch.setattr(vocab_trim, "DEFAULT_SIZE", 100)
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", "nemotron"])
+@pytest.mark.parametrize("family", ["qwen3.5", "nemotron", "qwen3.5-moe", "nemotron-moe"])
 def test_it_drafts_as_vllm_runs_it(checkpoints, tmp_path, monkeypatch, family):
     reference = add_mtp(folder := shutil.copytree(checkpoints(family), tmp_path / "in"), folder)
     bundle = edgekit.export(folder, tmp_path / "out", quant="fp32", draft_vocab=263, **QUICK)
@@ -128,7 +128,7 @@ def test_every_variant_has_it_unless_it_cannot_fit(with_mtp, tmp_path, caplog):
     [
         (lambda t: t.pop("mtp.fc.weight"), "lacks the tensor mtp.fc.weight"),
         (lambda t: t["mtp.norm.weight"].fill(np.nan), "holds NaN"),
-        (lambda t: t.update({"mtp.layers.0.mlp.experts.0.up_proj.weight": np.ones(1)}), "mixture of experts"),
+        (lambda t: t.update({"mtp.layers.0.mlp.experts.0.up_proj.weight": np.ones(1)}), "does not account for"),
         (lambda t: t.update({"mtp.fc.qweight": np.ones(1, np.int32)}), "already quantized"),
         (lambda t: [t.pop(name) for name in list(t) if name.startswith("mtp.")], "has no mtp.* tensors"),
     ],

@@ -87,7 +87,7 @@ def test_an_mtp_layer_lets_a_hybrid_resume(drafted, heads, monkeypatch):
     assert_matches([guess for guess in guesses if not guess[1]], heads("mtp")[1], 2e-3, depths=1)
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", "lfm2", "nemotron", "gemma4", "gemma4u"])
+@pytest.mark.parametrize("family", ["qwen3.5", "lfm2", "nemotron", "gemma4", "gemma4u", "gemma4-moe"])
 def test_swift_keeps_recurrent_layers_lenders_and_scalars(checkpoints, bundles, tmp_path, monkeypatch, family):
     folder = edgekit.export(bundles(family, "fp32", warm_seconds=0), tmp_path, draft="swift:0.9", warm_seconds=LEAST)
     bundle = Bundle(folder)

@@ -94,7 +94,7 @@ def test_the_model_cache_follows_the_file_s_content(llama, tmp_path, monkeypatch
     assert Bundle(find_bundle(path)).weights[f"{MODULE}.weight"].format.bits == 8 and not first.exists()
 
 
-@pytest.mark.parametrize("family", ["llama3", "gemma4", "qwen3.5"])
+@pytest.mark.parametrize("family", ["llama3", "gemma4", "qwen3.5", "gpt-oss"])
 def test_a_source_may_be_the_file_its_float_file_or_its_checkpoint(converted, export, tmp_path, family):
     folder, file = converted(family)
     floats, path = file.write(tmp_path / "f32.gguf"), file.quantized(Type.Q4_1).write(tmp_path / "q.gguf")
@@ -102,10 +102,11 @@ def test_a_source_may_be_the_file_its_float_file_or_its_checkpoint(converted, ex
     for bundle, source in ((imported, path), (imported, floats), (imported, folder), (rounded, floats)):
         Original.of([bundle], str(source))
     kind = file.settings["general.architecture"]
+    name = f"blk.1.ffn_down{'_exps' * (family == 'gpt-oss')}.weight"
     others = {
         "RoPE settings differ": file.changed({f"{kind}.rope.freq_base": 3e4}),
         "model.norm.weight": file.changed(tensors={"output_norm.weight": file.tensors["output_norm.weight"] + 0.01}),
-        "down_proj": file.changed(tensors={(name := "blk.1.ffn_down.weight"): file.tensors[name][::-1]}),
+        "down_proj": file.changed(tensors={name: file.tensors[name][::-1]}),
     }
     for message, other in others.items():
         for bundle in (imported, rounded):
@@ -118,8 +119,8 @@ def test_a_source_may_be_the_file_its_float_file_or_its_checkpoint(converted, ex
 @pytest.mark.parametrize(
     ("settings", "tensors", "message"),
     [
-        ({"llama.expert_count": 8}, {}, "mixture-of-experts"),
-        ({"general.architecture": "nemotron_h_moe"}, {"blk.0.ffn_up_exps.weight": ONES}, "mixture-of-experts"),
+        ({"llama.expert_count": 8}, {}, "mixture-of-experts model with the architecture 'llama'.*qwen3moe"),
+        ({}, {"blk.0.ffn_up_exps.weight": ONES}, "mixture-of-experts"),
         ({"general.architecture": "clip"}, {}, "an mmproj"),
         ({"general.type": "adapter"}, {}, "a LoRA adapter"),
         ({"general.architecture": "rwkv7"}, {}, "'rwkv7', which is not supported.*qwen35"),

@@ -75,6 +75,11 @@ def test_sentencepiece_merges_by_score_and_falls_back_on_bytes(text_of, converte
     assert phi.encode("<|end|>\na").ids == [6, 13]
 
 
+def test_gpt_oss_goes_on_after_the_end_of_a_message(llama, text_of):
+    tokens = [*llama.settings[f"{KEY}tokens"][:258], "<|end|>", "<|return|>", "<|call|>"]
+    assert text_of(tokens=tokens, token_type=[NORMAL] * 256 + [CONTROL] * 5).stop_tokens == [259, 260]
+
+
 def test_templates_stop_tokens_and_sampling_reach_the_bundle(llama, tmp_path):
     tokens = [*llama.settings[f"{KEY}tokens"][:258], "<|im_end|>", "<turn>", "<eos>", "[PAD261]", "[PAD262]"]
     types = [NORMAL] * 256 + [CONTROL] * 4 + [NORMAL, UNUSED, UNUSED]

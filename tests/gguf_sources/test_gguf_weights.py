@@ -45,7 +45,9 @@ def test_a_float_file_is_its_checkpoint(converted, tmp_path, family, context):
     assert actual.max_context == expected.max_context
 
 
-@pytest.mark.parametrize("family", ["llama3", "phi4", "gemma2", "gemma4", "granite4h", "qwen3.5", "muse"])
+@pytest.mark.parametrize(
+    "family", ["llama3", "phi4", "gemma2", "gemma4", "granite4h", "qwen3.5", "muse", "gemma4-moe", "granite4h-moe"]
+)
 def test_no_family_s_adjustments_round_a_matrix_again(converted, tmp_path, family):
     file = converted(family)[1]
     file = file.changed(tensors={name: x / 256 for name, x in file.tensors.items() if "ffn_up.weight" in name})
@@ -104,6 +106,7 @@ def test_other_types_are_requantized_with_a_warning_unless_they_are_widened(tmp_
         ("llama3", {"attn_qkv": ("attn_q", "attn_k", "attn_v")}),
         ("qwen3.5", {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}),
         ("qwen3.5", {"attn_qkv": ("attn_q", "attn_k", "attn_v")}),
+        ("qwen3.5-moe", {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}),
     ],
 )
 def test_matrices_that_the_converter_has_fused(converted, tmp_path, family, fused):
@@ -111,15 +114,18 @@ def test_matrices_that_the_converter_has_fused(converted, tmp_path, family, fuse
     for whole, parts in fused.items():
         for first in [name for name in file.tensors if f".{parts[0]}." in name]:
             names = [first.replace(parts[0], part) for part in parts]
-            joined = {first.replace(parts[0], whole): np.concatenate([file.tensors[name] for name in names])}
+            joined = {
+                first.replace(parts[0], whole): np.concatenate([file.tensors[x] for x in names], int("exps" in whole))
+            }
             file = file.changed(tensors=dict.fromkeys(names) | joined)
     assert len(file.tensors) < len(converted(family)[1].tensors)
     actual = original(file.write(tmp_path / "a.gguf")).build()
     assert relative_error(logits(actual), logits(original(folder).build())) < 1e-4
 
 
-def test_an_mtp_layer_becomes_the_drafter_that_the_checkpoint_gives(converted, tmp_path):
-    folder, file = converted("qwen3.5")
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5-moe", "nemotron-moe"])
+def test_an_mtp_layer_becomes_the_drafter_that_the_checkpoint_gives(converted, tmp_path, family):
+    folder, file = converted(family)
     actual = export(file.write(tmp_path / "a.gguf"), quant="fp32").weights
     expected = Bundle(edgekit.export(folder, tmp_path / "own", quant="fp32", warm_seconds=0)).weights
     names = [name for name in expected if name.startswith("mtp/")]

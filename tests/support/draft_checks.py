@@ -10,6 +10,7 @@ from support.drafting import ScriptedDrafter, ask_always, record_guesses
 PROMPT = "the quick brown fox"
 _WRITERS = {
     "mlp": ("mlp.down_proj", "feed_forward.w2", "mixer.down_proj"),
+    "experts": ("mlp", "block_sparse_moe", "post_feedforward_layernorm"),
     "attention": ("self_attn.o_proj", "self_attn.out_proj", "mixer.o_proj"),
 }
 
@@ -40,7 +41,8 @@ def skipping_reference(oracle, skips):
     def logits(text, guesses):
         is_text, hooks = torch.arange(len(text + guesses))[:, None] < len(text) - 1, []
         for kind, index in map(str.split, skips):
-            (last,) = (each for name, each in oracle.model.layers[int(index)].named_modules() if name in _WRITERS[kind])
+            modules = dict(oracle.model.layers[int(index)].named_modules())
+            last = next(modules[name] for name in reversed(_WRITERS[kind]) if name in modules)
             hooks.append(last.register_forward_hook(lambda _, x, y: y * is_text))
         result = oracle(torch.tensor([text + guesses]), use_cache=False).logits[0, -1].numpy()
         for hook in hooks:

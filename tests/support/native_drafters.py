@@ -11,6 +11,7 @@ import torch
 import transformers
 from transformers.models.nemotron_h import modeling_nemotron_h as nemotron
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen_moe
 
 from support.checkpoints import distribution, edit_tensors, load_oracle
 
@@ -37,9 +38,8 @@ class QwenMtp(torch.nn.Module):
             qwen.Qwen3_5RMSNorm(hidden, config.rms_norm_eps) for _ in range(3)
         )
         self.fc = torch.nn.Linear(2 * hidden, hidden, bias=False)
-        self.layers = torch.nn.ModuleList(
-            [qwen.Qwen3_5DecoderLayer(config, config.layer_types.index("full_attention"))]
-        )
+        layer = qwen_moe.Qwen3_5MoeDecoderLayer if "moe" in config.model_type else qwen.Qwen3_5DecoderLayer
+        self.layers = torch.nn.ModuleList([layer(config, config.layer_types.index("full_attention"))])
         self.rotary = qwen.Qwen3_5TextRotaryEmbedding(config)
 
     def forward(self, embedded, states):
@@ -49,13 +49,14 @@ class QwenMtp(torch.nn.Module):
 
 
 class NemotronMtp(torch.nn.Module):
-    """Attention and then an MLP. As in vLLM, the first holds the projection, and the last the final norm."""
+    """Attention, then an MLP or experts. As in vLLM, the first holds the projection, and the last the final norm."""
 
     def __init__(self, config):
         super().__init__()
         hidden, kinds = config.hidden_size, config.layers_block_type
         self.layers = torch.nn.ModuleList(
-            nemotron.NemotronHBlock(config, kinds.index(kind)) for kind in ("full_attention", "mlp")
+            nemotron.NemotronHBlock(config, kinds.index(kind))
+            for kind in ("full_attention", "moe" if "moe" in kinds else "mlp")
         )
         first, last = self.layers
         first.enorm, first.hnorm, last.final_layernorm = (

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from edgekit.runtimes.ir.elements import INT3, INT4, INT5, INT6, INT8, IQ4, UINT2, UINT4, UINT5, UINT6, Array
+from edgekit.runtimes.ir.elements import E8M0, FP4, INT3, INT4, INT5, INT6, INT8, IQ4, UINT2, UINT4, UINT5, UINT6, Array
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
 
@@ -37,7 +37,7 @@ def _scales_and_minima(block: Any) -> list[Array]:
 class BlockType(NamedTuple):
     format: WeightFormat
     fields: dict[str, int]
-    """A block's parts in order, with their bytes. `scale` and `offset` are fp16."""
+    """A block's parts in order, with their bytes. `scale` and `offset` are fp16, and `exponent` is E8M0."""
     codes: Callable[[Any], Array]
     group_codes: Callable[[Any], list[Array]] | None = None
     """The codes of each group's scale, and of any minimum, where those are quantized."""
@@ -56,6 +56,9 @@ class BlockType(NamedTuple):
                 )
                 for at, (codes, half) in enumerate(zip(self.group_codes(block), halves, strict=True))
             ]
+        if "exponent" in self.fields:
+            exponents = block["exponent"].reshape(len(rows), 1, -1).copy()
+            factors = [QuantizedMatrix(exponents, np.ones((len(rows), 1), np.float32), format.scale_type)]
         codes = format.element.pack(self.codes(block).reshape(len(rows), -1, format.group_size))
         return QuantizedMatrix(codes, factors[0], format.element, offsets=factors[1] if format.has_offsets else None)
 
@@ -96,6 +99,7 @@ KEPT_TYPES = {
         lambda block: _planes(block["low"], 4, 64) | _planes(block["high"], 2, 32) << 4,
         lambda block: [block["scales"] ^ 128],
     ),
+    "MXFP4": BlockType(WeightFormat(FP4, 32, scale_type=E8M0), {"exponent": 1, "low": 16}, _nibbles),
     "IQ4_NL": BlockType(WeightFormat(IQ4, 32), {"scale": 2, "low": 16}, _nibbles),
     "IQ4_XS": BlockType(
         WeightFormat(IQ4, 32, scale_type=INT6),

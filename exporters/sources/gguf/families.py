@@ -17,6 +17,7 @@ Values: TypeAlias = dict[str, Any]
 
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _WINDOW, _FINAL_CAP = "attention.sliding_window", "final_logit_softcapping"
+_EXPERTS, _SHARED_EXPERT = "ffn_down_exps", "ffn_down_shexp"
 
 
 class _Header:
@@ -64,9 +65,26 @@ class _Header:
 
     @property
     def mlp_width(self) -> int:
-        """Of the first layer that has an MLP."""
-        downs = (self.file.tensors.get(f"blk.{layer}.ffn_down.weight") for layer in self.layers)
-        return next((down.shape[-1] for down in downs if down), self.hidden)
+        return self.inputs("ffn_down") or self.hidden
+
+    def inputs(self, module: str) -> int:
+        """Of the first such matrix, or 0 if there is none."""
+        found = (self.file.tensors.get(f"blk.{layer}.{module}.weight") for layer in range(self.layers.stop + 1))
+        return next((matrix.shape[-1] for matrix in found if matrix), 0)
+
+    def experts(
+        self, total: str = "num_experts", chosen: str = "num_experts_per_tok", width: str = "moe_intermediate_size"
+    ) -> Values:
+        """A mixture's sizes, under the family's keys."""
+        if not (inputs := self.inputs(_EXPERTS)):
+            raise CheckpointError(f"{self.file.name} lacks the tensors of its experts, such as {_EXPERTS}.weight.")
+        counts = self.settings.integer("expert_count"), self.settings.integer("expert_used_count")
+        return dict(zip((total, chosen, width), (*counts, inputs), strict=True))
+
+    @property
+    def router_gain(self) -> Values:
+        """In llama.cpp, 0 means none."""
+        return {"routed_scaling_factor": self.settings.values.get("expert_weights_scale") or 1.0}
 
 
 def _shared(header: _Header) -> Values:
@@ -84,7 +102,7 @@ def _shared(header: _Header) -> Values:
         "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon", settings.values.get(epsilon)),
         "tie_word_embeddings": "output.weight" not in file.tensors,
         "attention_bias": header.has("attn_output.bias"),
-        "mlp_bias": header.has("ffn_down.bias"),
+        "mlp_bias": header.has("ffn_down.bias") or header.has(f"{_SHARED_EXPERT}.bias"),
     }
 
 
@@ -123,6 +141,28 @@ def _qwen3_5(header: _Header) -> Values:
     }
 
 
+def _qwen3_moe(header: _Header) -> Values:
+    dense = [layer for layer in header.layers if header.has("ffn_down.weight", layer)]
+    own = {"model_type": "qwen3_moe", "norm_topk_prob": True, "mlp_only_layers": dense}
+    return _plain(header) | header.experts() | own
+
+
+def _qwen3_5_moe(header: _Header) -> Values:
+    own = {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": header.inputs(_SHARED_EXPERT) or None}
+    return _qwen3_5(header) | header.experts() | own
+
+
+def _gpt_oss(header: _Header) -> Values:
+    """The first files do not say that YaRN's range is not rounded."""
+    rope = header.rope
+    return header.experts(width="intermediate_size") | {
+        "model_type": "gpt_oss",
+        "rope_parameters": {"truncate": False} | rope if rope["rope_type"] == "yarn" else rope,
+        "layer_types": header.windows(2),
+        "sliding_window": header.settings.integer(_WINDOW),
+    }
+
+
 def _gemma(header: _Header, period: int, layers_of_27b: int) -> Values:
     """Files lack the attention's scale, which only the 27B models do not take from the size of a head."""
     scalar = header.hidden // header.heads if len(header.layers) == layers_of_27b else header.head_size
@@ -147,7 +187,8 @@ def _gemma4(header: _Header) -> Values:
     settings, kinds, width = header.settings, header.windows(6), header.mlp_width
     sizes = {_FULL: header.head_size, _SLIDING: settings.integer("attention.key_length_swa")}
     first_global = kinds.index(_FULL) if _FULL in kinds else 0
-    return {
+    mixture = header.experts(chosen="top_k_experts") | {"enable_moe_block": True} if header.inputs(_EXPERTS) else {}
+    return mixture | {
         "model_type": "gemma4_text",
         "layer_types": kinds,
         "sliding_window": settings.integer(_WINDOW),
@@ -168,10 +209,13 @@ def _granite(header: _Header) -> Values:
     values = _plain(header) | {"attention_multiplier": header.head_size**-0.5}
     values |= header.read(attention_multiplier="attention.scale", embedding_multiplier="embedding_scale")
     values |= header.read(residual_multiplier="residual_scale", logits_scaling="logit_scale")
-    if header.file.architecture == "granite" and "rope.scaling.finetuned" not in header.settings.values:
+    architecture, shared_width = header.file.architecture, header.inputs(_SHARED_EXPERT)
+    is_mixture = architecture == "granitemoe" or header.inputs(_EXPERTS)
+    values |= header.experts("num_local_experts", width="intermediate_size") if is_mixture else {"num_local_experts": 0}
+    if architecture != "granitehybrid" and not shared_width and "rope.scaling.finetuned" not in header.settings.values:
         return values
     # Granite 4, for which that setting says whether there is RoPE
-    values |= {"model_type": "granitemoehybrid", "num_local_experts": 0, "shared_intermediate_size": header.mlp_width}
+    values |= {"model_type": "granitemoehybrid", "shared_intermediate_size": shared_width or header.mlp_width}
     values["position_embedding_type"] = "rope" if header.settings.flag("rope.scaling.finetuned", True) else "nope"
     values |= {"layer_types": header.kinds({"ssm_a": _LINEAR}), "mamba_proj_bias": header.has("ssm_in.bias")}
     values |= header.read(mamba_n_heads="ssm.time_step_rank", mamba_n_groups="ssm.group_count")
@@ -182,15 +226,26 @@ def _granite(header: _Header) -> Values:
 
 def _nemotron(header: _Header) -> Values:
     settings, heads = header.settings, header.settings.integer("ssm.time_step_rank")
-    return {
+    return (_nemotron_mixture(header) if header.inputs(_EXPERTS) else {}) | {
         "model_type": "nemotron_h",
-        "layers_block_type": header.kinds({"ssm_a": _LINEAR, "ffn_up.weight": "mlp"}),
+        "layers_block_type": header.kinds({"ssm_a": _LINEAR, "ffn_up.weight": "mlp", "ffn_gate_inp.weight": "moe"}),
         "layer_norm_epsilon": _shared(header)["rms_norm_eps"],
         "mamba_num_heads": heads,
         "mamba_head_dim": settings.integer("ssm.inner_size") // heads,
         "use_conv_bias": header.has("ssm_conv1d.bias"),
         "use_bias": header.has("ssm_in.bias"),
         **header.read(n_groups="ssm.group_count", ssm_state_size="ssm.state_size", conv_kernel="ssm.conv_kernel"),
+    }
+
+
+def _nemotron_mixture(header: _Header) -> Values:
+    return {
+        "moe_shared_expert_intermediate_size": header.inputs(_SHARED_EXPERT) or None,
+        "moe_latent_size": header.inputs("ffn_latent_up"),
+        "norm_topk_prob": header.settings.flag("expert_weights_norm", False),
+        **header.read(n_group="expert_group_count", topk_group="expert_group_used_count"),
+        **header.experts("n_routed_experts"),
+        **header.router_gain,
     }
 
 
@@ -203,6 +258,12 @@ def _lfm(header: _Header, attention: list[str] | None) -> Values:
 
 def _lfm2(header: _Header) -> Values:
     return _plain(header) | _lfm(header, None) | {"block_auto_adjust_ff_dim": False}
+
+
+def _lfm2_moe(header: _Header) -> Values:
+    dense = sum(header.has("ffn_down.weight", layer) for layer in header.layers)
+    own = {"model_type": "lfm2_moe", "num_dense_layers": dense, "use_expert_bias": header.has("exp_probs_b.bias")}
+    return _lfm2(header) | header.experts() | header.router_gain | own
 
 
 def _lfm3(header: _Header) -> Values:
@@ -231,9 +292,12 @@ _FAMILIES: dict[str, Callable[[_Header], Values]] = {
     "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "gpt-oss": _gpt_oss,
     "granite": _granite,
     "granitehybrid": _granite,
+    "granitemoe": _granite,
     "lfm2": _lfm2,
+    "lfm2moe": _lfm2_moe,
     "lfm3": _lfm3,
     "llama": _plain,
     "mistral3": _mistral3,
@@ -244,8 +308,11 @@ _FAMILIES: dict[str, Callable[[_Header], Values]] = {
     "qwen2": _plain,
     "qwen3": _plain,
     "qwen35": _qwen3_5,
+    "qwen35moe": _qwen3_5_moe,
+    "qwen3moe": _qwen3_moe,
     "smollm3": _smollm3,
 }
+_MIXTURES = [name for name in _FAMILIES if name.endswith("moe") or name in ("gemma4", "gpt-oss", "granitehybrid")]
 
 
 def checkpoint_config(file: ModelFile) -> Config:
@@ -256,10 +323,12 @@ def checkpoint_config(file: ModelFile) -> Config:
 
 def _check_supported(file: ModelFile) -> None:
     settings = file.settings
-    # The converter gives a dense Nemotron-H the default count of experts that transformers has, and so that name.
-    counts_experts = settings.integer("expert_count", 0, least=0) > 1 and file.architecture != "nemotron_h_moe"
-    if counts_experts or any("_exps." in name for name in file.tensors):
-        raise CheckpointError(f"{file.name} is a mixture-of-experts model, and those are not supported.")
+    has_experts = settings.integer("expert_count", 0, least=0) > 1 or any("_exps." in name for name in file.tensors)
+    if has_experts and file.architecture not in _MIXTURES:
+        raise CheckpointError(
+            f"{file.name} is a mixture-of-experts model with the architecture {file.architecture!r}, which is not "
+            f"supported. In GGUF, these mixtures are: {', '.join(_MIXTURES)}."
+        )
     if file.architecture not in _FAMILIES:
         raise CheckpointError(
             f"{file.name} has the architecture {file.architecture!r}, which is not supported. "

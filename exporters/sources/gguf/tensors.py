@@ -10,13 +10,13 @@ from edgekit.errors import CheckpointError
 from edgekit.exporters.sources.config import Config
 from edgekit.exporters.sources.gguf.header import Tensor
 from edgekit.exporters.sources.gguf.model_file import ModelFile
-from edgekit.exporters.sources.gguf.views import Joined, View
+from edgekit.exporters.sources.gguf.views import ExpertRows, Joined, View
 from edgekit.runtimes.ir.elements import Array
 
 _NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?(.*?)(\.weight|\.bias)?", re.DOTALL)
 _SETTINGS = ("rope_freqs", "rope_factors_long", "rope_factors_short")
 """These became part of the config."""
-_BARE = ("A_log", "D", "dt_bias", "layer_scalar")
+_BARE = ("A_log", "D", "_bias", "layer_scalar", "sinks", "scale")
 """Parameters of no module, whose names end without .weight or .bias."""
 _OUTSIDE_LAYERS = {
     "token_embd": "model.embed_tokens",
@@ -53,6 +53,28 @@ _LFM |= _within("feed_forward", ffn_gate="w1", ffn_up="w3", ffn_down="w2")
 _LFM2 = _within("self_attn", attn_output="out_proj", attn_q_norm="q_layernorm", attn_k_norm="k_layernorm")
 _LFM3 = {"post_attention_norm": "post_operator_norm", "post_ffw_norm": "post_ffn_norm"}
 _DELTA_NET = {"attn_qkv": "in_proj_qkv", "attn_gate": "in_proj_z", "ssm_alpha": "in_proj_a", "ssm_beta": "in_proj_b"}
+_EXPERTS, _SHARED = ({f"{theirs}_{kind}": ours for theirs, ours in _MLP.items()} for kind in ("exps", "shexp"))
+_QWEN_MIXTURE = {"ffn_gate_inp": "mlp.gate", "ffn_gate_inp_shexp": "mlp.shared_expert_gate"}
+_QWEN_MIXTURE |= _within("mlp.experts", **_EXPERTS) | _within("mlp.shared_expert", **_SHARED)
+_QWEN3_5 = _within("linear_attn", **_RECURRENT, **_DELTA_NET) | {"post_attention_norm": "post_attention_layernorm"}
+_GPT_OSS = {"ffn_gate_inp": "mlp.router", "attn_sinks": "self_attn.sinks"} | _within("mlp.experts", **_EXPERTS)
+_GPT_OSS |= {"post_attention_norm": "post_attention_layernorm"}
+_GEMMA4 |= _within("experts", **_EXPERTS) | {"pre_ffw_norm_2": "pre_feedforward_layernorm_2"}
+_GEMMA4 |= {f"post_ffw_norm_{at}": f"post_feedforward_layernorm_{at}" for at in (1, 2)}
+_GEMMA4 |= {"ffn_gate_inp": "router.proj", "ffn_gate_inp.scale": "router.scale"}
+_GEMMA4 |= {"ffn_down_exps.scale": "router.per_expert_scale"}
+_GRANITE_MIXTURE = {"ffn_gate_inp": "block_sparse_moe.router"} | _within("block_sparse_moe.experts", **_EXPERTS)
+_GRANITE4 = _within("mamba", **_MAMBA) | _GRANITE_MIXTURE | _within("mlp", **_SHARED)
+_GRANITE4 |= dict.fromkeys(("ffn_down", "ffn_down_shexp"), "shared_mlp.output_linear")
+_LFM2 |= _within("feed_forward", ffn_gate_inp="gate", exp_probs_b="expert_bias")
+_LFM2 |= _within("feed_forward.experts", **_EXPERTS)
+_NEMOTRON = _within("mixer", **_ATTENTION, **_MLP, **_MAMBA) | {"attn_norm": "norm"}
+_NEMOTRON |= _within("mixer", ffn_gate_inp="gate", exp_probs_b="gate.e_score_correction_bias")
+_NEMOTRON |= _within("mixer", ffn_latent_down="fc1_latent_proj", ffn_latent_up="fc2_latent_proj")
+_NEMOTRON |= _within("mixer.experts", **_EXPERTS) | _within("mixer.shared_experts", **_SHARED)
+_NEMOTRON_MTP = {theirs: f"{int(not theirs.startswith('attn_'))}.{ours}" for theirs, ours in _NEMOTRON.items()}
+_NEMOTRON_MTP |= {f"nextn.{name}": f"0.{name}" for name in ("eh_proj", "enorm", "hnorm")}
+_NEMOTRON_MTP |= {"post_attention_norm": "1.norm", "nextn.shared_head_norm": "1.final_layernorm"}
 
 
 @dataclass(frozen=True)
@@ -66,26 +88,29 @@ class _Layout:
     final_norm: str = "model.norm"
     dropped: tuple[str, ...] = ()
     """Tensors that became part of the config."""
+    mtp_names: dict[str, str] = field(default_factory=dict)
+    """The names within mtp.layers, where the file has made one layer of several."""
 
 
 _INTERLEAVED, _GEMMA = _Layout(interleaves=True), _Layout(_SANDWICH, counts_from_one="norm")
 _LAYOUTS = {
     **dict.fromkeys(("llama", "mistral", "ministral3", "smollm3", "granite"), _INTERLEAVED),
     **dict.fromkeys(("qwen2", "qwen3"), _Layout()),
+    **dict.fromkeys(("lfm2", "lfm2_moe"), _Layout(_LFM | _LFM2, final_norm="model.embedding_norm")),
+    **dict.fromkeys(
+        ("qwen3_5_text", "qwen3_5_moe_text"),
+        _Layout(_QWEN3_5 | _QWEN_MIXTURE, counts_from_one=r"(?<!linear_attn\.)norm"),
+    ),
     **dict.fromkeys(("gemma2", "gemma3_text"), _GEMMA),
     "gemma4_text": _Layout(_SANDWICH | _GEMMA4),
-    "granitemoehybrid": _Layout(_within("mamba", **_MAMBA) | {"ffn_down": "shared_mlp.output_linear"}, True),
-    "lfm2": _Layout(_LFM | _LFM2, final_norm="model.embedding_norm"),
+    "gpt_oss": _Layout(_GPT_OSS),
+    "granitemoe": _Layout(_GRANITE_MIXTURE, True),
+    "granitemoehybrid": _Layout(_GRANITE4, True),
     "lfm3": _Layout(_LFM | _LFM3, final_norm="model.embedding_norm"),
     "muse_glimmer_text": _Layout(_SANDWICH, True, "layernorm", dropped=("attn_q_norm", "attn_k_norm")),
-    "nemotron_h": _Layout(
-        _within("mixer", **_ATTENTION, **_MLP, **_MAMBA) | {"attn_norm": "norm"}, True, final_norm="model.norm_f"
-    ),
+    "nemotron_h": _Layout(_NEMOTRON, True, final_norm="model.norm_f", mtp_names=_NEMOTRON_MTP),
     "phi3": _Layout({"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}),
-    "qwen3_5_text": _Layout(
-        _within("linear_attn", **_RECURRENT, **_DELTA_NET) | {"post_attention_norm": "post_attention_layernorm"},
-        counts_from_one=r"(?<!linear_attn\.)norm",
-    ),
+    "qwen3_moe": _Layout(_QWEN_MIXTURE),
 }
 
 
@@ -99,14 +124,21 @@ def checkpoint_tensors(file: ModelFile, config: Config) -> dict[str, View | Join
         if stem in (*_SETTINGS, *layout.dropped):
             continue
         try:
-            for part, view in _unfused(file, config, layer, stem, _shaped(tensor, stem)):
-                if part in outer:
-                    name = outer[part] + ending
+            is_routed = stem.endswith("_exps")
+            parts = (
+                _projections(tensor, stem) if is_routed else _unfused(file, config, layer, stem, _shaped(tensor, stem))
+            )
+            for part, view in parts:
+                if layer and int(layer) == layers and part in layout.mtp_names:
+                    name = f"mtp.layers.{layout.mtp_names[part]}"
+                elif part in outer:
+                    name = outer[part]
                 elif layer and part in inner:
                     owner = f"model.layers.{layer}" if int(layer) < layers else f"mtp.layers.{int(layer) - layers}"
-                    name = f"{owner}.{inner[part]}{'' if inner[part].endswith(_BARE) else ending}"
+                    name = f"{owner}.{inner[part]}"
                 else:
-                    name = tensor.name
+                    name = ""
+                name = tensor.name if not name else name if name.endswith(_BARE) else name + ending
                 if views.setdefault(name, restored := _restored(view, name, layout, config)) is not restored:
                     raise CheckpointError(f"{file.name} holds {name} twice.")
         except ValueError as error:
@@ -116,7 +148,17 @@ def checkpoint_tensors(file: ModelFile, config: Config) -> dict[str, View | Join
     return _with_joined_mlps(views) if config.values["model_type"] == "granitemoehybrid" else dict(views)
 
 
+def _projections(tensor: Tensor, stem: str) -> Iterator[tuple[str, View]]:
+    """All experts' rows as one matrix, or their biases as one vector. The converter may have joined gate and up."""
+    experts, height, *inputs = tensor.shape
+    halves = {"ffn_gate_exps": range(height // 2), "ffn_up_exps": range(height // 2, height)}
+    for name, own in (halves if stem == "ffn_gate_up_exps" else {stem: range(height)}).items():
+        yield name, View(tensor, ExpertRows(experts, height, own), tuple(inputs))
+
+
 def _shaped(tensor: Tensor, stem: str) -> View:
+    if stem == "ffn_gate_inp_shexp":  # older files have it as a vector
+        return View.of(tensor, (1,) * (len(tensor.shape) == 1) + tensor.shape)
     if stem in ("ssm_a", "ssm_d", "ssm_norm"):
         return View.of(tensor, (int(np.prod(tensor.shape)),))
     is_convolution = stem in ("ssm_conv1d", "shortconv.conv") and len(tensor.shape) == 2
@@ -131,7 +173,7 @@ def _unfused(file: ModelFile, config: Config, layer: str, stem: str, view: View)
     elif stem == "attn_qkv_gate":
         starts = {"attn_qkv": 0, "attn_gate": height - file.require(f"blk.{layer}.ssm_out.weight").shape[-1]}
     elif stem == "attn_qkv" and kind != "phi3" and (output := file.tensors.get(f"blk.{layer}.attn_output.weight")):
-        queries = output.shape[-1] * (2 if kind == "qwen3_5_text" else 1)  # with their gates
+        queries = output.shape[-1] * (2 if kind.startswith("qwen3_5") else 1)  # with their gates
         starts = {"attn_q": 0, "attn_k": queries, "attn_v": (height + queries) // 2}
     else:
         starts = {stem: 0}

@@ -13,11 +13,33 @@ from edgekit.exporters.sources.gguf.header import Tensor
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.weights import QuantizedMatrix, as_floats
 
+_LARGEST_SCALE = 2.0**127
+"""It stands for the exponent that means NaN, too."""
+
+
+@dataclass(frozen=True)
+class ExpertRows:
+    """The same run of each expert's rows. They are computed, since lists of them would take megabytes a layer."""
+
+    experts: int
+    stride: int
+    own: range
+
+    def __len__(self) -> int:
+        return self.experts * len(self.own)
+
+    def __getitem__(self, rows: Array | slice) -> Array:
+        experts, places = np.divmod(
+            np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows, len(self.own)
+        )
+        found: Array = experts * self.stride + self.own.start + places
+        return found
+
 
 @dataclass(frozen=True)
 class View:
     tensor: Tensor
-    rows: Array
+    rows: Array | ExpertRows
     """The file's row for each of ours."""
     row_shape: tuple[int, ...]
     columns: Array | None = None
@@ -59,7 +81,8 @@ class View:
         def rows(start: int, stop: int) -> QuantizedMatrix:
             matrix = kind.repack(self.tensor.rows[self.rows[start:stop]])
             with np.errstate(invalid="ignore"):
-                if not all(np.isfinite(as_floats(x)).all() for x in (matrix.scales, matrix.offsets) if x is not None):
+                factors = (as_floats(x) for x in (matrix.scales, matrix.offsets) if x is not None)
+                if not all((np.abs(each) < _LARGEST_SCALE).all() for each in factors):
                     raise CheckpointError(f"The tensor {self.tensor.name} holds NaN or infinity.")
             return matrix
 

@@ -16,6 +16,8 @@ _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"}
 _ENDS |= {"<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"}
 """A file has room for one end token of a checkpoint's list, so the others are known by their text."""
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}
+"""gpt-oss's. Its <|end|> closes one message of an answer, such as the reasoning."""
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _LONGEST_MERGED = 256
 
@@ -152,7 +154,8 @@ def generation_settings(file: ModelFile) -> dict[str, Any]:
     """What generation_config.json would hold."""
     vocabulary, values = _Vocabulary(file), file.settings.values
     ends = [token for role in ("eos", "eot", "eom") if (token := vocabulary.id_of(role)) is not None]
-    ends += [at for at, text in enumerate(vocabulary.tokens) if text in _ENDS and vocabulary.types[at] != _NORMAL]
+    texts = _ENDS - {"<|end|>"} | _HARMONY_ENDS if _HARMONY_ENDS.issubset(vocabulary.tokens) else _ENDS
+    ends += [at for at, text in enumerate(vocabulary.tokens) if text in texts and vocabulary.types[at] != _NORMAL]
     sampling = {
         ours: values[key] for ours, theirs in _SAMPLING.items() if (key := f"general.sampling.{theirs}") in values
     }

@@ -1,4 +1,4 @@
-"""Exports random weights in the shapes of Llama 3 8B, at several depths, and reports the time and the peak memory."""
+"""Exports random weights in a real model's shapes, at several depths, and reports the time and the peak memory."""
 
 import argparse
 import json
@@ -12,27 +12,31 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import safetensors.numpy
+from shapes import QWEN_MIXTURE
 
 from edgekit.exporters.architectures import describe
 from edgekit.exporters.sources.config import Config
 from edgekit.planning.workload import ShapesOnly
+from edgekit.runtimes.ir.graph import TARGET
 
-CONFIG = {
-    **{"model_type": "llama", "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336},
-    **{"num_attention_heads": 32, "num_key_value_heads": 8, "eos_token_id": 2},
-}
+_LLAMA = {"model_type": "llama", "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336}
+CONFIGS = {"8B": _LLAMA | {"num_attention_heads": 32, "num_key_value_heads": 8}, "Qwen3-30B-A3B": QWEN_MIXTURE}
 
 
-def write_checkpoint(folder: Path, layers: int, tokenizer: Path) -> int:
-    """One shard for each tensor. Returns the number of parameters."""
-    config = CONFIG | {"num_hidden_layers": layers}
-    weights = describe(Config(config)).build(ShapesOnly()).weights
+def write_checkpoint(folder: Path, shape: str, layers: int, tokenizer: Path) -> int:
+    """One shard for each of the graph's weights, with a tensor for each expert. Returns the number of parameters."""
+    config = CONFIGS[shape] | {"num_hidden_layers": layers, "eos_token_id": 2}
+    model = describe(Config(config)).build(ShapesOnly())
+    weights, experts = model.weights, model.graphs[TARGET].expert_matrices
     noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(ml_dtypes.bfloat16)
     shards = {name: f"{name}.safetensors" for name in weights if name.endswith(".weight")}
     for name, shard in shards.items():
-        shape = weights[name].shape
-        values = np.resize(noise, shape) if len(shape) == 2 else np.ones(shape, noise.dtype)
-        safetensors.numpy.save_file({name: values}, folder / shard)
+        sizes = weights[name].shape
+        values = np.resize(noise, sizes) if len(sizes) == 2 else np.ones(sizes, noise.dtype)
+        parts = enumerate(np.split(values, experts[name].total if name in experts else 1))
+        safetensors.numpy.save_file(
+            {name.replace(".experts.", f".experts.{at}."): x for at, x in parts}, folder / shard
+        )
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     shutil.copy(tokenizer, folder / "tokenizer.json")
@@ -55,11 +59,13 @@ def peak_memory(command: list[str]) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokenizer", type=Path, help="any tokenizer.json")
-    parser.add_argument("--layers", type=int, nargs="+", default=[4, 32], help="32 need 27 GB of disk")
+    parser.add_argument("--shape", choices=CONFIGS, default="8B")
+    parser.add_argument("--layers", type=int, nargs="+", default=[4, 32], help="32 of 8B need 27 GB of disk")
     arguments = parser.parse_args()
     for layers in arguments.layers:
         with tempfile.TemporaryDirectory() as folder:
-            parameters, start = write_checkpoint(Path(folder), layers, arguments.tokenizer), time.perf_counter()
+            parameters = write_checkpoint(Path(folder), arguments.shape, layers, arguments.tokenizer)
+            start = time.perf_counter()
             peak = peak_memory([sys.executable, "-m", "edgekit", "export", folder, "-o", f"{folder}/bundle"])
             print(f"{parameters / 1e9:.2f}B: {time.perf_counter() - start:.0f} s, {peak / 1e9:.2f} GB", flush=True)
 

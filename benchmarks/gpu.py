@@ -12,6 +12,7 @@ from shapes import CONFIGS, SHAPES
 
 from edgekit.cli.tables import print_table
 from edgekit.planning.random_bundle import RandomBundle
+from edgekit.profiles.host import default_threads
 from edgekit.runtimes.backends.contract import BackendOptions, Segment
 from edgekit.runtimes.backends.cuda import CudaBackend
 from edgekit.runtimes.backends.kv_cache import Sequence
@@ -30,7 +31,7 @@ from gpu_check.jobs import run
 CACHED = 512
 CONTEXT = 1024
 FORMATS = {"groups of 128, INT4 head": (128, INT4), "the default: 4 to 6 bits, head in two stages": (None, None)}
-"""The targets are for the first."""
+"""The targets are for the first, in a dense model that is whole on the GPU."""
 STEP_TARGETS = {("8B", "H100"): 2.16, ("8B", "H200"): 1.75, ("3B", "H100"): 1.25, ("3B", "H200"): 1.08}
 TREE_TARGETS = {8: 1.1, 16: 1.25, 32: None}
 
@@ -56,18 +57,21 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1B", "3B", "8B", *CONFIGS])
     parser.add_argument("--runs", type=int, default=30)
     parser.add_argument("--gpu", type=int)
+    parser.add_argument("--offload", default="none")
     arguments = parser.parse_args()
+    options = BackendOptions(CONTEXT, default_threads(), gpu=arguments.gpu, offload=arguments.offload)
     for shape in arguments.shapes:
         for index, (form, settings) in enumerate(FORMATS.items()):
             bundle = RandomBundle(SHAPES[shape], *settings)
-            with closing(CudaBackend(bundle, BackendOptions(CONTEXT, 1, gpu=arguments.gpu))) as backend:
+            with closing(CudaBackend(bundle, options)) as backend:
                 backend.use_tuning(backend.tune())
                 backend.check_kernels()
                 check_batch_invariance(backend, list(range(100)))
                 bandwidth = backend.measure_bandwidth() / 1e9
                 print(f"\n{shape}, {form}\n{backend.device_name}, {backend.kernels}, reads at {bandwidth:.0f} GB/s")
                 print(f"Every kernel matches NumPy. Norms are fused for up to {backend.tuning.fused_rows} rows.")
-                rows = [figure.cells(index == 0) for figure in measure(shape, bundle, backend, arguments.runs)]
+                has_targets = index == 0 and not (backend.placement or bundle.target.expert_matrices)
+                rows = [figure.cells(has_targets) for figure in measure(shape, bundle, backend, arguments.runs)]
             print_table(["", "measured", "target", ""], rows)
 
 
@@ -94,6 +98,8 @@ def measure(shape: str, bundle: Bundle, backend: CudaBackend, runs: int) -> Iter
     yield Figure("prefill, tokens/s", CACHED / statistics.median(prefills), least=11300 if shape == "8B" else None)
     host_seconds = time_host(bundle, backend, prompt)
     yield Figure("host time in a 16-node round, ms", host_seconds and host_seconds * 1e3, most=0.2)
+    if backend.placement or bundle.target.expert_matrices:
+        return
     yield Figure(f"16 rows on {PROCESSORS} SMs, GB/s for each", gigabytes_for_each_sm(backend, 16), least=35)
 
 

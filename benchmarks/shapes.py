@@ -1,4 +1,4 @@
-"""Llama-3.1-8B, Llama-3.2-3B and 1B, Qwen3.5-2B, Gemma 4 E2B, and small ones for the host twin."""
+"""Llama-3.1-8B, Llama-3.2-3B and 1B, Qwen3.5-2B, Gemma 4 E2B, Qwen3-30B-A3B, and small ones for the host twin."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,12 +15,22 @@ _GEMMA |= {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7, 
 CONFIGS: dict[str, dict[str, Any]] = {"Qwen3.5-2B": _QWEN, "Gemma-4-E2B": _GEMMA}
 """What differs from transformers' defaults."""
 
+QWEN_MIXTURE: dict[str, Any] = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "head_dim": 128,
+    "norm_topk_prob": True,
+}
+
 _TINY = {"vocab_size": 500, "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
 _TINY_QWEN = _TINY | {"num_hidden_layers": 2, "full_attention_interval": 2, "head_dim": 32}
 _TINY_QWEN |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
 _TINY_GEMMA = _TINY | {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
 _TINY_GEMMA |= {"vocab_size_per_layer_input": 500, "hidden_size_per_layer_input": 64}
 _ALL = CONFIGS | {"tiny-Qwen3.5": _QWEN | _TINY_QWEN, "tiny-Gemma-4": _GEMMA | _TINY_GEMMA}
+_TINY_MIXTURE = _TINY | {"num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 32, "moe_intermediate_size": 64}
+_TINY_MIXTURE |= {"num_experts": 8, "num_experts_per_tok": 2}
+_ALL |= {"Qwen3-30B-A3B": QWEN_MIXTURE, "tiny-mixture": QWEN_MIXTURE | _TINY_MIXTURE}
 
 _LLAMA_8B = llama_shape(layers=32, hidden=4096, intermediate=14336, heads=32, kv_heads=8, vocabulary=128256)
 SHAPES = {

@@ -33,7 +33,9 @@ class Simulated(Planner):
         super().__init__(profile)
         self.seconds, self._latest = 0.0, 0.0
 
-    def observe(self, size: int, context: int, verify_seconds: float, other_seconds: float) -> None:
+    def observe(
+        self, size: int, context: int, verify_seconds: float, other_seconds: float, experts_read: int = 0
+    ) -> None:
         self._latest = self._profile.seconds[size - 1]
         self.seconds += self._latest
         super().observe(size, context, self._latest, 0.0)
@@ -48,7 +50,9 @@ class Counting(FixedPlanner):
         self.sizes: Counter[int] = Counter()
         """A tree stays smaller where the drafters have too little to offer."""
 
-    def observe(self, size: int, context: int, verify_seconds: float, other_seconds: float) -> None:
+    def observe(
+        self, size: int, context: int, verify_seconds: float, other_seconds: float, experts_read: int = 0
+    ) -> None:
         self.sizes[size] += 1
 
 

@@ -28,6 +28,13 @@ class Matrices(NamedTuple):
     """Whether they multiply only the rows that need logits, as the LM head does."""
     values: int
     size_bytes: float
+    """This and `values` count what one row reads."""
+    active_share: float = 1.0
+    """That part of the whole, which is less than 1 for experts."""
+
+    def times_read(self, rows: int) -> float:
+        """What so many rows read together, over what one does. They are taken to choose their experts independently."""
+        return (1 - (1 - self.active_share) ** rows) / self.active_share
 
 
 class Attention(NamedTuple):
@@ -85,9 +92,13 @@ def step_cost(rates: Rates, traits: BackendTraits, work: Workload, rows: int, se
     padded, padded_selected = _padded(traits, rows), _padded(traits, selected)
     per_second = {"int4": rates.int4_per_second, "int8": rates.int8_per_second}
     parts = []
-    for element, on_selected, values, size in work.matrices:
-        if count := padded_selected if on_selected else padded:
-            parts.append((size, count * values / per_second.get(element, rates.floats_per_second)))
+    for matrices in work.matrices:
+        if count := padded_selected if matrices.on_selected else padded:
+            times = matrices.times_read(rows)
+            if matrices.active_share < 1:  # each expert's rows are padded apart
+                count = max(rows, round(traits.least_rows * times))
+            rate = per_second.get(matrices.element, rates.floats_per_second)
+            parts.append((times * matrices.size_bytes, count * matrices.values / rate))
     for window, query_width, cache_bytes in work.attention:
         seen = min(context + rows / 2, window or float("inf"))
         parts.append((seen * cache_bytes, 2 * rows * seen * query_width / rates.attention_per_second))

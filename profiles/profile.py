@@ -35,6 +35,10 @@ class Profile:
     """The backend's fastest choices, such as a tiling for each shape of matrix."""
     conditions: dict[str, str] = field(default_factory=dict)
     """The settings under which it was measured, such as the power mode."""
+    experts_read: list[int] = field(default_factory=list)
+    """The experts that each of those trees read, over all layers. Empty for a dense model."""
+    expert_seconds: float = 0.0
+    """What reading one more of them adds to a step."""
 
     def __post_init__(self) -> None:
         figures = [self.bytes_per_second, self.context, self.threads, *self.seconds, *self.seconds_at_context]
@@ -44,6 +48,8 @@ class Profile:
             raise ValueError("its tree sizes must rise from 1")
         if not len(self.tree_sizes) == len(self.seconds) == len(self.seconds_at_context):
             raise ValueError("it needs two times for each tree size")
+        if len(self.experts_read) not in (0, len(self.tree_sizes)) or not 0 <= self.expert_seconds < math.inf:
+            raise ValueError("its figures for experts are not valid")
 
     @property
     def typical_rate(self) -> float:

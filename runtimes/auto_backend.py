@@ -16,8 +16,10 @@ from edgekit.profiles.profile import Profile
 from edgekit.runtimes.backends import BACKENDS, check_backend_choice, contract, open_backend
 from edgekit.runtimes.backends.contract import Backend, BackendOptions
 from edgekit.runtimes.backends.cpu import CpuBackend
+from edgekit.runtimes.backends.cuda import CudaBackend
 from edgekit.runtimes.backends.cuda.driver import driver_version
 from edgekit.runtimes.backends.ort_cpu import OrtCpuBackend
+from edgekit.runtimes.backends.placement import Placement
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
 
@@ -46,7 +48,13 @@ class BackendSelector:
 
     def open(self, name: str, *, thorough: bool = False) -> Backend:
         """Opens the named or the fastest backend, one at a time. `thorough` measures all again, and builds engines."""
-        check_backend_choice(name, self._options.gpu)
+        check_backend_choice(name, self._options.gpu, self._options.offload)
+        if name == "auto" and (placement := Placement.parse(self._options.offload)) != Placement():
+            try:
+                return self._open(CudaBackend.name, self._options)
+            except _ABSENCES:
+                if placement:
+                    raise
         if name != "auto" or (self._bundle.is_wrapped and self._options.gpu is None):
             return self._open(OrtCpuBackend.name if name == "auto" else name, self._options)
         names = self._candidates()
@@ -96,6 +104,8 @@ class BackendSelector:
         if self._measure:
             with backend.closed_on_failure():
                 profile = self.profiles[name] = self._measure(backend)
+            if isinstance(backend, CudaBackend) and backend.placement:  # not the speed that a ranking compares
+                return backend
             is_same_device = self._speeds.get(name, (profile.device,))[0] == profile.device
             self._speeds = (self._speeds if is_same_device else {}) | {name: (profile.device, profile.typical_rate)}
         has_rivals = self._speeds.keys() - {CpuBackend.name, OrtCpuBackend.name}

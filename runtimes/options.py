@@ -12,6 +12,10 @@ BackendName = Literal["auto", "cuda", "ort-cuda", "tensorrt", "cpu", "ort-cpu"]
 PROMPT, LENGTH, SAMPLING, STRUCTURE = "Prompt", "Length", "Sampling", "Structured output"
 SPECULATION, HARDWARE, PREFIXES = "Speculative decoding", "Backend and memory", "Prefix caching"
 _TEMPLATE_HELP = "For the chat template, such as enable_thinking=false. Repeatable."
+_OFFLOAD_HELP = (
+    "What runs on the CPU when the GPU is too small: the routed experts, those of N layers (experts:N), "
+    "or N whole layers. auto fills the GPU."
+)
 
 
 class PromptOptions(TypedDict, total=False):
@@ -78,6 +82,7 @@ class LoadOptions(TypedDict, total=False):
     memory_limit: Annotated[
         int | str | None, Spec("Refuse to load a model that needs more, such as 4GB.", HARDWARE, metavar="SIZE")
     ]
+    offload: Annotated[str | int, Spec(_OFFLOAD_HELP, HARDWARE, "none", metavar="auto|none|experts|N")]
     max_batch: Annotated[int, Spec("Requests that run at once, each with a KV cache.", HARDWARE, 4, limits=(1, 16))]
     prefix_cache: Annotated[int | str, Spec("Memory for copies of earlier prompts' KV caches.", default=0)]
     date: Annotated[

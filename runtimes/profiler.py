@@ -18,6 +18,7 @@ from edgekit.runtimes.validation.reference_logits import check_backend
 
 _TREE_SIZES = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 32)
 """The tree sizes to time. They are close together where kernels start another pass over the weights."""
+_EXPERT_TREE = 4
 _CONTEXT = 1024
 _SECONDS = 3.0
 _MOST_REPEATS = 5
@@ -46,10 +47,13 @@ def find_profile(bundle: Bundle, backend: Backend, *, redo: bool = False) -> Pro
     return profile
 
 
-def time_tree(backend: Backend, sequence: Sequence, size: int) -> float:
-    """Seconds to verify a binary tree, with logits for every node. The sequence is left as it was."""
-    tokens = [(row * 997 + 13) % sequence.graph.vocabulary for row in range(size)]
-    parents = [(row - 1) // 2 if backend.takes_trees else row - 1 for row in range(size)]
+def time_tree(backend: Backend, sequence: Sequence, size: int, is_uniform: bool = False) -> float:
+    """Seconds to verify a binary tree, with logits for every node. The sequence is left as it was.
+
+    The nodes of a uniform one are all the same root, and so choose the same experts.
+    """
+    tokens = [(row * 997 * (not is_uniform) + 13) % sequence.graph.vocabulary for row in range(size)]
+    parents = [-1 if is_uniform else (row - 1) // 2 if backend.takes_trees else row - 1 for row in range(size)]
     segment = Segment(sequence, tokens, parents, list(range(size)))
     before = backend.busy_seconds
     backend.run(TARGET, [segment])
@@ -67,9 +71,10 @@ def _measure(bundle: Bundle, backend: Backend, context: int, tuning: dict[str, s
         return time_tree(backend, sequence, size)
 
     time_tree(backend, sequence, 1)  # the first step touches new pages
-    start, short = time.perf_counter(), {}
+    start, short, experts_read = time.perf_counter(), {}, []
     for size in _TREE_SIZES:
         short[size] = first_time(size)
+        experts_read.append(backend.experts_read)
         if size >= 8 and short[size] > _HOPELESS_COST * short[1]:
             break
     sequence.fill(context)
@@ -97,4 +102,16 @@ def _measure(bundle: Bundle, backend: Backend, context: int, tuning: dict[str, s
         context=context,
         seconds_at_context=(seconds + np.interp(sizes, list(long), attention)).tolist(),
         tuning=tuning,
+        experts_read=experts_read if any(experts_read) else [],
+        expert_seconds=_expert_seconds(backend, sequence) if any(experts_read) else 0.0,
     )
+
+
+def _expert_seconds(backend: Backend, sequence: Sequence) -> float:
+    """From two trees of one size, which differ only in the experts that they read."""
+    sequence.rewind(0)
+    best, read = [math.inf, math.inf], [0, 0]
+    for is_uniform in (False, True) * (1 + _MOST_REPEATS):
+        best[is_uniform] = min(best[is_uniform], time_tree(backend, sequence, _EXPERT_TREE, is_uniform))
+        read[is_uniform] = backend.experts_read
+    return max(best[0] - best[1], 0) / max(read[0] - read[1], 1)

@@ -51,7 +51,7 @@ class Session:
         """With `thorough`, `auto` ranks every backend, even those that must first build an engine."""
         load = checked(LoadOptions, given)
         backend, context, kv = load["backend"], load["context"], load["kv"]
-        check_backend_choice(backend, load["gpu"])
+        check_backend_choice(backend, load["gpu"], load["offload"])
         check_choice("trust_engines", load["trust_engines"], [False, True])
         self.bundle = Bundle(folder, kv=None if kv == "fp16" else kv, trust_engines=load["trust_engines"])
         longest = self.bundle.manifest.max_context
@@ -64,7 +64,8 @@ class Session:
         check_integer("context", self.context, 2, longest)
         threads = load["threads"] or default_threads()
         limit = None if load["memory_limit"] is None else parse_size("memory_limit", load["memory_limit"])
-        options = BackendOptions(max(self.context, _LEAST_ROOM), threads, memory_limit=limit, gpu=load["gpu"])
+        room = max(self.context, _LEAST_ROOM)
+        options = BackendOptions(room, threads, memory_limit=limit, gpu=load["gpu"], offload=load["offload"])
         self.max_batch, self._prefix_bytes = load["max_batch"], parse_size("prefix_cache", load["prefix_cache"])
 
         self.codec = TextCodec.of(self.bundle, None if load["date"] is None else parse_date("date", load["date"]))

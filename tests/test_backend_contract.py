@@ -28,6 +28,8 @@ CASES = [
     ("cpu", "nemotron", "int8", "int8"),
     ("cpu", "lfm3", "fp32"),
     ("cpu", "gemma4", "int4"),
+    ("cpu", "gpt-oss", "int4"),
+    ("cpu", "nemotron-moe", "fp16"),
     ("ort-cpu", "qwen3.5", "fp32"),
     ("ort-cpu", "nemotron", "fp32"),
     ("ort-cpu", "mistral", "fp32"),
@@ -35,7 +37,8 @@ CASES = [
     pytest.param(("cuda", "llama", "int4"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "mistral", "int8"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "qwen2", "fp16"), marks=pytest.mark.cuda),
-    pytest.param(("cuda", "qwen3", "int4"), marks=pytest.mark.cuda),
+    pytest.param(("cuda", "qwen3-moe", "int4"), marks=pytest.mark.cuda),
+    pytest.param(("cuda", "lfm2-moe", "int4", "", "experts,2"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "qwen3.5", "int4"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "nemotron", "int8"), marks=pytest.mark.cuda),
     pytest.param(("cuda", "gemma4", "int4", "int8"), marks=pytest.mark.cuda),
@@ -55,11 +58,10 @@ CASES = [
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
 def device(request, bundles):
-    name, family, quant, kv = (*request.param, None)[:4]
+    name, family, quant, kv, offload = (*request.param, None, None)[:5]
     with pytest.MonkeyPatch.context() as patch:
-        opened = open_backend(
-            use_setup(name, patch), Bundle(bundles(family, quant), kv=kv), BackendOptions(CONTEXT, threads=2)
-        )
+        options = BackendOptions(CONTEXT, threads=2, offload=offload or "none")
+        opened = open_backend(use_setup(name, patch), Bundle(bundles(family, quant), kv=kv or None), options)
         yield opened
         opened.close()
 

@@ -28,6 +28,27 @@ def test_it_starts_from_the_profile_at_the_text_s_length():
         assert planner.costs(context) == pytest.approx([2 + context / 500, 3 + context / 250], rel=0.05)
 
 
+def expert_planner():
+    """A plain step reads 10 experts. Each costs 0.1, and all else 1."""
+    read = [10, 18, 24, 28]
+    seconds = [1 + 0.1 * count for count in read]
+    return Planner(Profile("", "", "", 1, "", 1.0, [1, 2, 3, 4], seconds, 1000, seconds, {}, {}, read, 0.1))
+
+
+def test_the_routing_of_one_size_prices_the_others():
+    planner = expert_planner()
+    assert planner.costs(0) == pytest.approx([2.0, 2.8, 3.4, 3.8])
+    for _ in range(129):
+        planner.observe(2, 0, 2.4, 0.0, experts_read=14)  # half as many new experts as in the profile
+    assert planner.costs(0) == pytest.approx([2.0, 2.4, 2.7, 2.9], rel=0.01)
+
+
+def test_a_tree_that_reads_many_experts_is_not_mistaken_for_a_slow_device():
+    planner = expert_planner()
+    planner.observe(4, 0, 5.0, 0.0, experts_read=40)
+    assert planner._slowdowns == pytest.approx([1, 1, 1])
+
+
 def test_a_long_context_is_not_mistaken_for_a_slow_device():
     planner = planner_for([2.0], at_context=[4.0])
     for _ in range(50):

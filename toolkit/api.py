@@ -156,7 +156,7 @@ def load(model: AnyPath, *, revision: str | None = None, **given: Unpack[LoadOpt
     `edgekit serve --help` describes every option.
     """
     options = checked(LoadOptions, given)  # before an export, which may take minutes
-    check_backend_choice(options["backend"], options["gpu"])
+    check_backend_choice(options["backend"], options["gpu"], options["offload"])
     return Model(Session(find_bundle(at_revision(os.fspath(model), revision)), **options))
 
 

@@ -27,6 +27,7 @@ from edgekit.runtimes.backends.cuda.device import Device, Launch
 from edgekit.runtimes.backends.cuda.driver import Driver
 from edgekit.runtimes.backends.cuda.gpu import find_gpu
 from edgekit.runtimes.backends.cuda.kernels import MEMORY, Kernels
+from edgekit.runtimes.backends.cuda.reservation import NoOffloadError
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import FixedPlanner
@@ -116,7 +117,8 @@ def every_kernel(scratch: Path) -> None:
     released = ROOT / "tests" / "fixtures" / "format-1"
     wide = [replace(llama_shape(1, 128, 128, 2, 1, 5000), head_size=size) for size in (128, 256)]
     bundles = [Bundle(released), Bundle(released, kv="int4"), RandomBundle(wide[0], 64, None)]
-    bundles += [RandomBundle(shape, 64, INT8) for shape in (wide[1], SHAPES["tiny-Qwen3.5"], SHAPES["tiny-Gemma-4"])]
+    others = (SHAPES[name] for name in ("tiny-Qwen3.5", "tiny-Gemma-4", "tiny-mixture"))
+    bundles += [RandomBundle(shape, 64, INT8) for shape in (wide[1], *others)]
     bundles += [in_format(llama_shape(1, 256, 256, 4, 2, 500), FAMILIES[name]) for name in _SANITISED_FORMATS]
     for bundle in bundles:
         with closing(CudaBackend(bundle, BackendOptions(256, 1))) as backend:
@@ -134,7 +136,7 @@ def run(job: Callable[[], None]) -> None:
     """Ends with the status for "not run" if the machine lacks what the job needs."""
     try:
         job()
-    except (NoDeviceError, SetupError, ResourceError, kit.MissingError) as error:
+    except (NoDeviceError, NoOffloadError, SetupError, ResourceError, kit.MissingError) as error:
         print(error)
         sys.exit(NOT_RUN_STATUS)
     except EdgekitError as error:

@@ -15,6 +15,7 @@ from gpu_check.report import Outcome, Report
 from gpu_check.suite import Suite
 
 _SHAPES, _TINY_SHAPES = ("1B", "3B", "8B", "Qwen3.5-2B", "Gemma-4-E2B"), ("tiny", "tiny-Qwen3.5")
+_MIXTURE = "Qwen3-30B-A3B"
 _CORES_FOR_A_SHARD, _BYTES_FOR_A_SHARD, _MOST_SHARDS = 2, 8 << 30, 6
 _CANNOT_SANITISE = re.compile(r"Device not supported|debugger interface|debugging features are not enabled")
 
@@ -44,6 +45,9 @@ class Parts:
     def speed(self) -> None:
         for shape in _TINY_SHAPES if self.runner.on_twin else _SHAPES:
             self._command(f"speed of {shape}", 240, self._benchmark("gpu.py", "--shapes", shape))
+        mixture = ["--shapes", "tiny-mixture" if self.runner.on_twin else _MIXTURE, "--offload"]
+        for offload, label in (("none", "whole"), ("experts", "offloaded")):
+            self._command(f"speed of {mixture[1]}, {label}", 400, self._benchmark("gpu.py", *mixture, offload))
         fewer = ["--shape", "tiny", "--formats", "int4"] * self.runner.on_twin
         self._command("speed of each format", 300, self.runner.python("benchmarks/gpu_formats.py", *fewer))
 

@@ -10,6 +10,7 @@
 #include "operations.h"
 
 constexpr int RECENT_PARTS = 2, RECENT_ANCESTORS = 16;
+constexpr float LOG2_E = 1.442695041f;
 
 // A part's result, on its way to the block that merges.
 struct Record {
@@ -44,6 +45,7 @@ struct AttentionArguments {
   Output output;
   Record* records;  // [tile of queries][key head][part]
   int* arrivals;
+  const float* sink_scores;  // by head, or null. Each joins its head's softmax, and brings no value
   int window, sees, parts;
   Scoring scoring;
 };
@@ -170,7 +172,8 @@ KERNEL_SHARING_SM(attention, AttentionArguments, 32 * WARPS, STRIPS > 4 ? 2 : 4)
   for (int i = 0; i < 2 * OWN_STRIPS; ++i) {
     const int side = i % 2, dimension = (first_value_strip() + own_strip(i / 2)) * STRIP + threadIdx.x % 4 * 8;
     if (query_on(side) >= work.count || dimension >= heads.size) continue;
-    const float inverse = 1 / results[side].total;
+    const float sink = args.sink_scores ? LOG2_E * args.sink_scores[work.heads[query_on(side)]] : MINUS_INFINITY;
+    const float inverse = 1 / (results[side].total + exp2_flushed(sink - results[side].peak));
     float(&sums)[8] = results[side].sums[i / 2];
     for (float& sum : sums) sum *= inverse;
     args.output.put_eight(work.rows[query_on(side)], work.heads[query_on(side)] * heads.size + dimension, sums);

@@ -3,7 +3,8 @@
 #include "matmul.cuh"
 
 // Chunks that a warp has in flight: up to 3 KB of each tile, or less where the sums leave too few registers.
-constexpr int RING_WORDS = (TOKEN_TILES > 2 ? 28 : 40) / TILES, CHUNK_WORDS = BITS + SCALE_WORDS + FACTOR_WORDS;
+constexpr int RING_WORDS = ((TOKEN_TILES > 2 ? 28 : 40) - 2 * TOKEN_TILES * EXPERTS) / TILES;
+constexpr int CHUNK_WORDS = BITS + SCALE_WORDS + FACTOR_WORDS;
 constexpr int DEPTH =
     BITS < 8 && 4 * CHUNK_WORDS <= RING_WORDS ? 4 : BITS < 16 && 2 * CHUNK_WORDS <= RING_WORDS ? 2 : 1;
 
@@ -22,12 +23,16 @@ KERNEL(matmul_split, MatmulArguments, 32 * MOST_WARPS) {
   // The shuffle tells the compiler that a warp's lanes branch together.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   const int lane = threadIdx.x % 32, across = blockDim.x / 32 / args.splits;
-  const int first_tile = (blockIdx.y * across + warp % across) * TILES, begin = warp / across * chunks_in_split(args);
-  auto own_tokens = [&] { return min(*args.rows - int(blockIdx.x) * TOKENS, TOKENS); };
-  int end = min(begin + chunks_in_split(args), matrix.chunks);
-  if (args.epilogue == RESCORE) {
+  if (EXPERTS) {  // the router says which weights to read
     wait_for_previous_kernel();
-    if (!is_asked_for(args, first_tile, own_tokens())) end = begin;
+    if (!own_tokens(args)) return;
+  }
+  const int first_tile = tiles_before(args) + (output_block() * across + warp % across) * TILES;
+  const int begin = warp / across * chunks_in_split(args);
+  int end = min(begin + chunks_in_split(args), matrix.chunks);
+  if (!EXPERTS && args.epilogue == RESCORE) {
+    wait_for_previous_kernel();
+    if (!is_asked_for(args, first_tile, own_tokens(args))) end = begin;
   }
 
   Chunk next[TILES];
@@ -44,13 +49,14 @@ KERNEL(matmul_split, MatmulArguments, 32 * MOST_WARPS) {
 #pragma unroll
   for (int d = 0; d < DEPTH; ++d) fetch(begin, d);
 
-  const int tokens = own_tokens();
+  const int tokens = own_tokens(args);
   if (tokens <= 0) return;
   wait_for_previous_kernel();
 
   // Rows beyond the step's are harmless. Where they can be most of the traffic, their lanes read the first row again.
   const int place = TOKEN_TILES == 1 && lane / 4 >= tokens ? lane % 4 : lane;
-  const uint4* operand = args.operand + begin * OPERAND_CHUNK + blockIdx.x * TOKEN_TILES * 64 + place;
+  const uint4* operand = args.operand + begin * OPERAND_CHUNK + (EXPERTS ? lane % 4 : blockIdx.x * TOKEN_TILES * 64 + place);
+  const Places places = EXPERTS ? Places::of_members(args) : Places::in_order();
   Sums sums[TILES] = {};
 #pragma unroll 1
   for (int first = begin; first < end; first += DEPTH, operand += DEPTH * OPERAND_CHUNK) {
@@ -58,11 +64,11 @@ KERNEL(matmul_split, MatmulArguments, 32 * MOST_WARPS) {
     for (int d = 0; d < DEPTH; ++d) {
       if (first + d >= end) break;
       // Tokens fetched ahead would share a scoreboard with the weights, and each chunk would wait for the last load.
-      multiply_chunk(sums, matrix, ring[d], operand + d * OPERAND_CHUNK, tokens);
+      multiply_chunk(sums, matrix, ring[d], operand + d * OPERAND_CHUNK, places, tokens);
       fetch(first + DEPTH, d);
     }
   }
   finish_block(args, sums, across, args.splits, tokens);
-  if (TOKEN_TILES == 1 && args.norm.weight && arrives_last(args.norm.arrivals, gridDim.y))
+  if (!EXPERTS && TOKEN_TILES == 1 && args.norm.weight && arrives_last(args.norm.arrivals, gridDim.y))
     args.norm.run(args.output.floats, tokens);
 }

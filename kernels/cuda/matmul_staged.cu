@@ -13,20 +13,25 @@ struct Stage {
 
 KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
   let_next_kernel_start();
-  const int tokens = min(*args.rows - int(blockIdx.x) * TOKENS, TOKENS);
+  if (EXPERTS) wait_for_previous_kernel();  // the router says which weights to read
+  const int tokens = own_tokens(args);
   if (tokens <= 0) return;
   const Matrix& matrix = args.matrix;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, chunks = matrix.chunks;
   Stage* stages = reinterpret_cast<Stage*>(dynamic_shared());
 
-  const int first_tile = (blockIdx.y * WARPS + warp) * TILES;
+  const int first_tile = tiles_before(args) + (output_block() * WARPS + warp) * TILES;
   const uint4* codes[TILES];
 #pragma unroll
   for (int tile = 0; tile < TILES; ++tile)
     codes[tile] = reinterpret_cast<const uint4*>(chunk_of(matrix, first_tile + tile, 0).codes) + lane;
   Chunk scaled = chunk_of(matrix, first_tile + lane / 8, 0);  // 8 lanes copy a tile's scales and factors
   scaled.scales += lane % 8 * 4, scaled.factors += lane % 8 * 4;
-  const uint4* operand = args.operand + blockIdx.x * TOKEN_TILES * 64 + threadIdx.x;
+  const uint4* operand = args.operand + (EXPERTS ? lane % 4 : blockIdx.x * TOKEN_TILES * 64 + threadIdx.x);
+  int places[TOKEN_TILES];  // of what this thread copies
+#pragma unroll
+  for (int t = 0; t < TOKEN_TILES; t += WARPS / 2)
+    places[t] = EXPERTS ? member_place(args, min((t + warp / 2) * 8 + lane / 4, TOKENS - 1), warp % 2) : t * 64;
 
   // Chunks are copied in order. Pointers that run along take far fewer instructions than indices.
   auto copy_weights = [&](Stage& stage, int chunk) {
@@ -48,7 +53,8 @@ KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
   auto copy_operand = [&](Stage& stage) {
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; t += WARPS / 2)
-      if (t + threadIdx.x / 64 < TOKEN_TILES) copy_async(&stage.operand[t * 64 + threadIdx.x], operand + t * 64);
+      if (t + threadIdx.x / 64 < (EXPERTS ? (tokens + 7) / 8 : TOKEN_TILES))
+        copy_async(&stage.operand[t * 64 + threadIdx.x], operand + places[t]);
     operand += OPERAND_CHUNK;
   };
 
@@ -79,7 +85,7 @@ KERNEL(matmul_staged, MatmulArguments, 32 * WARPS) {
         const Chunk copied = {words, words + 4 * CODE_VECTORS, words + 4 * (CODE_VECTORS + SCALE_VECTORS)};
         weights[tile].load<false>(copied.share_of(lane));
       }
-      multiply_chunk(sums, matrix, weights, stage.operand + lane, tokens);
+      multiply_chunk(sums, matrix, weights, stage.operand + lane, Places::in_order(), tokens);
     }
 #pragma unroll
     for (int i = 0; i < TILES * TOKEN_TILES * 4; ++i)

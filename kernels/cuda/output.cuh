@@ -39,6 +39,10 @@ struct Output {
 
 DEVICE float silu(float x) { return x / (1 + expf(-x)); }
 DEVICE float gelu(float x) { return x / (1 + expf(-1.5957691216f * x * (1 + 0.044715f * x * x))); }
+DEVICE float clamped_swiglu(float gate, float up, float alpha, float limit) {
+  gate = gate > limit ? limit : gate;  // unlike fminf, this keeps a NaN
+  return gate / (1 + expf(-alpha * gate)) * (1 + (up > limit ? limit : up < -limit ? -limit : up));
+}
 DEVICE float softcap(float x, float cap) { return cap * tanhf(x / cap); }
 
 DEVICE float2 rotate(float2 x, float cosine, float sine) {

@@ -9,8 +9,8 @@ struct RowArguments {
   const float *first, *second;
   Results results;
   int first_stride, second_stride;  // 0 for a constant
-  int operation, piece;
-  float factor;  // the operation's first float attribute, such as a norm's epsilon
+  int operation, piece, count;  // the last two are the operation's int attributes
+  float factor, limit;          // its float attributes, such as a norm's epsilon
 };
 
 // blockIdx.y is the piece of the row, and `second` is the weight.
@@ -36,6 +36,16 @@ KERNEL(norm_rows, RowArguments, 1024) {
     args.results.put(blockIdx.x, start + i, x[i] * inverse * args.second[i]);
 }
 
+// The sum of the two best keys among `size` experts.
+DEVICE float group_score(const float* logits, const float* bias, int size) {
+  float best = -3e38f, second = -3e38f;
+  for (int i = 0; i < size; ++i) {
+    const float key = 1 / (1 + expf(-logits[i])) + bias[i];
+    second = fmaxf(second, fminf(best, key)), best = fmaxf(best, key);
+  }
+  return best + second;
+}
+
 DEVICE float element(const RowArguments& args, int row, int column) {
   const int width = args.results.output.width, half = args.piece / 2;
   const float *first = args.first + size_t(row) * args.first_stride, *second = args.second + row * args.second_stride;
@@ -59,6 +69,27 @@ DEVICE float element(const RowArguments& args, int row, int column) {
     case OP_COLUMNS: return args.step->row(row).reads[args.piece + column];
     case OP_CONCATENATE: return column < args.piece ? first[column] : second[column - args.piece];
     case OP_SPREAD: return second[column] < 0 ? -1e9f : first[int(second[column])];
+    case OP_SEND: case OP_RECEIVE: return first[column];  // one side lies in the host's memory
+    case OP_CLAMPED_SWIGLU: return clamped_swiglu(first[column], second[column], args.factor, args.limit);
+    case OP_EXPERT_BIAS: {
+      const int size = width / (args.first_stride / 2);
+      return second[int(first[column / size]) * size + column % size];
+    }
+    case OP_EXPERT_SUM: {
+      float sum = 0;
+#pragma unroll 4
+      for (int slot = 0; slot < args.piece; ++slot)
+        sum = fmaf(second[args.piece + slot], first[slot * width + column], sum);
+      return sum;
+    }
+    case OP_BEST_GROUPS_BIAS: {
+      const int size = width / args.piece, own = column - column % size;
+      const float score = group_score(first + own, second + own, size);
+      int better = 0;
+      for (int start = 0; start < width; start += size)
+        better += start != own && group_score(first + start, second + start, size) > score;
+      return better < args.count ? second[column] : -1e9f;
+    }
     default: {  // OP_ROTARY
       const int pair = column % half, start = column - column % args.piece + pair;
       const float2 rotated = rotate({first[start], first[start + half]}, second[pair], second[half + pair]);

@@ -7,6 +7,7 @@ from edgekit.runtimes.backends.cuda import CudaBackend
 from edgekit.runtimes.backends.ort_cpu import OrtCpuBackend
 from edgekit.runtimes.backends.ort_cuda import OrtCudaBackend
 from edgekit.runtimes.backends.ort_wrapped import WrappedBackend
+from edgekit.runtimes.backends.placement import NONE, Placement
 from edgekit.runtimes.backends.tensorrt import TensorRtBackend
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.option_checks import check_choice, check_integer
@@ -17,8 +18,10 @@ BACKENDS: dict[str, type[Backend]] = {
 """In the order that `auto` tries them."""
 
 
-def check_backend_choice(name: str, gpu: int | None) -> None:
+def check_backend_choice(name: str, gpu: int | None, offload: str | int = NONE) -> None:
     check_choice("backend", name, ["auto", *BACKENDS])
+    if Placement.parse(offload) != Placement() and name != "auto" and not BACKENDS[name].offloads:
+        raise InputError(f"The {name} backend cannot take offload={offload}. Only cuda shares a model with the CPU.")
     if gpu is not None:
         check_integer("gpu", gpu, 0)
         if name != "auto" and not BACKENDS[name].uses_gpu:

@@ -54,6 +54,7 @@ class BackendOptions:
     memory_limit: int | None = None
     gpu: int | None = None
     builds_engines: bool = True
+    offload: str | int = "none"
 
 
 class Room(NamedTuple):
@@ -109,13 +110,15 @@ class Backend(ABC):
     maps_weights: ClassVar[bool] = False
     """Whether it may read any weight from the bundle's file as it runs, and not only the mapped tables."""
     quantizes_caches: ClassVar[bool] = False
+    offloads: ClassVar[bool] = False
+    """Whether it can leave a part of the model on the CPU."""
     rewrites_model: ClassVar[bool] = False
     """Whether its first use of a bundle writes graphs of its own, which can take minutes."""
     warm_up_runs: ClassVar[int] = 0
     """The runs that each input shape needs before it reaches full speed."""
     run_sizes: ClassVar[tuple[int, ...]] = (16,)
     """Row counts, all with logits, that exercise the kernels which a single row and a prefill do not."""
-    row_divergence: ClassVar[float] = 1.0
+    row_divergence = 1.0
     """The most KL divergence of any one row from the stored logits, in nats. INT8 activations need this much."""
     is_debugging = False
     """Whether a debug mode is on. Timings then mean nothing, and are not saved."""

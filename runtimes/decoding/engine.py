@@ -18,6 +18,7 @@ from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.drafters.contract import Node, recent_tokens
 from edgekit.runtimes.drafters.hidden_states import HiddenStates
 from edgekit.runtimes.ir.graph import TARGET
+from edgekit.runtimes.ir.shapes import experts_of_a_row
 from edgekit.runtimes.sampling.scores import Scores
 
 _Planned: TypeAlias = tuple[Request, Segment, list[Node]]
@@ -27,7 +28,8 @@ class Engine:
     def __init__(self, bundle: Bundle, backend: Backend, planner: Planner, caches: PrefixCache | None = None) -> None:
         self._backend = backend
         self._planner = planner
-        self._weight_bytes = bundle.step_bytes()
+        self._weight_bytes = self._pass_bytes = bundle.step_bytes()
+        self._row_experts, self._expert_bytes = experts_of_a_row(bundle.target, bundle.weights)
         self.caches = caches or PrefixCache(backend)
 
     def step(self, requests: list[Request], raises: bool = True, postponed: dict[Request, int] | None = None) -> None:
@@ -49,7 +51,8 @@ class Engine:
             is_decoding = is_decoding and request.stats.generated_tokens > 0
         busy_drafting = backend.busy_seconds
         scores = backend.run(TARGET, segments) if segments else []
-        verify_seconds = backend.busy_seconds - busy_drafting
+        verify_seconds, experts_read = backend.busy_seconds - busy_drafting, backend.experts_read
+        self._pass_bytes = self._weight_bytes + max(experts_read - self._row_experts, 0) * self._expert_bytes
         for index, (request, segment, nodes) in enumerate(batch):
             try:
                 self._commit(request, segment, nodes, scores[index], postponed)
@@ -59,7 +62,8 @@ class Engine:
 
         seconds = perf_counter() - start
         if batch and is_decoding and rows <= self._planner.largest:
-            self._planner.observe(rows, len(request.tokens), verify_seconds, seconds - verify_seconds - network_seconds)
+            other_seconds = seconds - verify_seconds - network_seconds
+            self._planner.observe(rows, len(request.tokens), verify_seconds, other_seconds, experts_read)
             self._planner.observe_rate(tokens, seconds)
         for request in requests:
             stats = request.stats
@@ -205,7 +209,7 @@ class Engine:
                 stats.plain_rounds += len(nodes) == 1
                 stats.drafted_tokens += len(nodes) - 1
                 stats.accepted_tokens += len(outcome.path) - 1
-                stats.bytes_read += self._weight_bytes + sequence.graph.cache_bytes(len(sequence.tokens))
+                stats.bytes_read += self._pass_bytes + sequence.graph.cache_bytes(len(sequence.tokens))
         sequence.keep(kept)
         if features and segment.writes:
             features.rows += [segment.writes[1] + row for row in kept]

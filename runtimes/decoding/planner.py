@@ -1,6 +1,7 @@
 """The cost model of a round: its time for each tree size, from the device's profile and from the rounds so far."""
 
 from edgekit.profiles.profile import Profile
+from edgekit.runtimes.decoding.expert_costs import ExpertCosts
 from edgekit.runtimes.drafters.cost_benefit import DraftCost
 
 _CONTEXT_STEP = 64
@@ -23,6 +24,7 @@ class Planner:
         """Sizes are corrected in groups (1, 2, 3 to 4, 5 to 8...), since a lower clock slows large trees most."""
         self._slowdowns = [1.0] * (self._groups[-1] + 1)
         """Each group's verify time over the profile's. In simulation they earn 8% on a throttling CPU."""
+        self._experts = ExpertCosts(profile)
         self._timed_at = [0] * len(self._slowdowns)
         self._round = 0
         self._host_seconds = 0.0
@@ -41,9 +43,10 @@ class Planner:
             slowdowns = self._slowdowns
             if self._round % _RETRY_ROUNDS == 0:  # for one round, so that a size that once looked slow is tried again
                 slowdowns = [min(slowdowns)] * len(slowdowns)
+            times = self._experts.expected(self._times(bucket))
             self._costs[bucket] = [
                 seconds * slowdowns[group] + self._host_seconds + drafted * self._node_seconds
-                for drafted, (seconds, group) in enumerate(zip(self._times(bucket), self._groups, strict=True))
+                for drafted, (seconds, group) in enumerate(zip(times, self._groups, strict=True))
             ]
         return self._costs[bucket]
 
@@ -57,10 +60,15 @@ class Planner:
         seconds = self._profile.seconds
         return share * seconds[0] + _CALL_SECONDS, share * seconds[-1] / self.largest
 
-    def observe(self, size: int, context: int, verify_seconds: float, other_seconds: float) -> None:
+    def observe(
+        self, size: int, context: int, verify_seconds: float, other_seconds: float, experts_read: int = 0
+    ) -> None:
         """Corrects the costs from one round. A stall, however long, moves each only so far."""
         group, slowdowns = self._groups[size - 1], self._slowdowns
-        predicted = self._times(context // _CONTEXT_STEP)[size - 1] * slowdowns[group]
+        profiled = self._times(context // _CONTEXT_STEP)[size - 1]
+        predicted = (self._experts.observe(size, experts_read, profiled) if experts_read else profiled) * slowdowns[
+            group
+        ]
         now = self._round = self._round + 1
         error, is_stale = verify_seconds / predicted, now - self._timed_at[group] > _STALE_ROUNDS
         if is_stale:  # a faster time is believed at once, and a slower one may have been a stall

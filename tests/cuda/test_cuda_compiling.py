@@ -14,8 +14,8 @@ from edgekit.runtimes.backends.cuda.activations import ROW_BUCKETS
 from edgekit.runtimes.backends.cuda.attention import MAX_HEAD_SIZE, WIDE_HEAD_SIZE, attention_variant
 from edgekit.runtimes.backends.cuda.compiler import SOURCES, Compiler, Variant
 from edgekit.runtimes.backends.cuda.matrix_layout import embed_variant
-from edgekit.runtimes.backends.cuda.tilings import Tiling, candidates
-from edgekit.runtimes.ir.elements import FP16, INT4, INT5, INT6, INT8
+from edgekit.runtimes.backends.cuda.tilings import Tiling, candidates, expert_candidates
+from edgekit.runtimes.ir.elements import E8M0, FP4, FP8, FP16, INT4, INT5, INT6, INT8, UINT4, UINT6
 from edgekit.runtimes.ir.formats import QUANTIZED_FORMATS, WeightFormat
 from support.cuda import plant
 from support.machine_code import Cost, cost_of
@@ -27,13 +27,17 @@ IS_EXHAUSTIVE = "EDGEKIT_TEST_EVERY_VARIANT" in os.environ
 
 
 def variants_for(formats):
-    tilings = itertools.product(formats, (1, 2, 4, 8, 16), ROW_BUCKETS)
-    matmuls = {tiling.variant(form) for form, splits, rows in tilings for tiling in candidates(form, splits, rows)}
-    return matmuls | set(map(embed_variant, formats))
+    return matmul_variants(formats, candidates) | set(map(embed_variant, formats))
+
+
+def matmul_variants(formats, tilings):
+    cases = itertools.product(formats, (1, 2, 4, 8, 16), ROW_BUCKETS)
+    return {tiling.variant(form) for form, splits, rows in cases for tiling in tilings(form, splits, rows)}
 
 
 COMMON_VARIANTS = {
     *(kernels.ROWS, kernels.MEMORY, kernels.RANK, kernels.SAMPLE, kernels.RECURRENT, kernels.BEST_TILES),
+    kernels.ROUTER,
     *(
         attention_variant(size, bits)
         for size in (*range(8, MAX_HEAD_SIZE + 1, 8), WIDE_HEAD_SIZE)
@@ -42,6 +46,14 @@ COMMON_VARIANTS = {
     *variants_for(USUAL_FORMATS),
 }
 OTHER_VARIANTS = sorted(variants_for([form.plane for form in QUANTIZED_FORMATS]) - COMMON_VARIANTS)
+EXPERT_FORMATS = [
+    *USUAL_FORMATS[1:2],
+    WeightFormat(FP4, 32, scale_type=E8M0),
+    WeightFormat(UINT4, 32, scale_type=UINT6),
+]
+EXPERT_FORMATS += [WeightFormat(INT6, 16, scale_type=INT8), WeightFormat(FP4, 16, scale_type=FP8), *USUAL_FORMATS[::4]]
+"""Those in which mixtures are mostly published or exported."""
+OTHER_VARIANTS += sorted(matmul_variants(QUANTIZED_FORMATS if IS_EXHAUSTIVE else EXPERT_FORMATS, expert_candidates))
 
 
 def assert_no_spills(compiler, turn):

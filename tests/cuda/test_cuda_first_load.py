@@ -68,7 +68,7 @@ def test_a_fault_in_each_kernel_is_refused_by_name(bundles, drafted, tmp_path, m
 def test_the_planted_faults_cover_every_kernel_that_gives_results():
     sources = "".join(path.read_text() for path in compiler.SOURCES.glob("*.cu"))
     names = {line.split("(")[1].split(",")[0] for line in sources.splitlines() if line.startswith("KERNEL")}
-    assert names - {fault[0] for fault in FAULTS} == {"read_memory", "best_tiles"}  # see test_cuda_heads.py
+    assert names - {fault[0] for fault in FAULTS} == {"read_memory", "best_tiles", "router"}  # in other files
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,16 @@
 #include "step.c"
 
 enum { WIDTH = 768, KV_HEADS = 2, VOCABULARY = 101, CONTEXT = 192, TAPS = 4, SCAN_HEADS = 8, KEY_SIZE = 32 };
+enum { ROWS = 64, EXPERTS = 10, CHOSEN = 3, EXPERT_WIDTH = 16, SLOTS = CHOSEN * EXPERT_WIDTH };
 
 static uint64_t state, digest;
-static void* blocks[64];
+static void* blocks[96];
 static int block_count;
 
 static uint32_t draw(void) { return (state = state * 6364136223846793005u + 1) >> 32; }
 static float draw_float(void) { return (int32_t)draw() * 0x1p-31f; }
 static void* zeros(size_t bytes) { return blocks[block_count++] = calloc(bytes, 1); }
-static Tensor rows_of(int floats) { return (Tensor){zeros(MAX_ROWS * floats * 4), floats * 4}; }
+static Tensor rows_of(int floats) { return (Tensor){zeros(ROWS * floats * 4), floats * 4}; }
 
 static void absorb(const void* data, size_t bytes) {
   for (size_t i = 0; i < bytes; ++i) digest = (digest ^ ((const uint8_t*)data)[i]) * 0x100000001b3;
@@ -90,18 +91,33 @@ static int check_format(Machine* machine, Matrix format, int head_size, int wind
   const Tensor taps = random_vector(TAPS * WIDTH);
   const Op delta_net = scan_of(OP_DELTA_NET, &end, turned, mixed, q);
   const Op mamba = scan_of(OP_MAMBA2, &end, mixed, turned, x);
+  const Tensor scores = rows_of(TILE), bias = rows_of(TILE), routes = rows_of(TILE), groups = rows_of(TILE);
+  const Tensor slots = rows_of(SLOTS), gates = rows_of(SLOTS), summed = rows_of(EXPERT_WIDTH);
+  const Tensor gains = random_vector(TILE);
   Op ops[] = {
       {.kind = OP_EMBED, .out = mixed, .matrix = table},
       {.kind = OP_NORM, .piece = WIDTH, .factor = 1e-5f, .out = x, .a = mixed, .b = random_vector(WIDTH)},
       round_x,
       {.kind = OP_LINEAR, .piece = span, .out = q, .a = spans, .matrix = random_matrix(machine, WIDTH, format)},
       {.kind = OP_LINEAR, .piece = span, .out = k, .a = spans, .matrix = for_keys},
+      {.kind = OP_SPAN, .width = EXPERTS, .out = scores, .a = q},
+      {.kind = OP_BEST_GROUPS_BIAS, .width = EXPERTS, .piece = 5, .window = 2, .out = bias, .a = scores, .b = gains},
+      {.kind = window ? OP_SIGMOID_ROUTER : OP_SOFTMAX_ROUTER, .window = 1, .out = routes, .a = scores,
+       .b = window ? bias : gains, .more = {gains}},
+      {.kind = OP_GROUP_SLOTS, .out = groups, .a = routes, .b = rows_of(1)},
+      {.kind = OP_EXPERT_LINEAR, .width = SLOTS, .piece = span, .out = slots, .a = spans, .more = {groups},
+       .matrix = random_matrix(machine, EXPERTS * EXPERT_WIDTH, format)},
+      {.kind = OP_EXPERT_BIAS, .width = SLOTS, .out = gates, .a = routes, .b = random_vector(EXPERTS * EXPERT_WIDTH)},
+      {.kind = OP_CLAMPED_SWIGLU, .width = SLOTS, .factor = 1.7f, .cap = 0.8f, .out = slots, .a = gates, .b = slots},
+      {.kind = OP_EXPERT_SUM, .width = EXPERT_WIDTH, .out = summed, .a = slots, .b = routes},
+      {.kind = OP_ADD, .width = EXPERT_WIDTH, .out = q, .a = q, .b = summed},
       {.kind = OP_ANGLES, .width = head_size, .out = angles, .a = random_vector(head_size / 2)},
       {.kind = OP_ROTARY, .piece = head_size, .out = turned, .a = q, .b = angles},
       {.kind = OP_WRITE_KEYS, .a = k, .keys = keys},
       {.kind = OP_WRITE_VALUES, .a = q, .values = values},
       {.kind = OP_ATTENTION, .piece = head_size, .window = window, .sinks = window == 20 ? 16 : 0, .factor = 0.5f,
-       .cap = window == 70 ? 5 : 0, .out = mixed, .a = turned, .keys = keys, .values = values},
+       .cap = window == 70 ? 5 : 0, .has_sink_scores = head_size == 64, .out = mixed, .a = turned, .b = gains,
+       .keys = keys, .values = values},
       {.kind = OP_SILU, .out = turned, .a = mixed},
       {.kind = OP_GELU, .out = mixed, .a = turned},
       {.kind = OP_SOFTCAP, .factor = 2, .out = turned, .a = mixed},
@@ -126,23 +142,23 @@ static int check_format(Machine* machine, Matrix format, int head_size, int wind
   };
   const int op_count = sizeof ops / sizeof *ops;
   for (Op* op = ops; op < ops + op_count; ++op) {
-    op->starts_stage = 1;
+    op->starts_stage = 1, op->experts = EXPERTS, op->chosen = CHOSEN;
     op->on_selected = op >= ops + op_count - 7;
     if (!op->width) op->width = WIDTH;
     if (!op->a.data) op->a = x;
     if (!op->b.data) op->b = x;
   }
 
-  int32_t path[MAX_ROWS], length = 0, finite = 1, pending = 0;
+  int32_t path[ROWS], length = 0, finite = 1, pending = 0;
   const Program program = {machine, ops, (CacheEntry[]){keys, values}, op_count, 2, op_count};
   char* cache = zeros(end);
   static const int sizes[] = {64, 57, 1, 2, 3, 4, 5, 6, 7, 8, 9, 17};
   for (int round = 0; round < 12; ++round) {
     const int rows = sizes[round];
     const uintptr_t address = (uintptr_t)cache;
-    int32_t words[14 + 4 * MAX_ROWS] = {1, address >> 31, address & INT32_MAX, length, 0, rows, rows, pending};
+    int32_t words[14 + 4 * ROWS] = {1, address >> 31, address & INT32_MAX, length, 0, rows, rows, pending};
     int32_t *tokens = words + 14, *parents = tokens + rows, *selected = parents + rows;
-    memcpy(selected + rows, path + MAX_ROWS - pending, pending * sizeof *path);
+    memcpy(selected + rows, path + ROWS - pending, pending * sizeof *path);
     for (int r = 0; r < rows; ++r) {
       tokens[r] = draw() % VOCABULARY, selected[r] = r;
       parents[r] = round < 2 || r == 0 ? r - 1 : (int)(draw() % r);
@@ -154,8 +170,8 @@ static int check_format(Machine* machine, Matrix format, int head_size, int wind
       finite &= isnormal(row_of(logits, r)[0]);
     }
     int count = 0;
-    for (int r = rows - 1; r >= 0; r = parents[r]) path[MAX_ROWS - ++count] = r;
-    edgekit_keep(&program, cache, length, path + MAX_ROWS - count, count);
+    for (int r = rows - 1; r >= 0; r = parents[r]) path[ROWS - ++count] = r;
+    edgekit_keep(&program, cache, length, path + ROWS - count, count);
     length += count, pending = rows > LOG_ROWS ? 0 : count;
   }
   while (block_count) free(blocks[--block_count]);

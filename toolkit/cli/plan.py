@@ -69,6 +69,7 @@ def plan(
         "configurations": [each.to_dict() for each in configurations],
         "recommended": configurations.index(best),
         "limit": limit,
+        **dict(zip(("total_weights", "active_weights"), planned.weight_counts, strict=True)),
         "warnings": warnings,
         "command": shlex.join(command),
     }
@@ -89,6 +90,11 @@ def _print_report(report: dict[str, Any]) -> None:
         *report["warnings"],
     ]
     notes[1:1] = _origins(report["configurations"])
+    if report["active_weights"] < report["total_weights"]:
+        notes.append(
+            f"Of its {report['total_weights'] / 1e9:.3g}B weights, {report['active_weights'] / 1e9:.3g}B are active "
+            "for a token. Memory holds them all, and a tree reads every expert that any of its rows chooses."
+        )
     if any(each["drafter"] == "new head" for each in report["configurations"]):
         notes.append("A new head is an EAGLE-3 head that you would first download, or make with `edgekit train`.")
     print("", *(textwrap.fill(note, 100) for note in notes), "", report["command"], sep="\n")

@@ -68,11 +68,20 @@ class PlannedModel:
             self.own_drafts.append(replace(draft, spec=replace(draft.spec, name=f"{draft.spec.name} (built in)")))
         self._in_floats = self.model
         if original.quantization:  # the matrices that it holds in floats become fp16
-            self.model = _with_layers_in(self.model, layout_of(original.quantization).format)
+            format = layout_of(original.quantization).format
+            self.model = _with_layers_in(self.model, format, only_experts=original.quant_method == "mxfp4")
             self.fixed = replace(Precision.beside(self.model), head_quant="fp16")
         elif original.quant_method == GGUF:
             self.model = apply_precision(original.stored_model(), Precision("fp16"), {})
             self.fixed = Precision.beside(self.model)
+
+    @property
+    def weight_counts(self) -> tuple[int, int]:
+        """All its weights, and those that are left without the experts that a token does not take."""
+        counts = {name: math.prod(weight.shape) for name, weight in self.model.weights.items()}
+        graph = self.model.graphs[TARGET]
+        total = sum(only_used(counts, {TARGET: graph}).values())
+        return total, total - sum(counts[name] // n * (n - k) for name, (n, k) in graph.expert_matrices.items())
 
     def widened(self) -> "PlannedModel":
         """The model without a quantized source's own formats."""
@@ -182,8 +191,10 @@ def _tokenizer(name: str) -> Tokenizer:
     return read_tokenizer(Source(name))
 
 
-def _with_layers_in(model: Model, format: WeightFormat) -> Model:
-    names = (name for block in model.sublayers for name in block.matrices)
+def _with_layers_in(model: Model, format: WeightFormat, only_experts: bool) -> Model:
+    graph = model.graphs[TARGET]
+    layers = {name for block in model.sublayers for name in block.matrices} - graph.router_matrices
+    names = graph.expert_matrices if only_experts else layers
     return replace(model, weights=model.weights | {name: replace(model.weights[name], format=format) for name in names})
 
 

@@ -112,7 +112,7 @@ class Configuration:
 
     def layer_bytes(self, context: int) -> float:
         """The memory that is proportional to the number of layers: their weights and KV cache."""
-        layers = (matrices.size_bytes for matrices in self._works[TARGET].matrices if not matrices.on_selected)
+        layers = (each.size_bytes / each.active_share for each in self._works[TARGET].matrices if not each.on_selected)
         return sum(layers) + self.cache_bytes(context)
 
     def shortfall(self, context: int) -> int:

@@ -149,6 +149,8 @@ class ConfigurationSearch:
                 remedies.append(" ".join(precision_flags(fitting)) + " --calibrate auto" * is_lossy)
             if is_lossy and (share := shortfall / configuration.layer_bytes(context)) < 0.5:
                 remedies.append(f"--prune depth:{(int(share * 20) + 1) / 20:g}, which changes the text")
+        if self.device.backend == "cuda" and not self.device.shares_memory:
+            remedies.append("--offload auto as it runs, which leaves a part on the CPU and is slower")
         if (room := configuration.weight_bytes - shortfall) > 0:
             remedies.append(f"a model with weights of up to {format_size(room)}")
         needed = self.device.memory_bytes + shortfall

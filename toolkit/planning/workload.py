@@ -54,7 +54,7 @@ def _timed_as(format: WeightFormat) -> str:
 
 def workload_of(graph: Graph, weights: Mapping[str, LazyWeight]) -> Workload:
     shapes, read = infer_shapes(graph, weights), matmul_bytes(graph, weights)
-    values, sizes = Counter[tuple[str, bool]](), Counter[tuple[str, bool]]()
+    values, sizes = Counter[tuple[str, bool, float]](), Counter[tuple[str, bool, float]]()
     queries, cached = Counter[int](), Counter[int]()
     caches = {cache.name: cache for cache in graph.caches}
     caches |= {name: value.cache for name, value in shapes.items() if value.cache}
@@ -63,10 +63,9 @@ def workload_of(graph: Graph, weights: Mapping[str, LazyWeight]) -> Workload:
         cost, output = call.operation.cost, shapes[call.output]
         if cost.multiplies_matrix:
             matrix = weights[call.inputs[1]]
-            size = read[call.inputs[1]]
-            values[kind := (_timed_as(matrix.format), output.selected)] += round(
-                size / matrix.format.plane.bytes_per_weight
-            )
+            size, experts = read[call.inputs[1]], graph.expert_matrices.get(call.inputs[1])
+            kind = _timed_as(matrix.format), output.selected, experts.active_share if experts else 1.0
+            values[kind] += round(size / matrix.format.plane.bytes_per_weight)
             sizes[kind] += size
         if cost.reads_cache:
             queries[window := int(call.attributes["window"])] += output.width
@@ -74,7 +73,7 @@ def workload_of(graph: Graph, weights: Mapping[str, LazyWeight]) -> Workload:
         state_products += sum(_STATE_PASSES[call.function] * states[name] for name in call.inputs if name in states)
     rows = [value.width for value in shapes.values() if not value.selected]
     return Workload(
-        matrices=tuple(Matrices(*kind, count, sizes[kind]) for kind, count in values.items()),
+        matrices=tuple(Matrices(*kind[:2], count, sizes[kind], kind[2]) for kind, count in values.items()),
         attention=tuple(Attention(window, width, cached[window]) for window, width in queries.items()),
         row_values=sum(rows),
         selected_values=sum(value.width for value in shapes.values() if value.selected),

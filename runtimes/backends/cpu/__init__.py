@@ -2,7 +2,6 @@
 
 import time
 import timeit
-from array import array
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -10,13 +9,15 @@ from typing import Any
 from edgekit.profiles.files import FileRecord
 from edgekit.runtimes.backends.checkpoints import Extent
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment
+from edgekit.runtimes.backends.cpu.kv_cache import HostCache
 from edgekit.runtimes.backends.cpu.library import MAX_HEAD_SIZE, MAX_STATE_SIZE, TILE, Machine
 from edgekit.runtimes.backends.cpu.packed_weights import PackedWeights
 from edgekit.runtimes.backends.cpu.program import Program
+from edgekit.runtimes.backends.cpu.step import step_words
 from edgekit.runtimes.backends.kv_cache import HostSequence, Sequence
 from edgekit.runtimes.backends.lowering import lower_bundle, unsupported_by_kernels, unsupported_experts
 from edgekit.runtimes.backends.memory import allocate, bandwidth_test_bytes, check_host_fit
-from edgekit.runtimes.backends.states import States
+from edgekit.runtimes.backends.states import States as States
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.formats import loaded_bytes
@@ -24,30 +25,19 @@ from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.ir.weights import as_floats
 from edgekit.runtimes.sampling.scores import Scores
 
-_NO_STATES = (0, 0, 0)
-
-
-def _locate(states: States, row: int) -> tuple[int, int, int]:
-    return *divmod(states.address + 4 * states.width * row, 1 << 31), 4 * states.width
-
 
 class CpuSequence(HostSequence):
     def __init__(self, backend: "CpuBackend", name: str, capacity: int) -> None:
         super().__init__(backend.graphs[name], capacity)
-        self._backend, self._name = backend, name
-        self._layout = backend.programs[name].layout
-        self._cache = allocate(self._layout.size(capacity))
-        self.address = self._cache.ctypes.data
+        self._backend, self.cache = backend, HostCache(backend.machine, backend.programs[name], capacity)
 
     def _move(self, path: list[int]) -> None:
-        backend, rows = self._backend, array("i", path).tobytes()
-        program = backend.programs[self._name]
         start = time.perf_counter()
-        backend.machine.library.edgekit_keep(program.addresses[0], self.address, len(self.tokens), rows, len(path))
-        backend.busy_seconds += time.perf_counter() - start
+        self.cache.move(len(self.tokens), path)
+        self._backend.busy_seconds += time.perf_counter() - start
 
     def _memory_of(self, extent: Extent) -> list[Array]:
-        return [self._cache[run] for run in self._layout.runs(extent)]
+        return self.cache.views(extent)
 
 
 class CpuBackend(Backend):
@@ -93,25 +83,21 @@ class CpuBackend(Backend):
         self._weights.memory = allocate(0)  # sequences that outlive the model still refer to the backend
 
     def _run(self, graph: str, segments: list[Segment]) -> list[Scores]:
-        program, words = self.programs[graph], [len(segments)]
-        for sequence, tokens, _, selected, _, reads, writes, _ in segments:
-            assert isinstance(sequence, CpuSequence)
-            counts = len(sequence.tokens), len(sequence.parents) - len(tokens), len(tokens), len(selected)
-            words += (*divmod(sequence.address, 1 << 31), *counts, len(sequence.pending))
-            words += _locate(reads[0], 0) if reads else _NO_STATES
-            words += _locate(*writes) if writes else _NO_STATES
-            words += (*tokens, *sequence.parents, *selected, *sequence.pending, *(reads[1] if reads else ()))
+        program, caches = self.programs[graph], []
+        for segment in segments:
+            assert isinstance(segment.sequence, CpuSequence)
+            caches.append(segment.sequence.cache.address)
         for table, buffer in program.looked_up:
             all_tokens = [token for segment in segments for token in segment.tokens]
             buffer[: len(all_tokens)] = as_floats(table[all_tokens])
         for asked, memory in program.asked:
             changes = asked.changes(segments)
             memory[: len(changes)] = changes
-        step, packed = self.machine.library.edgekit_step, array("i", words).tobytes()
+        step, packed = self.machine.library.edgekit_step, step_words(segments, caches)
         start = time.perf_counter()
         step(program.addresses[0], packed)
         self.busy_seconds += time.perf_counter() - start
-        self.experts_read, program.experts_read.value = program.experts_read.value, 0
+        self.experts_read = program.take_experts_read()
         scores, first = [], 0
         for segment in segments:
             rows = slice(first, first + len(segment.selected))

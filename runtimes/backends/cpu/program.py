@@ -47,7 +47,7 @@ class Program:
         self.looked_up: list[tuple[Weight, Array]] = []
         """Each mapped table, and the buffer for its rows."""
         self.asked: list[tuple[AskedTiles, memoryview]] = []
-        self.experts_read = c_int64()
+        self._experts_read = c_int64()
         by_part = [_split_into_stages(_with_groups(_quantize_inputs(part, weights))) for part in parts]
         self._buffers = _assign_buffers([*chain(*by_part)], rows)
 
@@ -59,7 +59,7 @@ class Program:
             self._entries[cache.name] = CacheEntry(start + layout.offsets[cache.name], *blocks, *heads)
         self._cache_entries = (CacheEntry * len(self._entries))(*self._entries.values())
 
-        self._ops = [[self._encode(step, not i) for stage in part for i, step in enumerate(stage)] for part in by_part]
+        encoded = [[self._encode(step, not i) for stage in part for i, step in enumerate(stage)] for part in by_part]
         logits = parts[-1][-1].output
         self.logits = self._buffers[logits][:, : logits.width]
         candidates, probs = np.zeros((rows, CANDIDATES), np.int32), np.zeros((rows, CANDIDATES), np.float32)
@@ -67,15 +67,20 @@ class Program:
         if graph.vocabulary:
             rank = Op(OPERATION_NUMBERS["rank"], starts_stage=True, on_selected=True, width=logits.width)
             rank.a, rank.out, rank.b = _rows(self.logits), _rows(candidates), _rows(probs)
-            self._ops[-1].append(rank)
-        self._ops = [(Op * len(ops))(*ops) for ops in self._ops]
+            encoded[-1].append(rank)
+        self._ops = [(Op * len(ops))(*ops) for ops in encoded]
         self._natives = []
         for ops, stages in zip(self._ops, by_part, strict=True):
-            tables = addressof(ops), addressof(self._cache_entries), len(ops), len(self._entries)  # type: ignore[arg-type]
+            tables = addressof(ops), addressof(self._cache_entries), len(ops), len(self._entries)
             cached = max((end for end, step in enumerate(chain(*stages), 1) if writes_cache(step)), default=0)
             self._natives.append(library.NativeProgram(machine.handle, *tables, len(ops) if crossing else cached))
         self.addresses = [addressof(native) for native in self._natives]
         """Of each part."""
+
+    def take_experts_read(self) -> int:
+        """Since the last call."""
+        count, self._experts_read.value = self._experts_read.value, 0
+        return count
 
     def _encode(self, instruction: Instruction, starts_stage: bool) -> Op:
         output = instruction.output
@@ -90,7 +95,7 @@ class Program:
         if routes := instruction.routes:
             op.experts, op.chosen = routes.experts, routes.width // 2
         if instruction.kind == "group_slots":
-            operands.append(Tensor(addressof(self.experts_read), 0))
+            operands.append(Tensor(addressof(self._experts_read), 0))
         if instruction.kind == "receive" and self._crossing:
             operands.append(self._crossing(instruction))
         if instruction.kind == "send" and self._crossing:

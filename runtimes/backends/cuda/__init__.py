@@ -1,11 +1,10 @@
 """The CUDA backend. One launch of a CUDA graph runs a whole step."""
 
 import itertools
-import math
 import os
 import time
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,8 +14,8 @@ from edgekit.errors import BackendError
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment
 from edgekit.runtimes.backends.cuda.activations import BUCKET_OF, MAX_ROWS, ROW_BUCKETS, SELECTED_BUCKETS
-from edgekit.runtimes.backends.cuda.arena import Arena
-from edgekit.runtimes.backends.cuda.arguments import MAX_SELECTED, WIDEST_KEY
+from edgekit.runtimes.backends.cuda.arena import Arena as Arena
+from edgekit.runtimes.backends.cuda.arguments import MAX_SELECTED, SLAB, WIDEST_KEY
 from edgekit.runtimes.backends.cuda.attention import MAX_HEAD_SIZE, WIDE_HEAD_SIZE
 from edgekit.runtimes.backends.cuda.audit import Audit, AuditedSequence, check_choices
 from edgekit.runtimes.backends.cuda.autotune import FUSED_NORMS, FUSED_ROWS, Stopwatch, Tuning, case_name, trials
@@ -25,15 +24,18 @@ from edgekit.runtimes.backends.cuda.device import Device, Launch
 from edgekit.runtimes.backends.cuda.driver import Driver
 from edgekit.runtimes.backends.cuda.gpu import find_gpu
 from edgekit.runtimes.backends.cuda.kernels import Kernels
-from edgekit.runtimes.backends.cuda.kv_cache import CudaSequence, CudaStates, sequence_bytes
-from edgekit.runtimes.backends.cuda.packed_weights import PackedWeights
-from edgekit.runtimes.backends.cuda.program import Program
+from edgekit.runtimes.backends.cuda.kv_cache import CudaSequence, CudaStates
+from edgekit.runtimes.backends.cuda.kv_cache import sequence_bytes as sequence_bytes
+from edgekit.runtimes.backends.cuda.offload import HostParts, Leg, legs_of
+from edgekit.runtimes.backends.cuda.program import Program, Stage
+from edgekit.runtimes.backends.cuda.reservation import reserve
 from edgekit.runtimes.backends.cuda.sampler import DeviceLogits
 from edgekit.runtimes.backends.cuda.self_test import run_every_kernel
-from edgekit.runtimes.backends.cuda.step import Step
+from edgekit.runtimes.backends.cuda.step import Step as Step
+from edgekit.runtimes.backends.cuda.tasks import random_tasks
 from edgekit.runtimes.backends.kv_cache import Sequence
-from edgekit.runtimes.backends.lowering import lower_bundle, unsupported_by_kernels
-from edgekit.runtimes.backends.memory import check_fit
+from edgekit.runtimes.backends.lowering import lower_bundle, unsupported_by_kernels, unsupported_experts
+from edgekit.runtimes.backends.memory import check_fit as check_fit
 from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.elements import FP32
@@ -43,8 +45,6 @@ from edgekit.runtimes.option_checks import check_choice
 from edgekit.runtimes.sampling.scores import Scores
 
 _OLDEST = (8, 0)
-_DRIVER_BYTES = 64 << 20
-"""An allowance for kernels, graphs and the driver's rounding. The context is made before memory is counted."""
 _DEBUG = "EDGEKIT_CUDA_DEBUG"
 
 
@@ -64,7 +64,7 @@ class CudaBackend(Backend):
     max_selected = MAX_SELECTED
     run_sizes = SELECTED_BUCKETS
     row_divergence = 0.1
-    uses_gpu = shares_passes = quantizes_caches = True
+    uses_gpu = shares_passes = quantizes_caches = offloads = True
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         debug = os.environ.get(_DEBUG) or "0"
@@ -84,7 +84,8 @@ class CudaBackend(Backend):
         self.kernels = f"{gpu.architecture}, {compiler.name}"
         self.build = fingerprint(compiler.build, driver.version)
         self.tuning = Tuning(gpu.processors, {})
-        self._captured: dict[_GraphKey, Any] = {}
+        self._captured: dict[_GraphKey, list[Leg]] = {}
+        self.host: HostParts | None = None
         self.device = Device(driver, gpu, single_steps=self.is_debugging)
         self.library = Kernels(self.device, compiler)
         self._audit = Audit(self.device, is_complete=True) if debug == "1" else None
@@ -97,14 +98,15 @@ class CudaBackend(Backend):
         if any(len(weight.shape) == 2 and WeightFormat.of(weight).element is FP32 for weight in used):
             return "multiplies in fp16, so it does not run fp32 weights: export with `--quant fp16`"
         usual = tuple(cache for cache in graph.caches if cache.head_size != WIDE_HEAD_SIZE)
-        return unsupported_by_kernels(replace(graph, caches=usual), 8, MAX_HEAD_SIZE, WIDEST_KEY)
+        by_kernels = unsupported_by_kernels(replace(graph, caches=usual), 8, MAX_HEAD_SIZE, WIDEST_KEY)
+        return by_kernels or unsupported_experts(graph, weights, SLAB)
 
     def new_states(self, rows: int, width: int) -> States:
         return CudaStates(self.device, rows, width)
 
     def tune(self) -> dict[str, str]:
         cases = {
-            case_name(shape, rows): (rows, trials(self.library, shape, rows, matmuls))
+            case_name(shape, rows): (rows, trials(self.library, shape, rows, matmuls), shape.experts, matmuls[0].tasks)
             for program in reversed(self.programs.values())
             for (shape, selected), matmuls in program.matmuls().items()
             for rows in (SELECTED_BUCKETS if selected else ROW_BUCKETS)
@@ -112,8 +114,10 @@ class CudaBackend(Backend):
         choices, stopwatch = {}, Stopwatch(self.device)
         with self.device as device:
             usual = [launch for graph in self._usual_graphs() for launch in self._launches(graph)]
-            self.library.prepare([*usual, *(run[0] for _, runs in cases.values() for run in runs.values())])
-            for name, (rows, runs) in cases.items():
+            self.library.prepare([*usual, *(run[0] for _, runs, *_ in cases.values() for run in runs.values())])
+            for name, (rows, runs, experts, tasks) in cases.items():
+                if experts:
+                    device.upload(tasks, random_tasks(experts, rows))
                 self.step.send_words(array("I", [rows, rows]))
                 device.wait()
                 seconds = stopwatch.best_times(list(runs.values()))
@@ -126,7 +130,9 @@ class CudaBackend(Backend):
         self.tuning = Tuning(self.device.gpu.processors, tuning)
         with self.device as device:
             while self._captured:
-                device.discard(self._captured.popitem()[1])
+                for before, _, beside in self._captured.popitem()[1]:
+                    for graph in (each for each in (before, beside) if each is not None):
+                        device.discard(graph)
             self._capture(self._usual_graphs())
 
     def compile_all(self) -> None:
@@ -151,30 +157,28 @@ class CudaBackend(Backend):
 
     def close(self) -> None:
         self.device.close()
+        if self.host:
+            self.host.close()
 
     def _load(self, bundle: Bundle) -> None:
         lowered = lower_bundle(bundle)
-        self._weights, scratch = PackedWeights(lowered.weights, bundle.weight_file), Arena()
-        self.step = Step(scratch)
-        self.programs: dict[str, Program] = {}
-        for name, instructions in lowered.graphs.items():
-            shared = self._weights, scratch, self.step, self.library, self.options.context
-            self.programs[name] = Program(self.graphs[name], instructions, *shared)
-
-        def cache_bytes(length: int) -> int:
-            """Checkpoints lie in the host's memory."""
-            on_host = sum(math.prod(graph.checkpoints(length)) for graph in bundle.cache_holders)
-            return (
-                sum(sequence_bytes(graph, length) for graph in bundle.cache_holders)
-                + on_host * self.device.gpu.shares_memory
-            )
-
-        sizes = self._weights.arena.size, cache_bytes, scratch.size + _DRIVER_BYTES
-        self.room = check_fit(self.options, *sizes, self.device.own_free_bytes())
+        reserved, self.room = reserve(bundle, lowered, self.library, self.options)
+        self._weights, self.step, self.programs = reserved.weights, reserved.step, reserved.programs
+        self.placement = reserved.placement
+        if self.placement:
+            self.host = HostParts(bundle, lowered, reserved.cuts, reserved.share, self.options)
+            self.room = self.host.within(self.room)
+            self.kernels += f", offload {self.placement} on {self.host.machine.instruction_set}"
+            self.build = fingerprint(self.build, self.host.build)
+        if self.placement or bundle.target.expert_matrices:  # INT8 activations, or another choice at a near-tie
+            self.row_divergence = Backend.row_divergence
         self._weights.arena.allocate(self.device)
-        scratch.allocate(self.device)
-        self.step.attach(self.device)
+        reserved.scratch.allocate(self.device)
+        routers = max(len(program.routers) for program in self.programs.values())
+        self.step.attach(self.device, routers, max(each.staging_width for each in reserved.cuts.values()))
         self._weights.upload(self.library)
+        if self.host:
+            self.host.load(bundle, self.step)
         self._logits = {
             name: DeviceLogits(self.device, program.logits, self.graphs[name].vocabulary)
             for name, program in self.programs.items()
@@ -182,7 +186,8 @@ class CudaBackend(Backend):
 
     def _new_sequence(self, graph: str, capacity: int) -> Sequence:
         kind = AuditedSequence if self._audit else CudaSequence
-        return kind(self.library, self.graphs[graph], capacity, self.programs[graph].layout)
+        on_host = self.host.new_cache(self.graphs[graph], capacity) if self.host else None
+        return kind(self.library, self.graphs[graph], capacity, self.programs[graph].layout, on_host)
 
     def _fused_rows(self, tuning: Tuning, stopwatch: Stopwatch) -> int:
         """The most rows for which a norm is faster fused into its matmul, where one thread block does all rows."""
@@ -210,14 +215,32 @@ class CudaBackend(Backend):
         cuts = [False] if selected else [True, False] if self.graphs[name].outputs else [True]
         return [_GraphKey(name, rows, selected, only_caches=cut) for cut in cuts]
 
+    def _stages(self, graph: _GraphKey) -> list[Stage]:
+        return list(self.programs[graph.name].stages(graph.rows, graph.selected, self.tuning, *graph[3:]))
+
     def _launches(self, graph: _GraphKey) -> list[Launch]:
-        return self.programs[graph.name].launches(graph.rows, graph.selected, self.tuning, *graph[3:])
+        return [stage.launch for stage in self._stages(graph)]
 
     def _capture(self, graphs: list[_GraphKey]) -> None:
-        missing = {graph: self._launches(graph) for graph in graphs if graph not in self._captured}
-        self.library.prepare(itertools.chain(*missing.values()))
-        for graph, launches in missing.items():
-            self._captured[graph] = self.device.capture(launches)
+        def captured(launches: list[Launch]) -> Any:
+            return self.device.capture(launches) if launches else None
+
+        missing = {graph: self._stages(graph) for graph in graphs if graph not in self._captured}
+        self.library.prepare(stage.launch for stages in missing.values() for stage in stages)
+        for graph, stages in missing.items():
+            legs = legs_of(stages)
+            self._captured[graph] = [Leg(captured(before), part, captured(beside)) for before, part, beside in legs]
+
+    def _start(self, legs: list[Leg], run_on_host: Callable[[int], None] | None) -> None:
+        device = self.device
+        for before, part, beside in legs:
+            if before is not None:
+                device.start(before)
+            if part and run_on_host:
+                device.wait()
+                if beside is not None:
+                    device.start(beside)
+                run_on_host(part)
 
     def _upload_inputs(self, program: Program, segments: list[Segment]) -> None:
         for name, block in program.looked_up.items():
@@ -240,17 +263,20 @@ class CudaBackend(Backend):
             try:
                 self._upload_inputs(self.programs[graph], segments)
                 self.step.send(segments, rows)
-                start = time.perf_counter()
+                start, run_on_host = time.perf_counter(), self.host.runner(graph, segments) if self.host else None
                 if self._audit:
-                    stages = list(self.programs[graph].stages(key.rows, key.selected, self.tuning, *key[3:]))
+                    stages = self._stages(key)
                     self.library.prepare(stage.launch for stage in stages)
-                    self._audit.run(self.programs[graph], stages, segments)
+                    self._audit.run(self.programs[graph], stages, segments, run_on_host)
                 else:
-                    device.start(self._captured[key])
+                    self._start(self._captured[key], run_on_host)
             finally:  # whatever happens, the table must have left before the next is written
                 if device.is_open:
                     device.wait()
             self.busy_seconds += time.perf_counter() - start
+        self.experts_read = self.step.count_experts(self.programs[graph].counted_routers)
+        if self.host:
+            self.experts_read += self.host.take_experts_read(graph)
         scores = self.step.receive(segments, self._logits[graph])
         if self._audit:
             check_choices(segments, scores)

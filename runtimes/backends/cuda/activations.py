@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from edgekit.runtimes.backends.cuda.arena import Arena, Block
-from edgekit.runtimes.backends.cuda.arguments import CHUNK, MAX_SELECTED, OPERAND_ROWS, Output, Source
+from edgekit.runtimes.backends.cuda.arguments import CHUNK, MAX_SELECTED, OPERAND_ROWS, SLAB, Output, Source
 from edgekit.runtimes.backends.cuda.fusion import Matmul, Operation, PlaceHeads, asked_tiles, floats_read_by
 from edgekit.runtimes.backends.cuda.kernels import blocks_for
+from edgekit.runtimes.backends.cuda.tasks import TASK_BYTES, experts_of, most_tasks
 from edgekit.runtimes.backends.cuda.views import View
 from edgekit.runtimes.ir.shapes import Value
 
@@ -29,15 +30,16 @@ class _Buffer(NamedTuple):
     is_operand: bool
 
     @property
-    def kind(self) -> tuple[int, bool, bool]:
+    def kind(self) -> tuple[int, int, bool, bool]:
         """Only buffers of one kind share memory, so that the padding of a matmul's fp16 operand stays zero."""
-        return self.value.width, self.value.selected, self.is_operand
+        return self.value.width, self.value.experts, self.value.selected, self.is_operand
 
     @property
     def size(self) -> int:
-        if self.is_operand:
-            return 2 * blocks_for(self.value.width, CHUNK) * CHUNK * OPERAND_ROWS
-        return 4 * self.value.width * most_rows(self.value)
+        if self.is_operand:  # the last chunk of an expert's slot may reach a slab beyond the row
+            return 2 * blocks_for(self.value.width + SLAB, CHUNK) * CHUNK * OPERAND_ROWS
+        tasks = most_tasks(experts_of(self.value), MAX_ROWS) if self.value.experts else 0
+        return 4 * self.value.width * most_rows(self.value) + tasks * TASK_BYTES
 
 
 class Activations:
@@ -54,7 +56,7 @@ class Activations:
                 self._blocks[buffer], last_reader[buffer] = arena.reserve(buffer.size), len(operations)
                 continue
             for buffer in _could_write(operation):
-                if buffer not in last_reader:
+                if buffer not in last_reader and not (buffer.value.experts and not buffer.is_operand):
                     continue
                 if not spare[buffer.kind]:
                     made[buffer.kind] += 1
@@ -68,6 +70,10 @@ class Activations:
         """The address of the value's fp32 rows, or null if nothing reads them."""
         whole, start = self.view(value) if value else (None, 0)
         return self._address(_Buffer(whole, False)) + 4 * start if whole else 0
+
+    def tasks(self, routes: Value) -> int:
+        """They lie after the routes' rows."""
+        return self.floats(routes) + 4 * routes.width * MAX_ROWS
 
     def view(self, value: Value) -> View:
         return self._views.get(value) or View(value)

@@ -82,12 +82,14 @@ class AttentionLayers:
         memory = *strips, self._element.bits, describe_region(region)
         return Heads(step, self._queries[layer].address, query_angles, key_angles, *layer, *memory)
 
-    def launch(self, kernels: Kernels, attention: Instruction, step: int, output: Output, rows: int) -> Launch:
+    def launch(
+        self, kernels: Kernels, attention: Instruction, step: int, output: Output, rows: int, sink_scores: int
+    ) -> Launch:
         layer = _Layer.of(attention)
         parts, rows_in_tile = self._parts(layer), blocks_for(_QUERIES - 1, layer.group) + 1
         is_prompt = rows > MAX_SELECTED  # its rows alone fill the GPU
         grid = layer.tiles(rows), layer.blocks, 1 if is_prompt else parts + _RECENT_PARTS * rows_in_tile
-        memory = self._records.address, self._arrivals.address
+        memory = self._records.address, self._arrivals.address, sink_scores
         heads, mask = self.heads(attention, step), (attention.window, attention.sight)
         scale, cap, log2_e = attention.factor, attention.cap, math.log2(math.e)
         scoring = (scale / cap, cap * log2_e) if cap else (scale * log2_e, 0)

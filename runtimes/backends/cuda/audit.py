@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -37,7 +38,9 @@ class Audit:
         self._device, self._is_complete = device, is_complete
         self._compared: set[object] = set()
 
-    def run(self, program: Program, stages: list[Stage], segments: list[Segment]) -> None:
+    def run(
+        self, program: Program, stages: list[Stage], segments: list[Segment], run_on_host: Callable[[int], None] | None
+    ) -> None:
         references = References(self._device, program, segments, sample=not self._is_complete)
         for stage in stages:
             launch, operations = stage
@@ -60,10 +63,15 @@ class Audit:
             with np.errstate(all="ignore"):
                 for comparison in itertools.chain(*(references.comparisons(each, inputs) for each in operations)):
                     _compare(_describe(stage), comparison)
+            if run_on_host and stage.crossing and stage.crossing.window:
+                run_on_host(stage.crossing.window)
 
 
 class AuditedSequence(CudaSequence):
     def _move(self, path: list[int]) -> None:
+        if not self._regions:
+            super()._move(path)
+            return
         kept = len(self.tokens)
         before = np.hstack([self._slots(region, [kept + row for row in path]) for region in self._regions])
         super()._move(path)

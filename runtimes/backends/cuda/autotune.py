@@ -7,7 +7,7 @@ from edgekit.runtimes.backends.cuda.arguments import MatmulArguments, ReadArgume
 from edgekit.runtimes.backends.cuda.device import Device, Launch
 from edgekit.runtimes.backends.cuda.kernels import MEMORY, Kernels
 from edgekit.runtimes.backends.cuda.matrix_layout import Shape
-from edgekit.runtimes.backends.cuda.tilings import Tiling, candidates, default_tiling, splits_for
+from edgekit.runtimes.backends.cuda.tilings import Tiling, default_tiling, tilings_for
 
 FUSED_NORMS = "most rows with norms inside matmuls"
 FUSED_ROWS = (1, 2, 4, 8)
@@ -26,14 +26,15 @@ class Tuning:
         self.fused_rows = next((rows for rows in FUSED_ROWS if str(rows) == choices.get(FUSED_NORMS)), 0)
 
     def tiling(self, shape: Shape, rows: int) -> Tiling:
-        for tiling in candidates(shape.format, splits_for(shape, self._processors), rows):
+        for tiling in tilings_for(shape, self._processors, rows):
             if str(tiling) == self._choices.get(case_name(shape, rows)):
                 return tiling
         return default_tiling(shape, self._processors, rows)
 
 
 def case_name(shape: Shape, rows: int) -> str:
-    return f"{shape.tiles * 16} x {shape.chunks * 64}, {shape.format}, {rows} rows"
+    experts = "{1} of {0} experts of ".format(*shape.experts) if shape.experts else ""
+    return f"{experts}{shape.own_tiles * 16} x {shape.chunks * 64}, {shape.format}, {rows} rows"
 
 
 class Stopwatch:
@@ -69,12 +70,18 @@ class Stopwatch:
 
 def trials(kernels: Kernels, shape: Shape, rows: int, matmuls: list[MatmulArguments]) -> dict[Tiling, list[Launch]]:
     """The launches that time each tiling on the model's `matmuls`. They have no epilogues, and so write nothing."""
-    size = sum(shape.part_bytes)
+    size, tasks = sum(shape.part_bytes) * shape.active_tiles // shape.tiles, matmuls[0].tasks
     sample = [
-        MatmulArguments(matmul.matrix, matmul.operand, matmul.rows, splits=matmul.splits)
+        MatmulArguments(
+            *(matmul.matrix, matmul.operand, matmul.rows),
+            splits=matmul.splits,
+            tasks=tasks,
+            expert_tiles=matmul.expert_tiles,
+            slot_slabs=matmul.slot_slabs,
+        )
         for matmul in matmuls[: 1 + _TIMES_L2 * kernels.device.gpu.l2_bytes // size]
     ]
     return {
         tiling: [tiling.launch(kernels, shape, rows, arguments) for arguments in sample]
-        for tiling in candidates(shape.format, sample[0].splits, rows)
+        for tiling in tilings_for(shape, kernels.device.gpu.processors, rows)
     }

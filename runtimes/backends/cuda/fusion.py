@@ -47,6 +47,10 @@ class Matmul:
     asked: Value | None = None
     """For RESCORE, the tiles that each row multiplies by. Elsewhere its output is the addend."""
     addend_factor: float = 1.0
+    routes: Value | None = None
+    """If its matrices hold experts."""
+    clamp: tuple[float, float] = (0.0, 0.0)
+    """The alpha and the limit, if its gate is a ClampedSwiglu."""
 
 
 class Follower(NamedTuple):
@@ -70,7 +74,7 @@ class Followed:
 
 
 Operation: TypeAlias = Instruction | Matmul | PlaceHeads | Followed
-_TAKE_FOLLOWERS = ("norm", "gelu", "spread", "convolution", "delta_net", "mamba2")
+_TAKE_FOLLOWERS = ("norm", "gelu", "spread", "convolution", "delta_net", "mamba2", "expert_sum")
 
 
 class _Linear(NamedTuple):
@@ -119,13 +123,16 @@ def trailing_norm(matmul: Matmul, following: Operation | None) -> Instruction | 
     """The next operation, if it is a norm that the matmul's last thread block can do."""
     if not isinstance(following, Instruction) or following.kind != "norm" or following.inputs != (matmul.output,):
         return None
+    if matmul.routes:
+        return None
     return following if following.piece == matmul.output.width and following.piece % 8 == 0 else None
 
 
 def floats_read_by(operation: Operation) -> list[Value]:
     """The values that it reads as fp32. A matmul also reads its input, as an fp16 operand."""
     if isinstance(operation, Matmul):
-        return operation.heads.angles if operation.heads else [*filter(None, (operation.addend, operation.asked))]
+        others = operation.addend, operation.asked, operation.routes
+        return operation.heads.angles if operation.heads else [*filter(None, others)]
     if isinstance(operation, PlaceHeads):
         return [head.source for head in operation.inputs] + operation.angles
     if isinstance(operation, Followed):
@@ -150,7 +157,14 @@ class _Fusion:
         if last.kind == "rescore":
             (x, earlier, asked), head = last.inputs, (Projection(str(last.weight)),)
             return [Matmul(x, head, last.output, RESCORE, earlier, asked=asked, addend_factor=last.factor)]
-        return [self._stored(last) or self._gated(last) or self._added(last) or self._followed(last) or last]
+        return [
+            self._routed(last)
+            or self._stored(last)
+            or self._gated(last)
+            or self._added(last)
+            or self._followed(last)
+            or last
+        ]
 
     def _sole_producer(self, value: Value, kind: str) -> Instruction | None:
         """The instruction that produces a value, if it is of this kind and the value has no other reader."""
@@ -190,6 +204,37 @@ class _Fusion:
             return None
         self.fused.add(gate.output)
         return Matmul(*linears, last.output, GATE, gates_with_gelu=gate.kind == "gelu")
+
+    def _routed(self, last: Instruction) -> Matmul | None:
+        """The experts' product with any bias, or two of them and their gate."""
+        if single := self._expert_linear(last):
+            self.fused.update(instruction.output for instruction in single.instructions)
+            return Matmul(single.input, (single.projection,), last.output, routes=single.instructions[0].routes)
+        if last.kind not in ("multiply", "clamped_swiglu") or last.weight:
+            return None
+        gate = self._sole_producer(last.inputs[0], "silu") or self._sole_producer(last.inputs[0], "gelu")
+        if bool(gate) != (last.kind == "multiply"):
+            return None
+        values = (gate or last).inputs[0], last.inputs[1]
+        found = [self._expert_linear(self._producers[value]) for value in values if self._uses[value] == 1]
+        linears = [linear for linear in found if linear]
+        kinds = {(x.instructions[0].inputs, WeightFormat.of(self._weights[x.projection.weight])) for x in linears}
+        if len(linears) < 2 or len(kinds) > 1:
+            return None
+        self.fused.update(step.output for step in (*linears[0].instructions, *linears[1].instructions, gate) if step)
+        (x, routes), projections = linears[0].instructions[0].inputs, tuple(each.projection for each in linears)
+        fused = Matmul(x, projections, last.output, GATE, routes=routes, clamp=(last.factor, last.cap))
+        return replace(fused, gates_with_gelu=gate is not None and gate.kind == "gelu")
+
+    def _expert_linear(self, last: Instruction) -> _Linear | None:
+        if last.kind == "expert_linear":
+            return _Linear(last.inputs[0], Projection(str(last.weight)), [last])
+        if last.kind != "add" or last.weight:
+            return None
+        product, bias = map(self._sole_producer, last.inputs, ("expert_linear", "expert_bias"))
+        if not (product and bias and product.routes == bias.routes):
+            return None
+        return _Linear(product.inputs[0], Projection(str(product.weight), bias.weight), [product, bias, last])
 
     def _added(self, last: Instruction) -> Matmul | None:
         for addend, product in (last.inputs, last.inputs[::-1]) if last.kind == "add" and not last.weight else ():

@@ -10,7 +10,7 @@ from edgekit.runtimes.backends.cuda.compiler import Compiler, Variant
 from edgekit.runtimes.backends.cuda.device import Device, Kernel, Launch
 
 ROWS, MEMORY, RANK, SAMPLE = (Variant(f"{name}.cu") for name in ("rows", "memory", "rank", "sample"))
-RECURRENT, BEST_TILES = Variant("recurrent.cu"), Variant("best_tiles.cu")
+RECURRENT, BEST_TILES, ROUTER = (Variant(f"{name}.cu") for name in ("recurrent", "best_tiles", "router"))
 
 _MOST_COMPILERS = 8
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from edgekit.runtimes.backends.cache_layout import NEVER_WRAPS, CacheLayout, Region
 from edgekit.runtimes.backends.checkpoints import Extent
+from edgekit.runtimes.backends.cpu.kv_cache import HostCache
 from edgekit.runtimes.backends.cuda import arguments as structs
 from edgekit.runtimes.backends.cuda.arguments import CACHE_BLOCK, MAX_MOVES, STRIP, KeepArguments
 from edgekit.runtimes.backends.cuda.device import Device, Launch
@@ -68,8 +69,12 @@ class CudaStates(States):
 
 
 class CudaSequence(Sequence):
-    def __init__(self, kernels: Kernels, graph: Graph, capacity: int, layout: CacheLayout) -> None:
+    def __init__(
+        self, kernels: Kernels, graph: Graph, capacity: int, layout: CacheLayout, on_host: HostCache | None
+    ) -> None:
+        """`on_host` has the caches of any offloaded layers, and `layout` is of the others."""
         super().__init__(graph, capacity)
+        self.on_host = on_host
         self._device, self.layout, self._element = kernels.device, layout, cache_element(graph)
         self._regions = [region for region in (layout.ring, layout.full) if region.block_bytes]
         self._keep_kernel = kernels.get(MEMORY, "keep")
@@ -88,16 +93,22 @@ class CudaSequence(Sequence):
                     slots = tuple([kept + row for row in path[first : first + MAX_MOVES]])
                     arguments = KeepArguments(self.address, place, bits, strips, kept + first, len(slots), slots)
                     device.launch(Launch(self._keep_kernel, (strips // 32 + 1, 1, 1), 128, arguments))
+        if self.on_host:
+            self.on_host.move(kept, path)
 
     def _read(self, extent: Extent) -> list[Array]:
         with self._device as device:
             runs = self.layout.runs(extent)
-            return [device.download(self.address + run.start, np.empty(run.stop - run.start, np.uint8)) for run in runs]
+            own = [device.download(self.address + run.start, np.empty(run.stop - run.start, np.uint8)) for run in runs]
+        return own + [view.copy() for view in (self.on_host.views(extent) if self.on_host else ())]
 
     def _write(self, extent: Extent, saved: list[Array] | None) -> None:
-        runs = self.layout.runs(extent)
-        if saved is not None and [part.nbytes for part in saved] != [run.stop - run.start for run in runs]:
+        runs, views = self.layout.runs(extent), self.on_host.views(extent) if self.on_host else []
+        sizes = [run.stop - run.start for run in runs] + [view.nbytes for view in views]
+        if saved is not None and [part.nbytes for part in saved] != sizes:
             raise ValueError("the snapshot is of another model or backend")
+        for index, view in enumerate(views, len(runs)):
+            view[:] = saved[index] if saved else 0
         with self._device as device:
             for index, run in enumerate(runs):
                 if saved:

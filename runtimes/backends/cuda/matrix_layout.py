@@ -8,6 +8,7 @@ from edgekit.runtimes.backends.cuda.kernels import blocks_for
 from edgekit.runtimes.backends.kernel_formats import code_kind, offset_kind, scale_kind
 from edgekit.runtimes.ir.elements import FP4, IQ4
 from edgekit.runtimes.ir.formats import SUPER_BLOCK, WeightFormat
+from edgekit.runtimes.ir.graph import Experts
 
 
 class Records(NamedTuple):
@@ -28,6 +29,17 @@ class Shape(NamedTuple):
     format: WeightFormat
     tiles: int
     chunks: int
+    experts: Experts | None = None
+
+    @property
+    def own_tiles(self) -> int:
+        """Those of one expert, or else all."""
+        return self.tiles // self.experts.total if self.experts else self.tiles
+
+    @property
+    def active_tiles(self) -> int:
+        """Those that one row is multiplied by."""
+        return self.own_tiles * (self.experts.chosen if self.experts else 1)
 
     @property
     def scales(self) -> Records:

@@ -15,6 +15,7 @@ from edgekit.runtimes.backends.kernel_formats import code_table, group_values
 from edgekit.runtimes.bundle.weight_file import WeightFile
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.formats import WeightFormat
+from edgekit.runtimes.ir.graph import Experts
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 
 STAGING_BYTES = 16 << 20
@@ -30,16 +31,21 @@ class PackedMatrix:
     """One or more projections of one input, as one matrix. `lines` has the packed row of each one's outputs."""
 
     def __init__(
-        self, arena: Arena, weights: list[KernelWeight], lines: list[Array], biases: list[Array | None]
+        self,
+        arena: Arena,
+        weights: list[KernelWeight],
+        lines: list[Array],
+        biases: list[Array | None],
+        experts: Experts | None,
     ) -> None:
         self.weights, self.lines, self.biases = weights, lines, biases
         tiles, chunks = blocks_for(sum(map(len, lines)), 16), blocks_for(weights[0].shape[1], CHUNK)
-        self.shape = Shape(WeightFormat.of(weights[0]), tiles, chunks)
+        self.shape = Shape(WeightFormat.of(weights[0]), tiles, chunks, experts)
         self._parts = [arena.reserve(size) for size in self.shape.part_bytes]
         self.bias = arena.reserve(tiles * 16 * 4 if any(bias is not None for bias in biases) else 0)
 
     def describe(self) -> Matrix:
-        form, tiles, chunks = self.shape
+        form, tiles, chunks, _ = self.shape
         table = tuple(word ^ 0x80808080 for word in code_table(form))
         return Matrix(*(part.address for part in self._parts), tiles, chunks, table)
 
@@ -60,14 +66,16 @@ class PackedWeights:
             self._vectors[name] = self.arena.reserve(self.floats(name).nbytes)
         return self._vectors[name]
 
-    def matrix(self, projections: tuple[Projection, ...], epilogue: int, head_size: int = 0) -> PackedMatrix:
+    def matrix(
+        self, projections: tuple[Projection, ...], epilogue: int, head_size: int = 0, experts: Experts | None = None
+    ) -> PackedMatrix:
         """The packed matrix of these projections. It is shared, so an LM head tied to the embedding is held once."""
-        key = projections, epilogue == GATE, head_size
+        key = projections, epilogue == GATE, head_size, experts
         if key not in self._matrices:
             weights = [self.stored[projection.weight] for projection in projections]
             lines = _arrange([weight.shape[0] for weight in weights], epilogue, head_size)
             biases = [self.floats(bias) if bias else None for _, bias in projections]
-            self._matrices[key] = PackedMatrix(self.arena, weights, lines, biases)
+            self._matrices[key] = PackedMatrix(self.arena, weights, lines, biases, experts)
         return self._matrices[key]
 
     def upload(self, kernels: Kernels) -> None:

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from edgekit.runtimes.backends.asked_tiles import AskedTiles
+from edgekit.runtimes.backends.crossings import RECEIVE, SEND
 from edgekit.runtimes.backends.cuda import arguments as structs
 from edgekit.runtimes.backends.cuda.activations import MAX_ROWS, Activations
 from edgekit.runtimes.backends.cuda.arena import Arena, Block
 from edgekit.runtimes.backends.cuda.arguments import (
+    SLAB,
     STORE,
     Heads,
     HeadSource,
@@ -33,13 +35,14 @@ from edgekit.runtimes.backends.cuda.fusion import (
     placing,
     trailing_norm,
 )
-from edgekit.runtimes.backends.cuda.kernels import ROWS, Kernels, blocks_for, threads_for
+from edgekit.runtimes.backends.cuda.kernels import ROUTER, ROWS, Kernels, blocks_for, threads_for
 from edgekit.runtimes.backends.cuda.kv_cache import cache_layout
 from edgekit.runtimes.backends.cuda.matrix_layout import Shape, embed_variant
 from edgekit.runtimes.backends.cuda.packed_weights import PackedMatrix, PackedWeights, Projection
 from edgekit.runtimes.backends.cuda.recurrent import RecurrentLayers
 from edgekit.runtimes.backends.cuda.sampler import DeviceSampler
 from edgekit.runtimes.backends.cuda.step import Step
+from edgekit.runtimes.backends.cuda.tasks import experts_of, most_tasks
 from edgekit.runtimes.backends.cuda.tilings import rescoring_tiling, splits_for
 from edgekit.runtimes.backends.cuda.views import with_views
 from edgekit.runtimes.backends.instruction import Instruction
@@ -52,6 +55,12 @@ class Stage(NamedTuple):
     launch: Launch
     operations: tuple[Operation, ...] = ()
     """What the launch computes. Top-k and sampling are not in the graph, so their stages have none."""
+
+    @property
+    def crossing(self) -> Instruction | None:
+        """The send or the receive that it is, if any."""
+        first = self.operations[0] if self.operations else None
+        return first if isinstance(first, Instruction) and first.kind in (SEND, RECEIVE) else None
 
 
 def _norm_threads(norm: Instruction) -> int:
@@ -82,7 +91,13 @@ class Program:
         """The values that the host uploads when they change."""
         self._best_tiles = {each: BestTiles(arena, each) for each in instructions if each.kind == "best_tiles"}
         self._cached = max((end for end, operation in enumerate(fused, 1) if changes_cache(operation)), default=0)
-        self._operations, self.weights, self._step, self._kernels = fused, weights, step, kernels
+        self._operations, self.weights, self.step, self._kernels = fused, weights, step, kernels
+        routes = (each.output for each in instructions if each.kind.endswith("_router"))
+        self.routers = {each: index for index, each in enumerate(routes)}
+        """The place of each one's count of experts, by its output."""
+        kept = {each.routes for each in instructions if each.kind == "expert_linear"}
+        self.counted_routers = [place for routes, place in self.routers.items() if routes in kept]
+        """The CPU counts the experts that it runs."""
         self._processors = kernels.device.gpu.processors
         self._result = Value(LOGITS, graph.vocabulary, selected=True)
         self.activations = Activations(arena, fused, views, self._result)
@@ -126,7 +141,7 @@ class Program:
                 assert isinstance(first, Instruction)
                 yield Stage(self._instruction(first, self._results(operation.output, followers), count), (operation,))
         if selected and self._sampler:
-            yield from map(Stage, self._sampler.launches(self._kernels, self._step, self.logits, selected))
+            yield from map(Stage, self._sampler.launches(self._kernels, self.step, self.logits, selected))
 
     def launches(
         self, rows: int, selected: int, tuning: Tuning, fuses_norms: bool = False, only_caches: bool = False
@@ -157,7 +172,8 @@ class Program:
 
     def _matrix(self, matmul: Matmul) -> PackedMatrix:
         keys = matmul.heads.attention.keys if matmul.heads else None
-        return self.weights.matrix(matmul.projections, matmul.epilogue, keys.head_size if keys else 0)
+        experts = experts_of(matmul.routes) if matmul.routes else None
+        return self.weights.matrix(matmul.projections, matmul.epilogue, keys.head_size if keys else 0, experts)
 
     def _table(self, embed: Instruction) -> PackedMatrix:
         assert embed.weight
@@ -182,14 +198,15 @@ class Program:
 
     def heads(self, place: PlaceHeads) -> Heads:
         angles = (self.activations.floats(head.angles) for head in (place.inputs[0], place.inputs[-2:][0]))
-        return self.attention.heads(place.attention, self._step.table.address, *angles)
+        return self.attention.heads(place.attention, self.step.table.address, *angles)
 
     def _matmul(self, matmul: Matmul, norm: Instruction | None = None) -> MatmulArguments:
         matrix, activations = self._matrix(matmul), self.activations
+        inputs = matrix.weights[0].shape[1]
         return MatmulArguments(
             matrix=matrix.describe(),
             operand=activations.operand(matmul.input),
-            rows=self._step.count_address(matmul.output.selected),
+            rows=self.step.count_address(matmul.output.selected),
             bias=matrix.bias.address,
             addend=activations.floats(matmul.addend),
             asked=activations.floats(matmul.asked),
@@ -200,7 +217,32 @@ class Program:
             splits=splits_for(matrix.shape, self._processors),
             epilogue=matmul.epilogue,
             gates_with_gelu=matmul.gates_with_gelu,
+            tasks=activations.tasks(matmul.routes) if matmul.routes else 0,
+            expert_tiles=matrix.shape.own_tiles,
+            slot_slabs=inputs // SLAB if matmul.input.width > inputs else 0,
+            gate_alpha=matmul.clamp[0],
+            gate_limit=matmul.clamp[1],
         )
+
+    def _router(self, router: Instruction, rows: int) -> Launch:
+        (logits, *bias, gains), routes = self._sources(router), router.output
+        arguments = structs.RouterArguments(
+            rows=self.step.count_address(False),
+            logits=logits.floats,
+            bias=bias[0].floats if bias else 0,
+            gains=gains.floats,
+            routes=self.activations.floats(routes),
+            tasks=self.activations.tasks(routes),
+            experts_read=self.step.experts_read + 4 * self.routers[routes],
+            logits_stride=logits.stride,
+            bias_stride=bias[0].stride if bias else 0,
+            experts=routes.experts,
+            chosen=router.piece,
+            normalizes=router.window,
+            most_tasks=most_tasks(experts_of(routes), rows),
+            epsilon=router.factor,
+        )
+        return Launch(self._kernels.get(ROUTER), (1, 1, 1), threads_for(32 * rows), arguments)
 
     def _trailing(self, norm: Instruction) -> TrailingNorm:
         memory = self._vector(norm).address, self.activations.output(norm.output), self._arrivals.address
@@ -216,15 +258,18 @@ class Program:
         return Launch(self._kernels.get(ROWS, "place_heads"), grid, 32, arguments)
 
     def _instruction(self, instruction: Instruction, results: Results, rows: int) -> Launch:
-        kernels, step, width = self._kernels, self._step.table.address, instruction.output.width
+        kernels, step, width = self._kernels, self.step.table.address, instruction.output.width
         if instruction.kind == "attention":
-            return self.attention.launch(kernels, instruction, step, results.output, rows)
+            sink_scores = self._vector(instruction).address
+            return self.attention.launch(kernels, instruction, step, results.output, rows, sink_scores)
+        if instruction.output in self.routers:
+            return self._router(instruction, rows)
         if instruction.kind == "embed":
             table = self._table(instruction)
             embed = structs.EmbedArguments(step, table.describe(), results.output)
             kernel, threads = kernels.get(embed_variant(table.shape.format)), threads_for(4 * table.shape.chunks, 256)
             return Launch(kernel, (rows, 1, 1), threads, embed)
-        count = self._step.count_address(instruction.output.selected)
+        count = self.step.count_address(instruction.output.selected)
         if instruction.kind == "best_tiles":
             return self._best_tiles[instruction].launch(kernels, self.activations, count, rows)
         if instruction.state:
@@ -240,8 +285,14 @@ class Program:
             second_stride=second.stride,
             results=results,
             piece=instruction.piece,
+            count=instruction.window,
             factor=instruction.factor,
+            limit=instruction.cap,
         )
+        if instruction.kind == SEND:
+            arguments.results.output.floats = self.step.crossing_address(instruction)
+        if instruction.kind == RECEIVE:
+            arguments.first, arguments.first_stride = self.step.crossing_address(instruction), width
         if instruction.kind == "norm":
             grid, threads = (rows, width // instruction.piece, 1), _norm_threads(instruction)
             return Launch(kernels.get(ROWS, "norm_rows"), grid, threads, arguments)

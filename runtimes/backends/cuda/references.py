@@ -1,11 +1,13 @@
 """NumPy references for the kernels. Each starts from the inputs that the GPU holds, so errors do not add up."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from edgekit.runtimes.backends.contract import Segment
+from edgekit.runtimes.backends.crossings import RECEIVE, SEND
 from edgekit.runtimes.backends.cuda.arguments import GATE, STORE, STRIP, Heads
 from edgekit.runtimes.backends.cuda.device import Device
 from edgekit.runtimes.backends.cuda.fusion import Followed, HeadInput, Matmul, Operation, PlaceHeads, main_instruction
@@ -13,6 +15,7 @@ from edgekit.runtimes.backends.cuda.kv_cache import CudaSequence, cache_element
 from edgekit.runtimes.backends.cuda.packed_weights import Projection
 from edgekit.runtimes.backends.cuda.program import Program
 from edgekit.runtimes.backends.cuda.readback import read_cache, read_operand, read_queries
+from edgekit.runtimes.backends.cuda.router_references import weights_by_expert
 from edgekit.runtimes.backends.cuda.state_references import StateBefore, read_state
 from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.backends.kernel_headers import SEES_KEPT, SEES_SEGMENT
@@ -21,13 +24,14 @@ from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.formats import HEAD_TILE
 from edgekit.runtimes.ir.graph import KEY_POSITIONS, POSITIONS, VISIBLE, graph_inputs
 from edgekit.runtimes.ir.operations import rowwise
-from edgekit.runtimes.ir.operations.attention import attention as attend
-from edgekit.runtimes.ir.operations.attention import rotate
+from edgekit.runtimes.ir.operations.attention import attention as plain_attention
+from edgekit.runtimes.ir.operations.attention import rotate, sink_attention
+from edgekit.runtimes.ir.operations.experts import clamped_swiglu, through_experts
 from edgekit.runtimes.ir.shapes import Value
 
 _OUTPUTS_AT_ONCE, _QUERIES_AT_ONCE = 512, 64
 _FEW_OUTPUTS = 32
-_SAMPLED_OUTPUTS = 1024
+_SAMPLED_OUTPUTS, _SAMPLED_EXPERT_OUTPUTS = 1024, 32
 
 
 class Comparison(NamedTuple):
@@ -79,6 +83,9 @@ class References:
         if isinstance(operation, PlaceHeads):
             sources = [self._floats(head.source)[:, head.offset :] for head in operation.inputs]
             yield from self._placed(operation, sources)
+        elif isinstance(operation, Matmul) and operation.routes:
+            assert isinstance(inputs, MatmulInputs)
+            yield from self._experts(operation, inputs.operand, self._floats(operation.routes))
         elif isinstance(operation, Matmul):
             assert isinstance(inputs, MatmulInputs)
             yield from self._matmul(operation, *inputs)
@@ -86,6 +93,12 @@ class References:
             yield from self._followed(operation, inputs if isinstance(inputs, list) else [])
         elif operation.kind == "put_out":
             yield from self._put_out(operation)
+        elif operation.kind == SEND:
+            yield Comparison(self._floats(operation.inputs[0]), self._crossing(operation))
+        elif operation.output in self._program.routers:
+            vectors = [self._vector(name) for name in (operation.weight, *operation.more_weights) if name]
+            inputs_and_vectors = [*map(self._floats, operation.inputs), *vectors]
+            yield Comparison(*weights_by_expert(operation, inputs_and_vectors, self._floats(operation.output)))
         elif operation.kind == "best_tiles":
             yield self._best_tiles(operation)
         else:
@@ -104,6 +117,9 @@ class References:
 
     def _vector(self, name: str) -> Array:
         return self._weights.floats(name)
+
+    def _crossing(self, crossing: Instruction) -> Array:
+        return self._program.step.crossing_rows(crossing)[: len(self._positions)]
 
     def _bits(self, value: Value) -> Array:
         """A value that has a bit for each tile, as a byte for each."""
@@ -143,6 +159,8 @@ class References:
         kind, piece, width = instruction.kind, instruction.piece, instruction.output.width
         if kind == "attention":
             return np.vstack(list(self._attention(instruction)))
+        if kind == RECEIVE:
+            return self._crossing(instruction)
         if kind in ("embed", "mapped_embed"):
             tokens = [token for segment in self._segments for token in segment.tokens]
             return self._weights.floats(str(instruction.weight), np.array(tokens))
@@ -192,6 +210,21 @@ class References:
             terms = np.maximum(terms, np.sqrt(np.square(operand) @ np.square(weights).T).max(axis=1))
         for comparison in self._stored(matmul.output, expected, columns):
             yield comparison._replace(terms=terms)
+
+    def _experts(self, matmul: Matmul, operand: Array, routes: Array) -> Iterator[Comparison]:
+        slots = routes.shape[1] // 2
+        width, inputs = matmul.output.width // slots, self._weights.stored[matmul.projections[0].weight].shape[1]
+        columns = np.arange(width)[:: -(width // _SAMPLED_EXPERT_OUTPUTS | 1) if self._samples else -1]
+
+        def product(projection: Projection, expert: int, x: Array) -> Array:
+            return self._product(x, projection, expert * width + columns)
+
+        *gate, up = (through_experts(operand, inputs, routes, partial(product, each)) for each in matmul.projections)
+        if matmul.clamp[1]:
+            up = clamped_swiglu.reference(gate[0], up, *matmul.clamp)
+        elif gate:
+            up = (rowwise.gelu if matmul.gates_with_gelu else rowwise.silu).reference(gate[0]) * up
+        yield from self._stored(matmul.output, up, (width * np.arange(slots)[:, None] + columns).ravel())
 
     def _best_tiles(self, choice: Instruction) -> Comparison:
         logits, expected = self._floats(choice.inputs[0]), self._bits(choice.inputs[1])
@@ -245,6 +278,9 @@ class References:
 
     def _attention(self, attention: Instruction) -> Iterator[Array]:
         heads = self._program.attention.heads(attention, 0)
+        attend, sinks = (
+            (sink_attention, [self._vector(attention.weight)]) if attention.weight else (plain_attention, [])
+        )
         queries = np.split(read_queries(self._device, heads, len(self._positions)), self._starts[1:-1])
         for segment, tree, own in zip(self._segments, self._trees, queries, strict=True):
             keys, values = np.split(self._cache(heads, segment), 2, axis=1)
@@ -256,7 +292,7 @@ class References:
             visible = visible & (is_near | (key_positions < attention.sinks))
             for rows in (slice(first, first + _QUERIES_AT_ONCE) for first in range(0, len(own), _QUERIES_AT_ONCE)):
                 mask = positions[rows], key_positions, visible[rows]
-                mixed = attend.reference(own[rows], keys, values, *mask, attention.factor, attention.cap, 0, 0)
+                mixed = attend.reference(own[rows], keys, values, *mask, *sinks, attention.factor, attention.cap, 0, 0)
                 yield mixed[..., : heads.size].reshape(len(mixed), -1)
 
     def _put_out(self, put: Instruction) -> Iterator[Comparison]:

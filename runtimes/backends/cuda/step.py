@@ -7,11 +7,14 @@ from array import array
 import numpy as np
 
 from edgekit.runtimes.backends.contract import Segment
+from edgekit.runtimes.backends.cuda.activations import MAX_ROWS
 from edgekit.runtimes.backends.cuda.arena import Arena
 from edgekit.runtimes.backends.cuda.arguments import MAX_SELECTED, DrawArguments, StepHeader, StepRow
 from edgekit.runtimes.backends.cuda.device import Device
 from edgekit.runtimes.backends.cuda.kv_cache import CudaSequence
+from edgekit.runtimes.backends.instruction import Instruction
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.sampling.params import COLDEST
 from edgekit.runtimes.sampling.scores import CANDIDATES, Draw, LogitBuffer, Scores
 
@@ -27,7 +30,7 @@ class Step:
     def __init__(self, arena: Arena) -> None:
         self.table = arena.reserve(4 * _TABLE_WORDS)
 
-    def attach(self, device: Device) -> None:
+    def attach(self, device: Device, routers: int = 0, staging_width: int = 0) -> None:
         """Allocates pinned memory for the table and the results, which kernels write straight to the host."""
         self._device = device
         table, _ = device.allocate_pinned(self.table.size)
@@ -37,6 +40,21 @@ class Step:
         self._candidates = results[:_RANKED_BYTES].view(np.int32).reshape(-1, CANDIDATES)
         self._probs = results[_RANKED_BYTES : 2 * _RANKED_BYTES].view(np.float32).reshape(-1, CANDIDATES)
         self._chosen = results[2 * _RANKED_BYTES :].view(np.int32)
+        counts, self.experts_read = device.allocate_pinned(4 * routers + 4)
+        self._experts_read = counts.view(np.int32)
+        staging, self._staging_address = device.allocate_pinned(4 * MAX_ROWS * staging_width + 4)
+        self._staging = staging.view(np.float32)
+
+    def crossing_address(self, crossing: Instruction) -> int:
+        """Where the GPU finds the rows of a send or a receive."""
+        return self._staging_address + 4 * MAX_ROWS * crossing.piece
+
+    def crossing_rows(self, crossing: Instruction) -> Array:
+        """The same rows, on the host."""
+        return self._staging[MAX_ROWS * crossing.piece :][: MAX_ROWS * crossing.output.width].reshape(MAX_ROWS, -1)
+
+    def count_experts(self, routers: list[int]) -> int:
+        return int(self._experts_read[routers].sum()) if routers else 0
 
     def count_address(self, selected: bool) -> int:
         """The device address of the number of rows, or of selected rows."""

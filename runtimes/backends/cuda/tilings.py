@@ -3,11 +3,12 @@
 import math
 from typing import NamedTuple
 
-from edgekit.runtimes.backends.cuda.arguments import CHUNK, MatmulArguments
+from edgekit.runtimes.backends.cuda.arguments import CHUNK, TASK_SLOTS, MatmulArguments
 from edgekit.runtimes.backends.cuda.compiler import Variant
 from edgekit.runtimes.backends.cuda.device import MAX_SHARED_BYTES, Launch
 from edgekit.runtimes.backends.cuda.kernels import Kernels, blocks_for
 from edgekit.runtimes.backends.cuda.matrix_layout import Shape, chunk_words, format_defines
+from edgekit.runtimes.backends.cuda.tasks import most_tasks
 from edgekit.runtimes.ir.formats import UNIT, WeightFormat
 
 _MOST_WARPS = 16
@@ -24,6 +25,7 @@ class Tiling(NamedTuple):
     tiles: int
     """Tiles of 16 outputs for each warp."""
     tokens: int
+    for_experts: bool = False
 
     def __str__(self) -> str:
         return f"{self.form}, {self.across} x {self.tiles * 16} outputs, {self.tokens} tokens"
@@ -31,15 +33,18 @@ class Tiling(NamedTuple):
     def variant(self, form: WeightFormat) -> Variant:
         limits = {"WARPS": self.across, "STAGES": _STAGES}
         if self.form == "split":
-            limits = {"MOST_WARPS": _most_warps(form, self.tiles, self.tokens)}
-        shape = {"TILES": self.tiles, "TOKEN_TILES": self.tokens // 8}
+            limits = {"MOST_WARPS": _most_warps(form, self.tiles, self.tokens, self.for_experts)}
+        shape = {"TILES": self.tiles, "TOKEN_TILES": self.tokens // 8, "EXPERTS": int(self.for_experts)}
         return Variant.of(f"matmul_{self.form}.cu", **format_defines(form), **shape, **limits)
 
     def layers(self, splits: int) -> int:
         return splits if self.form == "split" else 1
 
     def blocks(self, shape: Shape, rows: int) -> tuple[int, int, int]:
-        return blocks_for(rows, self.tokens), blocks_for(shape.tiles, self.across * self.tiles), 1
+        outputs = blocks_for(shape.own_tiles, self.across * self.tiles)
+        if shape.experts:
+            return outputs, most_tasks(shape.experts, rows), 1
+        return blocks_for(rows, self.tokens), outputs, 1
 
     def shared_bytes(self, form: WeightFormat, splits: int) -> int:
         sums = self.layers(splits) * self.tokens * (self.across * self.tiles * 8 + 2) * 8
@@ -55,7 +60,9 @@ class Tiling(NamedTuple):
 def splits_for(shape: Shape, processors: int) -> int:
     """The split-K factor. It sets the order of summing, so it depends only on matrix and device, and is not tuned."""
     splits = 1
-    while splits < _MOST_WARPS and shape.tiles * splits < _BUSY_WARPS * processors and 2 * splits <= shape.chunks:
+    while (
+        splits < _MOST_WARPS and shape.active_tiles * splits < _BUSY_WARPS * processors and 2 * splits <= shape.chunks
+    ):
         splits *= 2
     return splits
 
@@ -76,19 +83,33 @@ def candidates(form: WeightFormat, splits: int, rows: int) -> list[Tiling]:
     return [tiling for tiling in found if tiling.shared_bytes(form, splits) < MAX_SHARED_BYTES]
 
 
+def expert_candidates(form: WeightFormat, splits: int, rows: int) -> list[Tiling]:
+    """Those whose block takes a whole task, so that its expert is read once."""
+    tokens = min(rows, TASK_SLOTS)
+    return [
+        each._replace(for_experts=True)
+        for each in candidates(form, splits, tokens)
+        if each.tokens == tokens and each.across * each.layers(splits) <= _most_warps(form, each.tiles, tokens, True)
+    ]
+
+
+def tilings_for(shape: Shape, processors: int, rows: int) -> list[Tiling]:
+    return (expert_candidates if shape.experts else candidates)(shape.format, splits_for(shape, processors), rows)
+
+
 def default_tiling(shape: Shape, processors: int, rows: int) -> Tiling:
     """The tiling before autotuning: the widest sharing of activations that still gives every SM a block."""
-    found = candidates(shape.format, splits_for(shape, processors), rows)
+    found = tilings_for(shape, processors, rows)
     filling = [tiling for tiling in found if math.prod(tiling.blocks(shape, rows)) >= processors]
     return max(filling, key=lambda tiling: (tiling.form == "staged", tiling.tiles), default=found[0])
 
 
 def rescoring_tiling(shape: Shape, processors: int, rows: int) -> Tiling:
     """A warp has one tile, which it skips unless a row asks for it. The time depends on the text, so is not tuned."""
-    return candidates(shape.format, splits_for(shape, processors), rows)[0]
+    return tilings_for(shape, processors, rows)[0]
 
 
-def _most_warps(form: WeightFormat, tiles: int, tokens: int) -> int:
+def _most_warps(form: WeightFormat, tiles: int, tokens: int, for_experts: bool = False) -> int:
     """In a block of the split form. With 16 a thread has 128 registers, which are too few for the largest tilings."""
-    is_bulky = form.group_size < UNIT or chunk_words(form) > form.bits + 2
+    is_bulky = form.group_size < (CHUNK if for_experts else UNIT) or chunk_words(form) > form.bits + 2
     return _MOST_WARPS if tiles * max(tokens, 16) <= (16 if is_bulky else 32) else _MOST_WARPS // 2

@@ -51,7 +51,7 @@ def with_views(
 
 def _may_stack(matmul: Matmul) -> bool:
     """An LM head may not, since it would then be held twice."""
-    return matmul.epilogue == STORE and not matmul.addend and not matmul.output.selected
+    return matmul.epilogue == STORE and not (matmul.addend or matmul.routes or matmul.output.selected)
 
 
 def _outermost(value: Value, views: dict[Value, View]) -> View:

@@ -1,0 +1,24 @@
+"""A step's segments as the flat list of words that kernels/cpu/step.c reads."""
+
+from array import array
+
+from edgekit.runtimes.backends.contract import Segment
+from edgekit.runtimes.backends.states import States
+
+_NO_STATES = (0, 0, 0)
+
+
+def step_words(segments: list[Segment], caches: list[int]) -> bytes:
+    """`caches` has the address of each one's cache."""
+    words = [len(segments)]
+    for index, (sequence, tokens, _, selected, _, reads, writes, _) in enumerate(segments):
+        counts = len(sequence.tokens), len(sequence.parents) - len(tokens), len(tokens), len(selected)
+        words += (*divmod(caches[index], 1 << 31), *counts, len(sequence.pending))
+        words += _locate(reads[0], 0) if reads else _NO_STATES
+        words += _locate(*writes) if writes else _NO_STATES
+        words += (*tokens, *sequence.parents, *selected, *sequence.pending, *(reads[1] if reads else ()))
+    return array("i", words).tobytes()
+
+
+def _locate(states: States, row: int) -> tuple[int, int, int]:
+    return *divmod(states.address + 4 * states.width * row, 1 << 31), 4 * states.width

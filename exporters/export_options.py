@@ -27,7 +27,7 @@ class VariantOptions(TypedDict, total=False):
     ]
     prune: Annotated[
         str | Sequence[str] | None,
-        Spec("depth:0.2, width:0.2 or 2:4. Repeatable. Changes the text.", SIZE, metavar="HOW"),
+        Spec("depth:0.2, experts:0.25, width:0.2 or 2:4. Repeatable. Changes the text.", SIZE, metavar="HOW"),
     ]
 
 

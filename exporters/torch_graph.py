@@ -10,13 +10,18 @@ from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.ir.interpreter import interpret
 from edgekit.runtimes.ir.operations.attention import attention_mask
 from edgekit.runtimes.ir.operations.definition import Tensor
+from edgekit.runtimes.ir.operations.experts import split_routes
 from edgekit.runtimes.ir.operations.rowwise import softcap
+
+_ALIGNMENT = 8
+"""Of the head sizes that fused attention takes."""
 
 
 def run_graph(graph: Graph, weights: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Runs a graph, and returns every value by name. A cache's name gives any rows that came in, and then the new.
 
-    In place of a matrix, `weights` may hold the function that multiplies by it, and of a table, a LazyWeight.
+    In place of a matrix, `weights` may hold the function that multiplies by it, and of a table, a LazyWeight. That of
+    routed experts also takes the routes.
     """
     values = dict(inputs)
     for call, _, output in interpret(graph, weights, inputs, KERNELS):
@@ -43,19 +48,50 @@ def _cache_write(x: Tensor, cache: Tensor) -> Tensor:
     return torch.cat([cache, new]) if len(cache) else new
 
 
+def by_expert(x: Tensor, inputs: int, routes: Tensor, multiply: Callable[[int, Tensor], Tensor]) -> Tensor:
+    """`through_experts` with one gather, since the gradient of each is as large as all of `x`."""
+    ids, rows = split_routes(routes)[0].flatten(), x.reshape(-1, inputs)
+    order = ids.argsort(stable=True)
+    runs = rows.index_select(0, order // (len(ids) // len(rows))).split(ids.bincount().tolist())
+    products = torch.cat([multiply(expert, run) for expert, run in enumerate(runs) if len(run)])
+    return products.index_select(0, order.argsort()).reshape(len(x), -1)
+
+
+def _expert_linear(x: Tensor, matrix: Tensor, routes: Tensor, experts: int, count: int) -> Tensor:
+    if callable(matrix):
+        return matrix(x, routes)
+    parts = matrix.chunk(experts)
+    return by_expert(x, matrix.shape[1], routes, lambda expert, rows: functional.linear(rows, parts[expert]))
+
+
 def _attention(
-    queries: Tensor, keys: Tensor, values: Tensor, *tree: Tensor, scale: float, cap: float, **mask: int
+    queries: Tensor, keys: Tensor, values: Tensor, *others: Tensor, scale: float, cap: float, **mask: int
 ) -> Tensor:
-    allowed, by_head = attention_mask(*tree, **mask), queries.unflatten(1, (-1, keys.shape[2]))
+    """`others` are the mask's three inputs, and then any sinks."""
+    allowed, by_head = attention_mask(*others[:3], **mask), queries.unflatten(1, (-1, keys.shape[2]))
     group = by_head.shape[1] // keys.shape[1]
     parts = by_head, keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
     q, k, v = (x.transpose(0, 1)[None] for x in parts)
+    sinks = [each[:, None, None].expand(*q.shape[:3], 1) for each in others[3:]]
     if cap:
-        scores = softcap.reference(q @ k.mT * scale, cap)
-        mixed = scores.masked_fill(~allowed, -torch.inf).softmax(-1).to(v.dtype) @ v
+        scores = softcap.reference(q @ k.mT * scale, cap).masked_fill(~allowed, -torch.inf)
+        shares = torch.cat([scores, *sinks], -1).softmax(-1)[..., :-1] if sinks else scores.softmax(-1)
+        mixed = shares.to(v.dtype) @ v
+    elif sinks:
+        mixed = _with_sinks(q, k, v, allowed, scale, sinks[0])
     else:
         mixed = functional.scaled_dot_product_attention(q, k, v, allowed, scale=scale)
     return mixed[0].transpose(0, 1).flatten(1)
+
+
+def _with_sinks(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor, scale: float, sinks: Tensor) -> Tensor:
+    """The sink is one more key, with no value. It alone reads a further channel of the queries, which has its score."""
+    size = q.shape[-1]
+    q = functional.pad(torch.cat([q, (sinks / scale).to(q.dtype)], -1), (0, _ALIGNMENT - 1))
+    k, v = (functional.pad(x, (0, _ALIGNMENT, 0, 1)) for x in (k, v))
+    k[..., -1, size] = 1
+    allowed = functional.pad(allowed, (0, 1), value=True)
+    return functional.scaled_dot_product_attention(q, k, v, allowed, scale=scale)[..., :size]
 
 
 KERNELS: dict[str, Callable[..., Tensor]] = {
@@ -67,5 +103,7 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
     "Gelu": lambda x: functional.gelu(x, approximate="tanh"),
     "CacheWrite": _cache_write,
     "Attention": _attention,
+    "SinkAttention": _attention,
+    "ExpertLinear": _expert_linear,
 }
 """torch's fused kernels, which keep far less for the backward pass. Any other operation runs its reference."""

@@ -22,6 +22,8 @@ _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 class Pruning:
     depth: float = 0.0
     """The share of the layers to drop."""
+    experts: float = 0.0
+    """The share of each layer's routed experts to drop."""
     width: float = 0.0
     """The share of the other layers' weights to remove."""
     sparse: bool = False
@@ -31,18 +33,18 @@ class Pruning:
         amounts: dict[str, Any] = {}
         for item in prune if isinstance(prune, Sequence) and not isinstance(prune, str) else [prune]:
             method, _, amount = str(item).partition(":")
-            if item != SPARSE and method not in ("depth", "width"):
-                raise InputError(f"prune must be depth:SHARE, width:SHARE or {SPARSE}, not {item!r}.")
+            if item != SPARSE and method not in ("depth", "experts", "width"):
+                raise InputError(f"prune must be depth:SHARE, experts:SHARE, width:SHARE or {SPARSE}, not {item!r}.")
             if (key := "sparse" if item == SPARSE else method) in amounts:
                 raise InputError(f"prune names {SPARSE if item == SPARSE else method} twice.")
             amounts[key] = item == SPARSE or _share(method, amount)
         return cls(**amounts)
 
     def __bool__(self) -> bool:
-        return bool(self.depth or self.width or self.sparse)
+        return bool(self.depth or self.experts or self.width or self.sparse)
 
     def as_options(self) -> list[str]:
-        shares = {"depth": self.depth, "width": self.width}
+        shares = {"depth": self.depth, "experts": self.experts, "width": self.width}
         return [f"{method}:{share}" for method, share in shares.items() if share] + [SPARSE] * self.sparse
 
 
@@ -102,7 +104,7 @@ class Variant:
         if (calibrate and not self.pruning) or self.max_size is not None or self.pruning.width or self.pruning.sparse:
             raise InputError(
                 "The checkpoint is already quantized, and this would round it again. Of calibration, sizes and "
-                "pruning, only `--prune depth` applies to it. Export the float model for the others."
+                "pruning, only `--prune depth` and `experts` apply to it. Export the float model for the others."
             )
         if self.precision.group_size and not self.names_quant:
             raise InputError("The checkpoint is already quantized, and keeps its own group size.")

@@ -13,7 +13,9 @@ from edgekit.exporters.calibration.stages import (
 )
 from edgekit.exporters.progress import Progress
 from edgekit.runtimes.ir.elements import Array
+from edgekit.runtimes.ir.graph import Call
 from edgekit.runtimes.ir.operations.definition import Tensor
+from edgekit.runtimes.ir.operations.experts import expert_linear, split_routes
 
 _TOKENS = 2048
 
@@ -37,8 +39,8 @@ def measure_fisher(network: Network, batches: list[Batch], progress: Progress) -
         for stage in reversed(network.sublayers):
             weights, totals = network.load(stage), [0] * len(stage.matmuls)
             for batch, stream, own in zip(batches, entering.pop(), gradients, strict=True):
-                slopes = _backward(stage, weights, batch, Stream.of(stream), own)
-                totals = [total + slope.square().sum(0) for total, slope in zip(totals, slopes, strict=True)]
+                squares = _backward(stage, weights, batch, Stream.of(stream), own)
+                totals = [total + each for total, each in zip(totals, squares, strict=True)]
             for name, total in zip(stage.block.matrices, totals, strict=True):
                 found[name] = torch.nan_to_num(total / (2 * tokens), 0, 1e20).cpu().numpy()
             advance(2)
@@ -48,7 +50,7 @@ def measure_fisher(network: Network, batches: list[Batch], progress: Progress) -
 def _backward(
     stage: Stage, weights: dict[str, Tensor], batch: Batch, stream: Stream, gradients: dict[str, Tensor]
 ) -> list[Tensor]:
-    """Moves `gradients` from the stage's outputs to its inputs, and returns those of its matmuls' outputs."""
+    """Moves `gradients` from the stage's outputs to its inputs, and returns each matmul's `_squares`."""
     read = {name for call in stage.graph.calls for name in call.inputs}
     residual = stream.residual.detach().requires_grad_()
     borrowed = {name: value.detach().requires_grad_() for name, value in stream.lent.items() if name in read}
@@ -60,4 +62,13 @@ def _backward(
     slopes = torch.autograd.grad([*outputs.values()], wanted, [gradients.pop(name) for name in outputs])
     for name, slope in zip(inputs, slopes, strict=False):
         gradients[name] = gradients.get(name, 0) + slope
-    return list(slopes[len(inputs) :])
+    return [_squares(call, slope, values) for call, slope in zip(stage.matmuls, slopes[len(inputs) :], strict=True)]
+
+
+def _squares(matmul: Call, slope: Tensor, values: dict[str, Tensor]) -> Tensor:
+    """For each row of the matrix, the sum of its output's squared gradients. An expert has only its own tokens'."""
+    if matmul.function != expert_linear.name:
+        return slope.square().sum(0)
+    ids = split_routes(values[matmul.inputs[2]].detach())[0].flatten()
+    slots = slope.square().reshape(len(ids), -1)
+    return slots.new_zeros(matmul.attributes["experts"], slots.shape[1]).index_add_(0, ids, slots).flatten()

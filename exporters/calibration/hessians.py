@@ -7,13 +7,13 @@ import torch
 
 from edgekit.errors import NumericalError
 from edgekit.exporters.calibration.imatrix import input_importance
-from edgekit.exporters.calibration.stages import Batch, Network, Stage, Stream, run_stage
+from edgekit.exporters.calibration.stages import Batch, Network, Stage, Stream, advance_streams, run_stage
 from edgekit.exporters.calibration.store import Store
 from edgekit.exporters.progress import Progress
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.operations.definition import Tensor
 
-_STREAMS, _HEAD = "streams", "head"
+_STREAMS, _HEAD, _INPUT = "streams", "head", "input"
 _BLOCK = 512
 _DIAGONAL_FLOOR = 1e-4
 """A share of the diagonal's median. Dead inputs get this much, so that their weights stay near their values."""
@@ -35,8 +35,8 @@ class Hessians:
     @classmethod
     def load(cls, store: Store, stage: Stage, device: object) -> "Hessians":
         found = {name: torch.from_numpy(array).to(device) for name, array in store.read(stage.name).items()}
-        trust = max(0.5, 1 - _LEAST_SHRINKAGE - _SHRINKAGE_FOR_FEW_TOKENS * len(found["mean"]) / int(found["tokens"]))
-        read, written = (_unpack_upper(found.pop(name), trust) for name in ("read", "written"))
+        trust = trust_in(len(found["mean"]), int(found["tokens"]))
+        read, written = (regularized(_unpack_upper(found.pop(name)), trust) for name in ("read", "written"))
         return cls(read, written, found["mean"], trust)
 
     def covariance(self) -> Tensor:
@@ -52,6 +52,11 @@ def fluctuation(store: Store, stage: Stage) -> Array:
     return store.read_rows(stage.name, "fluctuation")
 
 
+def mixture_inputs(store: Store, stage: Stage) -> Array:
+    """The residual stream that enters a mixture of experts, which is kept in place of its many Hessians."""
+    return store.read(stage.name)[_INPUT]
+
+
 def head_importance(store: Store) -> Array:
     return store.read(_HEAD)["importance"]
 
@@ -64,7 +69,8 @@ def measure_hessians(network: Network, batches: list[Batch], store: Store, progr
     with progress("Measuring activations", len(stages)) as advance:
         advance(done)
         for stage in stages[done:]:
-            store.write(stage.name, _measure(stage, network.load(stage), batches, streams))
+            measure = _record_inputs if stage.block.kind == "experts" else _measure
+            store.write(stage.name, measure(stage, network.load(stage), batches, streams))
             _save_streams(list(map(Stream.of, streams)), done := done + 1, store)
             advance(1)
     norm = network.tensor(network.model.weights[network.head.block.norm].whole())
@@ -109,8 +115,7 @@ def _measure(stage: Stage, weights: dict[str, Tensor], batches: list[Batch], str
     for index, batch in enumerate(batches):
         values = run_stage(stage, weights, batch, streams[index])
         streams[index], x = values[stage.block.output], values[stage.matmuls[-1].inputs[0]]
-        powers = Stream.of(streams[index]).residual.square().mean(1)
-        counts = torch.where(powers > 0, 1 / powers.clamp(min=1e-12), 0)
+        counts = magnification(Stream.of(streams[index]).residual)
         _add_upper_half(read, values[stage.matmuls[0].inputs[0]])
         _add_upper_half(written, x * counts.sqrt()[:, None])
         weighted_sum += counts @ x
@@ -120,9 +125,36 @@ def _measure(stage: Stage, weights: dict[str, Tensor], batches: list[Batch], str
     results = {"read": _pack_upper(read) / tokens, "written": _pack_upper(written) / total}
     results["mean"] = weighted_sum / total
     results["fluctuation"] = (sums[1] - sums[0].square()).clamp(min=0)
-    if not all(x.isfinite().all() for x in (*results.values(), *(Stream.of(each).residual for each in streams))):
-        raise NumericalError(f"The model's values are not finite at {stage.name}, so it cannot be calibrated.")
+    _check_finite(stage, [*results.values(), *streams])
     return {name: result.cpu().numpy() for name, result in results.items()} | {"tokens": np.array([tokens])}
+
+
+def _record_inputs(
+    stage: Stage, weights: dict[str, Tensor], batches: list[Batch], streams: list[Tensor]
+) -> dict[str, Array]:
+    """`_measure` for a mixture of experts."""
+    entering = torch.cat([Stream.of(stream).residual.cpu() for stream in streams])
+    streams[:] = advance_streams(stage, weights, batches, streams)
+    _check_finite(stage, streams)
+    return {_INPUT: entering.numpy()}
+
+
+def _check_finite(stage: Stage, values: list[Tensor]) -> None:
+    if not all(Stream.of(each).residual.isfinite().all() for each in values):
+        raise NumericalError(f"The model's values are not finite at {stage.name}, so it cannot be calibrated.")
+
+
+def magnification(residual: Tensor) -> Tensor:
+    """How much the next norm magnifies each token's squared error."""
+    powers = residual.square().mean(1)
+    return torch.where(powers > 0, 1 / powers.clamp(min=1e-12), 0)
+
+
+def second_moments(x: Tensor, weights: Tensor) -> Tensor:
+    """The weighted mean of x x^T over the rows. Only its upper triangle is complete."""
+    total = x.new_zeros(x.shape[1], x.shape[1])
+    _add_upper_half(total, x * (weights / weights.sum().clamp(min=1e-30)).sqrt()[:, None])
+    return total
 
 
 def _add_upper_half(total: Tensor, x: Tensor) -> None:
@@ -135,12 +167,21 @@ def _pack_upper(square: Tensor) -> Tensor:
     return torch.cat([row[index:] for index, row in enumerate(square)])
 
 
-def _unpack_upper(half: Tensor, trust: float) -> Tensor:
+def _unpack_upper(half: Tensor) -> Tensor:
     size = int((2 * len(half)) ** 0.5)
     upper = half.new_zeros(size, size)
     for index, part in enumerate(half.split(list(range(size, 0, -1)))):
         upper[index, index:] = part
-    powers = upper.diagonal().clone()
+    return upper
+
+
+def trust_in(inputs: int, tokens: float) -> float:
+    return max(0.5, 1 - _LEAST_SHRINKAGE - _SHRINKAGE_FOR_FEW_TOKENS * inputs / tokens)
+
+
+def regularized(upper: Tensor, trust: float) -> Tensor:
+    """A Hessian from an upper triangle, which is overwritten: shrunk off the diagonal, and with a floor on it."""
+    powers = upper.triu_().diagonal().clone()
     square = (upper + upper.T).mul_(trust)
     alive = powers[powers > 1e-30]
     square.diagonal().copy_(powers.clamp(min=_DIAGONAL_FLOOR * alive.median().item() if len(alive) else 1.0))

@@ -32,6 +32,8 @@ class KlProbe:
                     results.setdefault(path, streams)
                     continue
                 weights = dict(unchanged)
+                if stage.block.kind == "experts":  # too large to hold in several formats
+                    loaded.clear()
                 for name, weight in replaced.items():
                     if weight and id(weight) not in loaded:
                         loaded[id(weight)] = self._network.loaded(name, weight)

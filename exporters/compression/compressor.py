@@ -12,21 +12,24 @@ from edgekit.exporters.calibration.fisher import measure_fisher
 from edgekit.exporters.calibration.hessians import fluctuation, head_importance, measure_hessians
 from edgekit.exporters.calibration.imatrix import input_importance
 from edgekit.exporters.calibration.kl_probe import KlProbe
+from edgekit.exporters.calibration.matmul_groups import matmul_groups
 from edgekit.exporters.calibration.stages import Network, batches_of, first_batches
 from edgekit.exporters.calibration.store import Store
 from edgekit.exporters.compression.size_estimate import Formats, channel_multiple, least_bytes
 from edgekit.exporters.compression.sublayer import CompressedSublayer, SublayerRecipe, stored_matrix
 from edgekit.exporters.model import LazyWeight, Model
 from edgekit.exporters.progress import Progress
-from edgekit.exporters.pruning import depth, flap, layer_removal
+from edgekit.exporters.pruning import depth, flap, layer_removal, reap
+from edgekit.exporters.pruning.expert_removal import KEPT_EXPERTS, choose_experts, without_experts
 from edgekit.exporters.quantization import mixed_precision
 from edgekit.exporters.quantization.mixed_precision import Option
-from edgekit.exporters.quantization.precision import in_format
+from edgekit.exporters.quantization.precision import gate_matrices, in_format
 from edgekit.exporters.variant import Variant
 from edgekit.exporters.writers.weights import stored_bytes
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.formats import WeightFormat
+from edgekit.runtimes.ir.graph import TARGET
 
 _VERSION = 2
 """The version of the store's contents."""
@@ -41,6 +44,17 @@ def identify(model: Model) -> str:
         for block in weight.blocks(_ROWS_AT_ONCE):
             digest.update(block.tobytes())
     return digest.hexdigest()[:20]
+
+
+def _fused_in_mixtures(network: Network) -> list[list[str]]:
+    """Each expert's gate and up, which a backend runs as one matrix only if they have one format."""
+    graph = network.model.graphs[TARGET]
+    fixed, mixtures = (
+        gate_matrices(graph) | graph.router_matrices,
+        (x for x in network.sublayers if x.block.kind == "experts"),
+    )
+    groups = (group.matrices for stage in mixtures for group in matmul_groups(stage.graph.calls))
+    return [names for group in groups if len(names := [name for name in group if name not in fixed]) > 1]
 
 
 class Candidates(NamedTuple):
@@ -66,12 +80,17 @@ class Compressor:
             count = layer_removal.count_dropped(model, pruning.depth)
             dropped = depth.choose_layers(self._network, count, self._batches, self._store, self._progress)
             model = layer_removal.without_layers(model, dropped)
+        if pruning.experts:
+            scores = self._store.cached(
+                "experts", lambda: reap.measure_saliency(self._network, self._batches, self._progress)
+            )
+            model = without_experts(model, choose_experts(self._network.model, pruning.experts, scores))
         if not pruning.width:
             return model, {}
         self._measure()
         sensitivity = self._sensitivity("sensitivity", self._network)
         network, saliency = Network(model, device), {}
-        for stage in network.sublayers:
+        for stage in filter(flap.is_prunable, network.sublayers):
             name, variance = stage.block.writer, fluctuation(self._store, stage)
             saliency[name] = flap.input_saliency(model.weights[name].whole(), variance, sensitivity[name])
         kept = flap.choose_units(network, pruning.width, channel_multiple(variant), saliency)
@@ -83,12 +102,17 @@ class Compressor:
         """Refits and quantizes each matrix to all its `formats`. `model` and `kept` are from `pruned`."""
         self._measure()
         original = {stage.name: stage for stage in self._network.sublayers}
-        stages, weights, candidates, errors = Network(model, "cpu").sublayers, dict(model.weights), {}, {}
+        pruned, kept_experts = Network(model, self._network.device), model.facts.get(KEPT_EXPERTS, {})
+        stages, weights, candidates, errors = pruned.sublayers, dict(model.weights), {}, {}
         with self._progress("Fitting the layers", len(stages)) as advance:
             for stage in stages:
                 own_formats = {name: formats[name] for name in stage.block.matrices}
-                own = replace(recipe, formats=own_formats, kept=kept.get(stage.name))
-                sublayer = CompressedSublayer(self._network, original[stage.name], own, self._store)
+                if stage.block.kind == "experts":
+                    own = replace(recipe, formats=own_formats, kept=kept_experts.get(str(stage.block.layer)))
+                    sublayer = CompressedSublayer(pruned, stage, own, self._store)
+                else:
+                    own = replace(recipe, formats=own_formats, kept=kept.get(stage.name))
+                    sublayer = CompressedSublayer(self._network, original[stage.name], own, self._store)
                 for name in stage.weights:
                     shape = weights[name].shape
                     if name not in formats:
@@ -105,7 +129,7 @@ class Compressor:
                     table = stored_matrix(name, table, recipe.positive, self._store)
                 candidates[name][format] = table
         finest = {name: each[formats[name][-1]] for name, each in candidates.items()}
-        key = fingerprint(formats, recipe, kept)
+        key = fingerprint(formats, recipe, kept, kept_experts)
         return Candidates(replace(model, weights=weights | finest), candidates, errors, key)
 
     def allocator(self, candidates: Candidates, counts: dict[str, int], size: int) -> Callable[[int], Model]:
@@ -120,8 +144,12 @@ class Compressor:
             else:
                 kl = self._table_kl(network, name, list(weights.values()), key)
             sizes = [stored_bytes(counts[name], format) for format in weights]
-            options[name] = [Option(*each) for each in zip(weights.values(), sizes, kl, strict=True)]
+            options[name] = [
+                Option({name: x}, size, harm) for x, size, harm in zip(weights.values(), sizes, kl, strict=True)
+            ]
         vectors = least_bytes({name: count for name, count in counts.items() if name not in options}, {})
+        for first, *others in _fused_in_mixtures(network):
+            options[first] = mixed_precision.together([options[first], *map(options.pop, others)])
         found = self._store.cached(
             f"search.{fingerprint(key, counts, size)}",
             lambda: mixed_precision.search_factors(network, options, size - vectors, self._batches, self._progress),
@@ -130,7 +158,7 @@ class Compressor:
 
         def fit(size: int) -> Model:
             chosen = mixed_precision.allocate(options, factors, size - vectors)
-            return replace(model, weights=model.weights | {name: option.weight for name, option in chosen.items()})
+            return replace(model, weights=model.weights | mixed_precision.weights_of(chosen.values()))
 
         return fit
 

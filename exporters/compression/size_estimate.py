@@ -11,6 +11,7 @@ from edgekit.errors import InputError
 from edgekit.exporters.calibration.stages import Network
 from edgekit.exporters.model import Model
 from edgekit.exporters.pruning import flap, layer_removal
+from edgekit.exporters.pruning.expert_removal import choose_experts, without_experts
 from edgekit.exporters.quantization.mixed_precision import candidate_formats
 from edgekit.exporters.quantization.precision import choose_formats, gate_matrices
 from edgekit.exporters.variant import Variant
@@ -32,6 +33,8 @@ def channel_multiple(variant: Variant) -> int:
 def rough_shape(model: Model, variant: Variant) -> Model:
     """A model of about the pruned one's size. It refuses impossible pruning before any long work."""
     pruning = variant.pruning
+    if pruning.experts:
+        model = without_experts(model, choose_experts(model, pruning.experts))
     if pruning.depth:
         sizes, dropped = Counter[int](), list[int]()
         for block in model.sublayers:
@@ -58,6 +61,7 @@ def formats_of(model: Model, variant: Variant) -> Formats:
     needs = variant.precision.for_tensorrt, variant.pruning.sparse
     formats = {name: candidate_formats(weight.shape[1], *needs) for name, weight in matrices.items()}
     formats |= {name: formats[name][-1:] for name in gate_matrices(model.graphs[TARGET])}
+    formats |= {name: [WeightFormat(variant.precision.routers)] for name in model.graphs[TARGET].router_matrices}
     if variant.precision.head_quant:
         head = model.head.writer
         formats[head] = [choose_formats(replace(model, weights={head: matrices[head]}), variant.precision)[head]]

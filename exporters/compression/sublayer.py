@@ -8,19 +8,21 @@ import numpy as np
 import torch
 
 from edgekit.errors import NumericalError
+from edgekit.exporters.calibration.expert_hessians import GroupHessians, MixtureHessians
 from edgekit.exporters.calibration.hessians import Hessians
-from edgekit.exporters.calibration.stages import Network, Stage
+from edgekit.exporters.calibration.stages import Network, Stage, bias_of
 from edgekit.exporters.calibration.store import Store
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.pruning.flap import prune_weights
 from edgekit.exporters.pruning.sparsity import sparsified
-from edgekit.exporters.quantization.awq import apply_awq
+from edgekit.exporters.quantization.awq import apply_awq, scale_inner_channels
 from edgekit.exporters.quantization.gptq import Gptq
 from edgekit.exporters.quantization.precision import check_range, gate_matrices
 from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.host import default_threads
 from edgekit.runtimes.ir.elements import FP32, Array
 from edgekit.runtimes.ir.formats import WeightFormat
+from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.ir.operations.definition import Tensor
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
 
@@ -33,19 +35,30 @@ class SublayerRecipe:
     """Each matrix is stored in all of its formats."""
     positive: bool
     kept: list[int] | None = None
-    """The head groups or MLP channels that width pruning keeps."""
+    """The head groups or MLP channels that width pruning keeps, or the experts that a mixture has kept."""
     sparsifies: bool = False
     keeps_zeros: bool = False
+
+    @property
+    def quantizes(self) -> bool:
+        return any(format.group_size for formats in self.formats.values() for format in formats)
 
 
 class CompressedSublayer:
     """A sublayer's compressed weights, in the store. Variants with the same recipe share the file."""
 
     def __init__(self, network: Network, stage: Stage, recipe: SublayerRecipe, store: Store) -> None:
+        """`network` is from before width pruning, which happens here, and from after that of experts."""
         self._store, self._file = store, f"{stage.name}.{fingerprint(recipe)}"
-        if self._file not in store:
-            weights, hessians = network.load(stage), Hessians.load(store, stage, network.device)
-            store.write(self._file, _compress(stage, weights, hessians, recipe))
+        if self._file in store:
+            return
+        weights, graph = network.load(stage), network.model.graphs[TARGET]
+        dense = gate_matrices(graph) | graph.router_matrices
+        if stage.block.kind == "experts":
+            arrays = _compress_mixture(stage, weights, MixtureHessians(stage, weights, store), recipe, dense)
+        else:
+            arrays = _compress(stage, weights, Hessians.load(store, stage, network.device), recipe, dense)
+        store.write(self._file, arrays)
 
     def vector(self, name: str) -> LazyWeight:
         return LazyWeight.of(self._store.read_rows(self._file, name))
@@ -84,18 +97,60 @@ def _key(name: str, format: WeightFormat, kind: str) -> str:
     return f"{name}/{format}/{kind}"
 
 
-def _compress(stage: Stage, weights: dict[str, Tensor], hessians: Hessians, recipe: SublayerRecipe) -> dict[str, Array]:
+def _compress(
+    stage: Stage, weights: dict[str, Tensor], hessians: Hessians, recipe: SublayerRecipe, dense: set[str]
+) -> dict[str, Array]:
+    def groups() -> GroupHessians:
+        return {stage.block.readers: hessians.read, (stage.block.writer,): hessians.written}
+
     if recipe.kept:
         prune_weights(stage, weights, hessians, recipe.kept)
     if recipe.sparsifies:
-        for name in set(stage.block.matrices) - gate_matrices(stage.graph):
-            weights[name] = sparsified(weights[name], hessians.written if name == stage.block.writer else hessians.read)
-    if any(format.group_size for formats in recipe.formats.values() for format in formats):
+        _sparsify(weights, groups(), dense)
+    if recipe.quantizes:
         apply_awq(stage, weights, hessians)
+    return _rounded(stage, weights, groups(), recipe) | _vectors(stage, weights)
+
+
+def _compress_mixture(
+    stage: Stage, weights: dict[str, Tensor], hessians: MixtureHessians, recipe: SublayerRecipe, dense: set[str]
+) -> dict[str, Array]:
+    """The matrices that every token takes, and then an expert at a time."""
+
+    def fitted(own: dict[str, Tensor], groups: GroupHessians) -> dict[str, Array]:
+        if recipe.sparsifies:
+            _sparsify(own, groups, dense)
+        if recipe.quantizes:
+            scale_inner_channels(stage, own, groups)
+        return _rounded(stage, own, groups, recipe)
+
+    routed = {name for matrix in stage.graph.expert_matrices for name in (matrix, bias_of(matrix))}
+    arrays = fitted({name: weight for name, weight in weights.items() if name not in routed}, hessians.unrouted())
+    views = {name: weights[name].chunk(hessians.experts) for name in routed & weights.keys()}
+    experts = [
+        fitted({name: parts[expert] for name, parts in views.items()}, groups)
+        for expert, groups in enumerate(hessians.by_expert())
+    ]
+    arrays |= {key: np.concatenate([each.pop(key) for each in experts]) for key in list(experts[0])}
+    return arrays | _vectors(stage, weights)
+
+
+def _sparsify(weights: dict[str, Tensor], groups: GroupHessians, dense: set[str]) -> None:
+    for names, hessian in groups.items():
+        weights |= {name: sparsified(weights[name], hessian) for name in names if name not in dense}
+
+
+def _vectors(stage: Stage, weights: dict[str, Tensor]) -> dict[str, Array]:
+    return {name: weight.cpu().numpy() for name, weight in weights.items() if name not in stage.block.matrices}
+
+
+def _rounded(
+    stage: Stage, weights: dict[str, Tensor], groups: GroupHessians, recipe: SublayerRecipe
+) -> dict[str, Array]:
     if not all(math.isfinite(weight.sum()) for weight in weights.values()):
         raise NumericalError(f"Calibration has left values in {stage.name} that are not finite.")
-    arrays = {name: weight.cpu().numpy() for name, weight in weights.items() if name not in stage.block.matrices}
-    for names, hessian in ((stage.block.readers, hessians.read), ([stage.block.writer], hessians.written)):
+    arrays: dict[str, Array] = {}
+    for names, hessian in groups.items():
         gptq = Gptq(hessian, recipe.positive, recipe.keeps_zeros)
         for format in {format for name in names for format in recipe.formats[name]}:
             matrices = {name: weights[name] for name in names if format in recipe.formats[name]}

@@ -1,6 +1,7 @@
 """Makes each variant's model from the original. Only those that are calibrated or pruned need torch."""
 
 import importlib.util
+import logging
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,6 +13,7 @@ from edgekit.exporters.calibration.text import generated_passages, passages_from
 from edgekit.exporters.drafts.recycling_table import most_table_bytes
 from edgekit.exporters.model import Model
 from edgekit.exporters.progress import Progress
+from edgekit.exporters.pruning.expert_removal import KEPT_EXPERTS, without_experts
 from edgekit.exporters.pruning.layer_removal import without_layers
 from edgekit.exporters.quantization.precision import Precision, apply_precision, with_cache_type
 from edgekit.exporters.source_model import Original
@@ -24,8 +26,10 @@ from edgekit.runtimes.validation.reference_logits import PROBE_PARENTS
 if TYPE_CHECKING:
     from edgekit.exporters.compression.compressor import Compressor
 
-_BYTES_FOR_A_CALL, _OTHER_BYTES = 400, 20_000
-"""Estimates: of a call in the ONNX file, and of its functions and the manifest together."""
+_BYTES_FOR_A_CALL, _BYTES_FOR_AN_ID, _OTHER_BYTES = 400, 16, 20_000
+"""Estimates: of a call in the ONNX file, of a kept expert in the manifest, and of the rest of both together."""
+
+log = logging.getLogger("edgekit")
 
 
 class BuiltVariant(NamedTuple):
@@ -75,7 +79,7 @@ class VariantBuilder:
     def make(self, open_store: Callable[[], Store]) -> dict[str, BuiltVariant]:
         """Builds every variant. Their models read from the store, so it must outlive them."""
         if not self._needs_text:
-            return {name: self._rtn(variant, [], {}) for name, variant in self._variants.items()}
+            return {name: self._rtn(variant, {}, {}) for name, variant in self._variants.items()}
         from edgekit.exporters.compression.compressor import Compressor, identify
 
         store = open_store().within(identify(self.model))
@@ -84,7 +88,7 @@ class VariantBuilder:
         compressor = Compressor(self.model, passages, store, self._progress)
         facts = {"calibration": {"tokens": sum(map(len, passages)), "text": "file" if self._passages else "own"}}
         return {
-            name: self._compressed(compressor, variant, facts) if variant.needs_text else self._rtn(variant, [], {})
+            name: self._compressed(compressor, variant, facts) if variant.needs_text else self._rtn(variant, {}, {})
             for name, variant in self._variants.items()
         }
 
@@ -92,12 +96,19 @@ class VariantBuilder:
         from edgekit.exporters.compression.size_estimate import formats_of, least_bytes, parameter_counts, rough_shape
 
         model = rough_shape(self.model, variant)
+        if variant.pruning.width and model.graphs[TARGET].expert_matrices:
+            log.warning(
+                "width:%s leaves the experts alone, and is a share of the layers' other weights. "
+                "`--prune experts:SHARE` drops experts.",
+                variant.pruning.width,
+            )
         if variant.max_size is not None:
             least = least_bytes(parameter_counts(model), formats_of(model, variant))
             if (least := least + self._bytes_beside_weights(model)) > variant.max_size:
                 raise too_small(variant.max_size, least)
 
-    def _rtn(self, variant: Variant, dropped_layers: list[int], facts: dict[str, Any]) -> BuiltVariant:
+    def _rtn(self, variant: Variant, removed: dict[str, Any], facts: dict[str, Any]) -> BuiltVariant:
+        """`removed` are a pruned model's facts. Pruning comes last, so the rest is that of an unpruned variant."""
         model = self.model
         if self._original.quant_method and not variant.widens:
             model = self._imported
@@ -105,8 +116,10 @@ class VariantBuilder:
         narrowest = min(variant.precision.layers.bits, variant.precision.head.bits)
         importance = self._importance if narrowest < INT8.bits else {}
         quantized = apply_precision(model, variant.precision, importance)
-        if dropped_layers:  # afterwards, so that the other layers are those of an unpruned variant
+        if dropped_layers := removed.get("dropped_layers"):
             quantized = without_layers(quantized, dropped_layers)
+        if kept_experts := removed.get(KEPT_EXPERTS):
+            quantized = without_experts(quantized, kept_experts)
         return BuiltVariant(lambda reserved: quantized, variant.as_options() | facts)
 
     def _compressed(self, compressor: "Compressor", variant: Variant, facts: dict[str, Any]) -> BuiltVariant:
@@ -115,7 +128,7 @@ class VariantBuilder:
 
         model, kept = compressor.pruned(variant)
         if not variant.is_refitted:
-            return self._rtn(variant, model.facts["dropped_layers"], facts)
+            return self._rtn(variant, model.facts, facts)
         model, sparse = with_cache_type(model, variant.precision.quant), variant.pruning.sparse
         recipe = SublayerRecipe({}, variant.precision.for_tensorrt, sparsifies=sparse, keeps_zeros=sparse)
         all_formats = formats_of(model if variant.pruning.width else self.model, variant)
@@ -140,4 +153,5 @@ class VariantBuilder:
         """An upper bound on the bundle's other files, without additions."""
         graph, text = model.graphs[TARGET], self._text.tokenizer.to_str() + (self._text.chat_template or "")
         tables = 2 * len(PROBE_PARENTS) * graph.vocabulary + most_table_bytes(graph.vocabulary)
-        return len(text.encode()) + tables + _BYTES_FOR_A_CALL * len(graph.calls) + _OTHER_BYTES
+        ids = _BYTES_FOR_AN_ID * sum(map(len, model.facts.get(KEPT_EXPERTS, {}).values()))
+        return len(text.encode()) + tables + ids + _BYTES_FOR_A_CALL * len(graph.calls) + _OTHER_BYTES

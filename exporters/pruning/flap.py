@@ -11,6 +11,7 @@ from edgekit.exporters.calibration.stages import Network, Stage, bias_of
 from edgekit.exporters.model import LazyWeight, Model
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET, Call
+from edgekit.runtimes.ir.operations.attention import sink_attention
 from edgekit.runtimes.ir.operations.definition import Tensor
 
 
@@ -18,12 +19,13 @@ def choose_units(network: Network, share: float, multiple: int, saliency: dict[s
     """The head groups or channels to keep, for each sublayer that loses any.
 
     `saliency` scores the inputs of each sublayer's writer. An MLP keeps a multiple of `multiple` channels.
+    Mixtures of experts do not count towards the share, since they would leave nothing of the rest.
     """
     cuts, orders, total = [], {}, 0
-    for stage in network.sublayers:
+    for stage in (stage for stage in network.sublayers if stage.block.kind != "experts"):
         values = sum(int(np.prod(network.model.weights[name].shape)) for name in stage.block.matrices)
         total += values
-        if not _is_prunable(stage):
+        if not is_prunable(stage):
             continue
         units, step = _units(stage, network.model), 1 if stage.keys else multiple
         scores = saliency[stage.block.writer].reshape(units, -1).sum(axis=1)
@@ -48,7 +50,7 @@ def input_saliency(writer: Array, fluctuation: Array, sensitivity: Array) -> Arr
 def prune_weights(stage: Stage, weights: dict[str, Tensor], hessians: Hessians, kept: list[int]) -> None:
     """Prunes a sublayer in place. Kept inputs are refitted to predict the pruned ones, and a bias takes the rest."""
     units = stage.keys.heads if stage.keys else len(hessians.mean)
-    for name in (*stage.block.readers, *map(bias_of, stage.block.readers)):
+    for name in _by_unit(stage):
         if name in weights:
             weights[name] = weights[name][_places(len(weights[name]), units, kept)]
     writer, mean = weights[stage.block.writer], hessians.mean
@@ -74,7 +76,7 @@ def prune_model(network: Network, kept: dict[str, list[int]]) -> Model:
             continue
         units, stay = _units(stage, model), kept[stage.name]
         heads |= {cache.name: len(stay) for cache in stage.graph.written_caches}
-        for name in set(weights) & {*stage.block.readers, *map(bias_of, stage.block.readers), stage.block.writer}:
+        for name in set(weights) & {*_by_unit(stage), stage.block.writer}:
             axis = int(name == stage.block.writer)
             weights[name] = _cut(weights[name], _places(weights[name].shape[axis], units, stay), axis)
         if (bias := bias_of(stage.block.writer)) not in weights:
@@ -88,6 +90,12 @@ def prune_model(network: Network, kept: dict[str, list[int]]) -> Model:
     return replace(model, graphs=graphs, weights=weights, facts=facts)
 
 
+def _by_unit(stage: Stage) -> list[str]:
+    """The weights with rows for each head group or channel. The biases need not exist."""
+    sinks = (call.inputs[-1] for call in stage.graph.calls if call.function == sink_attention.name)
+    return [*stage.block.readers, *map(bias_of, stage.block.readers), *sinks]
+
+
 def _cut(weight: LazyWeight, places: Array, axis: int) -> LazyWeight:
     shape = (*weight.shape[:axis], len(places), *weight.shape[axis + 1 :])
     if axis:
@@ -95,7 +103,7 @@ def _cut(weight: LazyWeight, places: Array, axis: int) -> LazyWeight:
     return LazyWeight(shape, lambda start, stop: weight.whole()[places[start:stop]])
 
 
-def _is_prunable(stage: Stage) -> bool:
+def is_prunable(stage: Stage) -> bool:
     """Whether its units stand alone. Heads do not if their cache is shared, or if a table spreads gates over them."""
     spreads = any(call.function == "Spread" for call in stage.graph.calls)
     return stage.block.kind == "mlp" or bool(stage.keys and not stage.lends and not spreads)

@@ -2,6 +2,7 @@
 
 import torch
 
+from edgekit.exporters.calibration.expert_hessians import GroupHessians
 from edgekit.exporters.calibration.hessians import Hessians
 from edgekit.exporters.calibration.stages import Stage, bias_of
 from edgekit.runtimes.ir.operations.definition import Tensor
@@ -21,6 +22,21 @@ def apply_awq(stage: Stage, weights: dict[str, Tensor], hessians: Hessians) -> N
     if (factors := _fold_before_writer(stage, weights, hessians)) is not None:
         weights[stage.block.writer] *= factors
         hessians.written.div_(factors).div_(factors[:, None])
+
+
+def scale_inner_channels(stage: Stage, weights: dict[str, Tensor], hessians: GroupHessians) -> None:
+    """AWQ within one expert, shared or routed, in place. Its input stays as it is, since the router reads that too."""
+    makers = {call.output: call for call in stage.graph.calls}
+    for product in stage.matmuls:
+        writer, activation = product.inputs[1], makers[product.inputs[0]]
+        if (writer,) not in hessians or activation.function not in ("Multiply", "SquaredRelu"):
+            continue
+        up = makers[activation.inputs[-1]]
+        carrier = (makers[up.inputs[0]] if up.function == "Add" else up).inputs[1]
+        factors = _within_headroom(stage, _factors(hessians[writer,].diagonal(), _column_powers([weights[writer]])))
+        _divide_rows(weights, carrier, factors.sqrt() if activation.function == "SquaredRelu" else factors)
+        weights[writer] *= factors
+        hessians[writer,].div_(factors).div_(factors[:, None])
 
 
 def _scale_readers(stage: Stage, weights: dict[str, Tensor], hessians: Hessians) -> None:
@@ -45,13 +61,20 @@ def _fold_before_writer(stage: Stage, weights: dict[str, Tensor], hessians: Hess
     head_size = stage.keys.head_size if stage.keys else 1
     shape = len(weights[carrier]) // head_size, -1, head_size  # several heads can read each row of the values
     shared = _factors(*(power.reshape(shape).mean(1, keepdim=True) for power in powers))
-    if stage.block.kind == "mlp" and sum(call.function == "Norm" for call in stage.graph.calls) > 1:
-        shared = shared.clamp(min=1 / _MOST_GROWTH)
-    divisors = shared.sqrt().flatten() if is_squared else shared.flatten()
-    weights[carrier] /= divisors[:, None]
-    if bias_of(carrier) in weights:
-        weights[bias_of(carrier)] /= divisors
+    shared = _within_headroom(stage, shared) if stage.block.kind == "mlp" else shared
+    _divide_rows(weights, carrier, shared.sqrt().flatten() if is_squared else shared.flatten())
     return shared.expand_as(powers[1].reshape(shape)).flatten()
+
+
+def _within_headroom(stage: Stage, factors: Tensor) -> Tensor:
+    has_output_norm = sum(call.function == "Norm" for call in stage.graph.calls) > 1
+    return factors.clamp(min=1 / _MOST_GROWTH) if has_output_norm else factors
+
+
+def _divide_rows(weights: dict[str, Tensor], matrix: str, divisors: Tensor) -> None:
+    weights[matrix] /= divisors[:, None]
+    if bias_of(matrix) in weights:
+        weights[bias_of(matrix)] /= divisors
 
 
 def _column_powers(matrices: list[Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 """Mixed precision, searched as in EvoPress (Sieberling et al., 2025): the formats with the least KL within a size."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,7 +31,7 @@ _DEPTHS = 3
 
 @dataclass(frozen=True)
 class Option:
-    weight: LazyWeight
+    weights: dict[str, LazyWeight]
     size: int
     kl: float
     """The KL divergence that it is expected to add."""
@@ -46,6 +47,18 @@ def candidate_formats(inputs: int, for_tensorrt: bool, keeps_zeros: bool) -> lis
     group = min(groups[0], _GROUP)
     finer = {} if inputs % SUPER_BLOCK or keeps_zeros else _IN_SUPER_BLOCKS
     return [*(finer.get(each, WeightFormat(each, group)) for each in WIDTHS[:-1]), WeightFormat(INT8, groups[0])]
+
+
+def together(matrices: list[list[Option]]) -> list[Option]:
+    """The options of matrices that must all take the same one of their formats."""
+    return [
+        Option(weights_of(same), sum(option.size for option in same), sum(option.kl for option in same))
+        for same in zip(*matrices, strict=True)
+    ]
+
+
+def weights_of(options: Iterable[Option]) -> dict[str, LazyWeight]:
+    return {name: weight for option in options for name, weight in option.weights.items()}
 
 
 def allocate(options: dict[str, list[Option]], factors: dict[str, float], size: int) -> dict[str, Option]:
@@ -86,7 +99,7 @@ def search_factors(
 
     def fittest(probe: KlProbe, genomes: list[Array]) -> Array:
         allocations = [allocate(options, factors(genome), size) for genome in genomes]
-        changes = [{name: option.weight for name, option in each.items()} for each in allocations]
+        changes = [weights_of(each.values()) for each in allocations]
         return genomes[int(np.argmin(probe.divergences(changes)))]
 
     parent = predicted = np.zeros(count)

@@ -1,5 +1,6 @@
 """Adapters for recovery, such as LoRA (Hu et al., 2021), and the student that distils the original into them."""
 
+from abc import ABC, abstractmethod
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from edgekit.exporters.calibration.stages import Batch, Network, run_stage
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.pruning.sparsity import best_two_of_four
 from edgekit.exporters.synthetic_text import Sample
+from edgekit.exporters.torch_graph import by_expert
 from edgekit.runtimes.ir.operations.definition import Tensor
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 
@@ -18,54 +20,76 @@ _RESCALING_RANK = 4
 _RESCALING_INIT = 0.5
 
 
-class LoraAdapter(torch.nn.Module):  # type: ignore[misc]
+class Adapter(torch.nn.Module, ABC):  # type: ignore[misc]
+    """A frozen matrix and two factors. Each routed expert has its own, and a plain matrix is as one expert."""
+
+    def __init__(self, weight: Weight, experts: int, device: object, down: Tensor) -> None:
+        super().__init__()
+        self._frozen = torch.tensor(as_floats(weight), device=device).unflatten(0, (experts, -1))
+        self.up = torch.nn.Parameter(torch.zeros(*self._frozen.shape[:2], down.shape[1], device=device))
+        self.down = torch.nn.Parameter(down.to(device))
+
+    def forward(self, x: Tensor, routes: Tensor = None) -> Tensor:
+        ups, downs = self.up.unbind(), self.down.unbind()  # once, since each index's gradient would be whole
+
+        def multiply(expert: int, rows: Tensor) -> Tensor:
+            return self._multiply(rows, expert, ups[expert], downs[expert])
+
+        return multiply(0, x) if routes is None else by_expert(x, self._frozen.shape[2], routes, multiply)
+
+    @abstractmethod
+    def merged(self) -> LazyWeight: ...
+
+    @abstractmethod
+    def _multiply(self, x: Tensor, expert: int, up: Tensor, down: Tensor) -> Tensor: ...
+
+
+class LoraAdapter(Adapter):
     """weight + up @ down, on the weights that 2:4 sparsity has kept if `is_sparse`."""
 
-    def __init__(self, weight: Weight, device: object, is_sparse: bool) -> None:
-        super().__init__()
-        self._frozen = torch.tensor(as_floats(weight), device=device)
-        self._mask = best_two_of_four(self._frozen.abs()) if is_sparse else None
-        self._sizes = self._frozen.square().mean(1, keepdim=True).sqrt()
+    def __init__(self, weight: Weight, experts: int, device: object, is_sparse: bool) -> None:
+        super().__init__(weight, experts, device, torch.randn(experts, _RANK, weight.shape[1]) / _RANK**0.5)
+        self._mask = torch.stack([best_two_of_four(each.abs()) for each in self._frozen]) if is_sparse else None
+        self._sizes = self._frozen.square().mean(2, keepdim=True).sqrt()
         """Each row's RMS, which scales its update, so that it learns at a rate that suits its size."""
-        self.up = torch.nn.Parameter(torch.zeros(len(self._frozen), _RANK, device=device))
-        self.down = torch.nn.Parameter(torch.randn(_RANK, weight.shape[1]).to(device) / _RANK**0.5)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self._mask is not None:
-            return functional.linear(x, self._merged())
-        return torch.addmm(functional.linear(x, self._frozen), x @ self.down.T, (self.up * self._sizes).T)
 
     def merged(self) -> LazyWeight:
-        return LazyWeight.of(self._merged().detach().cpu().numpy())
+        return LazyWeight.of(self._merged(slice(None), self.up, self.down).detach().flatten(0, 1).cpu().numpy())
 
-    def _merged(self) -> Tensor:
-        change = self.up * self._sizes @ self.down
-        return self._frozen + (change if self._mask is None else change * self._mask)
+    def _multiply(self, x: Tensor, expert: int, up: Tensor, down: Tensor) -> Tensor:
+        if self._mask is not None:
+            return functional.linear(x, self._merged(expert, up, down))
+        return torch.addmm(functional.linear(x, self._frozen[expert]), x @ down.T, (up * self._sizes[expert]).T)
+
+    def _merged(self, experts: int | slice, up: Tensor, down: Tensor) -> Tensor:
+        change = up * self._sizes[experts] @ down
+        return self._frozen[experts] + (change if self._mask is None else change * self._mask[experts])
 
 
-class ScaleAdapter(torch.nn.Module):  # type: ignore[misc]
+class ScaleAdapter(Adapter):
     """scales * (1 + up @ down). The codes stay, since requantizing would undo as much as training gains."""
 
-    def __init__(self, weight: QuantizedMatrix, device: object, by_row: bool) -> None:
-        super().__init__()
-        self._weight, groups = weight, 1 if by_row else weight.float_scales.shape[1]
-        self._frozen = torch.tensor(as_floats(weight), device=device).unflatten(1, (groups, -1))
-        self.up = torch.nn.Parameter(torch.zeros(len(self._frozen), _RESCALING_RANK, device=device))
-        self.down = torch.nn.Parameter(torch.randn(_RESCALING_RANK, groups).to(device) * _RESCALING_INIT)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, (self._frozen * self._factors()[..., None]).flatten(1))
+    def __init__(self, weight: QuantizedMatrix, experts: int, device: object, by_row: bool) -> None:
+        groups = 1 if by_row else weight.float_scales.shape[1]
+        super().__init__(weight, experts, device, torch.randn(experts, _RESCALING_RANK, groups) * _RESCALING_INIT)
+        self._weight = weight
 
     def merged(self) -> LazyWeight:
-        return LazyWeight.of(self._weight.scaled(self._factors().detach().cpu().numpy()))
+        factors = self._factors(self.up, self.down).detach().flatten(0, 1)
+        return LazyWeight.of(self._weight.scaled(factors.cpu().numpy()))
 
-    def _factors(self) -> Tensor:
-        change = (self.up @ self.down).float()  # next to 1, bf16 would lose it
+    def _multiply(self, x: Tensor, expert: int, up: Tensor, down: Tensor) -> Tensor:
+        by_group = self._frozen[expert].unflatten(1, (down.shape[1], -1))
+        return functional.linear(x, (by_group * self._factors(up, down)[..., None]).flatten(1))
+
+    @staticmethod
+    def _factors(up: Tensor, down: Tensor) -> Tensor:
+        change = (up @ down).float()  # next to 1, bf16 would lose it
         return (1 + change).clamp(0.25, 4)
 
 
 class RecoveryStudent(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, network: Network, adapters: dict[str, LoraAdapter | ScaleAdapter], teacher: Network) -> None:
+    def __init__(self, network: Network, adapters: dict[str, Adapter], teacher: Network) -> None:
         """Samples must hold the teacher's last hidden states, from which its head gives the logits to match."""
         super().__init__()
         self._network, self._adapters, self._teacher = network, adapters, teacher

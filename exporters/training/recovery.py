@@ -1,6 +1,7 @@
 """Recovery: distils the original model into a pruned or quantized bundle, whose size stays the same."""
 
 import logging
+import math
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from edgekit.errors import InputError
+from edgekit.errors import InputError, ResourceError
 from edgekit.exporters.calibration.stages import Network
 from edgekit.exporters.calibration.store import Store, store_beside
 from edgekit.exporters.calibration.text import first_tokens
@@ -24,7 +25,7 @@ from edgekit.exporters.progress import Progress, no_progress
 from edgekit.exporters.quantization.precision import in_format
 from edgekit.exporters.source_model import Original
 from edgekit.exporters.synthetic_text import Sample
-from edgekit.exporters.training.adapters import LoraAdapter, RecoveryStudent, ScaleAdapter
+from edgekit.exporters.training.adapters import Adapter, LoraAdapter, RecoveryStudent, ScaleAdapter
 from edgekit.exporters.training.data_generation import generate_data, threads_for
 from edgekit.exporters.training.recipe import Recipe
 from edgekit.exporters.training.samples import SampleFolder, text_origin
@@ -33,12 +34,14 @@ from edgekit.exporters.training.work_folder import SAMPLES, STATE
 from edgekit.exporters.variant import CALIBRATION_TOKENS
 from edgekit.exporters.writers.staged_folder import check_destination
 from edgekit.profiles.cache import fingerprint
+from edgekit.profiles.host import total_memory
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import SPARSE
 from edgekit.runtimes.ir.elements import INT8
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.ir.weights import QuantizedMatrix
+from edgekit.runtimes.option_checks import format_size
 
 _SCHEDULE = Schedule(rate=2e-3, samples_in_step=1, warm_up_steps=8)
 
@@ -70,6 +73,7 @@ class _Recovery:
         self._uses_lora = "prune" in options and "imported" not in options
         if not self._uses_lora and not any(isinstance(matrix, QuantizedMatrix) for matrix in self._matrices.values()):
             raise InputError(f"{bundle.folder} is neither pruned nor quantized, so there is nothing to recover.")
+        self._check_memory()
         self._original = Original.of([bundle], recipe.source, recipe.adapter)
         if self._original.quant_method and "prune" not in options:
             raise InputError(f"{self._original.source.name} is itself quantized. Name the float model with --source.")
@@ -111,17 +115,35 @@ class _Recovery:
             change = f"the held-out KL divergence went from {before:.3f} to {after:.3f}"
             log.warning("Recovery gained nothing: %s. The weights stay as they were. Try more --minutes.", change)
 
+    def _check_memory(self) -> None:
+        """Refuses what cannot fit. A mixture that decodes like a small model still trains as a large one."""
+        device = self._accelerator.device
+        needed = 4 * sum(math.prod(matrix.shape) for matrix in self._matrices.values())
+        total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else total_memory()
+        if total and needed > total:
+            experts = ", with every expert," * bool(self._bundle.target.expert_matrices)
+            place = "GPU" if device.type == "cuda" else "machine"
+            raise ResourceError(
+                f"Recovery holds all the layers of {self._bundle.folder}{experts} in fp32. That takes "
+                f"{format_size(needed)}, and this {place} has {format_size(total)}."
+            )
+
     def _divergence(self, weights: dict[str, LazyWeight], teacher_net: Network, samples: list[Sample]) -> float:
         """The KL divergence from the teacher with these weights, as the bundle would store them."""
         model = replace(self._network.model, weights=self._network.model.weights | weights)
         return score(RecoveryStudent(Network(model, self._network.device), {}, teacher_net), samples)[0]
 
-    def _adapters(self) -> dict[str, LoraAdapter | ScaleAdapter]:
+    def _adapters(self) -> dict[str, Adapter]:
         device, by_row = self._accelerator.device, bool(self._options.get("for_tensorrt"))
+        experts = dict.fromkeys(self._matrices, 1)
+        experts |= {name: each.total for name, each in self._bundle.target.expert_matrices.items()}
         if self._uses_lora:
-            return {name: LoraAdapter(matrix, device, self._is_sparse) for name, matrix in self._matrices.items()}
+            return {
+                name: LoraAdapter(matrix, experts[name], device, self._is_sparse)
+                for name, matrix in self._matrices.items()
+            }
         return {
-            name: ScaleAdapter(matrix, device, by_row and matrix.element is INT8)
+            name: ScaleAdapter(matrix, experts[name], device, by_row and matrix.element is INT8)
             for name, matrix in self._matrices.items()
             if isinstance(matrix, QuantizedMatrix)
         }

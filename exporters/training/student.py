@@ -1,4 +1,4 @@
-"""A drafter as a torch module, which trains its own weights but for embeddings and LM heads trimmed for training."""
+"""A drafter as a torch module, which trains its own weights but for embeddings, trimmed LM heads and routed experts."""
 
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -10,6 +10,7 @@ from edgekit.exporters.architectures.graph_builder import DERIVED
 from edgekit.exporters.calibration.stages import Batch
 from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.drafts.target import Target
+from edgekit.exporters.pruning.expert_removal import weights_by_expert
 from edgekit.exporters.synthetic_text import Sample
 from edgekit.exporters.torch_graph import run_graph
 from edgekit.runtimes.ir import graph as names
@@ -36,7 +37,10 @@ class Student(torch.nn.Module):  # type: ignore[misc]
         weights, vocabulary = target.model.weights | draft.weights, target.vocabulary
         self._final_norm = self._tensor(weights[target.final_norm].whole())
         calls = [call for graph in draft.graphs.values() for call in graph.calls]
-        tables = {call.inputs[1] for call in calls if call.function == "Embed"}
+        frozen = {call.inputs[1] for call in calls if call.function == "Embed"}
+        frozen |= {
+            name for graph in draft.graphs.values() for name in weights_by_expert(graph)
+        }  # each sees too little text
         mapped = {call.inputs[1] for call in calls if call.function == "MappedEmbed"}
         own = f"{draft.spec.name}/"
         self._weights: dict[str, Tensor] = {name: weights[name] for name in mapped}  # too large to load
@@ -46,7 +50,7 @@ class Student(torch.nn.Module):  # type: ignore[misc]
             name for call in calls for name in call.inputs if name in weights and name not in mapped
         ):
             tensor = self._tensor(weights[name].whole())
-            if name.startswith(own) and name.count("/") == 1 and name not in tables and not name.endswith(DERIVED):
+            if name.startswith(own) and name.count("/") == 1 and name not in frozen and not name.endswith(DERIVED):
                 tensor = self.trained[name.removeprefix(own)] = torch.nn.Parameter(tensor)
             self._weights[name] = tensor
         self._registered = torch.nn.ParameterList(self.trained.values())

@@ -35,7 +35,7 @@ main()
     [
         *(({"prune": f"depth:{share}"}, "between 0 and 1") for share in ("0", "1", "-0.2", "nan", "20%", "")),
         ({"prune": "width:1.5"}, "between 0 and 1"),
-        ({"prune": "4:8"}, "depth:SHARE, width:SHARE or 2:4"),
+        ({"prune": "4:8"}, "depth:SHARE, experts:SHARE, width:SHARE or 2:4"),
         ({"prune": 0.2}, "depth:SHARE"),
         ({"prune": ["2:4", "2:4"]}, "twice"),
         ({"prune": "depth:0.05"}, "would drop 0 of the model's 4"),

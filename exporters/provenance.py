@@ -25,9 +25,9 @@ FORMAT = "format"
 _ROWS_AT_ONCE = 1024
 _SLACK = 1e-5
 """A tolerance, relative to the largest value, for another machine's arithmetic in merging an adapter."""
-_GROUPS = "BestGroupsBias"
 _ROW_SCALED = ("v_proj.weight", "up_proj.weight")
-_WITH_SETTINGS = ("Norm", "Softcap", "Silu", "Gelu", "SquaredRelu", "ClampedSwiglu", "Mamba2", *ROUTERS, _GROUPS)
+_WITH_SETTINGS = {"Norm", "Softcap", "Silu", "Gelu", "SquaredRelu", "Mamba2"}
+_WITH_SETTINGS |= {"ClampedSwiglu", "BestGroupsBias", *ROUTERS}
 _LEAST_SAME_SIGNS = 0.75
 """The share of signs that must agree. Half do between unrelated weights."""
 _MOST_WRAPPED_DIVERGENCE = 0.5
@@ -42,9 +42,6 @@ def difference(bundle: Bundle, model: Model, identity: dict[str, Any], is_quanti
     if not (_rotates_alike(bundle, model) if is_converted else record.get("rope") == model.facts["rope"]):
         return "its RoPE settings differ"
     own, theirs = _settings(bundle.target), _settings(model.graphs[TARGET])
-    kept = record.get("kept_experts", {})
-    if kept:  # pruning may have changed the groups
-        own, theirs = ({setting for setting in each if setting[0] != _GROUPS} for each in (own, theirs))
     if odd := own - theirs if record.get("dropped_layers") else own ^ theirs:
         return f"its config gives another {min(odd)[0]}"
     # The float model of an imported bundle is another checkpoint than the recorded one. So is a merged adapter's.
@@ -59,7 +56,8 @@ def difference(bundle: Bundle, model: Model, identity: dict[str, Any], is_quanti
         return None
     if record.get("layers", 0) + len(record.get("dropped_layers", ())) != model.facts["layers"]:
         return "it has another number of layers"
-    name = _first_mismatch(bundle, _with_kept_experts(kept, _with_headroom_of(bundle.target, model)))
+    model = _with_kept_experts(record.get("kept_experts", {}), model)
+    name = _first_mismatch(bundle, _with_headroom_of(bundle.target, model))
     return name and f"its {name} differs"
 
 

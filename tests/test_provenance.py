@@ -4,6 +4,7 @@ import json
 import shutil
 
 import ml_dtypes
+import numpy as np
 import pytest
 import safetensors.numpy
 from typer.testing import CliRunner
@@ -12,7 +13,7 @@ import edgekit
 from edgekit.cli import app
 from edgekit.exporters.source_model import Original
 from edgekit.runtimes.bundle import Bundle
-from support.checkpoints import edit_json, edit_tensors
+from support.checkpoints import HAS_TORCH, edit_json, edit_tensors
 from support.sources import MODULE, forget_source, save_lora
 
 
@@ -158,3 +159,19 @@ def test_a_mixture_s_own_settings_make_another_model(checkpoints, bundles, tmp_p
     assert Original.of([bundle], str(other))
     edit_json(other / "config.json", **change)
     assert_refused(bundle, other, f"its config gives another {part}")
+
+
+@pytest.mark.skipif(not HAS_TORCH, reason="needs torch")
+@pytest.mark.parametrize("options", [{"prune": "experts:0.25"}, {"calibrate": "auto"}], ids=str)
+def test_pruned_or_calibrated_experts_tell_their_source(checkpoints, tmp_path, options):
+    def shift(tensors):
+        name = "model.layers.1.mlp.experts.down_proj"
+        tensors[name] = np.roll(tensors[name], 1, -1)
+
+    source = shutil.copytree(checkpoints("gpt-oss"), tmp_path / "in")
+    folder = edgekit.export(source, tmp_path / "out", calibration_tokens=512, warm_seconds=0, **options)
+    assert Original.of([Bundle(folder)], str(source))
+    bundle = Bundle(forget_source(folder))
+    assert Original.of([bundle], str(source))
+    edit_tensors(source, shift)
+    assert_refused(bundle, source, "experts.down_proj.weight differs")

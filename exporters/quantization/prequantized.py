@@ -87,6 +87,11 @@ class _Unpacked:
 
     def _read(self, name: str, shape: tuple[int, ...]) -> LazyWeight:
         module, checkpoint = name.removesuffix(".weight"), self._checkpoint
+        if is_stack(name) and name in checkpoint and checkpoint.dtype(name).startswith(("F8", "U8")):
+            raise CheckpointError(
+                f"{checkpoint.stored_name(name)} holds all of a layer's experts in {checkpoint.dtype(name)}. Quantized "
+                "experts are imported with a module for each, or as gpt-oss's blocks. Export the float model."
+            )
         if len(shape) != 2 or not (packed := self._layout.read(checkpoint, module, *shape)):
             return checkpoint.take(name, *shape)
         self.has_packed = True

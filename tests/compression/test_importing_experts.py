@@ -122,6 +122,14 @@ def test_an_expert_in_another_format(small, tmp_path):
         export(folder, draft="none")
 
 
+def test_fused_experts_in_fp8_are_refused(checkpoints, tmp_path):
+    folder, name = shutil.copytree(checkpoints("gemma4-moe"), tmp_path / "in"), "model.layers.0.experts.down_proj"
+    edit_torch_tensors(folder, lambda tensors: tensors.update({name: tensors[name].to(torch.float8_e4m3fn)}))
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    with pytest.raises(edgekit.CheckpointError, match=f"{name} holds all of a layer's experts in F8_E4M3"):
+        export(folder)
+
+
 def test_no_expert_s_scales_stay_in_memory(small, tmp_path):
     def held(group_size):
         original = Original(Source(str(save_packed(small, tmp_path / f"{group_size}", group_size=group_size)[0])))

@@ -108,6 +108,16 @@ def test_every_head_trains(bundles, tmp_path, family):
     assert len(drafters) == len(methods) and all(drafter.tries for drafter in drafters)
 
 
+def test_a_mixture_drafts_for_a_mixture(checkpoints, bundles, tmp_path, monkeypatch):
+    oracle, base = load_oracle(checkpoints("granite-moe")), bundles("gpt-oss", "fp32", warm_seconds=0)
+    bundle = edgekit.export(base, tmp_path, draft=checkpoints("granite-moe"), **QUICK)
+
+    def reference(text, guesses):
+        return oracle(torch.tensor([text + guesses])).logits[0, -1].detach().numpy()
+
+    assert_drafts_like(bundle, reference, monkeypatch, tokens=8)
+
+
 def test_the_unified_assistant(checkpoints, bundles, tmp_path, monkeypatch, host_backend):
     reference = save_assistant(tmp_path / "in", checkpoints("gemma4u"), tie_word_embeddings=False)
     bundle = edgekit.export(

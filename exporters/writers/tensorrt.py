@@ -15,7 +15,15 @@ from edgekit.runtimes.backends.tensorrt.engines import ANY_RTX, Purpose, build_e
 from edgekit.runtimes.backends.tensorrt.library import RTX, Library, documented_abilities, profile_shapes
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
-from edgekit.runtimes.dialects.forms import ALL_ABILITIES, HAS_FP4, SMALL_GROUPS, abilities_used, report_widening
+from edgekit.runtimes.dialects.expert_costs import tensorrt_expert_costs
+from edgekit.runtimes.dialects.forms import (
+    ALL_ABILITIES,
+    HAS_FP4,
+    SMALL_GROUPS,
+    abilities_used,
+    float_type,
+    report_widening,
+)
 from edgekit.runtimes.dialects.interface import Interface, capacity_for, table_file
 from edgekit.runtimes.dialects.tensorrt import TensorRtDialect
 from edgekit.runtimes.option_checks import check_integer
@@ -73,6 +81,8 @@ def write_tensorrt(bundle: Bundle, options: TensorRtOptions, progress: Progress)
     capacity = capacity_for(options.context or bundle.manifest.default_context)
     abilities = ALL_ABILITIES if options.capability is None else documented_abilities(options.capability)
     report_widening(bundle, "TensorRT", forms_for(bundle, abilities))
+    if costs := tensorrt_expert_costs(bundle.target, bundle.weights, abilities, float_type(bundle)):
+        log.warning(costs)
     if options.capability is None and (floats := abilities_used(bundle, abilities) - {SMALL_GROUPS}):
         log.warning(_KEEPS_FLOATS, " and ".join(sorted(floats)), "Blackwell" if HAS_FP4 in floats else "Ada")
     if options.engines:

@@ -23,10 +23,11 @@ from edgekit.runtimes.bundle.onnx_reader import data_locations, parse_model
 from edgekit.runtimes.bundle.portable import find_code, use_own_bodies
 from edgekit.runtimes.dialects.forms import held_bytes, matrices_of, ort_cpu_form, report_widening
 from edgekit.runtimes.ir.cache_kinds import LOG, LOG_ROWS, NEW
-from edgekit.runtimes.ir.elements import Array
+from edgekit.runtimes.ir.elements import FP32, Array
+from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import LOGITS, STATES, Graph, graph_inputs
 from edgekit.runtimes.ir.lineage import lineage_inputs
-from edgekit.runtimes.ir.weights import QuantizedMatrix
+from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
 from edgekit.runtimes.sampling.scores import Scores, rank
 
 
@@ -101,9 +102,9 @@ class OrtCpuBackend(Backend):
         runtime = import_onnxruntime(self.name, Commands().onnxruntime)
         self.kernels = self.build = f"onnxruntime {runtime.__version__}"
         report_widening(bundle, "ONNX Runtime", ort_cpu_form, logging.INFO)
-        self._sessions = {name: self._open(runtime, bundle, model, weights.parent) for name, model in models.items()}
+        self._sessions = {name: self._open(runtime, bundle, name, models[name], weights.parent) for name in models}
 
-    def _open(self, runtime: Any, bundle: Bundle, model: Any, folder: Path) -> Any:
+    def _open(self, runtime: Any, bundle: Bundle, name: str, model: Any, folder: Path) -> Any:
         from edgekit.runtimes.dialects.ort_cpu import Widener
 
         settings = runtime.SessionOptions()
@@ -111,7 +112,7 @@ class OrtCpuBackend(Backend):
         settings.log_severity_level = 4
         settings.add_session_config_entry("session.force_spinning_stop", "1")  # an idle model uses no CPU
         settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-        if arrays := {} if bundle.is_wrapped else Widener(bundle).rewrite(model):
+        if arrays := {} if bundle.is_wrapped else Widener(bundle, bundle.graphs[name]).rewrite(model):
             values = [runtime.OrtValue.ortvalue_from_numpy(array) for array in arrays.values()]
             settings.add_external_initializers(list(arrays), values)  # which the session copies
         try:
@@ -170,13 +171,21 @@ def _weight_bytes(bundle: Bundle) -> tuple[int, int]:
     """What the sessions hold, and the widened matrices of one graph, which exist twice while it loads."""
     matrices = matrices_of(bundle)
     others = bundle.resident_bytes - sum(matrix.nbytes for matrix in matrices.values())
-    widened = {
-        name: ort_cpu_form(matrix).count_bytes(matrix)
-        for name, matrix in matrices.items()
-        if isinstance(matrix, QuantizedMatrix) and not matrix.format.is_plain
-    }
-    handed_over = max(sum(widened.get(name, 0) for name in graph.matrices) for graph in bundle.graphs.values())
+    handed_over = max(
+        sum(_copied_bytes(matrices[name], name in graph.expert_matrices) for name in graph.matrices)
+        for graph in bundle.graphs.values()
+    )
     return others + held_bytes(bundle, ort_cpu_form), handed_over
+
+
+def _copied_bytes(matrix: Weight, is_experts: bool) -> int:
+    """What the Widener makes of a matrix. Codes that keep their type stay in the bundle's file."""
+    format, form = WeightFormat.of(matrix), ort_cpu_form(matrix)
+    if not isinstance(matrix, QuantizedMatrix):
+        return form.count_bytes(matrix) if is_experts and format.element is not FP32 else 0
+    if format.is_plain and not is_experts:
+        return 0
+    return form.count_bytes(matrix) - (matrix.codes.nbytes if form.element is format.element else 0)
 
 
 def _safe_model(bundle: Bundle, file: str, weights_name: str) -> Any:

@@ -26,7 +26,8 @@ from edgekit.runtimes.backends.scratch import scratch_folder
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.dialects import interface as names
 from edgekit.runtimes.dialects.forms import Form, float_type, ort_cuda_form, report_widening
-from edgekit.runtimes.dialects.interface import CacheForm, Interface, graph_path, suits_fused_attention
+from edgekit.runtimes.dialects.interface import CacheForm, Interface, graph_path, has_sinks, suits_fused_attention
+from edgekit.runtimes.dialects.mixtures import ExpertKernel, fused_mixtures
 from edgekit.runtimes.ir.elements import FP16, Array
 from edgekit.runtimes.ir.graph import Graph
 from edgekit.runtimes.ir.weights import Weight
@@ -34,6 +35,13 @@ from edgekit.runtimes.ir.weights import Weight
 PROVIDER = "CUDAExecutionProvider"
 _RECORDS = "files.json"
 _NO_MASKS = "This onnxruntime-gpu has no attention masks, which came in 1.29. Drafts are chains, not trees."
+_ALL_EXPERTS = (
+    "%d of the %d matrices of experts are read whole at every step, which is %d times what a token needs of them: %s. "
+    "The cuda backend reads only the chosen experts."
+)
+_NO_KERNEL = "this onnxruntime-gpu's operator for experts does not run them, and a newer one may"
+_NO_OPERATOR = "ONNX Runtime's operator for experts takes no offsets, and only widths that are multiples of 64"
+_TRIAL_ERROR = 0.05
 _MOST_CAPTURES = 512
 """The limit on captured CUDA graphs, since ONNX Runtime never frees one."""
 _CAPTURES_ANY_CONCAT = (1, 31)
@@ -57,18 +65,21 @@ class OrtCudaBackend(IoBindingBackend):
                 runtime.preload_dlls()
 
     def _load(self, bundle: Bundle) -> dict[str, Interface]:
-        self._check_fit(bundle, _forms_for(bundle))
         takes_masks = self._takes_masks()
         if not takes_masks:
             log.warning(_NO_MASKS)
+        takes_sinks = takes_masks and any(map(has_sinks, bundle.graphs.values())) and self._takes_sinks()
+        kernels, fused = self._expert_kernels(bundle)
+        self._check_fit(bundle, _forms_for(bundle), fused)
         self.kernels = f"onnxruntime {self._runtime.__version__}, {'trees' if takes_masks else 'chains'}"
         self.build = fingerprint(names.VERSION, self.device.driver.version)
         interfaces = {}
         for name, graph in bundle.graphs.items():
-            form = _cache_form(graph, takes_masks)
-            interfaces[name] = Interface(bundle, name, form, self.capacity, has_span=form is not CacheForm.APPENDED)
-        key = fingerprint(bundle.engine_identity, names.VERSION, self.capacity, takes_masks)
-        folder = _rewritten_graphs(bundle, interfaces, key)
+            form = CacheForm.APPENDED if has_sinks(graph) and not takes_sinks else _cache_form(graph, takes_masks)
+            has_span = form is not CacheForm.APPENDED
+            interfaces[name] = Interface(bundle, name, form, self.capacity, has_span, expert_kernels=kernels)
+        key = fingerprint(bundle.engine_identity, names.VERSION, self.capacity, takes_masks, takes_sinks, sorted(fused))
+        folder = _rewritten_graphs(bundle, interfaces, key, fused)
         for name in interfaces:
             self._sessions[name] = self._open(str(graph_path(folder, name)), captures=True)
         return interfaces
@@ -114,21 +125,42 @@ class OrtCudaBackend(IoBindingBackend):
             raise
         except Exception as error:  # as with a wheel that has no code for this GPU
             raise SetupError(f"ONNX Runtime cannot use this GPU ({str(error).strip()}).", self._command) from error
-        try:
-            return bool(np.allclose(self._attend(x, is_masked=True), x, atol=0.01))
-        except ResourceError:
-            raise
-        except Exception:
-            return False
+        return _gives(lambda: self._attend(x, is_masked=True), x, 0.01)
 
-    def _attend(self, x: Array, is_masked: bool) -> Array:
+    def _takes_sinks(self) -> bool:
+        """Together with a mask. Each row sees only itself, so a sink that equals its score halves it."""
+        x = np.eye(2, 64, dtype=np.float16)
+        return _gives(lambda: self._attend(x, is_masked=True, sink=x.shape[1] ** -0.5), x / 2, 0.01)
+
+    def _expert_kernels(self, bundle: Bundle) -> tuple[frozenset[ExpertKernel], dict[str, Form]]:
+        """Those that the bundle needs and this build has, and the forms of the matrices that they take."""
+        mixtures = fused_mixtures(bundle, floats := float_type(bundle))
+        kernels = frozenset(each for each in {mixture.kernel for mixture in mixtures} if self._runs(each, floats.dtype))
+        fused = {name: each.kernel.form for each in mixtures if each.kernel in kernels for name in each.matrices}
+        routed = {name: sizes for graph in bundle.graphs.values() for name, sizes in graph.expert_matrices.items()}
+        if whole := [sizes for name, sizes in routed.items() if name not in fused]:
+            reason = _NO_KERNEL if any(mixture.kernel not in kernels for mixture in mixtures) else _NO_OPERATOR
+            log.warning(_ALL_EXPERTS, len(whole), len(routed), round(1 / whole[0].active_share), reason)
+        return kernels, fused
+
+    def _runs(self, kernel: ExpertKernel, dtype: str) -> bool:
+        """Builds differ in activations and groups, and old ones read the codes in another order without an error."""
+        from edgekit.runtimes.dialects.ort_cuda import OPSETS
+        from edgekit.runtimes.dialects.ort_experts import trial
+
+        model, inputs, expected = trial(kernel, dtype, OPSETS)
+        limit = _TRIAL_ERROR * np.abs(expected).max()
+        return _gives(lambda: self._open(model, captures=False).run(["y"], inputs)[0], expected, limit)
+
+    def _attend(self, x: Array, is_masked: bool, sink: float | None = None) -> Array:
         from edgekit.runtimes.dialects.ort_cuda import attention_model
 
         rows, size = x.shape
         inputs = dict.fromkeys(("keys", "values"), np.zeros((1, 1, rows, size), x.dtype))
         inputs |= {"x": x[None], "mask": np.array([[[[0, 0], [names.MASKED, 0]]]], x.dtype)}
         inputs |= {"last": np.array([rows - 1], np.int32), "span": np.array(rows, np.int32)}
-        mixed: Array = self._open(attention_model(rows, size, is_masked), captures=False).run(["x.new"], inputs)[0][0]
+        session = self._open(attention_model(rows, size, is_masked, sink), captures=False)
+        mixed: Array = session.run(["x.new"], inputs)[0][0]
         return mixed
 
     def _can_capture(self, interface: Interface) -> bool:
@@ -160,6 +192,15 @@ class OrtCudaBackend(IoBindingBackend):
         return bound, run
 
 
+def _gives(run: Callable[[], Array], expected: Array, limit: float) -> bool:
+    try:
+        return bool(np.allclose(run(), expected, atol=limit))
+    except ResourceError:
+        raise
+    except Exception:
+        return False
+
+
 def _failure(what: str, error: Exception) -> EdgekitError:
     if "out of memory" in str(error) or "Failed to allocate" in str(error):
         return out_of_memory("ONNX Runtime")
@@ -168,7 +209,7 @@ def _failure(what: str, error: Exception) -> EdgekitError:
 
 def _cache_form(graph: Graph, takes_masks: bool) -> CacheForm:
     """Picks GroupQueryAttention where it fits: it is causal and fp16, and its window counts slots, not positions."""
-    masks = [call.attributes for call in graph.calls if call.function == "Attention"]
+    masks = [call.attributes for call in graph.calls if call.is_self_attention]
     fits = all(cache.element is FP16 and cache.head_size % 8 == 0 for cache in graph.caches)
     if not masks or not fits or not suits_fused_attention(graph) or any(mask["bidirectional"] for mask in masks):
         return CacheForm.APPENDED
@@ -181,7 +222,7 @@ def _forms_for(bundle: Bundle) -> Callable[[Weight], Form]:
     return partial(ort_cuda_form, floats=float_type(bundle))
 
 
-def _rewritten_graphs(bundle: Bundle, interfaces: dict[str, Interface], key: str) -> Path:
+def _rewritten_graphs(bundle: Bundle, interfaces: dict[str, Interface], key: str, fused: dict[str, Form]) -> Path:
     """The cache folder of the rewritten graphs, which is written now if it is absent or damaged."""
     folder = cache_folder() / "ort-cuda" / key
     try:
@@ -194,7 +235,7 @@ def _rewritten_graphs(bundle: Bundle, interfaces: dict[str, Interface], key: str
         log.info("Rewriting the model for ONNX Runtime. The result is saved.")
     from edgekit.runtimes.dialects.ort_cuda import OrtCudaDialect
 
-    report_widening(bundle, "ONNX Runtime", _forms_for(bundle))
+    report_widening(bundle, "ONNX Runtime", _forms_for(bundle), fused=fused)
     with scratch_folder(folder.parent) as scratch:
         OrtCudaDialect.write(interfaces.values(), scratch)
         records = {path.name: asdict(FileRecord.of(path)) for path in scratch.iterdir()}

@@ -9,11 +9,10 @@ import numpy as np
 from onnx_ir import Value
 
 from edgekit.runtimes.dialects.interface import LAST, NEW, SPAN, START, UPDATED, CacheForm, Interface, Mask
-from edgekit.runtimes.dialects.network import Network
+from edgekit.runtimes.dialects.network import TO_THE_END, Network
 from edgekit.runtimes.ir.cache_kinds import Cache
+from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import Call
-
-_TO_THE_END = 2**31 - 1
 
 
 @dataclass
@@ -35,6 +34,7 @@ class Layer(NamedTuple):
     mask: Mask
     scale: float
     cap: float
+    sinks: Array | None
 
 
 def _appended(net: Network, interface: Interface, layer: Layer) -> Value:
@@ -49,10 +49,14 @@ def _appended(net: Network, interface: Interface, layer: Layer) -> Value:
         by_head = net.reshape(net.cast(scores, "float32"), 1, layer.heads, -1, 0)
         capped = net.softcap(by_head, layer.cap) if layer.cap else by_head
         parts.append(net.op("Add", capped, net.cast(mask, "float32")))
+    if layer.sinks is not None:  # one more column, which gets its rows from the mask
+        blank = net.op("Mul", net.cast(net.slice(new_mask, 3, 0, 1), "float32"), net.constant(np.zeros((), "float32")))
+        parts.append(net.op("Add", blank, net.constant(layer.sinks.reshape(1, -1, 1, 1))))
     weights = net.cast(net.op("Softmax", net.op("Concat", *parts, axis=3), axis=3), dtype)
     weights = net.reshape(weights, 1, shared, -1, 0)
     from_old = net.op("MatMul", net.slice(weights, 3, 0, span), old_values)
-    from_new = net.op("MatMul", net.slice(weights, 3, span, _TO_THE_END), layer.values.by_head)
+    end = TO_THE_END if layer.sinks is None else -1
+    from_new = net.op("MatMul", net.slice(weights, 3, span, end), layer.values.by_head)
     return _by_row(net, net.reshape(net.op("Add", from_old, from_new), 1, layer.heads, -1, size), layer.heads * size)
 
 
@@ -101,8 +105,10 @@ def _grouped(net: Network, interface: Interface, layer: Layer) -> Value:
     inputs: list[Value | None] = [net.reshape(net.cast(layer.queries, interface.dtype), 1, -1, layer.heads * size)]
     inputs += [net.reshape(rows.flat, 1, -1, rows.cache.heads * size) for rows in (layer.keys, layer.values)]
     inputs += [net.inputs[name] for name in (caches[0].name, caches[1].name, LAST, SPAN)]
-    if interface.masks:
-        inputs += [None, None, None, net.inputs[layer.mask.name]]
+    if interface.masks or layer.sinks is not None:
+        inputs += [None, None, None, net.inputs.get(layer.mask.name)]
+    if layer.sinks is not None:
+        inputs.append(net.constant(layer.sinks.astype(interface.dtype)))
     heads = {"num_heads": layer.heads, "kv_num_heads": caches[0].heads}
     mixed, *updated = net.ops("com.microsoft.GroupQueryAttention", inputs, 3, None, scale=layer.scale, **heads)
     for cache, value in zip(caches, updated, strict=True):

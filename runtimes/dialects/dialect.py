@@ -1,11 +1,11 @@
 """Rewrites a graph in standard ONNX operators. A runtime's dialect adds its quantized matmul and its fused operators.
 
 An operation without a rule here has its portable body inlined.
-Norms, RoPE and the residual stream are fp32. Matmuls and the cache have the interface's type.
+Norms, RoPE, routers and the residual stream are fp32. Matmuls and the cache have the interface's type.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,17 @@ from onnx_ir import Value
 
 from edgekit.runtimes.dialects import attention
 from edgekit.runtimes.dialects import interface as names
-from edgekit.runtimes.dialects.forms import Form, float_type
+from edgekit.runtimes.dialects.forms import Form, float_type, router_forms
 from edgekit.runtimes.dialects.inliner import inline
 from edgekit.runtimes.dialects.interface import TOP_IDS, TOP_K, TOP_PROBS, Interface, graph_path
+from edgekit.runtimes.dialects.mixtures import MixtureFinder
 from edgekit.runtimes.dialects.network import DATA, DataFile, Network
+from edgekit.runtimes.dialects.routes import Routes
 from edgekit.runtimes.dialects.widening import by_inputs
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import LOGITS, NEW_STATES, POSITIONS, SELECTED, STATES, Call
+from edgekit.runtimes.ir.operations.attention import SELF_ATTENTIONS
 from edgekit.runtimes.ir.operations.rowwise import GELU_BEND, GELU_SLOPE, NEVER
 from edgekit.runtimes.ir.shapes import infer_shapes
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
@@ -36,7 +39,15 @@ class Dialect(ABC):
         self.floats = float_type(interface.bundle)
         self.net = Network(interface.inputs | interface.caches, data, self.opsets)
         self._values: dict[str, Value] = {}
-        self._widths = {name: value.width for name, value in infer_shapes(interface.graph, self.weights).items()}
+        self._shapes = infer_shapes(interface.graph, self.weights)
+        self._widths = {name: value.width for name, value in self._shapes.items()}
+        self._routes: dict[str, Routes] = {}
+        self._finder = MixtureFinder(interface.graph, self.weights)
+        self._summed = {
+            name: each for name, each in self._finder.last_projections().items() if self._has_slots(each.call)
+        }
+        self._inner_values = {name for projection in self._summed.values() for name in projection.outputs}
+        """Those that never exist, since one operator computes them on its way."""
         self._new_rows: dict[str, attention.NewRows] = {}
         self._records: list[Value] = []
         self._new_states: dict[str, Value] = {}
@@ -61,10 +72,18 @@ class Dialect(ABC):
     def quantized_matmul(self, x: Value, name: str, matrices: list[QuantizedMatrix], form: Form) -> tuple[Value, int]:
         """The matrices' products, concatenated, and the number of padding columns after them."""
 
+    @abstractmethod
+    def expert_matmul(self, x: Value, slots: int, name: str, routes: Routes) -> Value:
+        """From [rows, slots, inputs] to [rows, count, outputs]. One slot is the input of them all."""
+
+    @abstractmethod
+    def summed_matmul(self, x: Value, name: str, routes: Routes) -> Value:
+        """From [rows, count, inputs] to the products' weighted sum, in fp32."""
+
     def translate(self) -> bytes:
         interface, net = self.interface, self.net
         for call in interface.calls:
-            if call.output not in self._values:  # or else it was fused with another matmul
+            if call.output not in self._values and call.output not in self._inner_values:  # or else it is fused
                 self._values[call.output] = _RULES.get(call.function, Dialect._portable)(self, call)
         results = self._top_k(net.cast(self._values[LOGITS], WIDE)) if interface.graph.vocabulary else {}
         if outputs := interface.graph.outputs:
@@ -77,6 +96,25 @@ class Dialect(ABC):
         for name, port in interface.outputs.items():
             net.add_output(name, results[name], port)
         return net.serialize(interface.name, interface.description)
+
+    def matmul(self, x: Value, name: str, matrices: list[Weight], form: Form) -> tuple[Value, int]:
+        """As `quantized_matmul`, for any form."""
+        if form.element.is_coded:
+            quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]
+            return self.quantized_matmul(x, name, quantized, form)
+        dtype, shape = form.element.dtype, (matrices[0].shape[1], sum(matrix.shape[0] for matrix in matrices))
+        blocks = (np.hstack([as_floats(part).astype(dtype).T for part in parts]) for parts in by_inputs(matrices))
+        return self.net.op("MatMul", x, self.net.stored(name, dtype, shape, blocks)), 0
+
+    def expert_sum(self, call: Call) -> Value:
+        net, routes = self.net, self._routes_of(call.inputs[1])
+        if not (down := self._summed.get(call.output)):
+            return routes.summed(net.reshape(self._value(call.inputs[0]), 0, routes.count, self._widths[call.output]))
+        x = net.reshape(
+            self._value(down.call.inputs[0], self.dtype), 0, routes.count, self.weights[down.matrix].shape[1]
+        )
+        y = self.summed_matmul(x, down.matrix, routes)
+        return net.op("Add", y, routes.summed(routes.looked_up(as_floats(self.weights[down.bias])))) if down.bias else y
 
     def with_offsets(self, y: Value, x: Value, name: str, offsets: Array, group_size: int) -> Value:
         """Adds the product of the sums of `x` in each group with these, which are [groups, outputs]."""
@@ -113,6 +151,16 @@ class Dialect(ABC):
             return self.net.cast(self._values[name], dtype) if dtype else self._values[name]
         return self.net.constant(as_floats(self.weights[name]).astype(dtype or WIDE))
 
+    def _has_slots(self, call: Call) -> bool:
+        return bool(self._widths[call.inputs[0]] == call.attributes["count"] * self.weights[call.inputs[1]].shape[1])
+
+    def _routes_of(self, name: str) -> Routes:
+        if name not in self._routes:
+            self._routes[name] = Routes(
+                self.net, self._values[name], self._shapes[name].experts, self._widths[name] // 2
+            )
+        return self._routes[name]
+
     def _portable(self, call: Call) -> Value:
         inputs = self.net.inputs
         return inline(self.net, call, [inputs[x] if x in inputs else self._value(x, WIDE) for x in call.inputs])[0]
@@ -130,21 +178,17 @@ class Dialect(ABC):
 
     def _linear(self, call: Call) -> Value:
         """Fuses the matmuls that share an input and a form, such as those of Q, K and V, into one."""
-        net, x = self.net, self._value(call.inputs[0], self.dtype)
+        net = self.net
         readers = (
             each for each in self.interface.calls if (each.function, each.inputs[0]) == ("Linear", call.inputs[0])
         )
-        kinds = [(each, self._kind(self.weights[each.inputs[1]])) for each in readers]
+        kinds = [(each, self._kind(each.inputs[1])) for each in readers]
         form, _ = kind = next(kind for each, kind in kinds if each is call)
         siblings = [each for each, other in kinds if other == kind]
         name, matrices = "+".join(each.inputs[1] for each in siblings), [self.weights[s.inputs[1]] for s in siblings]
         widths = [matrix.shape[0] for matrix in matrices]
-        if form.element.is_coded:
-            quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]
-            y, padding = self.quantized_matmul(x, name, quantized, form)
-        else:
-            stored = net.stored(name, self.dtype, (matrices[0].shape[1], sum(widths)), self._transposed(matrices))
-            y, padding = net.op("MatMul", x, stored), 0
+        x = self._value(call.inputs[0], self.dtype if form.element.is_coded else form.element.dtype)
+        y, padding = self.matmul(x, name, matrices, form)
         if padding or (len(widths) != 3 and len(set(widths)) > 1):  # ONNX Runtime cannot always capture such a Split
             parts = [net.slice(y, 1, end - width, end) for width, end in zip(widths, accumulate(widths), strict=True)]
         else:
@@ -152,13 +196,21 @@ class Dialect(ABC):
         self._values.update(zip((sibling.output for sibling in siblings), parts, strict=True))
         return self._values[call.output]
 
-    def _kind(self, weight: Weight) -> tuple[Form, int]:
-        """Its form and, since a second product sums the inputs by those, its own groups' size."""
-        form = self.form_of(weight)
-        return form, WeightFormat.of(weight).group_size if form.offset_type else 0
+    def _kind(self, name: str) -> tuple[Form, int]:
+        """A matrix's form and, since a second product sums the inputs by those, its own groups' size."""
+        form = router_forms(self.interface.graph).get(name) or self.form_of(self.weights[name])
+        return form, WeightFormat.of(self.weights[name]).group_size if form.offset_type else 0
 
-    def _transposed(self, matrices: list[Weight]) -> Iterator[Array]:
-        return (np.hstack([as_floats(part).astype(self.dtype).T for part in parts]) for parts in by_inputs(matrices))
+    def _expert_linear(self, call: Call) -> Value:
+        x, name, routes = call.inputs
+        slots = self._widths[x] // (inputs := self.weights[name].shape[1])
+        by_slot = self.net.reshape(self._value(x, self.dtype), 0, slots, inputs)
+        y = self.expert_matmul(by_slot, slots, name, self._routes_of(routes))
+        return self.net.reshape(y, 0, self._widths[call.output])
+
+    def _expert_bias(self, call: Call) -> Value:
+        by_slot = self._routes_of(call.inputs[0]).looked_up(as_floats(self.weights[call.inputs[1]]))
+        return self.net.reshape(by_slot, 0, self._widths[call.output])
 
     def _norm(self, call: Call) -> Value:
         x, weight = self._value(call.inputs[0], WIDE), self._value(call.inputs[1])
@@ -204,7 +256,8 @@ class Dialect(ABC):
         queries, keys, values = call.inputs[0], self._new_rows[call.inputs[1]], self._new_rows[call.inputs[2]]
         heads = self._widths[queries] // keys.cache.head_size
         scale, cap = call.attributes["scale"], call.attributes["cap"]
-        layer = attention.Layer(self._values[queries], heads, keys, values, self.interface.mask_of(call), scale, cap)
+        mask, sinks = self.interface.mask_of(call), as_floats(self.weights[call.inputs[6]]) if call.inputs[6:] else None
+        layer = attention.Layer(self._values[queries], heads, keys, values, mask, scale, cap, sinks)
         return attention.FORMS[self.interface.form_of(keys.cache)](self.net, self.interface, layer)
 
     def _cross_attention(self, call: Call) -> Value:
@@ -226,6 +279,9 @@ class Dialect(ABC):
 _RULES: dict[str, Callable[[Dialect, Call], Value]] = {
     **dict.fromkeys(("Embed", "MappedEmbed"), lambda self, call: self.net.inputs[names.embedded_input(call)]),
     "Linear": Dialect._linear,
+    "ExpertLinear": Dialect._expert_linear,
+    "ExpertBias": Dialect._expert_bias,
+    "ExpertSum": lambda self, call: self.expert_sum(call),
     "Norm": Dialect._norm,
     "Silu": lambda self, call: self.silu(self._value(call.inputs[0])),
     "Gelu": Dialect._gelu,
@@ -239,7 +295,7 @@ _RULES: dict[str, Callable[[Dialect, Call], Value]] = {
     "Shortlist": lambda self, call: self._values[call.inputs[0]],
     "Rotary": Dialect._rotary,
     "CacheWrite": Dialect._cache_write,
-    "Attention": Dialect._attention,
+    **dict.fromkeys(SELF_ATTENTIONS, Dialect._attention),
     "CrossAttention": Dialect._cross_attention,
     **dict.fromkeys(("Convolution", "DeltaNet", "Mamba2"), Dialect._recurrent),
 }

@@ -3,13 +3,16 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.dialects.widening import nbits_element
 from edgekit.runtimes.ir.elements import FP4, FP8, FP16, FP32, INT4, INT8, Element
 from edgekit.runtimes.ir.formats import WeightFormat
+from edgekit.runtimes.ir.graph import Experts, Graph
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 from edgekit.runtimes.option_checks import format_size
 
@@ -47,7 +50,7 @@ class Form(NamedTuple):
     def planes(self) -> int:
         return self.digits * self.turns
 
-    def count_bytes(self, weight: Weight) -> int:
+    def count_bytes(self, weight: Any) -> int:
         group_bits = self.scale_type.bits + self.element.bits * self.has_zero_points
         bits = self.planes * (self.element.bits + (group_bits / self.group_size if self.group_size else 0))
         if self.offset_type:
@@ -80,26 +83,45 @@ def _nbits_form(format: WeightFormat, group_size: int, scale_type: Element) -> F
     return form._replace(offset_type=FP32 if format.has_offsets else None)
 
 
-def tensorrt_form(weight: Weight, floats: Element, abilities: Abilities) -> Form:
-    if not isinstance(weight, QuantizedMatrix):
+def tensorrt_form(weight: Any, floats: Element, abilities: Abilities, is_summed: bool = False) -> Form:
+    """A weight that has only a shape and a format counts as quantized for TensorRT, with positive scales.
+
+    Experts that are summed lie side by side, so that a row has many scales.
+    """
+    format, matrix = WeightFormat.of(weight), weight if isinstance(weight, QuantizedMatrix) else None
+    if not format.group_size:
         return Form(floats)
-    element, group, scales = weight.element, weight.group_size, weight.float_scales
+    element, group = format.element, format.group_size
+    scales = matrix.float_scales if matrix else np.ones((1, 1))
     if element is FP8:
-        by_row = (scales == scales[:, :1]).all()
+        by_row = matrix and (scales == scales[:, :1]).all()
         return Form(FP8, 0 if by_row else group, FP32) if HAS_FP8 in abilities else Form(floats)
-    if weight.format.scale_type is FP8 and HAS_FP4 in abilities:
+    if format.scale_type is FP8 and HAS_FP4 in abilities:
         return Form(FP4, group, FP8, tensor_scale=float(scales[0, 0]))
-    if element is INT8 and (scales == scales[:, :1]).all() and (scales >= 0).all():
+    if element is INT8 and not is_summed and (scales == scales[:, :1]).all() and (scales >= 0).all():
         return Form(INT8)
     size = group if SMALL_GROUPS in abilities else max(group, _LEAST_TENSORRT_GROUP)
     form = Form(INT4, size, floats, nbits_element(element).bits // INT4.bits, size // group)
     if form.planes > _MOST_PLANES or weight.shape[1] % size:
         return Form(floats)
-    if weight.zeros is not None or weight.offsets is not None:
+    if format.has_zero_points or format.has_offsets:
         return form._replace(offset_type=FP32)
     is_shifted = form.digits > 1 and element.integers[0].min() < -most_in_digits(form.digits)
-    is_shifted |= element is INT4 and (as_floats(weight.scales) < 0).any()
+    is_shifted |= element is INT4 and (as_floats(matrix.scales if matrix else scales) < 0).any()
     return form._replace(offset_type=floats if is_shifted else None)
+
+
+def gathering_rows(experts: Experts, form: Form) -> int:
+    """How many rows of a run in TensorRT read their own experts, or 0 for all.
+
+    More would read more than all experts are. But a matmul by small floats would dequantize them all at every step.
+    """
+    return 0 if form.element in (FP4, FP8) else experts.total // experts.chosen
+
+
+def router_forms(graph: Graph) -> dict[str, Form]:
+    """Rounding a router's logits would change a token's experts."""
+    return dict.fromkeys(graph.router_matrices, Form(FP32))
 
 
 def most_in_digits(digits: int) -> int:
@@ -120,21 +142,30 @@ def abilities_used(bundle: Bundle, abilities: Abilities) -> Abilities:
     return frozenset([names[form.element] for form in forms if form.element in names] + [SMALL_GROUPS] * any(small))
 
 
-def held_bytes(bundle: Bundle, form_of: Callable[[Weight], Form]) -> int:
-    """The size of the matrices in a library, where each graph holds its own copy of shared ones."""
-    sizes = {name: form_of(matrix).count_bytes(matrix) for name, matrix in matrices_of(bundle).items()}
+def held_bytes(bundle: Bundle, form_of: Callable[[Weight], Form], fused: Mapping[str, Form] | None = None) -> int:
+    """The size of the matrices in a library, where each graph holds its own copy of shared ones.
+
+    `fused` has the forms of those that depend on the rest of their mixture.
+    """
+    own = {name: form for graph in bundle.graphs.values() for name, form in router_forms(graph).items()}
+    own |= fused or {}
+    sizes = {name: (own.get(name) or form_of(x)).count_bytes(x) for name, x in matrices_of(bundle).items()}
     return sum(sizes[name] for graph in bundle.graphs.values() for name in graph.matrices)
 
 
 def report_widening(
-    bundle: Bundle, library: str, form_of: Callable[[Weight], Form], level: int = logging.WARNING
+    bundle: Bundle,
+    library: str,
+    form_of: Callable[[Weight], Form],
+    level: int = logging.WARNING,
+    fused: Mapping[str, Form] | None = None,
 ) -> None:
     """Names the formats that take notably more memory in this library, and so more time."""
     stored, held = Counter[WeightFormat](), Counter[WeightFormat]()
-    for matrix in matrices_of(bundle).values():
+    for name, matrix in matrices_of(bundle).items():
         if isinstance(matrix, QuantizedMatrix):
             stored[matrix.format] += matrix.nbytes
-            held[matrix.format] += form_of(matrix).count_bytes(matrix)
+            held[matrix.format] += ((fused or {}).get(name) or form_of(matrix)).count_bytes(matrix)
     if grown := [format for format in stored if held[format] > _LEAST_NOTED_GROWTH * stored[format]]:
         sizes = format_size(held.total()), format_size(stored.total())
         message = "%s lacks these formats, and gets their values in wider ones: %s. The matrices take %s, not %s."

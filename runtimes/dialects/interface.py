@@ -10,6 +10,7 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.description import Description, describe
 from edgekit.runtimes.bundle.manifest import DRAFT_VOCABULARIES, GRAPH_SUFFIX, SPARSE
 from edgekit.runtimes.dialects.forms import ALL_ABILITIES, Abilities, float_type
+from edgekit.runtimes.dialects.mixtures import ExpertKernel
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS, Cache
 from edgekit.runtimes.ir.graph import LOGITS, NEW_STATES, POSITIONS, SELECTED, STATES, TOKENS, Call, Graph
 from edgekit.runtimes.ir.lineage import ANCESTORS, LINEAGE, MOST_TAPS
@@ -113,6 +114,10 @@ def adjacent_runs(caches: tuple[Cache, ...], wanted: list[Cache]) -> list[list[C
     return runs
 
 
+def has_sinks(graph: Graph) -> bool:
+    return any(call.function == "SinkAttention" for call in graph.calls)
+
+
 def suits_fused_attention(graph: Graph) -> bool:
     """Whether one attention reads each cache that is written, and has no cap, which runtimes order differently."""
     layers = [call for call in graph.calls if call.operation.cost.reads_cache]
@@ -132,6 +137,8 @@ class Interface:
     """Whether attention reads only `span` slots. If not it reads all, and the graph has no shape arithmetic."""
     abilities: Abilities = ALL_ABILITIES
     """For TensorRT: what the graph may use."""
+    expert_kernels: frozenset[ExpertKernel] = frozenset()
+    """The same for ONNX Runtime."""
 
     @property
     def is_sparse(self) -> bool:
@@ -224,7 +231,7 @@ class Interface:
     @cached_property
     def inputs(self) -> dict[str, Port]:
         """The graph's inputs, apart from the caches."""
-        read, ports = {name for call in self.calls if call.function != "Attention" for name in call.inputs}, {}
+        read, ports = {name for call in self.calls if not call.is_self_attention for name in call.inputs}, {}
         for name, table in self.tables.items():
             ports[name] = Port("float32", ("rows", self.bundle.weights[table].shape[1]))
         if ANCESTORS in read:

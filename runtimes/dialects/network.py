@@ -13,6 +13,7 @@ from edgekit.runtimes.dialects.interface import Port
 from edgekit.runtimes.ir.elements import Array
 
 DATA = "weights.data"
+TO_THE_END = 2**31 - 1
 
 _IR_VERSION, _FP4_IR_VERSION = 10, 11
 _ALIGNMENT = 4096
@@ -71,6 +72,11 @@ class Network:
         limit = self.constant(np.array(cap, "float32"))
         return self.op("Mul", self.op("Tanh", self.op("Div", self.cast(x, "float32"), limit)), limit)
 
+    def dequantized(self, codes: ir.Value, scales: ir.Value, **attributes: int) -> ir.Value:
+        (floats,) = self.ops("DequantizeLinear", (codes, scales), 1, None, **attributes)
+        floats.type = scales.type
+        return floats
+
     def reshape(self, x: ir.Value, *dims: int) -> ir.Value:
         return self.op("Reshape", x, self.integers(*dims))
 
@@ -90,8 +96,9 @@ class Network:
         return self._constants[key]
 
     def stored(self, name: str, dtype: str, shape: tuple[int, ...], blocks: Iterable[Array]) -> ir.Value:
-        """An initializer in the external data file, whose bytes are those of `blocks`, one after another."""
-        assert self._data
+        """An initializer, in the data file if there is one. Its bytes are those of `blocks`, one after another."""
+        if not self._data:
+            return self.constant(np.concatenate(list(blocks)).reshape(shape))
         if name not in self._constants:
             offset, size = self._data.place(name, blocks)
             value = self._constants[name] = _declared(name, Port(dtype, shape))

@@ -1,67 +1,142 @@
-"""Gives ONNX Runtime's CPU provider widened matrices. It would keep every step of folding their portable bodies."""
+"""Gives ONNX Runtime's CPU provider widened matrices. It would keep every step of folding their portable bodies.
 
-from collections.abc import Callable, Iterable, Iterator
+Each expert gets a product of its own, on the rows that chose it. QMoE there lacks offsets, mixed widths and half of the
+activations, and would need a second copy of the codes while it loads, with gate and up interleaved.
+"""
+
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.dialects.forms import ort_cpu_form
 from edgekit.runtimes.dialects.widening import group_offsets, group_scales, nbits_codes, row_blocks
-from edgekit.runtimes.ir.elements import Array
+from edgekit.runtimes.ir.elements import FP32, Array
+from edgekit.runtimes.ir.formats import WeightFormat
+from edgekit.runtimes.ir.graph import Call, Graph
 from edgekit.runtimes.ir.operations.quantized_bodies import FUNCTIONS
-from edgekit.runtimes.ir.weights import CODES, QuantizedMatrix, as_floats
+from edgekit.runtimes.ir.weights import CODES, ZEROS, QuantizedMatrix, as_floats
 
 _ACCURACY_LEVEL = 4  # INT8 activations, as in the portable bodies
 
 
 class Widener:
-    def __init__(self, bundle: Bundle) -> None:
-        self._bundle = bundle
+    def __init__(self, bundle: Bundle, graph: Graph) -> None:
+        self._bundle, self._matmuls = bundle, {call.output: call for call in graph.matmuls}
         self._arrays: dict[str, Array] = {}
+        self._nodes: list[Any] = []
+        self._tensors: dict[str, Any] = {}
+        self._orders: dict[str, tuple[str, str, str]] = {}
 
     def rewrite(self, model: Any) -> dict[str, Array]:
-        """Replaces the products that have no plain format. Returns the initializers that the session must be given."""
-        graph, nodes = model.graph, []
+        """Replaces experts' products and those without a plain format. Returns the initializers for the session."""
+        graph = model.graph
+        self._tensors = {tensor.name: tensor for tensor in graph.initializer}
         for node in graph.node:
-            is_widened = node.op_type in FUNCTIONS and FUNCTIONS[node.op_type][0] == "Linear"
-            nodes += self._product(node.input[0], node.input[1], node.output[0]) if is_widened else [node]
+            call = self._matmuls.get(node.output[0])
+            if call and call.function == "ExpertLinear":
+                self._op("Identity", self._experts(call), output=call.output)
+            elif call and node.op_type in FUNCTIONS:
+                x, name = call.inputs
+                self._op("Identity", self._product(x, self._group_sums(x, name), name, 0, 1), output=call.output)
+            else:
+                self._nodes.append(node)
         del graph.node[:]
-        graph.node.extend(nodes)
-        read = {name for node in nodes for name in node.input}
-        kept = [tensor for tensor in graph.initializer if tensor.name in read]
+        graph.node.extend(self._nodes)
+        read = {name for node in self._nodes for name in node.input}
+        kept = [tensor for name, tensor in self._tensors.items() if name in read]
         del graph.initializer[:]
         graph.initializer.extend([*kept, *(_declared(name, array) for name, array in self._arrays.items())])
         return self._arrays
 
-    def _product(self, x: str, codes: str, y: str) -> list[Any]:
-        matrix = self._bundle.weights[name := codes.removesuffix(CODES)]
-        assert isinstance(matrix, QuantizedMatrix)
-        form, (outputs, inputs), groups = ort_cpu_form(matrix), matrix.shape, matrix.codes.shape[:2]
+    def _experts(self, call: Call) -> str:
+        """Sorts the slots by expert, so that an expert without any gets an empty input."""
+        (x, name, routes), experts, count = call.inputs, int(call.attributes["experts"]), int(call.attributes["count"])
+        matrix = self._bundle.weights[name]
+        outputs, inputs = matrix.shape[0] // experts, matrix.shape[1]
+        if routes not in self._orders:
+            self._orders[routes] = self._sorted_slots(routes, experts, count)
+        order, places, sizes = self._orders[routes]
+        slots = self._op("Reshape", x, self._integers(0, -1, inputs))
+        slots = self._op("Expand", slots, self._integers(1, count, inputs))
+        rows = self._op("Gather", self._op("Reshape", slots, self._integers(-1, inputs)), order)
+        sums = self._group_sums(rows, name)
+        parts, part_sums = (
+            self._ops("Split", [each, sizes], experts) if each else [""] * experts for each in (rows, sums)
+        )
+        products = [self._product(parts[at], part_sums[at], name, at, experts) for at in range(experts)]
+        by_slot = self._op("Gather", self._op("Concat", *products, axis=0), places)
+        return self._op("Reshape", by_slot, self._integers(-1, count * outputs))
 
-        def floats(part: str, shape: tuple[int, ...], values: Callable[[QuantizedMatrix], Array]) -> str:
-            return self._array(f"{name}.wide_{part}", np.float32, shape, map(values, row_blocks(matrix)))
+    def _sorted_slots(self, routes: str, experts: int, count: int) -> tuple[str, str, str]:
+        """All rows' slots in the order of their experts, each slot's place in that, and each expert's number."""
+        ids = self._op("Slice", routes, self._integers(0), self._integers(count), self._integers(1))
+        ids = self._op("Reshape", self._op("Cast", ids, to=TensorProto.INT64), self._integers(-1))
+        length = self._op("Shape", ids)
+        _, order = self._ops("TopK", [ids, length], 2, largest=0)
+        _, places = self._ops("TopK", [order, length], 2, largest=0)
+        is_own = self._op("Equal", self._op("Unsqueeze", ids, self._integers(1)), self._integers(*range(experts)))
+        sizes = self._op("ReduceSum", self._op("Cast", is_own, to=TensorProto.INT64), self._integers(0), keepdims=0)
+        return order, places, sizes
 
-        if not form.group_size:
-            return [helper.make_node("Gemm", [x, floats("values", matrix.shape, as_floats)], [y], transB=1)]
-        size, bits = form.group_size, form.element.bits
-        if form.element is not matrix.element:
-            codes = self._array(f"{name}.wide_codes", np.uint8, (*groups, size * bits // 8), nbits_codes(matrix))
-        sizes: dict[str, Any] = {
-            "K": inputs,
-            "N": outputs,
-            "bits": bits,
-            "block_size": size,
-            "accuracy_level": _ACCURACY_LEVEL,
-        }
-        operands, product = [x, codes, floats("scales", groups, group_scales)], f"{y}.main" if form.offset_type else y
-        nodes = [helper.make_node("MatMulNBits", operands, [product], domain="com.microsoft", **sizes)]
-        if form.offset_type:
-            nodes += [*_group_sums(x, size, f"{y}.sums")]
-            offsets = floats("offsets", groups, group_offsets)
-            nodes.append(helper.make_node("Gemm", [f"{y}.sums", offsets, product], [y], transB=1))
-        return nodes
+    def _product(self, x: str, sums: str, name: str, index: int, count: int) -> str:
+        """With one of `count` equal runs of the matrix's rows."""
+        whole = self._bundle.weights[name]
+        form, outputs, inputs = ort_cpu_form(whole), whole.shape[0] // count, whole.shape[1]
+        matrix = whole[index * outputs : (index + 1) * outputs]
+
+        def floats(part: str, shape: tuple[int, ...], values: Callable[[Any], Array]) -> str:
+            return self._array(f"{name}.wide_{part}.{index}", np.float32, shape, map(values, row_blocks(matrix)))
+
+        if not isinstance(matrix, QuantizedMatrix) and WeightFormat.of(matrix).element is FP32:
+            return self._op("Gemm", x, self._in_file(name, index, count), transB=1)
+        if not isinstance(matrix, QuantizedMatrix) or not form.group_size:
+            return self._op("Gemm", x, floats("values", matrix.shape, as_floats), transB=1)
+        size, bits, groups = form.group_size, form.element.bits, matrix.codes.shape[:2]
+        if form.element is matrix.element:
+            codes = self._in_file(name + CODES, index, count)
+        else:
+            codes = self._array(
+                f"{name}.wide_codes.{index}", np.uint8, (*groups, size * bits // 8), nbits_codes(matrix)
+            )
+        operands = [x, codes, floats("scales", groups, group_scales)]
+        operands += [] if matrix.zeros is None else [self._in_file(name + ZEROS, index, count)]
+        sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": size, "accuracy_level": _ACCURACY_LEVEL}
+        (y,) = self._ops("MatMulNBits", operands, 1, domain="com.microsoft", **sizes)
+        return self._op("Gemm", sums, floats("offsets", groups, group_offsets), y, transB=1) if sums else y
+
+    def _group_sums(self, x: str, name: str) -> str:
+        """The inputs of the product with its offsets, if it has any."""
+        if not (form := ort_cpu_form(self._bundle.weights[name])).offset_type:
+            return ""
+        by_group = self._op("Reshape", x, self._integers(0, -1, form.group_size))
+        return self._op("ReduceSum", by_group, self._integers(2), keepdims=0)
+
+    def _op(self, kind: str, *inputs: str, output: str = "", **attributes: Any) -> str:
+        (result,) = self._ops(kind, inputs, 1, **attributes)
+        self._nodes[-1].output[0] = output or result
+        return output or result
+
+    def _ops(self, kind: str, inputs: Iterable[str], count: int, **attributes: Any) -> list[str]:
+        outputs = [f"wide.{len(self._nodes)}.{index}" for index in range(count)]
+        self._nodes.append(helper.make_node(kind, list(inputs), outputs, **attributes))
+        return outputs
+
+    def _integers(self, *values: int) -> str:
+        return self._op("Constant", value=numpy_helper.from_array(np.array(values, np.int64)))
+
+    def _in_file(self, name: str, index: int, count: int) -> str:
+        """One of `count` equal runs of a tensor's rows, which the session reads from the bundle's file."""
+        whole = self._tensors[name]
+        dims, place = [whole.dims[0] // count, *whole.dims[1:]], {x.key: x.value for x in whole.external_data}
+        size = math.prod(dims) * helper.tensor_dtype_to_np_dtype(whole.data_type).itemsize
+        place |= {"offset": str(int(place.get("offset", 0)) + index * size), "length": str(size)}
+        part = f"{name}.part.{index}"
+        self._tensors[part] = _external(part, whole.data_type, dims, place)
+        return part
 
     def _array(self, name: str, dtype: type, shape: tuple[int, ...], blocks: Iterable[Array]) -> str:
         if name not in self._arrays:
@@ -74,16 +149,13 @@ class Widener:
         return name
 
 
-def _group_sums(x: str, size: int, sums: str) -> Iterator[Any]:
-    yield helper.make_node("Constant", [], [f"{sums}.shape"], value_ints=[0, -1, size])
-    yield helper.make_node("Constant", [], [f"{sums}.axes"], value_ints=[2])
-    yield helper.make_node("Reshape", [x, f"{sums}.shape"], [f"{sums}.groups"])
-    yield helper.make_node("ReduceSum", [f"{sums}.groups", f"{sums}.axes"], [sums], keepdims=0)
-
-
 def _declared(name: str, array: Array) -> Any:
     """An external initializer, whose data the session's options hold."""
-    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-    tensor = TensorProto(name=name, data_type=kind, dims=array.shape, data_location=TensorProto.EXTERNAL)
-    tensor.external_data.add(key="location", value=name)
+    return _external(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape, {"location": name})
+
+
+def _external(name: str, kind: int, dims: Iterable[int], place: dict[str, str]) -> Any:
+    tensor = TensorProto(name=name, data_type=kind, dims=dims, data_location=TensorProto.EXTERNAL)
+    for key, value in place.items():
+        tensor.external_data.add(key=key, value=value)
     return tensor

@@ -6,14 +6,17 @@ from itertools import chain
 import numpy as np
 from onnx_ir import Value
 
-from edgekit.runtimes.dialects.dialect import Dialect
+from edgekit.runtimes.dialects.dialect import WIDE, Dialect
 from edgekit.runtimes.dialects.forms import Form, ort_cuda_form
-from edgekit.runtimes.dialects.interface import Port
-from edgekit.runtimes.dialects.network import Network
-from edgekit.runtimes.dialects.widening import group_offsets, group_scales, nbits_codes
+from edgekit.runtimes.dialects.interface import Interface, Port
+from edgekit.runtimes.dialects.mixtures import Projection
+from edgekit.runtimes.dialects.network import DataFile, Network
+from edgekit.runtimes.dialects.ort_experts import Stack, fused_experts
+from edgekit.runtimes.dialects.routes import Routes
+from edgekit.runtimes.dialects.widening import experts_side_by_side, group_offsets, group_scales, nbits_codes
 from edgekit.runtimes.ir.elements import INT4, Array
-from edgekit.runtimes.ir.graph import POSITIONS
-from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
+from edgekit.runtimes.ir.graph import POSITIONS, Call
+from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 
 OPSETS = {"": 17, "com.microsoft": 1}
 """An old standard opset, since ONNX Runtime's CUDA kernels come late for a new one."""
@@ -23,6 +26,12 @@ _OUTPUT_MULTIPLE = 64  # what the tensor-core kernels take
 
 class OrtCudaDialect(Dialect):
     opsets = OPSETS
+
+    def __init__(self, interface: Interface, data: DataFile) -> None:
+        super().__init__(interface, data)
+        mixtures = self._finder.mixtures(self.floats)
+        self._mixtures = {name: each for name, each in mixtures.items() if each.kernel in interface.expert_kernels}
+        self._inner_values.update(*(mixture.inner_values for mixture in self._mixtures.values()))
 
     def form_of(self, weight: Weight) -> Form:
         return ort_cuda_form(weight, self.floats)
@@ -51,6 +60,41 @@ class OrtCudaDialect(Dialect):
             y = self.with_offsets(y, x, name, by_group(group_offsets, own_size, form.offset_type.dtype).T, own_size)
         return y, padding
 
+    def expert_matmul(self, x: Value, slots: int, name: str, routes: Routes) -> Value:
+        """Multiplies by all experts. With an input for each slot, each slot is a row that has zeros for the others."""
+        net, (height, inputs) = self.net, self.weights[name].shape
+        outputs = height // routes.experts
+        if slots == 1:
+            whole = self._product(net.reshape(x, -1, inputs), name, self.weights[name])
+            return routes.picked(net.reshape(whole, -1, routes.experts, outputs), outputs)
+        places = net.reshape(net.cast(routes.one_hot, self.dtype), -1, routes.experts, 1)
+        placed = net.op("Mul", places, net.reshape(x, -1, 1, inputs))
+        return net.reshape(self._added_products(placed, name, routes), -1, slots, outputs)
+
+    def summed_matmul(self, x: Value, name: str, routes: Routes) -> Value:
+        return self.net.cast(self._added_products(routes.placed(routes.weighted(x), self.dtype), name, routes), WIDE)
+
+    def expert_sum(self, call: Call) -> Value:
+        if not (mixture := self._mixtures.get(call.output)):
+            return super().expert_sum(call)
+        x, routes = self._value(mixture.readers[0].call.inputs[0]), self._routes_of(call.inputs[1])
+        stacks = [self._stack(projection) for projection in (*mixture.readers, mixture.down)]
+        return fused_experts(x, routes, "+".join(mixture.matrices), stacks, mixture.kernel, self.dtype)
+
+    def _stack(self, projection: Projection) -> Stack:
+        return Stack(
+            self.weights[projection.matrix], as_floats(self.weights[projection.bias]) if projection.bias else None
+        )
+
+    def _added_products(self, by_expert: Value, name: str, routes: Routes) -> Value:
+        """From [rows, experts, inputs] to the sum of all experts' products, in one matmul."""
+        matrix = experts_side_by_side(self.weights[name], routes.experts)
+        return self._product(self.net.reshape(by_expert, -1, matrix.shape[1]), f"{name}.side_by_side", matrix)
+
+    def _product(self, x: Value, name: str, matrix: Weight) -> Value:
+        y, padding = self.matmul(x, name, [matrix], self.form_of(matrix))
+        return self.net.slice(y, 1, 0, matrix.shape[0]) if padding else y
+
     def norm(self, x: Value, weight: Value, epsilon: float) -> Value:
         return self.net.op("SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=epsilon)
 
@@ -67,7 +111,7 @@ class OrtCudaDialect(Dialect):
         return net.reshape(net.op("com.microsoft.RotaryEmbedding", rows, positions, *tables), -1, width)
 
 
-def attention_model(rows: int, size: int, is_masked: bool) -> bytes:
+def attention_model(rows: int, size: int, is_masked: bool, sink: float | None = None) -> bytes:
     """A one-head attention model with the inputs `x` and `mask`, to test whether a build can verify trees."""
     ports = {"x": Port("float16", (1, rows, size)), "mask": Port("float16", (1, 1, rows, rows))}
     ports |= {"last": Port("int32", (1,)), "span": Port("int32", ())}
@@ -75,6 +119,8 @@ def attention_model(rows: int, size: int, is_masked: bool) -> bytes:
     net = Network(ports, None, OPSETS)
     inputs = [net.inputs.get(name) for name in ("x", "x", "x", "keys", "values", "last", "span", "", "", "", "mask")]
     inputs = inputs if is_masked else inputs[:7]
+    if sink is not None:
+        inputs.append(net.constant(np.array([sink], np.float16)))
     results = net.ops("com.microsoft.GroupQueryAttention", inputs, 3, num_heads=1, kv_num_heads=1)
     for name, result in zip(("x", "keys", "values"), results, strict=True):
         net.add_output(f"{name}.new", result, ports[name])

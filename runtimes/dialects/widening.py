@@ -47,9 +47,23 @@ def nbits_codes(matrix: QuantizedMatrix) -> Iterator[Array]:
         yield rows.codes if is_packed else element.pack(whole_numbers(rows).view(np.uint8) + np.uint8(element.middle))
 
 
-def row_blocks(matrix: QuantizedMatrix) -> Iterator[QuantizedMatrix]:
+def row_blocks(matrix: _AnyWeight) -> Iterator[_AnyWeight]:
     step = max(1, _VALUES_AT_ONCE // matrix.shape[1])
-    return (matrix[start : start + step] for start in range(0, matrix.shape[0], step))
+    return (cast(_AnyWeight, matrix[start : start + step]) for start in range(0, matrix.shape[0], step))
+
+
+def experts_side_by_side(matrix: Weight, experts: int) -> Weight:
+    """From [experts * outputs, inputs] to [outputs, experts * inputs], whose product adds up the experts'."""
+
+    def moved(part: Array) -> Array:
+        return np.concatenate(np.split(part, experts), axis=1)
+
+    if not isinstance(matrix, QuantizedMatrix):
+        return moved(matrix)
+    element = matrix.element
+    zeros = None if matrix.zeros is None else element.pack(moved(element.middle - matrix.shifts()).astype(np.uint8))
+    offsets = None if matrix.offsets is None else moved(as_floats(matrix.offsets))
+    return QuantizedMatrix(moved(matrix.codes), moved(as_floats(matrix.scales)), element, zeros, offsets)
 
 
 def by_inputs(matrices: Sequence[_AnyWeight]) -> Iterator[list[_AnyWeight]]:

@@ -3,9 +3,22 @@ from functools import cache
 import pytest
 
 import edgekit
+from edgekit.runtimes.backends.tensorrt.library import profile_shapes
 from edgekit.runtimes.bundle import Bundle
 from support.checkpoints import save_checkpoint
 from support.formats import bundle_in_format
+from support.library_graphs import PROFILES
+
+
+@pytest.fixture
+def one_profile(monkeypatch):
+    """The one for trtexec, which takes the shapes of both and builds in half the time."""
+
+    def joined(capacity):
+        (least, usual, _), (_, _, most) = profile_shapes(capacity)
+        return [(least, usual, most)]
+
+    monkeypatch.setattr(PROFILES, joined)
 
 
 @pytest.fixture(scope="session")

@@ -53,6 +53,7 @@ def assert_builds(library, bundle, graphs, folder):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("one_profile")
 def test_every_architecture_builds(library, bundles, family, tmp_path):
     assert_builds(library, Bundle(bundles(family, format="tensorrt")), ["target"], tmp_path)
 
@@ -63,6 +64,7 @@ def test_every_weight_format_builds(library, bundles, quant, options, tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("one_profile")
 def test_every_drafter_builds(library, drafted, kind, tmp_path):
     bundle = Bundle(drafted(kind, "int4"))
     (spec,) = bundle.drafts.values()

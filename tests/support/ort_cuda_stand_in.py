@@ -10,8 +10,21 @@ import onnxruntime
 from support.twin_memory import cpu_session, new_module, twin, view
 
 
+def _assert_fits_the_cuda_kernel(node, tensors):
+    """What it demands of QMoE, and the CPU's does not."""
+    settings = {each.name: each.i for each in node.attribute}
+    assert settings["weights_prepacked"] == 0 and not any(node.input[8:11]) and not any(node.input[13:])
+    for codes, scales in (node.input[2:4], node.input[5:7]):
+        assert tensors[codes].dims[2] * 8 // settings["expert_weight_bits"] % 64 == 0
+        assert tensors[scales].data_type == onnx.TensorProto.FLOAT16
+
+
 def onnxruntime_gpu(version):
-    """The module. Before 1.29 a mask makes attention fail. `state` steers its faults, and counts replays."""
+    """The module. `state` steers its faults, and counts replays.
+
+    Before 1.29 a mask makes attention fail, and QMoE is refused. Before 1.32, so are sinks with a mask.
+    """
+    release = tuple(map(int, version.split(".")[:2]))
     state = SimpleNamespace(provider="CUDAExecutionProvider", fault="", replays=0, sessions=[])
 
     class Binding:
@@ -34,10 +47,16 @@ def onnxruntime_gpu(version):
                 raise RuntimeError(state.fault)
             ((_, self.choices),) = providers
             assert settings.get_session_config_entry("session.disable_cpu_ep_fallback") == "1" and not enable_fallback
-            nodes = onnx.load_from_string(model if isinstance(model, bytes) else Path(model).read_bytes()).graph.node
+            graph = onnx.load_from_string(model if isinstance(model, bytes) else Path(model).read_bytes()).graph
+            nodes = graph.node
             assert not any(node.op_type == "Shape" for node in nodes), "that would belong on the CPU"
             has_mask = any(node.op_type == "GroupQueryAttention" and len(node.input) > 10 for node in nodes)
-            self._fails = has_mask and tuple(map(int, version.split(".")[:2])) < (1, 29)
+            has_sinks = any(node.op_type == "GroupQueryAttention" and len(node.input) > 11 for node in nodes)
+            self._fails = (has_mask and release < (1, 29)) or (has_sinks and release < (1, 32))
+            for node in (node for node in nodes if node.op_type == "QMoE"):
+                if release < (1, 29):
+                    raise RuntimeError("Unrecognized attribute: weights_prepacked for operator QMoE")
+                _assert_fits_the_cuda_kernel(node, {tensor.name: tensor for tensor in graph.initializer})
             self._real, self._captured, self.nodes = cpu_session(model), {}, nodes
             state.sessions.append(self)
 

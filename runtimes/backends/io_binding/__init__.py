@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -116,9 +116,11 @@ class IoBindingBackend(Backend):
         self._frames.clear()
         self.device.close()
 
-    def _check_fit(self, bundle: Bundle, form_of: Callable[[Weight], Form]) -> None:
+    def _check_fit(
+        self, bundle: Bundle, form_of: Callable[[Weight], Form], fused: Mapping[str, Form] | None = None
+    ) -> None:
         """Checks that the model fits, with its matrices in the library's forms."""
-        weights = held_bytes(bundle, form_of)
+        weights = held_bytes(bundle, form_of, fused)
         graphs, context = bundle.cache_holders, self.options.context
         runtime = _LIBRARY_BYTES + sum(
             graph.cache_bytes(self.capacity) - graph.cache_bytes(context) for graph in graphs

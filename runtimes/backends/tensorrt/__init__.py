@@ -60,7 +60,7 @@ class TensorRtBackend(IoBindingBackend):
 
     def _build(self, bundle: Bundle, purpose: engines.Purpose, needs: Abilities, may_fuse: bool) -> engines.Engines:
         """Falls back to the forms that every TensorRT takes, since only a build shows what this one does."""
-        self._check_fit(bundle, forms := engines.forms_for(bundle, needs))
+        self._check_fit(bundle, forms := engines.forms_for(bundle, needs), engines.expert_forms(bundle, needs))
         report_widening(bundle, "TensorRT", forms)
         try:
             folder = engines.cache_place(bundle, purpose)
@@ -72,7 +72,7 @@ class TensorRtBackend(IoBindingBackend):
         return self._build(bundle, purpose, frozenset(), may_fuse)
 
     def _use(self, bundle: Bundle, chosen: engines.Engines) -> dict[str, Interface]:
-        self._check_fit(bundle, engines.forms_for(bundle, chosen.needs))
+        self._check_fit(bundle, engines.forms_for(bundle, chosen.needs), engines.expert_forms(bundle, chosen.needs))
         interfaces = engines.interfaces_of(bundle, self.capacity, chosen.is_fused, chosen.needs)
         self.kernels = f"{self._library}, {'fused' if chosen.is_fused else 'primitive'} attention"
         self.build = fingerprint(chosen.files, self.device.driver.version)  # so that new engines are checked

@@ -19,7 +19,8 @@ from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
 from edgekit.runtimes.dialects import interface as names
 from edgekit.runtimes.dialects.forms import ALL_ABILITIES, Abilities, Form, abilities_used, float_type, tensorrt_form
-from edgekit.runtimes.dialects.interface import CacheForm, Interface, graph_path, suits_fused_attention
+from edgekit.runtimes.dialects.interface import CacheForm, Interface, graph_path, has_sinks, suits_fused_attention
+from edgekit.runtimes.dialects.mixtures import summed_forms
 from edgekit.runtimes.ir.elements import FP16
 from edgekit.runtimes.ir.weights import Weight
 
@@ -81,14 +82,19 @@ def forms_for(bundle: Bundle, abilities: Abilities) -> Callable[[Weight], Form]:
     return partial(tensorrt_form, floats=float_type(bundle), abilities=abilities)
 
 
+def expert_forms(bundle: Bundle, abilities: Abilities) -> dict[str, Form]:
+    found = (summed_forms(graph, bundle.weights, float_type(bundle), abilities) for graph in bundle.graphs.values())
+    return {name: form for each in found for name, form in each.items()}
+
+
 def interfaces_of(
     bundle: Bundle, capacity: int, fused: bool, abilities: Abilities = ALL_ABILITIES
 ) -> dict[str, Interface]:
-    """Each graph's inputs and outputs. Only a graph with an fp16 KV cache can use the fused attention."""
+    """Each graph's inputs and outputs. Only a graph with an fp16 KV cache and no sinks can fuse attention."""
     interfaces = {}
     for name, graph in bundle.graphs.items():
         fits = {cache.element for cache in graph.caches} == {FP16} and suits_fused_attention(graph)
-        form = CacheForm.SCATTERED if fused and fits else CacheForm.APPENDED
+        form = CacheForm.SCATTERED if fused and fits and not has_sinks(graph) else CacheForm.APPENDED
         interfaces[name] = Interface(bundle, name, form, capacity, has_span=True, abilities=abilities)
     return interfaces
 

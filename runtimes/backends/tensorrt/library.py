@@ -66,7 +66,7 @@ class Library:
             self.logger.errors[:] = [str(parser.get_error(index)) for index in range(parser.num_errors)]
             raise self.failure(f"cannot read the graph {interface.name}")
         config = builder.create_builder_config()
-        if interface.dtype == "float32":
+        if interface.dtype == "float32" or interface.graph.router_matrices:
             config.clear_flag(self.api.BuilderFlag.TF32)
         if interface.is_sparse:
             config.set_flag(self.api.BuilderFlag.SPARSE_WEIGHTS)

@@ -1,6 +1,7 @@
 """ONNX Runtime on the CPU. It runs our functions' portable bodies, and so checks the native backends independently."""
 
 import logging
+import math
 import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,9 @@ from edgekit.runtimes.ir.graph import LOGITS, STATES, Graph, graph_inputs
 from edgekit.runtimes.ir.lineage import lineage_inputs
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
 from edgekit.runtimes.sampling.scores import Scores, rank
+
+_PACKED_GROUP_BYTES = 8
+"""MatMulNBits packs a copy of each group's scale, and a sum, with its codes."""
 
 
 class OrtSequence(HostSequence):
@@ -175,7 +179,9 @@ def _weight_bytes(bundle: Bundle) -> tuple[int, int]:
         sum(_copied_bytes(matrices[name], name in graph.expert_matrices) for name in graph.matrices)
         for graph in bundle.graphs.values()
     )
-    return others + held_bytes(bundle, ort_cpu_form), handed_over
+    held = (matrices[name] for graph in bundle.graphs.values() for name in graph.matrices)
+    groups = sum(math.prod(matrix.shape) // size for matrix in held if (size := ort_cpu_form(matrix).group_size))
+    return others + held_bytes(bundle, ort_cpu_form) + groups * _PACKED_GROUP_BYTES, handed_over
 
 
 def _copied_bytes(matrix: Weight, is_experts: bool) -> int:

@@ -40,7 +40,7 @@ _ALL_EXPERTS = (
     "The cuda backend reads only the chosen experts."
 )
 _NO_KERNEL = "this onnxruntime-gpu's operator for experts does not run them, and a newer one may"
-_NO_OPERATOR = "ONNX Runtime's operator for experts takes no offsets, and only widths that are multiples of 64"
+_NO_OPERATOR = "ONNX Runtime's operator cannot express them, as with offsets, or widths that are not multiples of 64"
 _TRIAL_ERROR = 0.05
 _MOST_CAPTURES = 512
 """The limit on captured CUDA graphs, since ONNX Runtime never frees one."""

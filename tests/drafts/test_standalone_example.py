@@ -11,12 +11,14 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+import transformers
 from tokenizers import Tokenizer
 
 import edgekit
-from support.checkpoints import edit_json
+from support.checkpoints import edit_json, save_checkpoint
 from support.draft_checks import PROMPT
-from support.draft_heads import KEPT
+from support.draft_fixtures import LAYERS
+from support.draft_heads import KEPT, save_head
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "standalone.py"
 DEPTH, SLOTS = 3, 320
@@ -64,6 +66,18 @@ def test_every_right_guess_is_accepted_and_it_ends_when_the_cache_is_full(fitted
     assert rounds[: len(expected)] == expected
     assert {1, DEPTH + 1} <= set(map(len, expected[1:])) and np.mean([*map(len, expected)]) > 1.5
     assert SLOTS - DEPTH < len(prompt) + sum(map(len, rounds)) <= SLOTS + 1
+
+
+def test_it_runs_a_mixture_of_experts(tmp_path):
+    source = save_checkpoint(tmp_path / "source", "qwen3-moe", num_hidden_layers=LAYERS, head_dim=32)
+    (head := tmp_path / "head").mkdir()
+    save_head(head, "eagle3-specforge", transformers.AutoModelForCausalLM.from_pretrained(source))
+    options = {"quant": "fp32", "format": "tensorrt", "context": 64, "warm_seconds": 0}
+    bundle, prompt = edgekit.export(source, tmp_path / "bundle", draft=head, **options), [*range(40, 50)]
+    with edgekit.load(bundle, backend="cpu") as model:
+        expected = model.generate(prompt, raw=True, max_tokens=12, draft="none").token_ids
+    rounds = runpy.run_path(str(EXAMPLE))["speculate"](bundle / "tensorrt", prompt)
+    assert list(itertools.islice(itertools.chain.from_iterable(rounds), 12)) == expected
 
 
 def test_the_command_stops_at_a_stop_token_or_its_limit(fitted, tmp_path, monkeypatch, capsys):

@@ -293,8 +293,8 @@ def test_ort_cpu_holds_plain_experts_once_and_widened_ones_twice_while_it_loads(
             return False
         return True
 
-    assert fits(PLAIN, 5.5) and not fits(PLAIN, 4.5)
-    assert fits(WeightFormat(INT5, 64), 17.5) and not fits(WeightFormat(INT5, 64), 16.5)
+    assert fits(PLAIN, 6.5) and not fits(PLAIN, 5.5)
+    assert fits(WeightFormat(INT5, 64), 18.5) and not fits(WeightFormat(INT5, 64), 17.5)
 
 
 def test_an_export_says_what_experts_cost(checkpoints, tmp_path, caplog):

@@ -22,7 +22,8 @@ def _assert_fits_the_cuda_kernel(node, tensors):
 def onnxruntime_gpu(version):
     """The module. `state` steers its faults, and counts replays.
 
-    Before 1.29 a mask makes attention fail, and QMoE is refused. Before 1.32, so are sinks with a mask.
+    Before 1.29 a mask makes attention fail. To play builds that lack them, it also refuses QMoE before 1.29, and
+    sinks before 1.32.
     """
     release = tuple(map(int, version.split(".")[:2]))
     state = SimpleNamespace(provider="CUDAExecutionProvider", fault="", replays=0, sessions=[])

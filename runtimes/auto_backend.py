@@ -49,12 +49,8 @@ class BackendSelector:
     def open(self, name: str, *, thorough: bool = False) -> Backend:
         """Opens the named or the fastest backend, one at a time. `thorough` measures all again, and builds engines."""
         check_backend_choice(name, self._options.gpu, self._options.offload)
-        if name == "auto" and (placement := Placement.parse(self._options.offload)) != Placement():
-            try:
-                return self._open(CudaBackend.name, self._options)
-            except _ABSENCES:
-                if placement:
-                    raise
+        if name == "auto" and Placement.parse(self._options.offload):
+            name = CudaBackend.name
         if name != "auto" or (self._bundle.is_wrapped and self._options.gpu is None):
             return self._open(OrtCpuBackend.name if name == "auto" else name, self._options)
         names = self._candidates()
@@ -71,6 +67,8 @@ class BackendSelector:
             builds = thorough or not has_gpu or TENSORRT in self._bundle.manifest.options
             if not (held := self._try(name, replace(self._options, builds_engines=builds))):
                 failed.add(name)
+            elif held.placement:  # `--offload auto` asks for the GPU's help
+                return held
         best_first = sorted((name for name in rivals if name in self._speeds), key=self._score, reverse=True)
         for name in best_first + [name for name in names if name not in (*best_first, *failed)]:
             if held and held.name != name:
@@ -104,7 +102,7 @@ class BackendSelector:
         if self._measure:
             with backend.closed_on_failure():
                 profile = self.profiles[name] = self._measure(backend)
-            if isinstance(backend, CudaBackend) and backend.placement:  # not the speed that a ranking compares
+            if backend.placement:  # not the speed that a ranking compares
                 return backend
             is_same_device = self._speeds.get(name, (profile.device,))[0] == profile.device
             self._speeds = (self._speeds if is_same_device else {}) | {name: (profile.device, profile.typical_rate)}

@@ -131,5 +131,6 @@ def test_offloading_needs_the_cuda_backend_unless_it_is_automatic(bundles):
         edgekit.load(bundles("llama"), backend="cpu", offload="experts")
     with pytest.raises(edgekit.BackendError, match=r"CUDA|NVIDIA|cuda"):
         edgekit.load(bundles("llama"), offload=1)
-    with edgekit.load(bundles("llama"), offload="auto") as model:
-        assert model.backend == "cpu"
+    for backend in ("auto", "cpu"):
+        with edgekit.load(bundles("llama"), backend=backend, offload="auto") as model:
+            assert model.backend == "cpu"

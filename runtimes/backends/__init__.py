@@ -20,7 +20,8 @@ BACKENDS: dict[str, type[Backend]] = {
 
 def check_backend_choice(name: str, gpu: int | None, offload: str | int = NONE) -> None:
     check_choice("backend", name, ["auto", *BACKENDS])
-    if Placement.parse(offload) != Placement() and name != "auto" and not BACKENDS[name].offloads:
+    placement, kind = Placement.parse(offload), BACKENDS.get(name)
+    if kind and not kind.offloads and (kind.uses_gpu if placement is None else placement):
         raise InputError(f"The {name} backend cannot take offload={offload}. Only cuda shares a model with the CPU.")
     if gpu is not None:
         check_integer("gpu", gpu, 0)

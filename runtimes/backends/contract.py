@@ -15,6 +15,7 @@ import numpy as np
 from edgekit.errors import BackendError, InputError
 from edgekit.profiles.host import processor_name
 from edgekit.runtimes.backends.kv_cache import Sequence
+from edgekit.runtimes.backends.placement import Placement
 from edgekit.runtimes.backends.states import HostStates, States
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.elements import Array
@@ -120,6 +121,8 @@ class Backend(ABC):
     """Row counts, all with logits, that exercise the kernels which a single row and a prefill do not."""
     row_divergence = 1.0
     """The most KL divergence of any one row from the stored logits, in nats. INT8 activations need this much."""
+    placement = Placement()
+    """What it has left on the CPU, beside a GPU."""
     is_debugging = False
     """Whether a debug mode is on. Timings then mean nothing, and are not saved."""
     takes_trees = True

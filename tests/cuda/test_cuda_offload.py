@@ -10,6 +10,7 @@ import edgekit
 from edgekit.runtimes.backends import open_backend
 from edgekit.runtimes.backends.contract import BackendOptions
 from edgekit.runtimes.backends.cuda import reservation
+from edgekit.runtimes.backends.cuda.offload import legs_of
 from edgekit.runtimes.backends.lowering import lower_bundle
 from edgekit.runtimes.bundle import Bundle
 from support.checkpoints import random_tokens
@@ -53,11 +54,22 @@ def test_the_logits_match_and_no_matrix_is_held_twice(bundles, family, offload, 
     assert on_host and not on_host & on_gpu and on_host | on_gpu >= set(Bundle(folder).target.matrices)
 
 
-def test_the_gpu_runs_a_shared_expert_while_the_cpu_runs_the_others(bundles):
-    with offloaded(bundles("qwen3.5-moe", "fp16"), "experts") as backend:
-        all_logits(backend, TOKENS[:1])
-        (legs,) = backend._captured.values()
-    assert [(leg.part, leg.beside is not None) for leg in legs] == [(1, True), (2, True), (3, True), (0, False)]
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "granite4h-moe"])
+def test_the_gpu_runs_a_shared_expert_while_the_cpu_runs_the_others(bundles, family):
+    folder = bundles(family, "fp16")
+    with offloaded(folder, "experts") as backend:
+        assert typical_error(all_logits(backend, TOKENS), interpreted_logits(folder, TOKENS)) < 0.01
+        legs = legs_of(backend._stages(*backend._captured))
+    matmuls = [sum(launch.kernel.name.startswith("matmul") for launch in leg.beside) for leg in legs]
+    assert [leg.part for leg in legs] == [1, 2, 3, 0] and min(matmuls[:3]) >= 2
+
+
+def test_auto_leaves_the_choice_of_backend_alone_unless_it_offloads(bundles, empty_cache):
+    with edgekit.load(bundles("llama3", "fp32"), offload="auto", context=128) as model:
+        assert model.backend == "cpu"
+    folder = bundles("llama3", "fp16")
+    with edgekit.load(folder, offload="auto", context=128, memory_limit=gpu_bytes(folder, "1")) as model:
+        assert model.backend == "cuda" and str(model._session.backend.placement) == "1"
 
 
 @pytest.mark.parametrize(("family", "needs"), [("qwen3-moe", "experts:1"), ("qwen3-moe", "experts,2"), ("llama3", "1")])

@@ -68,7 +68,7 @@ def eval_(
     options.check_system(system, prompting["raw"])
     if min_accuracy is not None and not questions:
         raise InputError("--min-accuracy needs --questions.")
-    check_backend_choice(hardware["backend"], hardware["gpu"])
+    check_backend_choice(hardware["backend"], hardware["gpu"], hardware["offload"])
     if html:
         PAGE_FILE.check(html)
     if task:

@@ -149,7 +149,8 @@ class ConfigurationSearch:
                 remedies.append(" ".join(precision_flags(fitting)) + " --calibrate auto" * is_lossy)
             if is_lossy and (share := shortfall / configuration.layer_bytes(context)) < 0.5:
                 remedies.append(f"--prune depth:{(int(share * 20) + 1) / 20:g}, which changes the text")
-        if self.device.backend == "cuda" and not self.device.shares_memory:
+        has_own_memory = self.device.backend == "cuda" and not self.device.shares_memory
+        if has_own_memory and shortfall < configuration.layer_bytes(context):
             remedies.append("--offload auto as it runs, which leaves a part on the CPU and is slower")
         if (room := configuration.weight_bytes - shortfall) > 0:
             remedies.append(f"a model with weights of up to {format_size(room)}")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
+from edgekit.runtimes.backends.crossings import RECEIVE
 from edgekit.runtimes.backends.cuda.arguments import GATE, MOST_FOLLOWERS, PLACE_HEADS, RESCORE, STORE
 from edgekit.runtimes.backends.cuda.packed_weights import Projection
 from edgekit.runtimes.backends.derived_matrices import KernelWeight
@@ -238,7 +239,8 @@ class _Fusion:
 
     def _added(self, last: Instruction) -> Matmul | None:
         for addend, product in (last.inputs, last.inputs[::-1]) if last.kind == "add" and not last.weight else ():
-            if linears := self._fuse_linears(product):
+            is_awaited = self._producers[addend].kind == RECEIVE  # apart, the matmul can run while the CPU does
+            if not is_awaited and (linears := self._fuse_linears(product)):
                 return Matmul(*linears, last.output, addend=addend)
         return None
 

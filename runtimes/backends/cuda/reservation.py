@@ -21,6 +21,8 @@ from edgekit.runtimes.bundle import Bundle
 
 _DRIVER_BYTES = 64 << 20
 """An allowance for kernels, graphs and the driver's rounding. The context is made before memory is counted."""
+_GRAPHS_SHARE = 0.02
+"""A further one for an offloaded step's many graphs, as a share of the CPU's weights. It is a guess."""
 
 log = logging.getLogger("edgekit")
 
@@ -42,12 +44,15 @@ class Reservation:
             name: Program(self.share.side(graph, on_host=False), self.cuts[name].gpu, *shared)
             for name, graph in bundle.graphs.items()
         }
+        self._allowance = _DRIVER_BYTES + int(
+            _GRAPHS_SHARE * sum(bundle.weights[x].nbytes for x in self.share.matrices)
+        )
         self._holders = [self.share.side(graph, on_host=False) for graph in bundle.cache_holders]
         self._device, self._options = kernels.device, options
 
     def room(self) -> Room:
         """Raises a ResourceError if it does not fit."""
-        sizes = self.weights.arena.size, self._cache_bytes, self.scratch.size + _DRIVER_BYTES
+        sizes = self.weights.arena.size, self._cache_bytes, self.scratch.size + self._allowance
         return check_fit(self._options, *sizes, self._device.own_free_bytes())
 
     @property

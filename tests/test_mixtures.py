@@ -101,6 +101,7 @@ def test_plan_counts_active_and_total_weights(tmp_path, capsys):
     best = report["configurations"][report["recommended"]]
     assert np.round(np.array([report["total_weights"], report["active_weights"]]) / 1e9, 1).tolist() == [30.5, 3.4]
     assert 16e9 < best["predicted_memory_bytes"] < 19e9 and 40 < best["predicted_plain_tokens_per_second"] < 120
+    assert "A token is predicted to read 1." in report["experts_in_tensorrt"]
     with pytest.raises(edgekit.ResourceError, match="--offload auto"):
         plan(str(tmp_path), "rtx-4060")
 

@@ -84,7 +84,9 @@ def experts_of_a_row(graph: Graph, weights: Mapping[str, Any]) -> tuple[int, int
     """The experts that a row takes over all layers, and the mean bytes of one."""
     if not (count := sum(int(call.attributes["count"]) for call in graph.calls if call.function in ROUTERS)):
         return 0, 0
-    return count, sum(size for name, size in matmul_bytes(graph, weights).items() if name in graph.expert_matrices) // count
+    return count, sum(
+        size for name, size in matmul_bytes(graph, weights).items() if name in graph.expert_matrices
+    ) // count
 
 
 def shortlist_bytes(graphs: Iterable[Graph], weights: Mapping[str, Any]) -> int:

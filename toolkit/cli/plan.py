@@ -70,6 +70,7 @@ def plan(
         "recommended": configurations.index(best),
         "limit": limit,
         **dict(zip(("total_weights", "active_weights"), planned.weight_counts, strict=True)),
+        "experts_in_tensorrt": search.experts_in_tensorrt(best.precision),
         "warnings": warnings,
         "command": shlex.join(command),
     }
@@ -95,6 +96,7 @@ def _print_report(report: dict[str, Any]) -> None:
             f"Of its {report['total_weights'] / 1e9:.3g}B weights, {report['active_weights'] / 1e9:.3g}B are active "
             "for a token. Memory holds them all, and a tree reads every expert that any of its rows chooses."
         )
+    notes += filter(None, [report["experts_in_tensorrt"]])
     if any(each["drafter"] == "new head" for each in report["configurations"]):
         notes.append("A new head is an EAGLE-3 head that you would first download, or make with `edgekit train`.")
     print("", *(textwrap.fill(note, 100) for note in notes), "", report["command"], sep="\n")

@@ -13,6 +13,9 @@ from edgekit.planning.planned_model import TRAINABLE, PlannedModel
 from edgekit.planning.prediction import Configuration, Prediction
 from edgekit.profiles import catalogue
 from edgekit.profiles.device import Device
+from edgekit.runtimes.dialects.expert_costs import tensorrt_expert_costs
+from edgekit.runtimes.dialects.forms import ALL_ABILITIES, abilities_of
+from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.option_checks import check_integer, format_size
 
 _SHORTEST_CONTEXT = 512
@@ -109,6 +112,15 @@ class ConfigurationSearch:
         """A warning, if the backend that the predictions are for cannot run the model."""
         refusal = self.configure(precision, drafts, None).refusal
         return [f"{refusal} On another backend, these predictions do not hold."] if refusal else []
+
+    def experts_in_tensorrt(self, precision: Precision) -> str:
+        """What a mixture would cost there, if the device has a GPU. The predictions are for the cuda backend."""
+        if self.device.backend == "cpu":
+            return ""
+        model = self.planned.in_precision(precision if self.planned.fixed else replace(precision, for_tensorrt=True))
+        capability = catalogue.capability_of(self.device.name)
+        abilities = abilities_of(tuple(capability)) if capability else ALL_ABILITIES
+        return tensorrt_expert_costs(model.graphs[TARGET], model.weights, abilities)
 
     def slow_drafters(self, precision: Precision, drafts: list[Draft], vocab: int | None, context: int) -> list[str]:
         """A warning for each drafter that should be slower than the training-free ones alone."""

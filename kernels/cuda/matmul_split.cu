@@ -55,7 +55,8 @@ KERNEL(matmul_split, MatmulArguments, 32 * MOST_WARPS) {
 
   // Rows beyond the step's are harmless. Where they can be most of the traffic, their lanes read the first row again.
   const int place = TOKEN_TILES == 1 && lane / 4 >= tokens ? lane % 4 : lane;
-  const uint4* operand = args.operand + begin * OPERAND_CHUNK + (EXPERTS ? lane % 4 : blockIdx.x * TOKEN_TILES * 64 + place);
+  const uint4* operand =
+      args.operand + begin * OPERAND_CHUNK + (EXPERTS ? lane % 4 : blockIdx.x * TOKEN_TILES * 64 + place);
   const Places places = EXPERTS ? Places::of_members(args) : Places::in_order();
   Sums sums[TILES] = {};
 #pragma unroll 1

@@ -40,8 +40,9 @@ def test_formats_with_factors_or_offsets_for_each_row(bundles, tmp_path, format)
 def test_experts_whose_gate_cannot_be_fused_and_that_fill_no_whole_warp(tmp_path, monkeypatch):
     sizes = {"num_local_experts": 37, "num_experts_per_tok": 5, "num_hidden_layers": 1}
     folder = edgekit.export(save_checkpoint(tmp_path / "in", "gpt-oss", **sizes), tmp_path / "out", warm_seconds=0)
-    monkeypatch.setattr("edgekit.runtimes.backends.cuda.fusion._Fusion._sole_producer", lambda *_: None)
-    monkeypatch.setattr("edgekit.runtimes.backends.cuda.fusion.Counter", lambda uses: dict.fromkeys(uses, 2))
+    monkeypatch.setattr(
+        "edgekit.runtimes.backends.cuda.fusion.Counter", lambda uses: dict.fromkeys(uses, 2)
+    )  # none is sole
     assert_matches(folder)
 
 

@@ -49,18 +49,21 @@ static void expert_linear(const Op* op, int part, float* scratch) {
   const int first_tile = group->expert * tiles_in_expert(op) + first, inputs = op->matrix.inputs;
   const size_t input_bytes = op->piece ? inputs / op->piece * (op->piece + sizeof(SpanEnd)) : sizeof(float) * inputs;
   const size_t output_bytes = sizeof(float) * tiles * TILE, stride = output_bytes + round_up(input_bytes, LINE);
-  const int32_t *members = members_of(grouping) + group->first_member, *end = members_of(grouping) + group[1].first_member;
+  const int32_t* members = members_of(grouping) + group->first_member;
+  const int32_t* end = members_of(grouping) + group[1].first_member;
   for (int rows; members < end; members += rows) {
     rows = min(end - members, max(2, sizeof(float) * GATHERED_FLOATS / stride));
     const int last = members[rows - 1];
     Tensor x = {inputs_of(op, *members), inputs_of(op, last) - inputs_of(op, *members)};
-    Tensor y = {(char*)(outputs_of(op, *members) + first * TILE), 4 * (outputs_of(op, last) - outputs_of(op, *members))};
+    float* outputs = outputs_of(op, *members);
+    Tensor y = {(char*)(outputs + first * TILE), 4 * (outputs_of(op, last) - outputs)};
     if (rows > 2) {
       y = (Tensor){(char*)scratch, stride}, x = (Tensor){y.data + output_bytes, stride};
       for (int r = 0; r < rows; ++r) memcpy(row_of(x, r), inputs_of(op, members[r]), input_bytes);
     }
     for (int tile = 0; tile < tiles; ++tile)
       multiply_tile(op, first_tile + tile, x, (Tensor){y.data + tile * LINE, y.stride}, rows, 1);
-    for (int r = 0; rows > 2 && r < rows; ++r) memcpy(outputs_of(op, members[r]) + first * TILE, row_of(y, r), output_bytes);
+    for (int r = 0; rows > 2 && r < rows; ++r)
+      memcpy(outputs_of(op, members[r]) + first * TILE, row_of(y, r), output_bytes);
   }
 }

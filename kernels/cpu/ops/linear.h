@@ -188,7 +188,8 @@ INLINE void multiply_tile(const Op* op, int tile, Tensor x, Tensor y, int rows, 
 
 static void linear(const Op* op, int tile, int first_row, int rows, int streams) {
   const Tensor x = {(char*)row_of(op->a, first_row), op->a.stride};
-  multiply_tile(op, tile, x, (Tensor){(char*)(row_of(op->out, first_row) + tile * TILE), op->out.stride}, rows, streams);
+  const Tensor y = {(char*)(row_of(op->out, first_row) + tile * TILE), op->out.stride};
+  multiply_tile(op, tile, x, y, rows, streams);
 }
 
 INLINE int asks_for(const Op* op, int row, int tile) {

@@ -171,7 +171,8 @@ static void run_row(const Op* op, const Step* step, int row) {
     case OP_EXPERT_BIAS: expert_bias(op, a, b, out); break;
     case OP_EXPERT_SUM: expert_sum(op, a, b, out); break;
     case OP_CLAMPED_SWIGLU:
-      for (int i = 0; i < op->width; i += LANES) AT(out + i) = clamped_swiglu(AT(a + i), AT(b + i), op->factor, op->cap);
+      for (int i = 0; i < op->width; i += LANES)
+        AT(out + i) = clamped_swiglu(AT(a + i), AT(b + i), op->factor, op->cap);
       break;
     case OP_BEST_TILES: best_tiles(op, a, (const uint32_t*)b, (uint32_t*)out); break;
     case OP_PREVIOUS_ROW:

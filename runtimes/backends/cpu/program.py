@@ -1,10 +1,9 @@
-"""Lays out lowered instructions for the C kernels: stages between barriers, buffers, and the cache's blocks."""
+"""Lays out lowered instructions for the C kernels: their arguments, their buffers, and the cache's blocks."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable
 from ctypes import addressof, c_int64
-from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -15,8 +14,9 @@ from edgekit.runtimes.backends.cache_layout import CacheLayout
 from edgekit.runtimes.backends.cpu import library
 from edgekit.runtimes.backends.cpu.library import CACHE_BLOCK, TILE, CacheEntry, Machine, Op, Tensor
 from edgekit.runtimes.backends.cpu.packed_weights import PackedWeights
+from edgekit.runtimes.backends.cpu.stages import stages_of
 from edgekit.runtimes.backends.instruction import Instruction
-from edgekit.runtimes.backends.kernel_headers import CODE_KINDS, OPERATION_NUMBERS
+from edgekit.runtimes.backends.kernel_headers import OPERATION_NUMBERS
 from edgekit.runtimes.backends.lowering import writes_cache
 from edgekit.runtimes.ir.cache_kinds import KEYS, Cache, RecurrentCache
 from edgekit.runtimes.ir.elements import Array
@@ -25,10 +25,7 @@ from edgekit.runtimes.ir.shapes import Value
 from edgekit.runtimes.ir.weights import Weight
 from edgekit.runtimes.sampling.scores import CANDIDATES
 
-_ROW_KINDS = {kind for kind, number in OPERATION_NUMBERS.items() if number < OPERATION_NUMBERS["linear"]}
-_LONGEST_SPAN = 64  # a longer one would overflow AVX2's 16-bit sums
 _MOST_FLOATS = 1 << 22  # a gibibyte for a step of 64 rows
-_MATMULS = ("linear", "expert_linear")
 
 
 class Program:
@@ -48,7 +45,7 @@ class Program:
         """Each mapped table, and the buffer for its rows."""
         self.asked: list[tuple[AskedTiles, memoryview]] = []
         self._experts_read = c_int64()
-        by_part = [_split_into_stages(_with_groups(_quantize_inputs(part, weights))) for part in parts]
+        by_part = [stages_of(part, weights) for part in parts]
         self._buffers = _assign_buffers([*chain(*by_part)], rows)
 
         self.layout = layout = CacheLayout(graph, context, CACHE_BLOCK, _block_bytes, _record_bytes)
@@ -134,69 +131,6 @@ def _record_bytes(state: RecurrentCache) -> int:
     """As scan.h lays a record out, with a whole tile for each head's decay."""
     *heads, floats = state.record_shape
     return 4 * math.prod(heads) * (floats + -floats % TILE)
-
-
-def _quantize_inputs(instructions: list[Instruction], weights: PackedWeights) -> list[Instruction]:
-    """Quantizes the activations that enter quantized matmuls to INT8, once for all the matmuls that share them."""
-    result: list[Instruction] = []
-    rounded: dict[Value, Instruction] = {}
-    for instruction in instructions:
-        matrix = weights.matrices[str(instruction.weight)] if instruction.kind in (*_MATMULS, "rescore") else None
-        has_slots = matrix and instruction.inputs[0].width > matrix.inputs
-        if matrix and matrix.group and matrix.codes != CODE_KINDS["FP8_CODES"]:
-            (x, *others), span = instruction.inputs, min(matrix.group, _LONGEST_SPAN)
-            name = f"{x.name}/int8/{span}/{matrix.bits}/{matrix.codes}"
-            spans = Value(name, x.width // span * (span + library.SPAN_END_BYTES) // 4, x.selected)
-            if spans not in rounded:
-                rounded[spans] = Instruction("quantize", spans, (x,), instruction.weight, span)
-                # Straight after its input, where it joins that stage or starts the only one between two.
-                made_at = next((i for i in reversed(range(len(result))) if result[i].output == x), len(result))
-                result.insert(made_at + 1, rounded[spans])
-            instruction = replace(instruction, inputs=(spans, *others), piece=span)
-        elif matrix:
-            instruction = replace(instruction, piece=0)
-        if instruction.kind == "expert_linear":
-            x, routes = instruction.inputs
-            instruction = replace(instruction, window=4 * x.width // (routes.width // 2) if has_slots else 0)
-        result.append(instruction)
-    return result
-
-
-def _with_groups(instructions: list[Instruction]) -> list[Instruction]:
-    """Groups a step's slots by expert, once for all the matmuls that share their routes."""
-    result: list[Instruction] = []
-    made: set[Value] = set()
-    for instruction in instructions:
-        if instruction.kind == "expert_linear":
-            routes = instruction.inputs[1]
-            if (groups := Value(f"{routes.name}/groups", 3 * routes.width // 2 + 3)) not in made:
-                made.add(groups)
-                result.append(Instruction("group_slots", groups, (routes,)))
-            instruction = replace(instruction, inputs=(*instruction.inputs, groups))
-        result.append(instruction)
-    return result
-
-
-def _split_into_stages(instructions: list[Instruction]) -> list[list[Instruction]]:
-    """Groups instructions into stages. Threads meet at a barrier only between stages."""
-    stages: list[list[Instruction]] = []
-    for instruction in instructions:
-        if stages and _can_join(stages[-1], instruction):
-            stages[-1].append(instruction)
-        else:
-            stages.append([instruction])
-    return stages
-
-
-def _can_join(stage: list[Instruction], instruction: Instruction) -> bool:
-    first = stage[0]
-    if instruction.kind == "previous_row":  # another thread may be making that row
-        return False
-    if instruction.kind in _ROW_KINDS:  # one thread takes a row through the whole stage
-        return first.kind in _ROW_KINDS and first.output.selected == instruction.output.selected
-    if instruction.kind in _MATMULS:
-        return first.kind in _MATMULS and all(earlier.output not in instruction.inputs for earlier in stage)
-    return (first.kind, instruction.kind) == ("write_keys", "write_values")
 
 
 def _assign_buffers(stages: list[list[Instruction]], rows: int) -> dict[Value, Array]:

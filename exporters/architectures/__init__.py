@@ -57,14 +57,16 @@ def describe(config: Config, context: int | None = None) -> Decoder:
     kind = str(config.values.get("model_type"))
     if kind.startswith("gemma4") and kind.endswith("_assistant"):
         raise CheckpointError(_READS_OTHER_CACHES.format(kind))
-    if (family := _unsupported_family(config)) or kind not in ARCHITECTURES:
+    family = _unsupported_family(config)
+    has_experts = any(type(count := config.values.get(key)) is int and count > 1 for key in _EXPERT_COUNTS)
+    if has_experts and not family and kind not in _MIXTURES:
+        raise CheckpointError(
+            f"{kind!r} is a mixture of experts in a family that is not supported. "
+            f"These mixtures are: {', '.join(_MIXTURES)}."
+        )
+    if family or kind not in ARCHITECTURES:
         what = f"{kind!r} is a {family} model, and those are" if family else f"The architecture {kind!r} is"
         other_way = "" if family else " Any decoder that Optimum has exported to ONNX can also be named as the model."
-        if not family and any(config.values.get(key) for key in _EXPERT_COUNTS):
-            raise CheckpointError(
-                f"{kind!r} is a mixture of experts in a family that is not supported. "
-                f"These mixtures are: {', '.join(_MIXTURES)}."
-            )
         known = ", ".join(sorted([*ARCHITECTURES, *WRAPPERS], key=str.lower))
         raise CheckpointError(f"{what} not supported. These are: {known}.{other_way}")
     decoder = ARCHITECTURES[kind](config)

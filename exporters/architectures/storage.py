@@ -8,7 +8,7 @@ import numpy as np
 
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.checkpoint import Tensors
-from edgekit.exporters.sources.expert_stacks import own_names, take_stack
+from edgekit.exporters.sources.expert_stacks import take_stack
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.weights import Weight
 
@@ -49,9 +49,6 @@ class Storage:
 
     def put(self, tensors: dict[str, Array], name: str, values: Array) -> None:
         """The inverse of `take`: writes a graph's weight into a checkpoint's tensors."""
-        if own := own_names(tensors, name):
-            tensors.update(zip(own, np.split(values, len(own)), strict=True))
-            return
         order, factors, shifts = self.row_changes(name, len(values), values.ndim)
         stored, places, _ = self.locate(name)
         tensors[stored] = tensors[stored].astype(np.float32)

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from edgekit.errors import CheckpointError, extra_hint
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.sources.config import CONFIG, MODEL_FILES, read_json
-from edgekit.exporters.sources.fused_experts import Projection, as_array, current_name, projections
+from edgekit.exporters.sources.fused_experts import Projection, as_array, check_counts, current_name, projections
 from edgekit.exporters.sources.gguf.model_file import ModelFile
 from edgekit.exporters.sources.gguf.tensors import checkpoint_tensors
 from edgekit.exporters.sources.gguf.views import ExpertRows, Joined, View
@@ -32,7 +32,7 @@ MEDUSA_PREFIX, MTP_PREFIX = "medusa_head.", "mtp."
 
 BYTES, E4M3, EXPONENTS = "U8", "F8_E4M3", "F8_E8M0"
 
-_INDEX = ".index.json"
+_INDEX, _EXPERTS = ".index.json", ".experts."
 _VALUES_AT_ONCE = 1 << 20
 _IGNORED = ".rotary_emb.inv_freq"  # old checkpoints saved this buffer
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -77,6 +77,7 @@ class Checkpoint:
             if parts := projections(name, tensor.shape, tensor.values, names):
                 del self._tensors[name]
                 self._tensors |= {new: tensor._replace(shape=part.shape, values=part) for new, part in parts.items()}
+        check_counts({name: each.values for name, each in self._tensors.items() if isinstance(each.values, Projection)})
         self._unused = {name for name in self._tensors if not name.endswith(_IGNORED)}
 
     def rename(self, new_name: Callable[[str], str | None]) -> None:
@@ -169,6 +170,17 @@ class Checkpoint:
     def as_stored(self, name: str) -> Array:
         return as_array(self._tensors[name].values[0 : self.shape(name)[0]])
 
+    def as_saved(self) -> dict[str, Array]:
+        """Every tensor, to write a checkpoint with. Fused experts are one tensor again."""
+        tensors = {}
+        for name, tensor in self._tensors.items():
+            if isinstance(part := tensor.values, Projection):
+                module, own = name.rpartition(_EXPERTS)[0], current_name(tensor.name).rpartition(_EXPERTS)[2]
+                tensors[module + _EXPERTS + own] = as_array(part.stored[0 : part.experts])
+            else:
+                tensors[name] = self.as_stored(name)
+        return tensors
+
     def view(self, name: str) -> View | Joined:
         """Where a tensor lies in the GGUF file."""
         view: View | Joined = self._tensors[name].values
@@ -195,11 +207,19 @@ class Checkpoint:
 
     def _stored(self, name: str) -> _Stored:
         if name not in self._tensors:
-            raise CheckpointError(f"The checkpoint lacks the tensor {name}, which its {self._settings} calls for.")
+            forms = " Experts may be fused, as in gate_up_proj, or have a tensor each." * (_EXPERTS in name)
+            raise CheckpointError(
+                f"The checkpoint lacks the tensor {name}, which its {self._settings} calls for.{forms}"
+            )
         return self._tensors[name]
 
     def _use(self, name: str, shape: tuple[int, ...]) -> _Stored:
         if (stored := self.shape(name)) != shape:
+            if isinstance(part := self._tensors[name].values, Projection):
+                raise CheckpointError(
+                    f"The tensor {self.stored_name(name)} has {part.experts} experts, whose matrices "
+                    f"make {list(stored)} together, but {self._settings} implies {list(shape)}."
+                )
             raise CheckpointError(
                 f"The tensor {name} has shape {list(stored)}, but {self._settings} implies {list(shape)}."
             )

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 from edgekit.errors import CheckpointError
@@ -32,7 +32,7 @@ def own_spellings(stack: str, expert: int) -> list[str]:
     return [f"{module}.{expert}.{each}.{ending}" for each in (projection, _LFM_NAMES[projection])]
 
 
-def own_names(tensors: Tensors | Mapping[str, object], stack: str) -> list[str]:
+def own_names(tensors: Tensors, stack: str) -> list[str]:
     """The name of each expert's part of a stack, if they are stored apart."""
     found = (next((x for x in own_spellings(stack, at) if x in tensors), "") for at in itertools.count())
     return list(itertools.takewhile(bool, found)) if is_stack(stack) else []
@@ -50,7 +50,8 @@ def stack_sizes(checkpoint: Checkpoint, stack: str) -> tuple[int, ...]:
 
 def take_stack(tensors: Tensors, stack: str, experts: int, *shape: int) -> LazyWeight:
     """`shape` is one expert's."""
-    spelling = next((at for at, name in enumerate(own_spellings(stack, 0)) if name in tensors), None)
+    spellings = (enumerate(own_spellings(stack, expert)) for expert in (0, experts - 1))  # so a missing one is named
+    spelling = next((at for at, name in itertools.chain(*spellings) if name in tensors), None)
     if spelling is None:
         return tensors.take(stack, experts * shape[0], *shape[1:])
     parts = [tensors.take(own_spellings(stack, expert)[spelling], *shape) for expert in range(experts)]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from edgekit.errors import CheckpointError
 from edgekit.runtimes.ir.elements import Array
 
 _GRANITE = {
@@ -54,6 +55,14 @@ class Projection:
         return np.concatenate(parts)
 
 
+def check_counts(parts: dict[str, Projection]) -> None:
+    """A layer's tensors must agree on the number of experts, which their stacked shapes do not show."""
+    counts: dict[str, int] = {}
+    for name, part in parts.items():
+        if (count := counts.setdefault(module := name.rpartition(".experts.")[0], part.experts)) != part.experts:
+            raise CheckpointError(f"Some tensors of {module} have {count} experts, and others {part.experts}.")
+
+
 def gate_and_up(height: int, is_gpt_oss: bool) -> dict[str, range]:
     """Their rows among an expert's outputs. In gpt-oss they take turns."""
     rows, half = range(height), height // 2
@@ -65,7 +74,7 @@ def projections(name: str, shape: tuple[int, ...], stored: Any, names: set[str])
     if not (found := _FUSED.fullmatch(name)) or len(shape) < 3 - (found[3] == "_bias"):
         return {}
     module, kind, ending = found.groups()
-    is_gpt_oss = f"{module}.down_proj_bias" in names  # whose floats are transposed
+    is_gpt_oss = any(f"{module}.{each}_proj_bias" in names for each in ("gate_up", "down"))  # its floats are transposed
     is_transposed = is_gpt_oss and not ending
     experts, height, *rest = (shape[0], *shape[:0:-1]) if is_transposed else shape
     parts = gate_and_up(height, is_gpt_oss) if kind == "gate_up" else {kind: range(height)}

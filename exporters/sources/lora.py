@@ -79,7 +79,7 @@ class Adapter:
         return None
 
     def _compare(self, weights: Checkpoint, base: Checkpoint) -> bool | None:
-        """Compares the first rows of each matrix that it updates."""
+        """Compares the first rows of each matrix that it updates, or of the first expert that it does."""
         samples = []
         for name in (name for name in dict.fromkeys(map(stack_name, weights)) if not self.replacement(name)):
             if (
@@ -88,13 +88,16 @@ class Adapter:
                 and (sizes := stack_sizes(base, name))
             ):
                 given, before = (take_stack(each, name, *sizes) for each in (weights, base))
-                matrices = given, before, self.merged_experts(name, before, base)
+                stacks = given, before, self.merged_experts(name, before, base)
+                by_expert = ([each.part(expert, sizes[0]) for each in stacks] for expert in range(sizes[0]))
+                matrices = next((own for own in by_expert if (own[1].floats(0, 1) != own[2].floats(0, 1)).any()), [])
             elif name in weights and name in base and self.touches(name):
                 given, before = (each.take(name, *weights.shape(name)) for each in (weights, base))
-                matrices = given, before, self.merged(name, before)
+                matrices = [given, before, self.merged(name, before)]
             else:
                 continue
-            samples.append([each.floats(0, min(given.shape[0], _COMPARED_ROWS)).ravel() for each in matrices])
+            if matrices:
+                samples.append([each.floats(0, min(each.shape[0], _COMPARED_ROWS)).ravel() for each in matrices])
         if not samples:
             return None
         own, unmerged, merged = np.hstack(samples)

@@ -143,7 +143,7 @@ class _Run:
         return DraftSource(str(folder))
 
     def _save(self, source: DraftSource, storage: Storage, student: Student, facts: dict[str, Any]) -> None:
-        tensors = {name: source.checkpoint.as_stored(name) for name in source.checkpoint}
+        tensors = source.checkpoint.as_saved()
         finished = self._work / FINISHED_HEAD
         if source.method == "draft-model":
             with replacing(finished / TOKENIZER) as partial:

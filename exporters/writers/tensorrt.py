@@ -11,7 +11,14 @@ from edgekit.errors import InputError
 from edgekit.exporters.model import LazyWeight
 from edgekit.exporters.progress import Progress
 from edgekit.profiles.libraries import Commands
-from edgekit.runtimes.backends.tensorrt.engines import ANY_RTX, Purpose, build_engines, forms_for, interfaces_of
+from edgekit.runtimes.backends.tensorrt.engines import (
+    ANY_RTX,
+    Purpose,
+    build_engines,
+    expert_forms,
+    forms_for,
+    interfaces_of,
+)
 from edgekit.runtimes.backends.tensorrt.library import RTX, Library, documented_abilities, profile_shapes
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import TENSORRT
@@ -80,7 +87,7 @@ def write_tensorrt(bundle: Bundle, options: TensorRtOptions, progress: Progress)
     folder = bundle.folder / TENSORRT
     capacity = capacity_for(options.context or bundle.manifest.default_context)
     abilities = ALL_ABILITIES if options.capability is None else documented_abilities(options.capability)
-    report_widening(bundle, "TensorRT", forms_for(bundle, abilities))
+    report_widening(bundle, "TensorRT", forms_for(bundle, abilities), fused=expert_forms(bundle, abilities))
     if costs := tensorrt_expert_costs(bundle.target, bundle.weights, abilities, float_type(bundle)):
         log.warning(costs)
     if options.capability is None and (floats := abilities_used(bundle, abilities) - {SMALL_GROUPS}):

@@ -30,7 +30,7 @@ def tensorrt_expert_costs(
         return format_size(int(total))
 
     cut = min(gathering_rows(experts, forms[name]) or MAX_ROWS for name, experts in routed.items())
-    how = f"each of a step's first {cut} rows reads its own experts, and later ones are multiplied by all"
+    how = f"up to row {cut} of a step each reads its own experts, and later ones are multiplied by all"
     return (
         f"In TensorRT the matrices take {format_size(sum(sizes.values()))}. A token is predicted to read {read(1)} of "
         f"them, and a prefill chunk of {MAX_ROWS} rows {read(MAX_ROWS)}: "

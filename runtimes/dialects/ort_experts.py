@@ -115,6 +115,7 @@ def trial(kernel: ExpertKernel, dtype: str, opsets: dict[str, int]) -> tuple[byt
     x = random.standard_normal((_TRIAL_EXPERTS, _TRIAL_WIDTH), np.float32)
     logits, gains = x[:, :_TRIAL_EXPERTS], np.ones(_TRIAL_EXPERTS)
     routes = experts.softmax_router.reference(logits, gains, _TRIAL_COUNT, 0, 0.0)
+    x = x * (kernel.activation.limit if kernel.activation.limit < math.inf else 1)  # so that a clamp shows
 
     def project(x: Array, stack: Stack) -> Array:
         y: Array = experts.expert_linear.reference(x, as_floats(stack.matrix), routes, **sizes)

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import edgekit
 from edgekit.exporters.source_model import Original
 from edgekit.exporters.sources.hub import Source
-from support.checkpoints import edit_json, load_oracle, random_tokens, reference_logits, relative_error
+from support.checkpoints import edit_json, edit_tensors, load_oracle, random_tokens, reference_logits, relative_error
 from support.sources import MODULE, save_lora
 
 TOKENS = random_tokens(24)
@@ -81,6 +81,10 @@ def test_one_expert_s_module_whether_the_base_is_fused_or_not(checkpoints, tmp_p
     expected = weights_of(checkpoints(family))
     expected[f"model.layers.0.{own.replace('.5', '')}.weight"][5 * 64 : 6 * 64] += added
     assert_same(weights_of(folder), expected)
+    if family == "qwen3-moe":
+        merged, name = shutil.copytree(checkpoints(family), tmp_path / "merged"), f"model.layers.0.{own}.weight"
+        edit_tensors(merged, lambda tensors: tensors.update({name: tensors[name] + added}))
+        assert_same(weights_of(merged, folder), expected)
 
 
 def test_it_is_not_added_to_experts_that_hold_it(checkpoints, tmp_path):

@@ -34,7 +34,7 @@ from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.ir.operations.attention import sink_attention
 from edgekit.runtimes.ir.operations.experts import expert_linear, split_routes
-from support.checkpoints import MIXTURES, as_floats, random_tokens, reference_logits, relative_error
+from support.checkpoints import MIXTURES, as_floats, load_oracle, random_tokens, reference_logits, relative_error
 from support.counting import count_training_steps
 from support.packing import save_packed
 from support.variants import TEXT, UNSEEN, divergence, is_sparse, size_of
@@ -287,3 +287,5 @@ def test_drafters_train_for_a_mixture_and_may_be_one(checkpoints, bundles, train
         old, new = (Original(Source(str(each))).build().weights for each in (checkpoints(init), head))
         same = {name for name in old if name.startswith("model.l") and (old[name].whole() == new[name].whole()).all()}
         assert same == {name for name in old if ".mlp." in name}
+        old, new = (load_oracle(each).state_dict() for each in (checkpoints(init), head))
+        assert all(torch.equal(old[name], new[name]) for name in old if ".mlp." in name)

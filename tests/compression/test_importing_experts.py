@@ -122,6 +122,32 @@ def test_an_expert_in_another_format(small, tmp_path):
         export(folder, draft="none")
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "kept", "cause"),
+    [
+        ("qwen3-moe", f"{LAYER}.experts.0.up_proj.weight", None, r"lacks the tensor \S+experts\.0\.up_proj\.weight"),
+        ("gemma4-moe", "model.layers.0.experts.down_proj", None, "Experts may be fused"),
+        ("gemma4-moe", "model.layers.0.experts.down_proj", np.s_[:4], "have [48] experts, and others [48]"),
+        ("gemma4-moe", "model.layers.0.experts.down_proj", np.s_[:, :8], r"experts\.down_proj has 8 experts, whose"),
+    ],
+)
+def test_missing_and_misshapen_experts_are_named(checkpoints, tmp_path, family, name, kept, cause):
+    def damage(tensors):
+        whole = tensors.pop(name)
+        tensors |= {name: whole[kept].copy()} if kept else {}
+
+    edit_tensors(folder := shutil.copytree(checkpoints(family), tmp_path / "in"), damage)
+    with pytest.raises(edgekit.CheckpointError, match=cause):
+        export(folder)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "mixtral"])
+def test_a_mixture_of_another_family_is_refused_by_its_config(small, tmp_path, kind):
+    edit_json((folder := shutil.copytree(small, tmp_path / "in")) / "config.json", model_type=kind)
+    with pytest.raises(edgekit.CheckpointError, match=f"'{kind}' is a mixture of experts .* qwen3_moe"):
+        export(folder)
+
+
 def test_fused_experts_in_fp8_are_refused(checkpoints, tmp_path):
     folder, name = shutil.copytree(checkpoints("gemma4-moe"), tmp_path / "in"), "model.layers.0.experts.down_proj"
     edit_torch_tensors(folder, lambda tensors: tensors.update({name: tensors[name].to(torch.float8_e4m3fn)}))

@@ -199,6 +199,10 @@ def test_the_trial_of_a_kernel_passes_only_one_that_reads_the_weights_rightly(mi
     assert relative_error(cpu_session(content).run(["y"], inputs)[0], expected) < 0.03
     model = onnx.load_from_string(content)
     (node,) = (node for node in model.graph.node if node.op_type.endswith("MoE"))
+    (limit,) = (attribute for attribute in node.attribute if attribute.name == "swiglu_limit")
+    limit.f *= 100
+    assert relative_error(cpu_session(model.SerializeToString()).run(["y"], inputs)[0], expected) > 0.5
+    limit.f /= 100
     (weights,) = (tensor for tensor in model.graph.initializer if tensor.name == node.input[2])
     weights.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weights)[..., ::-1], weights.name))
     assert relative_error(cpu_session(model.SerializeToString()).run(["y"], inputs)[0], expected) > 0.5
@@ -302,7 +306,7 @@ def test_an_export_says_what_experts_cost(checkpoints, tmp_path, caplog):
     bundle = Bundle(folder)
     shapes = {name: SimpleNamespace(shape=x.shape, format=WeightFormat.of(x)) for name, x in bundle.weights.items()}
     costs = tensorrt_expert_costs(bundle.target, shapes)
-    assert costs in caplog.text and "first 2 rows" in costs
+    assert costs in caplog.text and "up to row 2 " in costs
     forms = forms_for(bundle, ALL_ABILITIES)
     held = held_bytes(bundle, forms)
     routed = sum(

@@ -60,8 +60,9 @@ class TensorRtBackend(IoBindingBackend):
 
     def _build(self, bundle: Bundle, purpose: engines.Purpose, needs: Abilities, may_fuse: bool) -> engines.Engines:
         """Falls back to the forms that every TensorRT takes, since only a build shows what this one does."""
-        self._check_fit(bundle, forms := engines.forms_for(bundle, needs), engines.expert_forms(bundle, needs))
-        report_widening(bundle, "TensorRT", forms)
+        forms, own_forms = engines.forms_for(bundle, needs), engines.expert_forms(bundle, needs)
+        self._check_fit(bundle, forms, own_forms)
+        report_widening(bundle, "TensorRT", forms, fused=own_forms)
         try:
             folder = engines.cache_place(bundle, purpose)
             return engines.build_engines(self._library, bundle, purpose, folder, needs, may_fuse)

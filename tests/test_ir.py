@@ -215,6 +215,8 @@ def test_every_numbered_operation_on_rows_has_its_kernel(source):
             "OP_KEEP_LARGEST",
             "OP_ASKED_TILES",
             "OP_BEST_TILES",
+            "OP_SOFTMAX_ROUTER",
+            "OP_SIGMOID_ROUTER",
         }
         if "cuda" in source
         else set()

@@ -26,7 +26,7 @@ def test_every_operation_gives_the_same_values_and_gradients(checkpoints, bundle
     (domain := tmp_path / "domain.txt").write_text("abc")
     trimmed = edgekit.export(checkpoints("gemma2"), tmp_path / "out", quant="fp32", vocab_from=domain, warm_seconds=0)
     seen = set()
-    families = "ministral3", "muse", "qwen3.5", "gemma4", "nemotron"
+    families = "ministral3", "muse", "qwen3.5", "gemma4", "nemotron-moe", "gpt-oss"
     targets = [(Bundle(each), "target") for each in (trimmed, *(bundles(family, "fp32") for family in families))]
     drafts = "eagle.first", "assistant.first", "dflash2.block", "dflash2.head"
     for bundle, name in (*targets, *((Bundle(drafted(name.split(".")[0])), name) for name in drafts)):

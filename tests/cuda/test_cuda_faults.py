@@ -4,6 +4,7 @@ import ctypes
 import gc
 import grp
 import os
+import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,8 @@ import pytest
 import edgekit
 from edgekit.profiles import board, host
 from edgekit.profiles.cache import cache_folder
-from edgekit.runtimes.backends import cuda, memory
-from edgekit.runtimes.backends.cuda import driver, gpu
+from edgekit.runtimes.backends import memory
+from edgekit.runtimes.backends.cuda import driver, gpu, reservation
 from edgekit.runtimes.backends.cuda.compiler import Compiler
 from edgekit.runtimes.backends.cuda.driver import Driver
 from edgekit.runtimes.ir.graph import TARGET
@@ -149,11 +150,11 @@ def test_a_gpu_that_is_not_there(folder, monkeypatch):
 
 def test_too_little_memory_gets_a_breakdown_and_a_context_that_fits(folder, monkeypatch, caplog):
     with open_cuda(folder) as backend, backend.device as device:
-        without_cache = (8 << 30) - device.free_bytes() - backend.step.table.size + cuda._DRIVER_BYTES
+        without_cache = (8 << 30) - device.free_bytes() - backend.step.table.size + reservation._DRIVER_BYTES
     monkeypatch.setenv("TWIN_MEMORY", str(without_cache + 100_000))
     pattern = r"weights .*cache for 512 tokens.*the GPU has.*A context of \d+ fits"
     message = assert_refused(folder, caplog, edgekit.ResourceError, pattern)
-    with edgekit.load(folder, backend="cuda", context=int(message.split()[-2])) as model:
+    with edgekit.load(folder, backend="cuda", context=int(re.search(r"(\d+) fits", message)[1])) as model:
         assert len(answer(model)) == 4
     monkeypatch.delenv("TWIN_MEMORY")
     with pytest.raises(edgekit.ResourceError, match="the memory limit is 1 MB"):

@@ -2,6 +2,7 @@ PYTHON ?= python3
 PYTHON_310 ?= python3.10
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain how it works.
+TWIN_TESTS ?=
 PATIENCE ?= 1
 REPORT ?= build/gpu-check.txt
 
@@ -26,7 +27,7 @@ test: .venv/with-test $(SPECULATORS) $(OPTIMUM)
 # The GPU backends, without a GPU: every kernel and engine is built, and their tests run on the host twin.
 test-gpu-code: .venv/with-test $(CUDA12) $(TENSORRT)
 	EDGEKIT_TEST_TENSORRT=$(TENSORRT) $(PYTEST) --dist load $(GPU_BUILDS)
-	EDGEKIT_TEST_TENSORRT=$(TENSORRT) $(BIN)/python tests/twin/run.py $(PYTEST) --cuda
+	EDGEKIT_TEST_TENSORRT=$(TENSORRT) $(BIN)/python tests/twin/run.py $(PYTEST) --cuda -k "$(TWIN_TESTS)"
 	EDGEKIT_TEST_CUDA12=1 PYTHONPATH=$(CUDA12) $(BIN)/pytest tests/cuda -k cuda_12
 	PYTHONPATH=$(CUDA12) $(BIN)/python tests/twin/run.py $(BIN)/pytest --cuda -k "test_families and llama3"
 

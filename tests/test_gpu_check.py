@@ -167,3 +167,15 @@ def test_a_model_travels_in_parts(tmp_path):
     parts[1].unlink()
     with pytest.raises(kit.MissingError, match=r"model\.001 has not arrived"):
         kit.join(arrived, folder)
+
+
+def test_the_kit_s_cpu_kernels_serve_only_their_own_sources_and_replace_no_build(tmp_path):
+    sources, package = shutil.copytree(ROOT / "kernels", tmp_path / "kernels"), tmp_path / "package"
+    package.mkdir()
+    (library := tmp_path / "_kernels.abi3.so").write_text("packed")
+    kit.pack_cpu_kernels(library, packed := kit.cpu_kernel_folder(tmp_path, sources))
+    (sources / "cpu" / "program.h").write_text("changed")
+    assert not kit.unpack_cpu_kernels(kit.cpu_kernel_folder(tmp_path, sources), package)
+    assert kit.unpack_cpu_kernels(packed, package) and (package / library.name).read_text() == "packed"
+    (package / library.name).write_text("its own")
+    assert kit.unpack_cpu_kernels(packed, package) and (package / library.name).read_text() == "its own"

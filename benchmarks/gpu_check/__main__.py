@@ -34,6 +34,8 @@ def main() -> int:
         report.note("A rehearsal on the host twin. No GPU takes part, and the times mean nothing.")
     wheels = kit.unpack_wheels(work / "packages")
     report.note(f"Carried packages: {', '.join(wheels) or f'none in {kit.wheel_folder().relative_to(ROOT)}'}")
+    if not kit.unpack_cpu_kernels(kit.cpu_kernel_folder(), kit.CPU_PACKAGE):
+        report.note("Offloading needs the CPU's kernels. `make gpu-kit` packs them, on a processor like this one.")
     paths = [str(work / "packages"), str(ROOT / "benchmarks"), *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
     environment = {"EDGEKIT_CACHE": str(work / "cache"), **os.environ, **settings}

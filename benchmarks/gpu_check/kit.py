@@ -1,4 +1,4 @@
-"""What travels to a machine without a network: wheels, and a model in parts."""
+"""What travels to a machine without a network or a compiler: wheels, the CPU's kernels, and a model in parts."""
 
 import hashlib
 import json
@@ -15,6 +15,8 @@ from gpu_check import ROOT
 FOLDER = ROOT / "build" / "gpu-kit"
 INDEX = "model.json"
 BUNDLE, EXPECTED = "bundle", "cpu.npz"
+CPU_PACKAGE = ROOT / "build" / "layout" / "edgekit" / "runtimes" / "backends" / "cpu"
+_LIBRARY = "_kernels.*so"
 
 
 class MissingError(Exception):
@@ -33,6 +35,27 @@ def unpack_wheels(folder: Path) -> list[str]:
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(folder)
     return [" ".join(wheel.name.split("-")[:2]) for wheel in wheels]
+
+
+def cpu_kernel_folder(kit: Path = FOLDER, sources: Path = ROOT / "kernels") -> Path:
+    """It is named after their sources, so that a stale build is never loaded."""
+    files = sorted([sources / "operations.h", *(sources / "cpu").rglob("*.[ch]")])
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    return kit / f"cpu-{platform.machine()}-{digest[:12]}"
+
+
+def pack_cpu_kernels(library: Path, folder: Path) -> None:
+    for earlier in folder.parent.glob("cpu-*"):
+        shutil.rmtree(earlier)
+    folder.mkdir(parents=True)
+    shutil.copy(library, folder)
+
+
+def unpack_cpu_kernels(folder: Path, package: Path) -> bool:
+    """Offloading needs them. A checkout's own build comes first. Gives whether `package` has any now."""
+    if package.is_dir() and folder.is_dir() and not any(package.glob(_LIBRARY)):
+        shutil.copytree(folder, package, dirs_exist_ok=True)
+    return any(package.glob(_LIBRARY))
 
 
 def split(source: Path, part_bytes: int, kit: Path = FOLDER) -> None:

@@ -1,4 +1,4 @@
-"""Packs what `make gpu-check` needs on a machine without a network: wheels, and a real model with a drafter."""
+"""Packs what `make gpu-check` needs on a machine without a network: wheels, CPU kernels, and a model with a drafter."""
 
 import argparse
 import shutil
@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 import edgekit
 from edgekit.exporters.calibration.imatrix import sample_text
+from edgekit.runtimes.backends.cpu.library import library_path
 from edgekit.runtimes.bundle.manifest import TOKENIZER
 from edgekit.runtimes.option_checks import format_size
 from edgekit.runtimes.session import Session
@@ -33,6 +34,7 @@ def main() -> None:
     parser.add_argument("--part-bytes", type=int, default=48 << 20)
     arguments = parser.parse_args()
     fetch_wheels(arguments.python, arguments.machine)
+    kit.pack_cpu_kernels(library_path(), kit.cpu_kernel_folder())
     with tempfile.TemporaryDirectory(dir=kit.FOLDER.parent) as scratch:
         folder = Path(scratch)
         edgekit.export(arguments.model, folder / kit.BUNDLE, draft=arguments.draft, warm_seconds=10)

@@ -49,10 +49,8 @@ def identify(model: Model) -> str:
 def _fused_in_mixtures(network: Network) -> list[list[str]]:
     """Each expert's gate and up, which a backend runs as one matrix only if they have one format."""
     graph = network.model.graphs[TARGET]
-    fixed, mixtures = (
-        gate_matrices(graph) | graph.router_matrices,
-        (x for x in network.sublayers if x.block.kind == "experts"),
-    )
+    fixed = gate_matrices(graph) | graph.router_matrices
+    mixtures = (stage for stage in network.sublayers if stage.block.kind == "experts")
     groups = (group.matrices for stage in mixtures for group in matmul_groups(stage.graph.calls))
     return [names for group in groups if len(names := [name for name in group if name not in fixed]) > 1]
 

@@ -32,7 +32,7 @@ def own_spellings(stack: str, expert: int) -> list[str]:
     return [f"{module}.{expert}.{each}.{ending}" for each in (projection, _LFM_NAMES[projection])]
 
 
-def own_names(tensors: Tensors, stack: str) -> list[str]:
+def _own_names(tensors: Tensors, stack: str) -> list[str]:
     """The name of each expert's part of a stack, if they are stored apart."""
     found = (next((x for x in own_spellings(stack, at) if x in tensors), "") for at in itertools.count())
     return list(itertools.takewhile(bool, found)) if is_stack(stack) else []
@@ -40,7 +40,7 @@ def own_names(tensors: Tensors, stack: str) -> list[str]:
 
 def stack_sizes(checkpoint: Checkpoint, stack: str) -> tuple[int, ...]:
     """The number of experts and then one's shape, as they are stored. It is empty if the checkpoint lacks them."""
-    if own := own_names(checkpoint, stack):
+    if own := _own_names(checkpoint, stack):
         return len(own), *checkpoint.shape(own[0])
     if stack not in checkpoint or not (experts := checkpoint.experts_in(stack)):
         return ()

@@ -32,8 +32,6 @@ def is_targeted(settings: Config, parameter: str) -> bool:
 
 @dataclass(frozen=True)
 class FusedUpdate:
-    stem: str
-    """The start of its factors' names."""
     parameter: str
     rank: int
     on_inputs: LazyWeight
@@ -88,7 +86,7 @@ def fused_update(
     a = tensors.take(f"{stem}A.weight", rank * experts, outputs if is_swapped else inputs)
     b = tensors.take(f"{stem}B.weight", inputs if is_swapped else outputs, rank * experts)
     on_inputs, on_outputs = (b, a) if is_swapped else (a, b)
-    return FusedUpdate(stem, f"{in_peft}.{parameter}", rank, on_inputs, on_outputs, is_swapped, experts, own_rows)
+    return FusedUpdate(f"{in_peft}.{parameter}", rank, on_inputs, on_outputs, is_swapped, experts, own_rows)
 
 
 def _swaps_sides(settings: Config, is_gpt_oss: bool) -> bool:

@@ -66,9 +66,9 @@ class Planner:
         """Corrects the costs from one round. A stall, however long, moves each only so far."""
         group, slowdowns = self._groups[size - 1], self._slowdowns
         profiled = self._times(context // _CONTEXT_STEP)[size - 1]
-        predicted = (self._experts.observe(size, experts_read, profiled) if experts_read else profiled) * slowdowns[
-            group
-        ]
+        if experts_read:
+            profiled = self._experts.observe(size, experts_read, profiled)
+        predicted = profiled * slowdowns[group]
         now = self._round = self._round + 1
         error, is_stale = verify_seconds / predicted, now - self._timed_at[group] > _STALE_ROUNDS
         if is_stale:  # a faster time is believed at once, and a slower one may have been a stall

@@ -8,6 +8,7 @@ import numpy as np
 
 from edgekit.errors import CheckpointError
 from edgekit.exporters.sources.config import Config
+from edgekit.exporters.sources.fused_experts import gate_and_up
 from edgekit.exporters.sources.gguf.header import Tensor
 from edgekit.exporters.sources.gguf.model_file import ModelFile
 from edgekit.exporters.sources.gguf.views import ExpertRows, Joined, View
@@ -151,7 +152,7 @@ def checkpoint_tensors(file: ModelFile, config: Config) -> dict[str, View | Join
 def _projections(tensor: Tensor, stem: str) -> Iterator[tuple[str, View]]:
     """All experts' rows as one matrix, or their biases as one vector. The converter may have joined gate and up."""
     experts, height, *inputs = tensor.shape
-    halves = {"ffn_gate_exps": range(height // 2), "ffn_up_exps": range(height // 2, height)}
+    halves = {f"ffn_{part}_exps": rows for part, rows in gate_and_up(height, is_gpt_oss=False).items()}
     for name, own in (halves if stem == "ffn_gate_up_exps" else {stem: range(height)}).items():
         yield name, View(tensor, ExpertRows(experts, height, own), tuple(inputs))
 

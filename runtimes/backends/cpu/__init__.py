@@ -17,7 +17,6 @@ from edgekit.runtimes.backends.cpu.step import step_words
 from edgekit.runtimes.backends.kv_cache import HostSequence, Sequence
 from edgekit.runtimes.backends.lowering import lower_bundle, unsupported_by_kernels, unsupported_experts
 from edgekit.runtimes.backends.memory import allocate, bandwidth_test_bytes, check_host_fit
-from edgekit.runtimes.backends.states import States as States
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.formats import loaded_bytes

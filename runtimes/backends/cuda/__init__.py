@@ -14,7 +14,6 @@ from edgekit.errors import BackendError
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.backends.contract import Backend, BackendOptions, Segment
 from edgekit.runtimes.backends.cuda.activations import BUCKET_OF, MAX_ROWS, ROW_BUCKETS, SELECTED_BUCKETS
-from edgekit.runtimes.backends.cuda.arena import Arena as Arena
 from edgekit.runtimes.backends.cuda.arguments import MAX_SELECTED, SLAB, WIDEST_KEY
 from edgekit.runtimes.backends.cuda.attention import MAX_HEAD_SIZE, WIDE_HEAD_SIZE
 from edgekit.runtimes.backends.cuda.audit import Audit, AuditedSequence, check_choices
@@ -25,17 +24,14 @@ from edgekit.runtimes.backends.cuda.driver import Driver
 from edgekit.runtimes.backends.cuda.gpu import find_gpu
 from edgekit.runtimes.backends.cuda.kernels import Kernels
 from edgekit.runtimes.backends.cuda.kv_cache import CudaSequence, CudaStates
-from edgekit.runtimes.backends.cuda.kv_cache import sequence_bytes as sequence_bytes
 from edgekit.runtimes.backends.cuda.offload import HostParts, Leg, legs_of
 from edgekit.runtimes.backends.cuda.program import Program, Stage
 from edgekit.runtimes.backends.cuda.reservation import reserve
 from edgekit.runtimes.backends.cuda.sampler import DeviceLogits
 from edgekit.runtimes.backends.cuda.self_test import run_every_kernel
-from edgekit.runtimes.backends.cuda.step import Step as Step
 from edgekit.runtimes.backends.cuda.tasks import random_tasks
 from edgekit.runtimes.backends.kv_cache import Sequence
 from edgekit.runtimes.backends.lowering import lower_bundle, unsupported_by_kernels, unsupported_experts
-from edgekit.runtimes.backends.memory import check_fit as check_fit
 from edgekit.runtimes.backends.states import States
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.ir.elements import FP32
@@ -219,7 +215,7 @@ class CudaBackend(Backend):
         return list(self.programs[graph.name].stages(graph.rows, graph.selected, self.tuning, *graph[3:]))
 
     def _launches(self, graph: _GraphKey) -> list[Launch]:
-        return [stage.launch for stage in self._stages(graph)]
+        return self.programs[graph.name].launches(graph.rows, graph.selected, self.tuning, *graph[3:])
 
     def _capture(self, graphs: list[_GraphKey]) -> None:
         def captured(launches: list[Launch]) -> Any:

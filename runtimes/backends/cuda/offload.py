@@ -41,8 +41,8 @@ class HostParts:
         steps = (step for each in self._cuts.values() for part in each.parts for step in part)
         names = (name for step in steps for name in (step.weight, *step.more_weights) if name)
         self.weights = {name: lowered.weights[name] for name in names}
-        self.weight_bytes, self._options, self._target = loaded_bytes(self.weights.values()), options, bundle.target
-        on_host = self.weight_bytes, self._graphs[TARGET].sequence_bytes
+        self._options, self._target = options, bundle.target
+        on_host = loaded_bytes(self.weights.values()), self._graphs[TARGET].sequence_bytes
         self._room = check_fit(replace(options, memory_limit=None), *on_host, runtime=0, gpu_free=None)
         self.machine = Machine(options.threads, options.context)
         self.build = self.machine.instruction_set, FileRecord.of(self.machine.path).sha256

@@ -17,7 +17,7 @@ from edgekit.exporters.drafts.additions import Additions, WantedDrafts
 from edgekit.exporters.drafts.built_in import claims_built_in, usable_built_in
 from edgekit.exporters.drafts.extension import Extension
 from edgekit.exporters.drafts.measurement import best_effort
-from edgekit.exporters.drafts.recycling_table import CONTEXT_TEXT, make_recycling_table
+from edgekit.exporters.drafts.recycling_table import CONTEXT_TEXT, make_warm_tables
 from edgekit.exporters.drafts.target import Target
 from edgekit.exporters.export_backend import MOST_RESIDENT_BYTES, open_for_export
 from edgekit.exporters.model import LazyWeight, Model
@@ -217,5 +217,5 @@ def _warm_drafter(bundle: Bundle, context: list[int], seconds: float, progress: 
         open_for_export(bundle, bundle.folder) as backend,
         progress("Warming the draft table", seconds) as advance,
     ):
-        table = make_recycling_table(backend, context, seconds, advance)
-        (bundle.folder / files.RECYCLING_TABLE).write_bytes(safetensors.numpy.save(table))
+        for name, table in make_warm_tables(bundle, backend, context, seconds, advance).items():
+            (bundle.folder / name).write_bytes(safetensors.numpy.save(table))

@@ -61,7 +61,12 @@ def test_a_tree_keeps_to_its_depth_and_is_a_chain_where_the_backend_needs_one():
 
 
 def test_unlikely_tokens_and_those_outside_the_vocabulary_stay_out():
-    assert tokens([Table({0: {-1: 1.0, 100: 1.0, 99: 0.8, 5: 0.16, 6: 0.04}})], [1.0] * 9) == [0, 99, 5]
+    assert tokens([Table({0: {-1: 1.0, 100: 1.0, 99: 0.8, 5: 0.16, 6: 0.04, 7: 0.02}})], [1.0] * 9) == [0, 99, 5, 6]
+
+
+def test_a_node_that_is_barely_likely_enough_is_not_expanded():
+    drafter = Table({0: {1: 0.5, 2: 0.05}, 1: {3: 0.01}})
+    assert (tokens([drafter], [1.0] * 9), drafter.asked) == ([0, 1, 2], [0, 1])
 
 
 def test_a_full_tree_gives_up_its_least_likely_node_for_a_better_one():

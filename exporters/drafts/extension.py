@@ -35,7 +35,7 @@ from edgekit.runtimes.bundle.vision import POSITION_TABLE
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import TARGET, only_used
 
-_KEPT_FILES = (*files.TEXT_FILES, files.RECYCLING_TABLE, files.REFERENCE, files.CORPUS, POSITION_TABLE)
+_KEPT_FILES = (*files.TEXT_FILES, *files.WARM_TABLES, files.REFERENCE, files.CORPUS, POSITION_TABLE)
 _COUNTED_AT_ONCE = 256
 
 log = logging.getLogger("edgekit")

@@ -2,9 +2,8 @@
 
 import itertools
 
-import numpy as np
-
 from edgekit.runtimes.drafters.contract import RECENT
+from edgekit.runtimes.drafters.ngrams import padded
 from edgekit.runtimes.drafters.suffix import FOLLOWERS, LENGTHS
 from edgekit.runtimes.ir.elements import Array
 
@@ -41,11 +40,7 @@ class CorpusIndex:
     def arrays(self) -> dict[str, Array]:
         """The suffixes and their followers, padded with -1."""
         kept = self._most_seen(MAX_STORED)
-        rows = {"suffixes": (list(kept), RECENT), "followers": (list(kept.values()), FOLLOWERS)}
-        return {
-            name: np.array([row + (-1,) * (width - len(row)) for row in values], np.int32).reshape(-1, width)
-            for name, (values, width) in rows.items()
-        }
+        return {"suffixes": padded(kept, RECENT), "followers": padded(kept.values(), FOLLOWERS)}
 
     def _index(self, suffix: tuple[int, ...], token: int, record: int) -> None:
         is_kept = self._keeps_all or token in self._followers.get(suffix, ())

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 from edgekit.errors import BundleError, InputError, ResourceError
 from edgekit.profiles.atomic_files import locked_scratch, replacing, sync, try_lock
-from edgekit.runtimes.bundle.manifest import MANIFEST, RECYCLING_TABLE, Manifest
+from edgekit.runtimes.bundle.manifest import MANIFEST, WARM_TABLES, Manifest
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.option_checks import format_size
 
@@ -98,11 +98,11 @@ def _rename_into_place(staging: Path, folder: Path) -> None:
 
 
 def _manifests_in(folder: Path) -> dict[Path, object]:
-    """Each bundle's manifest, without the drafters and the recycling table, which depend on timing."""
+    """Each bundle's manifest, without the drafters and the warm tables, which depend on timing."""
     found: dict[Path, object] = {}
     for path in (*folder.glob(MANIFEST), *folder.glob(f"*/{MANIFEST}")):
         with contextlib.suppress(BundleError):
             manifest = Manifest.read(path.parent)
-            files = {name: record for name, record in manifest.files.items() if name != RECYCLING_TABLE}
+            files = {name: record for name, record in manifest.files.items() if name not in WARM_TABLES}
             found[path.relative_to(folder)] = replace(manifest, files=files, drafts=[])
     return found

@@ -4,7 +4,7 @@ import ctypes
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -159,6 +159,8 @@ class Backend(ABC):
         self.device_name = processor_name()
         self.busy_seconds = 0.0
         """Time spent outside Python so far."""
+        self.chores: list[Callable[[], object]] = []
+        """Host work that can wait for the next run, where a GPU's own work hides it."""
         self.experts_read = 0
         """The experts that the last run chose, summed over its layers. It stays 0 on a backend that cannot tell."""
 
@@ -197,14 +199,18 @@ class Backend(ABC):
                 if not 0 <= row < len(segment.tokens) >= len(segment.selected):
                     raise ValueError(f"rows {segment.selected} cannot be selected among {len(segment.tokens)}")
             segment.sequence.append(segment.tokens, segment.parents, network.token_limit)
-        if not network.recurrent:
-            return self._run(graph, segments)
-        for sequence in sequences:
+        recurrent = sequences if network.recurrent else ()
+        for sequence in recurrent:
             sequence.is_sound = False
         scores = self._run(graph, segments)
-        for sequence in sequences:
+        for sequence in recurrent:
             sequence.note_replayed()
+        self._do_chores()
         return scores
+
+    def _do_chores(self) -> None:
+        while self.chores:
+            self.chores.pop(0)()
 
     def extend(self, graph: str, sequence: Sequence, tokens: list[int], scores_all: bool = False) -> Array:
         """Runs and keeps any number of tokens, and returns a copy of the logits after each."""

@@ -21,10 +21,10 @@ def largest_size(name: str) -> float:
 
 
 def check_tables(arrays: dict[str, Array], token_limit: int, is_by_drafter: bool) -> None:
-    """Checks a safetensors file's arrays. All hold token ids, padded with -1, but for three that hold floats."""
+    """Checks a safetensors file's arrays. All hold token ids, padded with -1, but for four that hold floats."""
     for name, array in arrays.items():
-        is_floats = name in ("chances", "log_probabilities", "positions") and not is_by_drafter
-        dimensions = 1 if is_by_drafter or name == "tokens" else 2
+        is_floats = name in ("chances", "counts", "log_probabilities", "positions") and not is_by_drafter
+        dimensions = 1 if is_by_drafter or name in ("tokens", "counts") else 2
         if (array.dtype.kind, array.ndim) != ("f" if is_floats else "i", dimensions):
             raise ValueError(f"{name} has the wrong type or shape")
         if not is_floats and array.size and not -1 <= array.min() <= array.max() < token_limit:

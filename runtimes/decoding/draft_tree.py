@@ -1,5 +1,6 @@
 """The draft tree: merges all drafters' proposals, picks the size to verify, and learns from what was accepted."""
 
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING
 
 from edgekit.runtimes.backends.kv_cache import Sequence
@@ -8,7 +9,12 @@ from edgekit.runtimes.drafters.contract import Drafter, Node, Proposal, Round
 if TYPE_CHECKING:
     from edgekit.runtimes.decoding.grammar_choices import GrammarChoices
 
-_LEAST_PROB = 0.025
+_LEAST_PROBS = 0.008, 0.025
+"""Bounds on the probability that a node needs, which is half of what a node adds to a plain round's time."""
+_USUAL_SIZE = 16
+_LEAD = 0.04
+"""A node is expanded only if it is this much likelier than a child must be. Otherwise few of them are."""
+_PROB_OF = attrgetter("prob")
 _PROMISING = 0.5  # a node that does not pay alone may pay with its descendants
 _PLAIN_BONUS = 1.02  # a tree must beat plain decoding by more than the errors in its prediction
 
@@ -23,7 +29,9 @@ def build_tree(
     constraint: "GrammarChoices | None" = None,
 ) -> list[Node]:
     """The tree that should commit the most tokens a second, where n nodes take costs[n - 1]. Parents come first."""
-    nodes, size, vocabulary = [root], 1, sequence.graph.vocabulary
+    nodes, size, most, vocabulary = [root], 1, len(costs), sequence.graph.vocabulary
+    usual = min(most, _USUAL_SIZE)
+    least = min(max((costs[usual - 1] / costs[0] - 1) / (2 * usual), _LEAST_PROBS[0]), _LEAST_PROBS[1])
     frontier = [root] if drafters else []
     while frontier:
         spent = 0.0
@@ -31,23 +39,24 @@ def build_tree(
             node.proposals = constraint.forced_after(node) if constraint else []
         for drafter in drafters:  # each sees what those before it have proposed
             for index, proposals in enumerate(drafter.expand(sequence, frontier)):
-                if proposals:
-                    frontier[index].proposals += proposals  # type: ignore[operator]
+                frontier[index].proposals += proposals  # type: ignore[operator]
             spent += drafter.round_seconds
         known = len(nodes)
-        least = nodes[-1].prob if known == len(costs) else _LEAST_PROB  # a full tree takes only better nodes
         for node in frontier:
             if constraint:
                 constraint.cut_illegal(node, vocabulary)
-            if node.proposals and node.depth < depth and node.prob > least:
+            if node.proposals and node.depth < depth:
                 _add_children(node, node.proposals, nodes, least, vocabulary, branches)
         if len(nodes) == known:
             break
-        del nodes[len(costs) :]
-        size, frontier = best_size(nodes, costs, spent), []
+        nodes.sort(key=_PROB_OF, reverse=True)  # no child is likelier than its parent, so it stays after it
+        if len(nodes) >= most:  # a full tree takes only better nodes
+            del nodes[most:]
+            least = nodes[-1].prob
+        size, frontier, worth_expanding = best_size(nodes, costs, spent), [], least + _LEAD
         for row, node in enumerate(nodes):
             node.row = row
-            if node.proposals is None and (row < size or node.prob > _PROMISING):
+            if node.proposals is None and (node.prob > _PROMISING or (row < size and node.prob > worth_expanding)):
                 frontier.append(node)
     return nodes[:size]
 
@@ -55,19 +64,13 @@ def build_tree(
 def _add_children(
     parent: Node, proposals: list[Proposal], nodes: list[Node], least: float, vocabulary: int, branches: bool
 ) -> None:
-    """Keeps `nodes` in order of probability. No child is likelier than its parent, so it comes after it."""
-    odds: dict[int, float] = {}
-    total = 1.0
+    by_token: dict[int, float] = {}
     for token, estimate in proposals:
-        odds[token] = odds.get(token, 0.0) + estimate.odds
-        total += estimate.odds
-    for token in odds if branches or not odds else [max(odds, key=odds.__getitem__)]:
-        prob = parent.prob * odds[token] / total
-        if prob > least and 0 <= token < vocabulary:
-            place = len(nodes)
-            while nodes[place - 1].prob < prob:
-                place -= 1
-            nodes.insert(place, Node(parent.recent[1:] + (token,), parent, prob))  # noqa: RUF005  (faster)
+        by_token[token] = by_token[token] + estimate.odds if token in by_token else estimate.odds
+    scale, earlier = parent.prob / (1.0 + sum(by_token.values())), parent.recent[1:]
+    for token, odds in by_token.items() if branches else [max(by_token.items(), key=itemgetter(1))]:
+        if odds * scale > least and 0 <= token < vocabulary:
+            nodes.append(Node(earlier + (token,), parent, odds * scale))  # noqa: RUF005  (faster)
 
 
 def best_size(nodes: list[Node], costs: list[float], spent: float = 0.0) -> int:

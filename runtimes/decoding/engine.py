@@ -258,7 +258,8 @@ class Engine:
             outcome = accept_path(request, nodes, scores, postponed)
             for node in outcome.path:
                 kept.append(prompt_rows + node.row)
-            calibrate(outcome)
+            if drafters:
+                self._backend.chores.append(partial(calibrate, outcome))
             for drafter in drafters:
                 drafter.observe(sequence, outcome)
             if is_decoding:

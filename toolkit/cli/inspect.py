@@ -11,7 +11,7 @@ from edgekit.errors import BundleError
 from edgekit.hub.updates import downloaded
 from edgekit.model_cache import cached_bundle_path
 from edgekit.runtimes.bundle import Bundle, is_bundle
-from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, CORPUS, RECYCLING_TABLE, TENSORRT
+from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, CORPUS, NGRAM_TABLE, RECYCLING_TABLE, TENSORRT
 from edgekit.runtimes.ir.cache_kinds import LOG_ROWS
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import Graph
@@ -55,7 +55,7 @@ def inspect(
         "stop tokens": facts["stop_tokens"],
         "generation": _generation_line(facts["generation"]),
         "chat template": "yes" if facts["chat_template"] else "no",
-        "warm draft table": f"{facts['warm_tokens']} tokens",
+        "warm draft table": f"{facts['warm_tokens']} tokens, and {facts['warm_ngrams']} pairs and triples",
         "draft corpus": f"{facts['corpus_suffixes']} suffixes",
         **{f"draft {name}": ", ".join(f"{key} {value}" for key, value in drafts[name].items()) for name in drafts},
         "tensorrt": "no files" if not tensorrt else "graphs and engines" if tensorrt.get("engines") else "graphs",
@@ -139,6 +139,7 @@ def _describe(bundle: Bundle) -> dict[str, Any]:
         "generation": manifest.generation,
         "chat_template": CHAT_TEMPLATE in manifest.files,
         "warm_tokens": len(bundle.read_arrays(RECYCLING_TABLE).get("tokens", ())),
+        "warm_ngrams": len(bundle.read_arrays(NGRAM_TABLE).get("ngrams", ())),
         "corpus_suffixes": len(bundle.read_arrays(CORPUS).get("suffixes", ())),
         "drafts": {
             name: {"method": spec.method, "vocabulary": bundle.graphs[spec.levels[0]].vocabulary, **spec.facts}

@@ -282,6 +282,7 @@ class CudaBackend(NativeBackend):
                     self._audit.run(self.programs[graph], stages, segments, run_on_host)
                 else:
                     self._start(self._captured[key], run_on_host)
+                self._do_chores()
             finally:  # whatever happens, the table must have left before the next is written
                 if device.is_open:
                     device.wait()

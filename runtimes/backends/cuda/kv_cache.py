@@ -96,23 +96,29 @@ class CudaSequence(Sequence):
         self.on_host, self._on_gpu, self._importance = on_host, on_gpu, importance
         self._device, self.layout, self._element = kernels.device, layout, cache_element(graph)
         self._regions = [region for region in (layout.ring, layout.full) if region.block_bytes]
-        self._keep_kernel = kernels.get(MEMORY, "keep")
         self._compact_kernel = kernels.get(EVICTION, "compact")
         with self._device as device:  # it comes zeroed, so a snapshot of whole blocks holds nothing of another text
             self.address = device.allocate(layout.size(capacity) + capacity * _SEEN_BYTES)
         self.seen_address = self.address + layout.size(capacity)
         weakref.finalize(self, device.abandoned.append, self.address)
+        self._keeps: list[Launch] = []
+        """One for each region. The driver copies a launch's arguments, so they are filled in anew for each."""
+        for region in self._regions:
+            strips = region.block_bytes // strip_bytes(self._element)
+            arguments = KeepArguments(self.address, describe_region(region), self._element.bits, strips)
+            self._keeps.append(Launch(kernels.get(MEMORY, "keep"), (strips // 32 + 1, 1, 1), 128, arguments))
 
     def _move(self, path: list[int]) -> None:
         """Does not wait, so the GPU moves rows while the host drafts."""
-        kept, bits = len(self.tokens), self._element.bits
+        kept = len(self.tokens)
         with self._device as device:
-            for region in self._regions:
-                place, strips = describe_region(region), region.block_bytes // strip_bytes(self._element)
-                for first in range(0, len(path), MAX_MOVES):
-                    slots = tuple([kept + row for row in path[first : first + MAX_MOVES]])
-                    arguments = KeepArguments(self.address, place, bits, strips, kept + first, len(slots), slots)
-                    device.launch(Launch(self._keep_kernel, (strips // 32 + 1, 1, 1), 128, arguments))
+            for first in range(0, len(path), MAX_MOVES):
+                slots = [kept + row for row in path[first : first + MAX_MOVES]]
+                for launch in self._keeps:
+                    arguments = launch.arguments
+                    arguments.first_slot, arguments.count = kept + first, len(slots)
+                    arguments.slots[: len(slots)] = slots
+                    device.launch(launch)
         if self.on_host:
             self.on_host.move(kept, path)
 

@@ -156,7 +156,8 @@ def _add_rows(segment: Segment, first_row: int, rows: "array[int]", tail: "array
     paths: list[tuple[int, tuple[int, ...]]] = []
     words: list[int] = []
     branches: list[int] = []
-    branch_start, tokens = tail_start + len(tail), sequence.provisional
+    branch_start, tokens, offset = tail_start + len(tail), sequence.provisional, first_row - earlier
+    after_states, for_later_rows = (*loan, *first_tables, *blocks), (*loan, *tables, *blocks)
     for row, parent in enumerate(sequence.parents):
         trunk, branch = paths[parent] if parent >= 0 else root
         slot = kept + row
@@ -166,16 +167,20 @@ def _add_rows(segment: Segment, first_row: int, rows: "array[int]", tail: "array
             branch += (slot,)
         paths.append((trunk, branch))
         if row >= earlier:
-            parent_row = first_row + parent - earlier if parent >= earlier else _ALL_BITS  # -1
-            position = trunk + len(branch) - 1
-            words += (low, high, *states[row - earlier], *loan, *(tables if row > earlier else first_tables))
-            words += (*blocks, tokens[row], position, slot, trunk)
+            words += (low, high)
+            words += states[row - earlier]
+            words += after_states
             words += (
+                tokens[row],
+                trunk + len(branch) - 1,  # its position
+                slot,
+                trunk,
                 branch_start + len(branches),
-                parent_row,
-                first_row + row - earlier if is_causal else last_row,
+                offset + parent if parent >= earlier else _ALL_BITS,  # -1
+                offset + row if is_causal else last_row,
                 history,
             )
+            after_states = for_later_rows
             branches += branch
     rows.fromlist(words)
     tail.fromlist(branches)

@@ -180,6 +180,7 @@ class IoBindingBackend(Backend):
                 self._start(Binding(graph, shape, sequence.address), sequence, frame)
                 self._store_outputs(interface, segment, frame, start)
                 device.start_download(self._address + sent, mirror + sent, frame.mirrored_bytes - sent)
+                self._do_chores()
             finally:  # whatever happens, the inputs must have left before the next are written
                 device.wait()
             self.busy_seconds += time.perf_counter() - began

@@ -22,6 +22,7 @@ from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.drafters.contract import Drafter, Node, Proposal, Round
 from edgekit.runtimes.drafters.hidden_states import HiddenStates
 from edgekit.runtimes.ir.elements import Array
+from edgekit.runtimes.ir.graph import TARGET
 from edgekit.runtimes.sampling.params import SamplingParams
 from edgekit.runtimes.text.conversations import Conversation
 from edgekit.runtimes.text.picture_parts import PictureSource
@@ -38,6 +39,8 @@ _TYPICAL = (0.6, 0.8, 1.0), 0.02
 """Temperatures and min_p. Low ones give text like a user's answers, and high ones give varied questions."""
 _VARIED = (1.0, 1.1, 1.2), 0.001
 """The same for calibration and recovery, whose model must also read text that it would never generate."""
+_FIRST_TOKENS, _FIRST_TEMPERATURE = 256, 3.0
+"""Of a question that the model asks itself. Left alone, SmolLM2 begins 86% of them with "Can" or "I"."""
 
 Start: TypeAlias = Conversation | str
 """A chat to answer, or a text to continue."""
@@ -142,6 +145,21 @@ def openings(bundle: Bundle, prompts: abc.Sequence[Start], seed: int, is_varied:
             yield [*codec.encode_raw(""), int(random.integers(bundle.target.vocabulary))], 1
 
 
+def _with_first_tokens(starts: Iterator[Opening], bundle: Bundle, backend: Backend, seed: int) -> Iterator[Opening]:
+    """Adds a first token to each of the model's own questions, so that they are about many kinds of task."""
+    random, choices = np.random.default_rng(seed), None
+    for prompt, turns in starts:
+        if turns == 1 or len(prompt) + 1 >= backend.options.context:
+            yield prompt, turns
+            continue
+        if not choices:
+            logits = np.nan_to_num(backend.extend(TARGET, backend.new_sequence(TARGET), prompt)[-1], nan=0.0)
+            tokens = np.setdiff1d(np.argsort(logits)[-_FIRST_TOKENS:], bundle.manifest.stop_tokens)
+            weights = np.exp((logits[tokens].astype(float) - logits[tokens].max()) / _FIRST_TEMPERATURE)
+            choices = tokens, weights / weights.sum()
+        yield [*prompt, int(random.choice(choices[0], p=choices[1]))], turns
+
+
 def new_request(
     bundle: Bundle,
     opening: Opening,
@@ -206,10 +224,11 @@ class TextGenerator:
         self._temperatures, self._min_p = _VARIED if is_varied else _TYPICAL
         self._engine = Engine(bundle, backend, FixedPlanner(1))
         self._seeds = itertools.count(seed << 24)
+        starts = openings(bundle, prompts, seed, is_varied)
         self._openings = (
             _about_pictures(bundle, backend, prompts, images, seed)
             if images
-            else zip(openings(bundle, prompts, seed, is_varied), itertools.repeat(None))
+            else zip(starts if is_varied else _with_first_tokens(starts, bundle, backend, seed), itertools.repeat(None))
         )
         unused = math.prod(bundle.target.checkpoints(self._context))  # these requests take no checkpoints
         fitting = _MOST_CACHE_BYTES // (bundle.target.sequence_bytes(self._context) - unused)

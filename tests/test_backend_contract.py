@@ -193,3 +193,11 @@ def test_bad_segments_never_reach_a_kernel(device):
     device.run(TARGET, [Segment(sequence, [1, 2, 3], [-1, 0, 0], [])])
     with pytest.raises(ValueError, match="not a path"):
         sequence.keep([0, 1, 2])
+
+
+def test_chores_are_done_once_and_in_order_by_the_next_run(device):
+    done = []
+    device.chores += [lambda: done.append(1), lambda: done.append(2)]
+    for _ in range(2):
+        device.run(TARGET, [Segment.chain(device.new_sequence(TARGET), [5], [0])])
+        assert done == [1, 2]

@@ -25,11 +25,19 @@ def need(is_there, package):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the Debian package {package}")
 
 
-def build_digest(folder, compiler, *flags):
-    sources = [HERE / "digest.c", KERNELS / "pool.c", *sorted((KERNELS / "isa").glob("*.c"))]
+def build_digest(folder, compiler, *flags, kernels=None):
+    """With the kernels' sources, unless it is given others or a library."""
+    sources = [HERE / "digest.c", *(kernels or sorted(KERNELS.rglob("*.c")))]
     common = ["-std=gnu11", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", f"-I{KERNELS}"]
     subprocess.run([compiler, *common, *flags, *sources, "-lm", "-pthread", "-o", folder / "digest"], check=True)
     return folder / "digest"
+
+
+def build_one_set(folder, name, *flags):
+    """The other sets take long to compile, so their names stand for this one too."""
+    others = [path.stem for path in (KERNELS / "isa").glob("*.c") if path.stem != name]
+    aliases = [f"-Wl,--defsym={other}_kernels={name}_kernels" for other in others]
+    return build_digest(folder, "gcc", *flags, *aliases, kernels=[*KERNELS.glob("*.c"), KERNELS / "isa" / f"{name}.c"])
 
 
 def digests(*command):
@@ -38,36 +46,48 @@ def digests(*command):
 
 
 @pytest.fixture(scope="module")
-def expected(tmp_path_factory):
+def installed(tmp_path_factory):
+    return build_digest(tmp_path_factory.mktemp("native"), "gcc", "-O2", kernels=[library.library_path()])
+
+
+@pytest.fixture(scope="module")
+def expected(installed):
     if USABLE == ["plain"]:
         pytest.skip("this processor has no vector set to compare with")
-    fused = ["-mfma"] if HAS_AVX2 else []  # with which plain C agrees too
-    found = digests(build_digest(tmp_path_factory.mktemp("native"), "gcc", "-O3", *fused))
+    found = digests(installed)
     assert list(found) == USABLE
-    assert len(set(found.values())) == 1
-    return found["plain"]
+    assert len({found[name] for name in USABLE[:-1]}) == 1
+    return found[USABLE[0]]
+
+
+def test_plain_c_agrees_once_it_has_fused_multiply_add(tmp_path, expected):
+    assert digests(build_one_set(tmp_path, "plain", "-O1", *["-mfma"] * HAS_AVX2), "plain") == {"plain": expected}
 
 
 @pytest.mark.skipif(platform.machine() == "aarch64", reason="runs natively")
-def test_neon_under_qemu(tmp_path, expected):
+def test_arm_under_qemu(tmp_path, expected):
     need(shutil.which("aarch64-linux-gnu-gcc"), "gcc-aarch64-linux-gnu")
     need(shutil.which("qemu-aarch64"), "qemu-user")
     program = build_digest(tmp_path, "aarch64-linux-gnu-gcc", "-O3", "-fno-schedule-insns", "-static")
-    assert digests("qemu-aarch64", "-cpu", "cortex-a76", program) == {"neon": expected, "plain": expected}
+    assert digests("qemu-aarch64", "-cpu", "max", program) == dict.fromkeys(("i8mm", "neon", "plain"), expected)
+    assert digests("qemu-aarch64", "-cpu", "cortex-a76", program, "i8mm", "neon") == {"neon": expected}
     assert digests("qemu-aarch64", "-cpu", "cortex-a57", program) == {"plain": expected}
 
 
-@pytest.mark.skipif(not HAS_AVX2 or "avx512" in USABLE, reason="emulation needs AVX2, and no AVX-512")
-def test_avx512_in_emulation(tmp_path, expected):
+@pytest.mark.skipif(not HAS_AVX2, reason="emulation needs AVX2")
+@pytest.mark.parametrize(("name", "header"), [("avx512", "emulated_avx512.h"), ("avxvnni", "emulated_avx_vnni.h")])
+def test_a_newer_x86_in_emulation(tmp_path, expected, name, header):
+    if name in USABLE and not os.environ.get("EDGEKIT_TEST_EMULATION"):
+        pytest.skip("runs natively")
     need(Path("/usr/include/simde").is_dir(), "libsimde-dev")
-    flags = ["-O1", "-mavx2", "-mfma", "-mf16c", "-D_GNU_SOURCE=", "-include", HERE / "emulated_avx512.h"]
-    assert digests(build_digest(tmp_path, "gcc", *flags))["avx512"] == expected
+    flags = ["-O1", "-mavx2", "-mfma", "-mf16c", "-D_GNU_SOURCE=", "-include", HERE / header]
+    assert digests(build_one_set(tmp_path, name, *flags), name) == {name: expected}
 
 
 @pytest.mark.skipif(not HAS_AVX2, reason="emulates an older x86")
-def test_a_processor_without_avx_runs_plain_c(tmp_path):
+def test_a_processor_without_avx_runs_plain_c(installed):
     need(shutil.which("qemu-x86_64"), "qemu-user")
-    assert list(digests("qemu-x86_64", "-cpu", "Nehalem", build_digest(tmp_path, "gcc", "-O1"))) == ["plain"]
+    assert list(digests("qemu-x86_64", "-cpu", "Nehalem", installed)) == ["plain"]
 
 
 def test_kernels_are_clean_under_sanitisers(tmp_path, expected):

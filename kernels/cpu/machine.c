@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "isa/compilers.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__)
@@ -9,9 +11,20 @@
 #include <sys/auxv.h>
 #endif
 
-extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, plain_kernels;
+extern const Kernels avx512_kernels, avxvnni_kernels, avx2_kernels, i8mm_kernels, neon_kernels, plain_kernels;
 
 typedef struct { const char* name; const Kernels* kernels; } InstructionSet;
+
+#if BUILDS_AVX_VNNI
+static int has_avx_vnni(void) {
+#ifdef AVX_VNNI_EMULATED
+  return 1;
+#else
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+#endif
+}
+#endif
 
 static InstructionSet usable_set(int index) {
 #if defined(__x86_64__)
@@ -25,9 +38,16 @@ static InstructionSet usable_set(int index) {
                      __builtin_cpu_supports("avx512vnni");
 #endif
   if (avx512 && index-- == 0) return (InstructionSet){"avx512", &avx512_kernels};
+#if BUILDS_AVX_VNNI
+  if (avx2 && has_avx_vnni() && index-- == 0) return (InstructionSet){"avxvnni", &avxvnni_kernels};
+#endif
   if (avx2 && index-- == 0) return (InstructionSet){"avx2", &avx2_kernels};
 #elif defined(__aarch64__)
-  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) && index-- == 0) return (InstructionSet){"neon", &neon_kernels};
+  const int neon = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#if BUILDS_I8MM
+  if (neon && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) && index-- == 0) return (InstructionSet){"i8mm", &i8mm_kernels};
+#endif
+  if (neon && index-- == 0) return (InstructionSet){"neon", &neon_kernels};
 #endif
   return index == 0 ? (InstructionSet){"plain", &plain_kernels} : (InstructionSet){NULL, NULL};
 }

@@ -1,12 +1,21 @@
 // Runs a small layer through every operation and weight format, and prints a digest of the results' bits for each
 // instruction set. It needs no Python, so it also runs under emulators and sanitisers.
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "half.h"
-#include "machine.c"
-#include "pack.c"
-#include "step.c"
+#include "kv_cache.h"
+#include "machine.h"
+
+const char* edgekit_instruction_set(int index);
+Machine* edgekit_open(int instruction_set, int threads, int context);
+void edgekit_close(Machine*);
+size_t edgekit_packed_bytes(const Matrix*);
+void edgekit_pack(Machine*, const Matrix*, const char*, const char*, const char*, int first_tile, int tiles);
+void edgekit_step(const Program*, const int32_t* words);
+void edgekit_keep(const Program*, char* cache, int length, const int32_t* path, int count);
 
 enum { WIDTH = 768, KV_HEADS = 2, VOCABULARY = 101, CONTEXT = 192, TAPS = 4, SCAN_HEADS = 8, KEY_SIZE = 32 };
 enum { ROWS = 64, EXPERTS = 10, CHOSEN = 3, EXPERT_WIDTH = 16, SLOTS = CHOSEN * EXPERT_WIDTH };
@@ -190,7 +199,13 @@ static int check_format(Machine* machine, Matrix format, int head_size, int wind
   return finite;
 }
 
-int main(void) {
+static int is_named(const char* set, char** names) {
+  while (*names && strcmp(*names, set)) ++names;
+  return *names != NULL;
+}
+
+// Any arguments name the sets to run.
+int main(int count, char** arguments) {
   static const int caches[][3] = {{64, 0, 16}, {96, 20, 4}, {16, 0, 8}, {32, 70, 16},
                                   {64, 0, 4},  {48, 0, 8}, {64, 9, 32}};
 #define FORMAT(...) {NULL, 0, 0, __VA_ARGS__, {0}}
@@ -203,6 +218,7 @@ int main(void) {
       FORMAT(16, 0, INTEGER_CODES, SCALES_FP16, NO_OFFSETS), FORMAT(32, 0, INTEGER_CODES, SCALES_FP16, NO_OFFSETS),
   };
   for (int set = 0; edgekit_instruction_set(set); ++set) {
+    if (count > 1 && !is_named(edgekit_instruction_set(set), arguments + 1)) continue;
     Machine* machine = edgekit_open(set, 3, CONTEXT);
     state = digest = 1;
     for (size_t f = 0; f < sizeof formats / sizeof *formats; ++f)

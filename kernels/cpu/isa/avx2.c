@@ -8,19 +8,7 @@
 #endif
 
 enum { LANES = 8, DOT_ROWS = 4, PANEL_TILES = 4 };
-#include "../ops/vector.h"
-
-INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
-INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
-INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-INLINE Ints load_bytes(const void* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
-INLINE void store_halves(void* to, Floats values) { _mm_storeu_si128(to, _mm256_cvtps_ph(values, 0)); }
-INLINE void store_bytes(int8_t* to, Ints values) {
-  const __m256i all = (__m256i)values;
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
-  _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(shorts, shorts));
-}
+#include "ymm.h"
 
 // Sums of up to 4 bits are kept as two 16-bit halves. They may wrap on the way, but end within 32 * 8 * 127.
 INLINE int32_t dot_start(int32_t front, int32_t back, int bits) {
@@ -39,9 +27,6 @@ INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits) {
   return (Ints)next;
 }
 INLINE Ints finish_dot(Ints sum, int bits) { return bits > 4 ? sum : (Ints)add_halves((__m256i)sum); }
-
-INLINE Ints spread_table(const void* table) { return (Ints)_mm256_broadcastsi128_si256(_mm_loadu_si128(table)); }
-INLINE Ints look_up(Ints table, Ints nibbles) { return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)nibbles); }
 
 #define KERNELS avx2_kernels
 #include "../ops/all.h"

@@ -1,119 +1,9 @@
 // One tile of a matrix times all rows. The tile comes from memory once, and what follows it is fetched meanwhile.
 #pragma once
-#include "scales.h"
+#include "integer_pass.h"
 
-enum { STREAMING_ROWS = 4, MOST_GROUP = 128 };
+enum { MOST_GROUP = 128 };
 enum { DECODED_GROUPS = 16 };  // few, since nothing is fetched while they are decoded
-
-// The next line of a tile in each plane, in the order in which they come.
-typedef struct { const char* next[PLANES]; } Lines;
-
-INLINE Lines lines_from(const Matrix* m, int tile, int input) {
-  Lines lines;
-  UNROLL for (int i = 0; i < PLANES; ++i) lines.next[i] = tile_line(m, tile, input / UNIT * m->bits + i);
-  return lines;
-}
-INLINE const char* line_at(const Lines* lines, int line) { return lines->next[line % PLANES] + line / PLANES * LINE; }
-INLINE Lines lines_after(Lines lines, const int count) {
-  Lines later;
-  UNROLL for (int i = 0; i < PLANES; ++i) later.next[i] = line_at(&lines, count + i);
-  return later;
-}
-
-// Some of a tile's groups, for some rows.
-typedef struct {
-  const Matrix* matrix;
-  const GroupScales* scales;  // or null for fp16 scales without offsets, which are read where they lie
-  const char *inputs, *stored_scales;
-  float* out;
-  Lines lines;
-  size_t input_stride, out_stride;  // bytes, floats
-  int units, continues, ahead, scale_step;
-} Pass;
-
-// The codes of inputs 4 * word to 4 * word + 3, a byte each.
-INLINE Bits codes_of(const Lines* lines, int part, const int word, const int bits) {
-  const int line = word * bits / 8, shift = word * bits % 8, low = min(bits, 8 - shift);
-  const Bits codes = ((const Bits*)line_at(lines, line))[part] >> shift & 0x01010101u * ((1 << low) - 1);
-  if (low == bits) return codes;
-  return codes | (((const Bits*)line_at(lines, line + 1))[part] << low & 0x01010101u * ((1 << bits) - (1 << low)));
-}
-
-INLINE const SpanEnd* end_of(const char* codes, int span) { return (const SpanEnd*)(codes + span); }
-
-// Integer sums are exact, and each span's is added to the output in order: bits do not depend on `rows`.
-INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, const int has_table, const int span) {
-  const Matrix matrix = *pass->matrix;
-  const char *inputs = pass->inputs, *later_scales = pass->stored_scales + pass->ahead;
-  const size_t stride = pass->input_stride, ahead = pass->ahead;
-  Lines lines = pass->lines;
-  const int dot_bits = has_table ? 8 : bits, group_log2 = __builtin_ctz(matrix.group);
-  // With few rows a step is whole turns of the planes. Each load then keeps one stride, which processors follow.
-  const int step = max(span, rows > STREAMING_ROWS || bits % 4 == 0 ? UNIT : bits % 2 ? 4 * UNIT : 2 * UNIT);
-  const Ints table = spread_table(pass->matrix->table);
-  Floats totals[DOT_ROWS][PARTS];
-  UNROLL for (int r = 0; r < rows; ++r)
-    UNROLL for (int p = 0; p < PARTS; ++p)
-      totals[r][p] = pass->continues ? AT(pass->out + r * pass->out_stride + p * LANES) : (Floats){0};
-  for (int start = 0; start < pass->units * UNIT; start += step, lines = lines_after(lines, step / UNIT * bits)) {
-    UNROLL for (int first = 0; first < step; first += span, inputs += span + sizeof(SpanEnd)) {
-      if (first >= max(span, UNIT) && start + first >= pass->units * UNIT) break;
-      if (first % UNIT == 0) __builtin_prefetch(later_scales += pass->scale_step, 0, 2);
-      Ints sums[DOT_ROWS][PARTS];
-      UNROLL for (int r = 0; r < rows; ++r)
-        UNROLL for (int p = 0; p < PARTS; ++p) sums[r][p] = splat_int(end_of(inputs + r * stride, span)->start);
-      UNROLL for (int word = 0; word < span / 4; ++word) {
-        const int in_step = first / 4 + word;
-        if (in_step * bits % 8 < bits) __builtin_prefetch(line_at(&lines, in_step * bits / 8) + ahead, 0, 2);
-        Ints weights[PARTS];
-        UNROLL for (int p = 0; p < PARTS; ++p) {
-          weights[p] = (Ints)codes_of(&lines, p, in_step, bits);
-          if (has_table) weights[p] = look_up(table, weights[p]);
-        }
-        UNROLL for (int r = 0; r < rows; ++r)
-          UNROLL for (int p = 0; p < PARTS; ++p)
-            sums[r][p] = dot(sums[r][p], weights[p], (const Word*)(inputs + r * stride), word, dot_bits);
-      }
-      const int group = (start + first) >> group_log2;
-      UNROLL for (int p = 0; p < PARTS; ++p) {
-        Floats scales;
-        if (pass->scales) scales = AT(pass->scales[group].scale + p * LANES);
-        else scales = load_items(pass->stored_scales + group * TILE * 2, p, 16);
-        UNROLL for (int r = 0; r < rows; ++r) {
-          const Floats sum = __builtin_convertvector(finish_dot(sums[r][p], dot_bits), Floats);
-          totals[r][p] = fused(sum, scales * end_of(inputs + r * stride, span)->scale, totals[r][p]);
-        }
-      }
-      if (!matrix.offsets) continue;
-      UNROLL for (int p = 0; p < PARTS; ++p)
-        UNROLL for (int r = 0; r < rows; ++r) {
-          const float sum = end_of(inputs + r * stride, span)->sum;
-          totals[r][p] = fused(AT(pass->scales[group].offset + p * LANES), splat(sum), totals[r][p]);
-        }
-    }
-  }
-  UNROLL for (int r = 0; r < rows; ++r)
-    UNROLL for (int p = 0; p < PARTS; ++p) AT(pass->out + r * pass->out_stride + p * LANES) = totals[r][p];
-}
-
-// One copy of the loops for each number of rows, and each shape of span that a format has.
-#define EACH_PASS(X) \
-  X(2, 0, 16) X(2, 0, 32) X(2, 0, 64) X(3, 0, 16) X(3, 0, 32) X(3, 0, 64) X(4, 0, 32) X(4, 0, 64) X(4, 1, 16) \
-  X(4, 1, 32) X(5, 0, 32) X(5, 0, 64) X(6, 0, 16) X(6, 0, 32) X(6, 0, 64) X(8, 0, 32) X(8, 0, 64)
-#define DEFINE_PASS(BITS, TABLE, SPAN) \
-  static __attribute__((noinline)) void pass_##BITS##_##TABLE##_##SPAN(const Pass* pass, int rows) { \
-    UNROLL for (int count = 1; count <= DOT_ROWS; ++count) \
-      if (count == rows) multiply_pass(pass, count, BITS, TABLE, SPAN); \
-  }
-#define CHOOSE_PASS(BITS, TABLE, SPAN) \
-  if (m->bits == BITS && (m->codes == TABLE_CODES) == TABLE && span == SPAN) return pass_##BITS##_##TABLE##_##SPAN;
-EACH_PASS(DEFINE_PASS)
-
-typedef void (*RunPass)(const Pass*, int rows);
-INLINE RunPass pass_for(const Matrix* m, int span) {
-  EACH_PASS(CHOOSE_PASS)
-  return NULL;
-}
 
 static void integer_tile(const Op* op, int tile, Tensor x, Tensor y, int rows, int streams) {
   const Matrix* m = &op->matrix;
@@ -137,8 +27,8 @@ static void integer_tile(const Op* op, int tile, Tensor x, Tensor y, int rows, i
         .scale_step = group_bytes * max(span, UNIT) >> group_log2,
     };
     for (int left = passes, rest = rows; left; --left) {
-      const int share = (rest + left - 1) / left;
-      run_pass(&pass, share);
+      const int share = pass.rows = (rest + left - 1) / left;
+      run_pass(&pass);
       rest -= share, pass.inputs += share * pass.input_stride, pass.out += share * pass.out_stride;
     }
   }

@@ -2,6 +2,7 @@
 //   LANES        32-bit lanes in a register
 //   DOT_ROWS     rows that share one pass over a tile of quantized weights
 //   PANEL_TILES  tiles of float sums that fit in the registers
+// It defines DOTS_PAIRS if it has `dot_pair` and `row_of_pair`, as isa/i8mm.c does.
 #pragma once
 #include "../half.h"
 #include "../program.h"

@@ -12,7 +12,6 @@ from edgekit.bench import first_of_each_category
 from edgekit.cli.tables import print_table
 from edgekit.model import Model
 from edgekit.prompt_files import read_questions
-from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import FixedPlanner
 from edgekit.runtimes.decoding.result import Stats
 from edgekit.runtimes.sampling.params import GREEDY
@@ -69,8 +68,7 @@ def main() -> None:
 def _open(folder: str, nodes: int | None, threads: int | None) -> Session:
     session = Session(Path(folder), threads=threads)
     if nodes:
-        session.planner = FixedPlanner(nodes)
-        session.engine = Engine(session.bundle, session.backend, session.planner)
+        session.use_planner(FixedPlanner(nodes))
     return session
 
 

@@ -17,7 +17,6 @@ from edgekit.prompt_files import read_questions
 from edgekit.runtimes.backends.contract import Backend, Segment
 from edgekit.runtimes.backends.cuda import CudaBackend
 from edgekit.runtimes.backends.cuda.kernels import Kernels
-from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import FixedPlanner
 from edgekit.runtimes.sampling.params import GREEDY
 from edgekit.runtimes.sampling.scores import Scores
@@ -52,8 +51,8 @@ class IdleGpu:
 
 
 def answer_all(session: Session, backend: Backend, prompts: list[str]) -> list[list[int]]:
-    session.backend, session.planner = backend, FixedPlanner(NODES)
-    session.engine = Engine(session.bundle, backend, session.planner)
+    session.backend = backend
+    session.use_planner(FixedPlanner(NODES))
     model = Model(session)
     return [model.generate(x, max_tokens=128, draft=DRAFT, remember=False, **GREEDY).token_ids for x in prompts]
 

@@ -39,7 +39,7 @@ def kinds_of(matching: suffix.SuffixDrafter, recycling: token_recycling.Recyclin
 
 def record_choices(folder: Path, prompts: list[str], threads: int | None) -> list[Choice]:
     session, choices = Session(folder, threads=threads), list[Choice]()
-    session.engine = engine.Engine(session.bundle, session.backend, FixedPlanner(16))
+    session.use_planner(FixedPlanner(16))
     for prompt in prompts:
         drafters = suffix.SuffixDrafter(session.bundle), token_recycling.RecyclingDrafter(session.bundle)
         rounds: list[Round] = []

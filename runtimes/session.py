@@ -56,6 +56,12 @@ class Tokenizers(NamedTuple):
     grammar: "LLTokenizer | None"
 
 
+def open_bundle(folder: Path, load: LoadOptions) -> Bundle:
+    """With the caches, and the other choices, of these checked options."""
+    kv, budget, trusts = None if load["kv"] == "fp16" else load["kv"], load["kv_budget"], load["trust_engines"]
+    return Bundle(folder, kv=kv, kv_budget=budget, trust_engines=trusts, image_tokens=load["image_tokens"])
+
+
 class Session:
     def __init__(
         self,
@@ -69,17 +75,14 @@ class Session:
     ) -> None:
         """With `thorough`, `auto` ranks every backend, even those that must first build an engine."""
         load = checked(LoadOptions, given)
-        backend, context, kv = load["backend"], load["context"], load["kv"]
+        backend, context = load["backend"], load["context"]
         check_backend_choice(backend, load["gpu"], load["offload"])
         check_choice("trust_engines", load["trust_engines"], [False, True])
-        image_tokens, kv = load["image_tokens"], None if kv == "fp16" else kv
-        self.bundle = Bundle(
-            folder, kv=kv, kv_budget=load["kv_budget"], trust_engines=load["trust_engines"], image_tokens=image_tokens
-        )
+        self.bundle = open_bundle(folder, load)
         if tokenizers:
             vars(self.bundle)["tokenizer"] = tokenizers.text
             vars(self).update({"grammar_tokenizer": tokenizers.grammar} if tokenizers.grammar else {})
-        if image_tokens:
+        if load["image_tokens"]:
             self.bundle.require_vision()
         vision = self.bundle.manifest.vision
         if vision and vision.has_fixed_runs and self.bundle.image_tokens < vision.least_tokens:
@@ -161,6 +164,10 @@ class Session:
             log.info("Memory has room for a prefix cache of %s.", format_size(left))
             self._prefix_bytes = left
         return PrefixCache(self.backend, self.max_batch, self._prefix_bytes, fitting + 1)
+
+    def use_planner(self, planner: Planner) -> None:
+        """For benchmarks. What is cached is dropped."""
+        self.planner, self.engine = planner, Engine(self.bundle, self.backend, planner)
 
     def step(self, requests: list[Request], postponed: dict[Request, int]) -> None:
         self.engine.step(requests, raises=False, postponed=postponed)

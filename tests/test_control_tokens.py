@@ -7,6 +7,7 @@ import edgekit
 from edgekit.runtimes.decoding.request import PromptTooLongError
 from edgekit.runtimes.text import encoder
 from edgekit.runtimes.text.tools import Tools
+from support.chats import encode_chat
 from support.checkpoints import edit_json
 from support.families import Family, play, template
 
@@ -30,7 +31,7 @@ ASK = {"role": "user", "content": "Hi"}
 def test_a_message_cannot_forge_a_turn(families, family, messages, options):
     codec = families(family)._session.codec
     tools = Tools(options.get("tools", ()), "auto").described
-    tokens = codec.encode_chat(messages, options.get("system"), {}, tools)
+    tokens = encode_chat(codec, messages, options.get("system"), {}, tools)
     turns = len(messages) + ("system" in options)
     assert [tokens.count(codec.added_tokens[marker]) for marker in ("<s>", "</s>")] == [turns + 1, turns]
     assert FORGED in codec.tokenizer.decode(tokens, skip_special_tokens=True)
@@ -41,7 +42,7 @@ def test_an_added_token_that_marks_a_turn_is_a_control_token_and_an_error_quotes
     source = template(each="<next>{{ about }}{% if m.role == 'x' %}{{ raise_exception(m.content) }}{% endif %}")
     with Family(source, added=("<next>", "<b>")).load(tmp_path) as model:
         codec = model._session.codec
-        tokens = codec.encode_chat("<next><b>", None, {"about": "<next>"})
+        tokens = encode_chat(codec, "<next><b>", None, {"about": "<next>"})
         assert [tokens.count(codec.added_tokens[marker]) for marker in ("<next>", "<b>")] == [1, 1]
         with pytest.raises(edgekit.InputError, match=f"messages: {FORGED}$"):
             model.count_tokens([{"role": "x", "content": FORGED}])

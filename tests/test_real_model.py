@@ -13,6 +13,7 @@ import edgekit
 from edgekit.bench import BUILT_IN
 from edgekit.exporters.sources.hub import Source
 from edgekit.runtimes.validation.reference_logits import kl_divergence
+from support.chats import encode_chat
 from support.checkpoints import reference_logits, relative_error
 from support.counting import count_steps
 from support.drafting import use_drafter
@@ -46,7 +47,7 @@ def oracle(fp32):
 def test_prompt_and_fp32_logits_match(fp32, oracle, host_backend):
     tokens, expected = oracle
     with edgekit.load(fp32, backend=host_backend) as model:
-        assert model._session.codec.encode_chat(MESSAGES, None, {}) == tokens
+        assert encode_chat(model._session.codec, MESSAGES, None, {}) == tokens
         assert relative_error(model.logits(tokens), expected) < 1e-4
 
 

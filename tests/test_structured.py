@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import edgekit
 from edgekit.cli import app
 from edgekit.runtimes.ir.graph import TARGET
+from support.chats import encode_chat
 from support.checkpoints import save_checkpoint
 from support.drafting import ScriptedDrafter, use_drafter
 
@@ -71,7 +72,7 @@ def test_every_backend_follows_a_schema(bundles, backend, finest):
 def test_a_grammar_that_allows_what_the_model_wants_changes_nothing(model):
     digits = model.generate("Hi", regex="[0-9]{30}").text
     assert model.generate("Hi", regex=f"{digits[:10]}[0-9]{{20}}").text == digits
-    tokens = model._session.codec.encode_chat("Hi", None, {})
+    tokens = encode_chat(model._session.codec, "Hi", None, {})
     ids = model._session.codec.encode_plain("0123456789")
     assert digits[0] == str(model.logits(tokens)[-1, ids].argmax())
 

@@ -9,6 +9,7 @@ from edgekit.errors import InputError
 from edgekit.runtimes.text.chat_template import ChatTemplate
 from edgekit.runtimes.text.detokenizer import Detokenizer
 from edgekit.runtimes.text.stop_strings import StopStrings
+from support.chats import encode_chat
 from support.checkpoints import byte_tokenizer, edit_json
 
 BYTES = byte_tokenizer()
@@ -82,10 +83,10 @@ def test_a_llama_2_tokenizer_with_an_added_token_agrees_with_transformers(checkp
         codec, messages = model._session.codec, [{"role": "user", "content": "a é"}]
         assert codec.encode_plain(text) == oracle.encode(text, add_special_tokens=False)
         wanted = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert codec.encode_chat(messages, None, {}) == wanted
+        assert encode_chat(codec, messages, None, {}) == wanted
         assert model._session.stop_tokens == {262}
         # As text, the tokens' spellings are cut as any other bytes are, and no space comes or goes.
-        spelled, other = (codec.encode_chat(each, None, {}) for each in (text, text.replace("<", "{")))
+        spelled, other = (encode_chat(codec, each, None, {}) for each in (text, text.replace("<", "{")))
         assert [words.index("<0x7B>") if x == words.index("<0x3C>") else x for x in spelled] == other
 
 

@@ -29,7 +29,6 @@ from edgekit.runtimes.backends.cuda.gpu import find_gpu
 from edgekit.runtimes.backends.cuda.kernels import MEMORY, Kernels
 from edgekit.runtimes.backends.cuda.reservation import NoOffloadError
 from edgekit.runtimes.bundle import Bundle
-from edgekit.runtimes.decoding.engine import Engine
 from edgekit.runtimes.decoding.planner import FixedPlanner
 from edgekit.runtimes.ir.elements import INT8
 from edgekit.runtimes.options import BackendName
@@ -116,8 +115,7 @@ def compare_texts(session: Session, prompt: str, count: int, raw: bool = False) 
     with model:
         greedy, sampled = write("plain", "none", 0), write("plain, sampled", "none", 0.8)
         require(write("as planned", "auto", 0) == greedy, "Drafts changed the text.")
-        session.planner = FixedPlanner(_TREE_SIZE)
-        session.engine = Engine(session.bundle, session.backend, session.planner)
+        session.use_planner(FixedPlanner(_TREE_SIZE))
         require(write("full trees", "auto", 0) == greedy, "Drafts changed the text.")
         require(write("full trees, sampled", "auto", 0.8) == sampled, "Drafts changed the sampled text.")
 

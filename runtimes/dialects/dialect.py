@@ -25,8 +25,9 @@ from edgekit.runtimes.dialects.widening import by_inputs
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.formats import WeightFormat
 from edgekit.runtimes.ir.graph import LOGITS, NEW_STATES, POSITIONS, SELECTED, STATES, Call
+from edgekit.runtimes.ir.operations import SELF_ATTENTIONS
 from edgekit.runtimes.ir.operations.rowwise import GELU_BEND, GELU_SLOPE, NEVER
-from edgekit.runtimes.ir.operations.vision import OFFSETS, PICTURES, SELF_ATTENTIONS, m_rope_axes
+from edgekit.runtimes.ir.operations.vision import OFFSETS, PICTURES, m_rope_axes
 from edgekit.runtimes.ir.shapes import infer_shapes
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight, as_floats
 

@@ -25,10 +25,10 @@ from edgekit.runtimes.ir.cache_kinds import (
 )
 from edgekit.runtimes.ir.elements import Array, Element
 from edgekit.runtimes.ir.lineage import ANCESTORS, LINEAGE
-from edgekit.runtimes.ir.operations import OPERATIONS
+from edgekit.runtimes.ir.operations import OPERATIONS, SELF_ATTENTIONS
 from edgekit.runtimes.ir.operations.definition import Operation
 from edgekit.runtimes.ir.operations.experts import ROUTERS, expert_linear
-from edgekit.runtimes.ir.operations.vision import FEATURES, PICTURES, SELF_ATTENTIONS, VISIBLE_IN_PICTURES
+from edgekit.runtimes.ir.operations.vision import FEATURES, PICTURES, VISIBLE_IN_PICTURES
 
 TARGET = "target"
 """The name of the model's own graph, which verifies what the drafters' graphs propose."""

@@ -83,11 +83,6 @@ class TextCodec:
     def encode_plain(self, text: str) -> list[int]:
         return encode(self.tokenizer, text)
 
-    def encode_chat(
-        self, prompt: Prompt, system: str | None, template_args: Mapping[str, Any], tools: Sequence[Message] = ()
-    ) -> list[int]:
-        return self.control_tokens.encode(self.render_chat(prompt, system, template_args, tools).text)
-
     def render_chat(
         self, prompt: Prompt, system: str | None, template_args: Mapping[str, Any], tools: Sequence[Message] = ()
     ) -> Chat:

@@ -14,13 +14,12 @@ from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.files import FileRecord
 from edgekit.runtimes.backends.encoder_passes import encoder_bytes
 from edgekit.runtimes.backends.memory import RUNTIME_BYTES
-from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, TOKENIZER, Manifest
 from edgekit.runtimes.decoding.request import PromptTooLongError
 from edgekit.runtimes.option_checks import check_integer, parse_size
 from edgekit.runtimes.option_specs import checked
 from edgekit.runtimes.options import GenerationOptions, LoadOptions
-from edgekit.runtimes.session import Session, Tokenizers
+from edgekit.runtimes.session import Session, Tokenizers, open_bundle
 from edgekit.runtimes.text.token_bytes import TokenBytes
 from edgekit.server.config import ModelSettings
 from edgekit.server.defaults import FOR_CHATS, with_defaults
@@ -59,8 +58,7 @@ class Version:
     def of(cls, settings: ModelSettings, folder: Path) -> "Version":
         """Checks the files against their hashes."""
         folder, load = Path(os.path.realpath(folder)), checked(LoadOptions, settings.loading)
-        kv = None if load["kv"] == "fp16" else load["kv"]
-        bundle = Bundle(folder, kv=kv, kv_budget=load["kv_budget"], image_tokens=load["image_tokens"])
+        bundle = open_bundle(folder, load)
         manifest = bundle.manifest
         context = manifest.default_context if load["context"] is None else load["context"]
         check_integer("context", context, 2, math.inf if manifest.has_short_rope else manifest.max_context)

@@ -17,6 +17,7 @@ OPERATIONS = {
     for entry in vars(module).values()
     if isinstance(entry, Operation)
 }
+SELF_ATTENTIONS = (attention.attention.name, attention.sink_attention.name, vision.picture_attention.name)
 
 
 def bodies_for(version: int, called: Iterable[str]) -> str:

@@ -286,6 +286,3 @@ def picture_attention(
     """Gemma's attention, in which the rows of a picture see each other. They must all be in one run."""
     inputs = queries, keys, values, positions, key_positions, visible
     return attention.attention.reference(*inputs, scale, cap, window, bidirectional)
-
-
-SELF_ATTENTIONS = (attention.attention.name, attention.sink_attention.name, picture_attention.name)

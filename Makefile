@@ -13,22 +13,27 @@ SPECULATORS := .venv/speculators
 TENSORRT := .venv/tensorrt
 OPTIMUM := .venv/optimum
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
-GPU_BUILDS := tests/cuda/test_cuda_compiling.py tests/engines/test_tensorrt_export.py
 BUILD_INPUTS := pyproject.toml kernels/operations.h $(shell find kernels/cpu -type f)
 
-.PHONY: demo test test-gpu-code test-lite extras-check lint wheel-check containers-check gpu-check gpu-kit gpu-check-rehearsal layout
+# Tests start hundreds of processes, each of which would otherwise compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-builds test-twin test-lite extras-check lint wheel-check containers-check gpu-check gpu-kit gpu-check-rehearsal layout
 
 demo: .venv/with-ort
 	$(BIN)/edgekit run "$(MODEL)" "$(PROMPT)" --max-tokens 300 < /dev/null
 
 test: .venv/with-test $(SPECULATORS) $(OPTIMUM)
-	EDGEKIT_TEST_SPECULATORS=$(SPECULATORS) EDGEKIT_TEST_OPTIMUM=$(OPTIMUM) $(PYTEST) $(addprefix --ignore=,$(GPU_BUILDS))
+	EDGEKIT_TEST_SPECULATORS=$(SPECULATORS) EDGEKIT_TEST_OPTIMUM=$(OPTIMUM) $(PYTEST) -m "not builds"
 
-# The GPU backends, without a GPU: every kernel and engine is built, and their tests run on the host twin.
-test-gpu-code: .venv/with-test $(CUDA12) $(TENSORRT)
-	EDGEKIT_TEST_TENSORRT=$(TENSORRT) $(PYTEST) --dist load $(GPU_BUILDS)
+# Kernels and engines for hardware that this machine lacks, and under sanitisers.
+test-builds: .venv/with-test $(CUDA12) $(TENSORRT)
+	EDGEKIT_TEST_TENSORRT=$(TENSORRT) $(PYTEST) --dist worksteal -m builds
+	EDGEKIT_TEST_CUDA12=1 PYTHONPATH=$(CUDA12) $(BIN)/pytest tests/cuda/test_cuda_compiling.py -k cuda_12
+
+# The GPU backends' tests, on the host twin.
+test-twin: .venv/with-test $(CUDA12) $(TENSORRT)
 	EDGEKIT_TEST_TENSORRT=$(TENSORRT) $(BIN)/python tests/twin/run.py $(PYTEST) --cuda -k "$(TWIN_TESTS)"
-	EDGEKIT_TEST_CUDA12=1 PYTHONPATH=$(CUDA12) $(BIN)/pytest tests/cuda -k cuda_12
 	PYTHONPATH=$(CUDA12) $(BIN)/python tests/twin/run.py $(BIN)/pytest --cuda -k "test_families and llama3"
 
 # The tests that need no torch, on JetPack 6's Python. The package is copied, to leave .venv's kernels alone.

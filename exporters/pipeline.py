@@ -66,7 +66,7 @@ def export_checkpoint(
     original: Original, folder: Path, variants: Variants, calibration: Calibration, extras: Extras, progress: Progress
 ) -> None:
     """Writes each variant's bundle to the folder of its name, within `folder`."""
-    builder = VariantBuilder(original, variants, calibration, progress)
+    builder = VariantBuilder(original, variants, calibration, extras.warm_seconds > 0, progress)
     check_context(extras.options, builder.model.max_context)
     needs_vision = bool(extras.vision_quant) or "image_tokens" in extras.options
     extras = extras._replace(vision=None if extras.text_only else original.build_vision(needs_vision))

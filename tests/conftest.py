@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import os
 import re
 import shutil
@@ -10,7 +11,7 @@ from hypothesis import HealthCheck, settings
 import edgekit
 from edgekit.planning import device_benchmark
 from edgekit.runtimes import profiler
-from edgekit.runtimes.backends import BACKENDS, CudaBackend, io_binding
+from edgekit.runtimes.backends import BACKENDS, CudaBackend, io_binding, memory
 from edgekit.runtimes.backends.cuda import autotune
 from support.checkpoints import HAS_TORCH, save_checkpoint
 from support.families import FAMILIES
@@ -77,6 +78,17 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of torch and transformers
+
+
+@pytest.fixture(scope="session", autouse=True)
+def brief_bandwidth_tests():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "BANDWIDTH_TEST_BYTES", 2 << 20)
+        yield
 
 
 @pytest.fixture(autouse=True)

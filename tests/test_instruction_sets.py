@@ -13,9 +13,9 @@ import edgekit
 from edgekit.runtimes.backends.cpu import library
 from edgekit.runtimes.validation.reference_logits import kl_divergence
 from support.checkpoints import random_tokens
+from support.cpu_kernels import KERNELS, with_one_set
 
 HERE = Path(__file__).parent / "kernels"
-KERNELS = Path(__file__).parents[1] / "kernels" / "cpu"
 USABLE = library.instruction_sets(library.open_library(library.library_path()))
 HAS_AVX2 = "avx2" in USABLE
 
@@ -31,13 +31,6 @@ def build_digest(folder, compiler, *flags, kernels=None):
     common = ["-std=gnu11", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", f"-I{KERNELS}"]
     subprocess.run([compiler, *common, *flags, *sources, "-lm", "-pthread", "-o", folder / "digest"], check=True)
     return folder / "digest"
-
-
-def build_one_set(folder, name, *flags):
-    """The other sets take long to compile, so their names stand for this one too."""
-    others = [path.stem for path in (KERNELS / "isa").glob("*.c") if path.stem != name]
-    aliases = [f"-Wl,--defsym={other}_kernels={name}_kernels" for other in others]
-    return build_digest(folder, "gcc", *flags, *aliases, kernels=[*KERNELS.glob("*.c"), KERNELS / "isa" / f"{name}.c"])
 
 
 def digests(*command):
@@ -60,36 +53,42 @@ def expected(installed):
     return found[USABLE[0]]
 
 
+@pytest.mark.builds
 def test_plain_c_agrees_once_it_has_fused_multiply_add(tmp_path, expected):
-    assert digests(build_one_set(tmp_path, "plain", "-O1", *["-mfma"] * HAS_AVX2), "plain") == {"plain": expected}
+    program = build_digest(tmp_path, "gcc", "-O1", *["-mfma"] * HAS_AVX2, kernels=with_one_set("plain"))
+    assert digests(program, "plain") == {"plain": expected}
 
 
 @pytest.mark.skipif(platform.machine() == "aarch64", reason="runs natively")
+@pytest.mark.builds
 def test_arm_under_qemu(tmp_path, expected):
     need(shutil.which("aarch64-linux-gnu-gcc"), "gcc-aarch64-linux-gnu")
     need(shutil.which("qemu-aarch64"), "qemu-user")
     program = build_digest(tmp_path, "aarch64-linux-gnu-gcc", "-O3", "-fno-schedule-insns", "-static")
-    assert digests("qemu-aarch64", "-cpu", "max", program) == dict.fromkeys(("i8mm", "neon", "plain"), expected)
+    assert digests("qemu-aarch64", "-cpu", "max", program, "i8mm") == {"i8mm": expected}
     assert digests("qemu-aarch64", "-cpu", "cortex-a76", program, "i8mm", "neon") == {"neon": expected}
     assert digests("qemu-aarch64", "-cpu", "cortex-a57", program) == {"plain": expected}
 
 
 @pytest.mark.skipif(not HAS_AVX2, reason="emulation needs AVX2")
 @pytest.mark.parametrize(("name", "header"), [("avx512", "emulated_avx512.h"), ("avxvnni", "emulated_avx_vnni.h")])
+@pytest.mark.builds
 def test_a_newer_x86_in_emulation(tmp_path, expected, name, header):
     if name in USABLE and not os.environ.get("EDGEKIT_TEST_EMULATION"):
         pytest.skip("runs natively")
     need(Path("/usr/include/simde").is_dir(), "libsimde-dev")
     flags = ["-O1", "-mavx2", "-mfma", "-mf16c", "-D_GNU_SOURCE=", "-include", HERE / header]
-    assert digests(build_one_set(tmp_path, name, *flags), name) == {name: expected}
+    assert digests(build_digest(tmp_path, "gcc", *flags, kernels=with_one_set(name)), name) == {name: expected}
 
 
 @pytest.mark.skipif(not HAS_AVX2, reason="emulates an older x86")
+@pytest.mark.builds
 def test_a_processor_without_avx_runs_plain_c(installed):
     need(shutil.which("qemu-x86_64"), "qemu-user")
     assert list(digests("qemu-x86_64", "-cpu", "Nehalem", installed)) == ["plain"]
 
 
+@pytest.mark.builds
 def test_kernels_are_clean_under_sanitisers(tmp_path, expected):
     program = build_digest(tmp_path, "gcc", "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
     assert digests(program)[USABLE[0]] == expected

@@ -42,7 +42,7 @@ def test_distilgpt2_is_wrapped_and_speculates_in_chains(exported, tmp_path):
     oracle, prompt = load_oracle(MODEL), "The cat sat on the mat. The dog sat on the"
     tokens = Tokenizer.from_file(str(exported / "tokenizer.json")).encode(prompt).ids
     expected = oracle.generate(torch.tensor([tokens]), max_new_tokens=70, do_sample=False)
-    with edgekit.load(edgekit.export(exported, tmp_path / "out")) as model:
+    with edgekit.load(edgekit.export(exported, tmp_path / "out", warm_seconds=1)) as model:
         use_drafter(model)
         plain, drafted = (model.generate(prompt, raw=True, max_tokens=70, draft=kind) for kind in ("none", "auto"))
         sampled = [

@@ -21,10 +21,10 @@ from edgekit.runtimes.text import chat_template
 from edgekit.runtimes.text.chat_template import ChatTemplate
 from support import fuzzing
 from support.checkpoints import edit_json, relative_error
+from support.cpu_kernels import with_one_set
 
 SEEDS = int(os.environ.get("EDGEKIT_FUZZ_SEEDS", 100))
 FIRST_FORMAT = Path(__file__).parent / "fixtures" / "format-1"
-KERNELS = Path(__file__).parents[1] / "kernels" / "cpu"
 
 
 def test_a_bundle_of_the_first_format_still_writes_its_text(backend):
@@ -71,10 +71,8 @@ def test_what_fuzzing_has_found(tmp_path):
 
 def test_fuzzed_graphs_under_the_sanitisers(bundles, tmp_path):
     """Only plain C is built, since the other sets share its addressing and take long to compile."""
-    aliases = [f"-Wl,--defsym={name}_kernels=plain_kernels" for name in ("avx512", "avx2", "neon")]
     flags = ["-shared", "-fPIC", "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    sources = [KERNELS / "isa" / "plain.c", *KERNELS.glob("*.c")]
-    subprocess.run(["gcc", *flags, *aliases, *sources, "-lm", "-o", tmp_path / "kernels.so"], check=True)
+    subprocess.run(["gcc", *flags, *with_one_set("plain"), "-lm", "-o", tmp_path / "kernels.so"], check=True)
     found = (
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True)
         for name in ("libasan.so", "libstdc++.so")

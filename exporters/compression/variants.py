@@ -53,9 +53,12 @@ def require_torch() -> None:
 
 
 class VariantBuilder:
-    def __init__(self, original: Original, variants: Variants, calibration: Calibration, progress: Progress) -> None:
+    def __init__(
+        self, original: Original, variants: Variants, calibration: Calibration, is_warmed: bool, progress: Progress
+    ) -> None:
         """Refuses impossible variants, before any long work."""
         self._original, self._calibration, self._progress = original, calibration, progress
+        self._is_warmed = is_warmed
         if original.quant_method:
             variants = {name: variant.for_import(calibration.is_asked_for) for name, variant in variants.items()}
         self._text, self._variants = original.text, variants
@@ -152,6 +155,6 @@ class VariantBuilder:
     def _bytes_beside_weights(self, model: Model) -> int:
         """An upper bound on the bundle's other files, without additions."""
         graph, text = model.graphs[TARGET], self._text.tokenizer.to_str() + (self._text.chat_template or "")
-        tables = 2 * len(PROBE_PARENTS) * graph.vocabulary + most_table_bytes(graph.vocabulary)
+        tables = 2 * len(PROBE_PARENTS) * graph.vocabulary + self._is_warmed * most_table_bytes(graph.vocabulary)
         ids = _BYTES_FOR_AN_ID * sum(map(len, model.facts.get(KEPT_EXPERTS, {}).values()))
         return len(text.encode()) + tables + ids + _BYTES_FOR_A_CALL * len(graph.calls) + _OTHER_BYTES

@@ -1,11 +1,13 @@
 """Token Recycling's warm start: what the model predicts after frequent tokens, and within text of its own."""
 
 import heapq
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from edgekit.errors import NumericalError
 from edgekit.exporters.synthetic_text import Sample, TextGenerator
 from edgekit.exporters.time_budget import timed_steps
 from edgekit.runtimes.backends.contract import Backend, Segment
@@ -19,14 +21,16 @@ from edgekit.runtimes.sampling.scores import CANDIDATES
 
 CONTEXT_TEXT = "Answer:\n"
 """The prompt before each token. Other prompts, or a choice among several, move tokens per round by about 1%."""
-MAX_TOKENS, MAX_NGRAMS = 16_384, 65_536
+MAX_TOKENS, MAX_NGRAMS = 16_384, 32_768
 LEAST_BATCHES = 1
-WRITTEN_PER_NGRAM = 2
+WRITTEN_PER_NGRAM = 4
 """The most tokens that the model writes, for each n-gram that the table has room for."""
 _PROBING_SHARE = 1 / 3
 _TEXTS_AT_ONCE, _CACHE_BYTES = 32, 512 << 20
 _LONGEST_NGRAM = 3
 _LEAST_PROB = 0.01
+
+log = logging.getLogger("edgekit")
 
 
 def most_table_bytes(vocabulary: int) -> int:
@@ -114,13 +118,16 @@ def _probe_tokens(backend: Backend, context: list[int], most: int, steps: Iterab
 
 
 def _write(generator: TextGenerator, tokens: int, steps: Iterable[None]) -> Iterator[Sample]:
-    for _ in steps:
-        if generator.unfinished_tokens >= tokens:
-            break
-        for sample in generator.step():
-            tokens -= len(sample.candidates)
-            yield sample
-    yield from generator.unfinished()
+    try:
+        for _ in steps:
+            if generator.unfinished_tokens >= tokens:
+                break
+            for sample in generator.step():
+                tokens -= len(sample.candidates)
+                yield sample
+        yield from generator.unfinished()
+    except NumericalError as error:  # a table affects only speed, so it never fails an export
+        log.warning("The model failed while it wrote text for the warm draft table. %s", error)
 
 
 def _probability_mass(logits: Array) -> Array:

@@ -68,8 +68,7 @@ def write_graph(
         opset_imports=library.opset_imports,
         name=path.stem,
     )
-    functions = [function for function in library.functions.values() if function.name in called]
-    model = ir.Model(body, ir_version=_IR_VERSION, producer_name="edgekit", functions=functions)
+    model = ir.Model(body, ir_version=_IR_VERSION, producer_name="edgekit", functions=[*library.functions.values()])
     model.doc_string = description.text
     model.metadata_props.update(description.metadata)
     if graph.blocks:

@@ -17,7 +17,7 @@ def use_own_bodies(model: Any, version: int) -> None:
     own = onnx.parser.parse_model(bodies_for(version, called))
     del model.functions[:], model.opset_import[:]
     model.opset_import.extend(own.opset_import)
-    model.functions.extend(function for function in own.functions if function.name in called)
+    model.functions.extend(own.functions)
 
 
 def find_code(model: Any) -> str | None:

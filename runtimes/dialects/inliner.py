@@ -10,14 +10,14 @@ import onnx_ir as ir
 from edgekit.runtimes.dialects.network import Network
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.graph import Call
-from edgekit.runtimes.ir.operations import function_bodies
+from edgekit.runtimes.ir.operations import bodies_for
 
 _AXES_AS_INPUTS = 18
 
 
 def inline(net: Network, call: Call, inputs: Sequence[ir.Value]) -> list[ir.Value]:
     """Adds the body's nodes to the network, and returns its outputs. Activations go in and come out as fp32."""
-    library = ir.from_onnx_text(function_bodies(call.operation.version, [call.function]))
+    library = ir.from_onnx_text(bodies_for(call.operation.version, [call.function]))
     body = next(iter(library.functions.values()))
     values: dict[ir.Value | None, ir.Value] = dict(zip(body.inputs, inputs, strict=True))
     for node in body:

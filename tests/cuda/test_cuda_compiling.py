@@ -20,6 +20,8 @@ from edgekit.runtimes.ir.formats import QUANTIZED_FORMATS, WeightFormat
 from support.cuda import plant
 from support.machine_code import Cost, cost_of
 
+pytestmark = pytest.mark.builds
+
 RARE_TARGETS = [80, 90, 121]
 """Data-centre cards, and Spark. Each has the instructions of another target, so they share the common variants."""
 TARGETS = [87, 86, 89, 110, 120, *RARE_TARGETS]
@@ -86,9 +88,9 @@ def test_every_target(target):
     assert_no_spills(Compiler(f"sm_{target}", "install the test extra"), TARGETS.index(target))
 
 
-@pytest.mark.skipif("EDGEKIT_TEST_CUDA12" not in os.environ, reason="`make test-gpu-code` runs it with CUDA 12")
+@pytest.mark.skipif("EDGEKIT_TEST_CUDA12" not in os.environ, reason="`make test-builds` runs it with CUDA 12")
 def test_orin_with_the_nvrtc_of_cuda_12():
-    compiler = Compiler("sm_87", "run make test-gpu-code")
+    compiler = Compiler("sm_87", "run make test-builds")
     assert compiler.version[0] == 12
     assert_no_spills(compiler, 0)
 

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import edgekit
 from edgekit.cli import app
 from edgekit.exporters import synthetic_text
-from edgekit.exporters.drafts import acceptance_rate, trial_text
+from edgekit.exporters.drafts import acceptance_rate, recycling_table, trial_text
 from edgekit.exporters.drafts.vocab_trim import TokenCounts
 from edgekit.exporters.synthetic_text import Sample
 from edgekit.runtimes.bundle import Bundle
@@ -24,6 +24,7 @@ SYSTEM = "Zebras obey. " * 20
 @pytest.fixture(autouse=True)
 def counted_time(monkeypatch):
     count_steps(monkeypatch)
+    monkeypatch.setattr(recycling_table, "WRITTEN_PER_NGRAM", 0)  # so that all requests are the trial's
     monkeypatch.setattr(acceptance_rate, "ANSWER_TOKENS", 16)
 
 

@@ -12,6 +12,7 @@ from edgekit.exporters.drafts import suffix_corpus, swift
 from edgekit.exporters.drafts.vocab_trim import TokenCounts
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.drafters.contract import Node, recent_tokens
+from edgekit.runtimes.sampling.params import SamplingParams
 from edgekit.runtimes.validation.reference_logits import log_softmax
 from support.checkpoints import VOCABULARY, byte_tokenizer, edit_tensors, save_checkpoint
 from support.counting import count_steps
@@ -129,9 +130,10 @@ def test_a_corpus_of_json_lines_seeds_the_suffix_drafter(bundles, tmp_path, enco
     folder = edgekit.export(bundles("llama"), tmp_path / "out", draft_corpus=tmp_path / "log", draft_corpus_all=True)
     with edgekit.load(folder) as model:
         (drafter,) = model._session.drafters("suffix", remember=False)
+        drafter.begin(sequence := model._session.backend.new_sequence("target"), [], SamplingParams(), None)
     for text in ("one\nzebra", "zebra é", "{not json"):
         *before, last = byte_tokenizer().encode(text).ids
-        assert [token for token, _ in drafter.expand(None, [Node(recent_tokens(before))])[0]] == [last]
+        assert [token for token, _ in drafter.expand(sequence, [Node(recent_tokens(before))])[0]] == [last]
 
 
 def test_a_corpus_from_a_pipe_is_read_whole(bundles, tmp_path):

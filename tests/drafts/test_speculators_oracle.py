@@ -18,21 +18,28 @@ from support.drafting import ScriptedDrafter, ask_always, record_guesses
 SCRIPT = Path(__file__).parents[1] / "oracles" / "speculators_logits.py"
 PACKAGES = os.environ.get("EDGEKIT_TEST_SPECULATORS")
 PROMPT = "the quick brown fox"
+KINDS = ["eagle3", "eagle3.1", "dflash", "dspark", "dspark.1", "dflash2", "mtp", "load"]
 
 
-@pytest.mark.skipif(not PACKAGES, reason="`make test` installs speculators apart, and names the folder")
-@pytest.mark.parametrize("kind", ["eagle3", "eagle3.1", "dflash", "dspark", "dspark.1", "dflash2", "mtp", "load"])
-def test_depths_one_to_three(deep_checkpoint, deep_bundles, tmp_path, monkeypatch, kind):
-    base, folder = deep_bundles("fp32"), tmp_path / "head"
+@pytest.fixture(scope="module")
+def written(deep_checkpoint, deep_bundles, tmp_path_factory):
+    """The model's answer, and a folder with each kind of head and its logits. The package takes long to import."""
+    base, folder = deep_bundles("fp32"), tmp_path_factory.mktemp("heads")
     with edgekit.load(base) as model:
         answer = model.generate(PROMPT, raw=True, max_tokens=24).token_ids
         text = model._session.codec.encode_raw(PROMPT) + answer
-    if kind == "load":
-        edgekit.train(base, folder, minutes=LEAST, data_minutes=LEAST, draft_vocab=200)
+    edgekit.train(base, folder / "load", minutes=LEAST, data_minutes=LEAST, draft_vocab=200)
     environment = os.environ | {"PYTHONPATH": PACKAGES, "TORCHDYNAMO_DISABLE": "1"}
     subprocess.run(
-        [sys.executable, SCRIPT, deep_checkpoint, folder, json.dumps(text), kind], check=True, env=environment
+        [sys.executable, SCRIPT, deep_checkpoint, folder, json.dumps(text), *KINDS], check=True, env=environment
     )
+    return text, answer, folder
+
+
+@pytest.mark.skipif(not PACKAGES, reason="`make test` installs speculators apart, and names the folder")
+@pytest.mark.parametrize("kind", KINDS)
+def test_depths_one_to_three(written, deep_bundles, tmp_path, monkeypatch, kind):
+    (text, answer, _), base, folder = written, deep_bundles("fp32"), written[2] / kind
     logits = np.load(folder / "logits.npy")
 
     with edgekit.load(edgekit.export(base, tmp_path / "out", draft=folder, warm_seconds=0)) as model:

@@ -210,6 +210,7 @@ def test_the_trial_of_a_kernel_passes_only_one_that_reads_the_weights_rightly(mi
 
 @pytest.mark.parametrize("family", MIXTURES)
 @pytest.mark.usefixtures("one_profile")
+@pytest.mark.builds
 def test_every_family_builds_an_engine(bundles, tmp_path, family):
     bundle = Bundle(bundles(family))
     assert_fits_tensorrt_10_3(rewrite(bundle, "blackwell", tmp_path)[1])
@@ -227,6 +228,7 @@ def granite_sized(tmp_path_factory):
 
 
 @pytest.mark.parametrize("formats", [(PLAIN, Q6_K, Q4_K), (NVFP4, MXFP4, BLOCK_FP8)], ids=["integers", "floats"])
+@pytest.mark.builds
 def test_an_engine_holds_experts_once_and_stores_none_dequantized(granite_sized, tmp_path, monkeypatch, formats):
     """A matrix in fp16 would take 67 MB of scratch memory, and so would the experts that four rows gather."""
     library, bundle, lines = rtx_library(), Bundle(granite_sized), []

@@ -125,6 +125,7 @@ def test_a_staged_head_with_a_shortlist_scores_every_token(in_format, tmp_path, 
 
 @pytest.mark.parametrize("format", FAMILIES, ids=str)
 @pytest.mark.usefixtures("one_profile")
+@pytest.mark.builds
 def test_every_family_builds_an_engine(in_format, tmp_path, format):
     library, bundle = rtx_library(), Bundle(in_format(format))
     interface, path = rewrite(bundle, "blackwell", tmp_path)

@@ -187,7 +187,7 @@ def test_libraries_that_are_absent_old_or_broken(folder, tmp_path, monkeypatch):
 def test_every_call_fits_the_real_bindings(bundles, monkeypatch, tmp_path, name, version):
     bindings = Path(os.environ.get("EDGEKIT_TEST_TENSORRT", "absent"), version)
     if version and not bindings.exists() and not os.environ.get("CI"):
-        pytest.skip("`make test-gpu-code` installs TensorRT's bindings.")
+        pytest.skip("`make test-twin` installs TensorRT's bindings.")
     module = stand_in(name, f"{version or 1}.0", monkeypatch)
     for quant in ("int4", "fp32", "int4"):
         answer(bundles("llama", quant))

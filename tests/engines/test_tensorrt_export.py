@@ -23,6 +23,8 @@ from support.draft_fixtures import KINDS
 from support.library_graphs import assert_fits_tensorrt_10_3, rtx_library
 from support.twin_memory import cpu_session
 
+pytestmark = pytest.mark.builds
+
 FORMATS = [
     ("fp32", {}),
     ("fp16", {}),

@@ -1,6 +1,6 @@
 """Writes or loads a checkpoint with the speculators package, and saves the logits that the package computes from it.
 
-It runs with that package's own dependencies: speculators_logits.py TARGET FOLDER TOKENS KIND
+It runs with that package's own dependencies: speculators_logits.py TARGET FOLDER TOKENS KIND...
 """
 
 import json
@@ -133,4 +133,6 @@ def main(target_folder, folder, text, kind):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    target_folder, folder, text, *kinds = sys.argv[1:]
+    for kind in kinds:
+        main(target_folder, f"{folder}/{kind}", text, kind)

@@ -1,7 +1,8 @@
 """The registry of operations. A new one is an entry in one of these files, and a kernel for each native backend."""
 
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from edgekit.runtimes.ir.operations import attention, experts, matrices, recurrent, rowwise, vision
 from edgekit.runtimes.ir.operations.definition import Operation
@@ -20,17 +21,23 @@ OPERATIONS = {
 SELF_ATTENTIONS = (attention.attention.name, attention.sink_attention.name, vision.picture_attention.name)
 
 
-def bodies_for(version: int, called: Iterable[str]) -> str:
-    """The portable bodies among which are all that a graph with these functions needs."""
-    return function_bodies(version, [*OPERATIONS, *sorted(FUNCTIONS.keys() & called)])
-
-
-def function_bodies(version: int, names: Iterable[str] = OPERATIONS) -> str:
-    """These operations' or FUNCTIONS' portable bodies in ONNX's text form, as a model without a graph."""
+def bodies_for(version: int, called: Collection[str]) -> str:
+    """The portable bodies of these functions in ONNX's text form, as a model without a graph."""
     opsets = '"" : 21, "com.microsoft" : 1'
     text = f'<ir_version: 10, opset_import: [{opsets}, "{DOMAIN}" : {version}]> library () => () {{}}\n'
-    sources = (quantized_body(name) if name in FUNCTIONS else OPERATIONS[name].onnx for name in names)
-    for body in (body for source in sources for body in _BEFORE_A_BODY.split(source)[1:]):
-        own = opsets if "com.microsoft" in body else opsets.partition(",")[0]
-        text += f'<domain: "{DOMAIN}", opset_import: [{own}]> {body}\n'
+    quantized = [quantized_body(name) for name in sorted(FUNCTIONS.keys() & called)]
+    for name, body in [*_plain_bodies(), *_named_bodies(quantized)]:
+        if name in called:
+            own = opsets if "com.microsoft" in body else opsets.partition(",")[0]
+            text += f'<domain: "{DOMAIN}", opset_import: [{own}]> {body}\n'
     return text
+
+
+@functools.cache
+def _plain_bodies() -> list[tuple[str, str]]:
+    return _named_bodies(operation.onnx for operation in OPERATIONS.values())
+
+
+def _named_bodies(sources: Iterable[str]) -> list[tuple[str, str]]:
+    """An operation may have several, such as one for quantized weights."""
+    return [(body.partition(" ")[0], body) for source in sources for body in _BEFORE_A_BODY.split(source)[1:]]

@@ -50,7 +50,8 @@ def llama_server(tools: Path, gguf: Path, threads: int, flags: str) -> Iterator[
     client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask(route: str, body: dict[str, Any] | None = None) -> Any:
-        with client.open(f"http://127.0.0.1:{port}/{route}", (body and json.dumps(body).encode()) or None) as response:
+        data, headers = json.dumps(body).encode() if body else None, {"Content-Type": "application/json"}
+        with client.open(urllib.request.Request(f"http://127.0.0.1:{port}/{route}", data, headers)) as response:
             return json.load(response)
 
     with subprocess.Popen([*map(str, words), "-lv", "1", *shlex.split(flags)]) as server:

@@ -9,31 +9,42 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import edgekit
-from edgekit.runtimes.profiler import time_tree
+from edgekit.runtimes.backends.contract import Segment
 
 CACHED = 512
 _TREES = (1, 4, 8, 16)
 _TURNS = 40
 
 
+def time_tree(backend: Any, sequence: Any, size: int) -> float:
+    """As the profiler's function does, which is not in the same place in every release."""
+    rows = list(range(size))
+    segment = Segment(sequence, [row * 997 + 13 for row in rows], [(row - 1) // 2 for row in rows], rows)
+    start = time.perf_counter()
+    backend.run("target", [segment])
+    sequence.keep([])
+    return time.perf_counter() - start
+
+
 def serve(bundle: str) -> None:
-    """Answers each line with an amount of work and its seconds. It uses only what every release has."""
+    """Answers each line with an amount of work and its seconds. The older version is asked no bandwidth."""
     with edgekit.load(bundle, backend="cpu") as model:
         session = model._session
         sequence = session.backend.new_sequence("target")
         sequence.fill(CACHED)
         for job in map(json.loads, sys.stdin):
             if job == "bandwidth":
-                result = session.backend.measure_bandwidth(), 1.0
-            elif isinstance(job, int):
                 read = session.bundle.step_bytes() + session.bundle.target.cache_bytes(CACHED)
-                result = read, min(time_tree(session.backend, sequence, job) for _ in range(2))
+                result = read, read / session.backend.measure_bandwidth()
+            elif isinstance(job, int):
+                result = job, min(time_tree(session.backend, sequence, job) for _ in range(2))
             else:
                 stats = model.generate(**job, temperature=0, repetition_penalty=1, remember=False).stats
                 result = stats.generated_tokens - 1, stats.decode_seconds
@@ -70,9 +81,9 @@ def report_steps(versions: list[Any]) -> None:
         low, ratio, high = statistics.quantiles([after / before for before, after in zip(old, new, strict=True)])
         times = f"{statistics.median(old) * 1e3:.1f} ms, then {statistics.median(new) * 1e3:.1f} ms"
         print(f"tree of {size}: {times}; time ratio {ratio:.2f} (quartiles {low:.2f}-{high:.2f})", flush=True)
-    pairs = [(versions[1](1), versions[1]("bandwidth")[0]) for _ in range(_TURNS // 2)]
-    low, share, high = statistics.quantiles([read / seconds / most for (read, seconds), most in pairs])
-    bandwidth = statistics.median(most for _, most in pairs) / 1e9
+    pairs = [(versions[1](1), versions[1]("bandwidth")) for _ in range(_TURNS // 2)]
+    low, share, high = statistics.quantiles([least / seconds for (_, seconds), (_, least) in pairs])
+    bandwidth = statistics.median(read / least for _, (read, least) in pairs) / 1e9
     print(f"plain step: {share:.0%} (quartiles {low:.0%}-{high:.0%}) of {bandwidth:.0f} GB/s", flush=True)
 
 

@@ -231,7 +231,7 @@ def test_a_plan_lists_what_fits_from_a_config_alone(config):
     )
     assert 14 < best["predicted_plain_tokens_per_second"] < 20  # its 4.5 GB at 102 GB/s would give 22
     text = " ".join(command("plan", model, "--device", "orin-nx-16gb").split())
-    assert "PREDICTIONS" in text and "right 35% of the time" in text and text.endswith(report["command"])
+    assert "PREDICTIONS" in text and "right 50% of the time" in text and text.endswith(report["command"])
 
 
 def test_the_limit_is_memory_bandwidth_or_compute(config, board):
@@ -261,7 +261,7 @@ def test_a_drafter_is_recommended_only_where_it_pays(config):
     assert len(report["warnings"]) == 1 and "swift is predicted to lose" in report["warnings"][0]
     report, best = plan(model, "orin-nx-16gb", "--draft", small, "--acceptance", 0.2)
     assert best["drafter"] == "training-free" and "%. It would need" in report["warnings"][0]
-    assert best["assumed_acceptance"] == 0.35
+    assert best["assumed_acceptance"] == 0.5
 
 
 def test_a_quantized_checkpoint_is_planned_as_it_is_stored(config):

@@ -7,7 +7,7 @@ from edgekit.exporters.drafts.draft import Draft
 from edgekit.exporters.drafts.trial_text import OWN_TEXT
 from edgekit.planning.expected_tokens import scale_odds
 
-TRAINING_FREE = 0.35
+TRAINING_FREE = 0.5
 """The training-free drafters' acceptance rate. It gives about the tokens a round that they reach on Spec-Bench."""
 ASSUMED = {"eagle3": 0.65, "eagle": 0.6, "dflash": 0.6, "draft-model": 0.6, "swift": 0.6, "hydra": 0.5, "medusa": 0.45}
 ASSUMED |= dict.fromkeys(("dspark", "dflash2"), ASSUMED["dflash"])

@@ -97,7 +97,7 @@ def measure(shape: str, bundle: Bundle, backend: CudaBackend, runs: int) -> Iter
         yield Figure("plain step that scores every token, ms", time_scoring_all(backend, sequence, runs) * 1e3)
     yield Figure("prefill, tokens/s", CACHED / statistics.median(prefills), least=11300 if shape == "8B" else None)
     host_seconds = time_host(bundle, backend, prompt)
-    yield Figure("host time in a 16-node round, ms", host_seconds and host_seconds * 1e3, most=0.2)
+    yield Figure("host time in a 16-node round, ms", host_seconds and host_seconds * 1e3, most=0.1)
     if backend.placement or bundle.target.expert_matrices:
         return
     yield Figure(f"16 rows on {PROCESSORS} SMs, GB/s for each", gigabytes_for_each_sm(backend, 16), least=35)

@@ -1,7 +1,6 @@
 """Decoding speed on Spec-Bench: edgekit and its peers take turns on each prompt, in one run."""
 
 import argparse
-import json
 import statistics
 import sys
 from collections import defaultdict
@@ -35,7 +34,6 @@ def main() -> None:
     parser.add_argument("--transformers", nargs=2, metavar=("MODEL", "ASSISTANT"))
     for name, default in {"per-category": 6, "runs": 3, "max-tokens": 128}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--save", type=Path, help="each runner's median, as JSON for chart.py")
     arguments = parser.parse_args()
 
     session = Session(arguments.bundle, backend="cpu", context=CONTEXT)
@@ -63,8 +61,6 @@ def main() -> None:
     counts = [runs[0][0] for runs in totals[ours[0].name]]
     cached = sum(count * (len(x.tokens) + count / 2) for x, count in zip(prompts, counts, strict=True)) / sum(counts)
     report(ours, peers, speeds, bandwidth, session.bundle.target.cache_bytes(int(cached)))
-    if arguments.save:
-        arguments.save.write_text(json.dumps({name: statistics.median(runs) for name, runs in speeds.items()}))
 
 
 def between_reads(runner: Runner, session: Session, bandwidths: list[float]) -> Runner:

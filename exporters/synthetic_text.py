@@ -107,7 +107,10 @@ class _EndOfTurns:
 
 def encode_start(start: Start, codec: TextCodec, bundle: Bundle) -> list[int]:
     """Without the tokens that only the tokenizer knows."""
-    tokens = codec.encode_raw(start) if isinstance(start, str) else start.encode_prompt(codec)
+    return _known(codec.encode_raw(start) if isinstance(start, str) else start.encode_prompt(codec), bundle)
+
+
+def _known(tokens: list[int], bundle: Bundle) -> list[int]:
     limit = bundle.target.token_limit
     return [token for token in tokens if token < limit]
 
@@ -135,14 +138,15 @@ def openings(bundle: Bundle, prompts: abc.Sequence[Start], seed: int, is_varied:
         before, found, _ = codec.render_chat(_PLACEHOLDER, None, {}).text.partition(_PLACEHOLDER)
     except InputError:
         before = found = ""
+    chat = _known(codec.encode_plain(before), bundle) if found else []
     while True:
         if prompts:
             for index in random.permutation(len(prompts)):
                 yield encode_start(prompts[index], codec, bundle), 1
-        elif before and found and not (is_varied and random.integers(2)):
-            yield codec.encode_plain(before), 2
+        elif chat and not (is_varied and random.integers(2)):
+            yield list(chat), 2
         else:
-            yield [*codec.encode_raw(""), int(random.integers(bundle.target.vocabulary))], 1
+            yield [*encode_start("", codec, bundle), int(random.integers(bundle.target.vocabulary))], 1
 
 
 def _with_first_tokens(starts: Iterator[Opening], bundle: Bundle, backend: Backend, seed: int) -> Iterator[Opening]:

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import safetensors.numpy
+from tokenizers import Tokenizer
 
+import edgekit
 from edgekit.errors import BundleError
 from edgekit.exporters.drafts import recycling_table
 from edgekit.exporters.synthetic_text import Sample
@@ -116,6 +118,31 @@ def test_a_new_prompt_is_not_copied_from_the_positions_of_the_last(model, sequen
     text.append(3)
     teach(drafter, sequence, text, start=len(text) - 1)
     assert proposed(drafter, sequence, *text) == [8]
+
+
+def test_a_prompt_that_returns_can_be_copied_from_again(model, sequence):
+    drafter = make(model, "suffix")
+    drafter.begin(sequence, text := list(SOURCE), SamplingParams(), None)
+    for written in ([10, 11, 12, 13], [10, 11, 12, 7]):
+        for token in written:
+            text.append(token)
+            teach(drafter, sequence, text, start=len(text) - 1)
+        found = proposed(drafter, sequence, *text)
+        drafter.begin(sequence, text := list(SOURCE), SamplingParams(), None)
+    assert found[0] == 16
+
+
+def test_the_texts_that_a_drafter_follows_count_as_memory(model, sequence):
+    assert make(model, "suffix", sequence, [1] * 10_000).learnt_bytes > 1_000_000
+
+
+def test_a_template_s_token_that_the_model_lacks_does_not_fail_the_warm_table(checkpoint, tmp_path):
+    tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+    tokenizer.add_tokens([f"<added{number}>" for number in range(40)])
+    tokenizer.save(str(checkpoint / "tokenizer.json"))
+    (checkpoint / "chat_template.jinja").write_text("<added39>user:{{ messages[0].content }}")
+    bundle = Bundle(edgekit.export(checkpoint, tmp_path / "out", warm_seconds=600))
+    assert len(bundle.read_arrays(NGRAM_TABLE)["ngrams"]) == bundle.target.vocabulary
 
 
 def with_tables(folder, tables):

@@ -256,7 +256,7 @@ def test_a_model_that_cannot_fit_gets_the_shortfall_and_remedies_that_work(confi
 
 def test_a_drafter_is_recommended_only_where_it_pays(config):
     model, small = config(LLAMA_8B), config(LLAMA_1B | {"num_hidden_layers": 4}, "small")
-    report, best = plan(model, "orin-nx-16gb", "--draft", small, "--draft", "swift")
+    report, best = plan(model, "orin-nx-16gb", "--draft", small, "--draft", "swift", "--acceptance", 0.7)
     assert best["drafter"] == small and f"--draft {shlex.quote(small)} --draft-vocab" in report["command"]
     assert len(report["warnings"]) == 1 and "swift is predicted to lose" in report["warnings"][0]
     report, best = plan(model, "orin-nx-16gb", "--draft", small, "--acceptance", 0.2)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from edgekit.errors import NumericalError
+from edgekit.errors import EdgekitError
 from edgekit.exporters.synthetic_text import Sample, TextGenerator
 from edgekit.exporters.time_budget import timed_steps
 from edgekit.runtimes.backends.contract import Backend, Segment
@@ -126,7 +126,7 @@ def _write(generator: TextGenerator, tokens: int, steps: Iterable[None]) -> Iter
                 tokens -= len(sample.candidates)
                 yield sample
         yield from generator.unfinished()
-    except NumericalError as error:  # a table affects only speed, so it never fails an export
+    except EdgekitError as error:  # a table affects only speed, so it never fails an export
         log.warning("The model failed while it wrote text for the warm draft table. %s", error)
 
 

@@ -25,8 +25,8 @@ class CopyTracker:
 
     def begin(self, text: list[int], known: int) -> None:
         """Takes a prompt whose first `known` tokens are those of the text before."""
-        if known < len(self.text):
-            self._after = {anchor: position for anchor, position in self._after.items() if position < known}
+        if known < len(self.text):  # the rest of that text has replaced positions of the part that stays
+            self._after, known = {}, 0
         self.text, self._length, self.place = text, len(text), NOWHERE
         for end in range(max(known, ANCHOR), len(text)):
             self._after[hash(tuple(text[end - ANCHOR : end]))] = end

@@ -8,7 +8,7 @@ from edgekit.runtimes.drafters.contract import Drafter
 
 MOST_SCOPES = 64
 MOST_BYTES = 64_000_000
-"""Of what they have learnt, in all. One scope's tables hold at most 42 MB."""
+"""Of what they have learnt, in all. One scope holds at most 42 MB, and 150 bytes for each cached token."""
 
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # or a child could inherit it from a thread that will never release it

@@ -52,14 +52,16 @@ class SuffixDrafter(Drafter):
             [AcceptanceOdds(odds, "suffix") for odds in STARTING_ODDS[kind]] for kind in ("copy", "after an edit")
         )
         self._copies: WeakKeyDictionary[Sequence, CopyTracker] = WeakKeyDictionary()
+        self._longest_prompt = 0
 
     @property
     def learnt_bytes(self) -> int:
-        return len(self._followers) * _SUFFIX_BYTES
+        return (len(self._followers) + len(self._copies) * self._longest_prompt) * _SUFFIX_BYTES
 
     def begin(
         self, sequence: Sequence, text: list[int], sampling: SamplingParams, features: HiddenStates | None
     ) -> None:
+        self._longest_prompt = max(self._longest_prompt, len(text))
         copies = self._copies.setdefault(sequence, CopyTracker())
         copies.begin(text, known := common_length(copies.text, text))
         for end in range(max(known, 1), len(text)):

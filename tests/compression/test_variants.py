@@ -1,5 +1,6 @@
 """Calibrated, sized and pruned bundles, as a user makes them."""
 
+import functools
 import re
 import shutil
 
@@ -42,20 +43,22 @@ def test_a_size_is_met_and_beats_one_precision(original, variants):
     assert size_of(variants["all"]) <= 500_000
 
 
-def test_the_smallest_size_that_is_named_can_be_had(export):
+@pytest.mark.parametrize("warm_seconds", [0, 600])
+def test_the_smallest_size_that_is_named_can_be_had(export, warm_seconds):
+    export = functools.partial(export, warm_seconds=warm_seconds)
     with pytest.raises(edgekit.InputError, match="smallest possible is") as refusal:
         export(max_size="100KB")
     kilobytes = int(re.search(r"is (\d+)KB", str(refusal.value))[1])
     with pytest.raises(edgekit.InputError, match="smallest possible is"):
         export(max_size=f"{kilobytes - 1}KB")
-    assert size_of(export(max_size=f"{kilobytes}KB", warm_seconds=0.2)) <= kilobytes * 1000
+    assert size_of(export(max_size=f"{kilobytes}KB")) <= kilobytes * 1000
 
 
 def test_a_size_makes_room_for_drafters_or_says_that_it_cannot(variants, export):
     with pytest.raises(edgekit.InputError, match=r"smallest possible is 8\d\dKB"):
         export(max_size="700KB", draft=variants["all"])
-    folder = export(max_size="1.15MB", draft=variants["all"])
-    assert 1_080_000 < size_of(folder) <= 1_150_000 and Bundle(folder).drafts
+    folder = export(max_size="1.16MB", draft=variants["all"])
+    assert 1_090_000 < size_of(folder) <= 1_160_000 and Bundle(folder).drafts
 
 
 def test_a_pruned_model_is_planned_for_with_its_own_drafter(export):

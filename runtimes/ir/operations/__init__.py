@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from edgekit.runtimes.ir.operations import attention, experts, matrices, recurrent, rowwise, vision
 from edgekit.runtimes.ir.operations.definition import Operation
@@ -25,8 +25,8 @@ def bodies_for(version: int, called: Collection[str]) -> str:
     """The portable bodies of these functions in ONNX's text form, as a model without a graph."""
     opsets = '"" : 21, "com.microsoft" : 1'
     text = f'<ir_version: 10, opset_import: [{opsets}, "{DOMAIN}" : {version}]> library () => () {{}}\n'
-    quantized = [quantized_body(name) for name in sorted(FUNCTIONS.keys() & called)]
-    for name, body in [*_plain_bodies(), *_named_bodies(quantized)]:
+    sources = [*(entry.onnx for entry in OPERATIONS.values()), *map(quantized_body, sorted(FUNCTIONS.keys() & called))]
+    for name, body in (each for source in sources for each in _named_bodies(source)):
         if name in called:
             own = opsets if "com.microsoft" in body else opsets.partition(",")[0]
             text += f'<domain: "{DOMAIN}", opset_import: [{own}]> {body}\n'
@@ -34,10 +34,6 @@ def bodies_for(version: int, called: Collection[str]) -> str:
 
 
 @functools.cache
-def _plain_bodies() -> list[tuple[str, str]]:
-    return _named_bodies(operation.onnx for operation in OPERATIONS.values())
-
-
-def _named_bodies(sources: Iterable[str]) -> list[tuple[str, str]]:
+def _named_bodies(source: str) -> list[tuple[str, str]]:
     """An operation may have several, such as one for quantized weights."""
-    return [(body.partition(" ")[0], body) for source in sources for body in _BEFORE_A_BODY.split(source)[1:]]
+    return [(body.partition(" ")[0], body) for body in _BEFORE_A_BODY.split(source)[1:]]

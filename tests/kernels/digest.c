@@ -21,7 +21,7 @@ enum { WIDTH = 768, KV_HEADS = 2, VOCABULARY = 101, CONTEXT = 192, TAPS = 4, SCA
 enum { ROWS = 64, EXPERTS = 10, CHOSEN = 3, EXPERT_WIDTH = 16, SLOTS = CHOSEN * EXPERT_WIDTH };
 
 static uint64_t state, digest;
-static void* blocks[96];
+static void* blocks[112];
 static int block_count;
 
 static uint32_t draw(void) { return (state = state * 6364136223846793005u + 1) >> 32; }
@@ -47,7 +47,8 @@ static void draw_scale(char* to, int kind, float size) {
   else *to = kind == SCALES_E8M0 ? 130 + draw() % 4 : draw() % (kind == SCALES_FP8 ? 112 : 256);
 }
 
-static Matrix random_matrix(Machine* machine, int outputs, Matrix matrix) {
+// If it `is_extreme`, each output repeats one byte: the largest or smallest codes, signed or not.
+static Matrix new_matrix(Machine* machine, int outputs, Matrix matrix, int is_extreme) {
   matrix.outputs = outputs, matrix.inputs = WIDTH;
   const int count = outputs * WIDTH, bits = matrix.bits, kind = matrix.scales;
   const float size = matrix.codes ? 1.0f / 512 : ldexpf(0.5f, -bits);
@@ -55,7 +56,7 @@ static Matrix random_matrix(Machine* machine, int outputs, Matrix matrix) {
   for (int i = 0; i < count; ++i) {
     if (bits == 32) ((float*)values)[i] = draw_float() / 8;
     else if (bits == 16) ((uint16_t*)values)[i] = float_to_half(draw_float() / 8);
-    else values[i * bits / 8] = draw();
+    else values[i * bits / 8] = is_extreme ? (uint8_t[]){0xff, 0, 0x7f, 0x80}[i / WIDTH % 4] : draw();
   }
   for (int i = 0; i < count / 8; ++i) {
     draw_scale(scales + i * scale_item_bytes(kind), kind, size);
@@ -65,6 +66,25 @@ static Matrix random_matrix(Machine* machine, int outputs, Matrix matrix) {
   matrix.data = zeros(edgekit_packed_bytes(&matrix));
   edgekit_pack(machine, &matrix, values, scales, factors, 0, tile_count(&matrix));
   return matrix;
+}
+
+static Matrix random_matrix(Machine* machine, int outputs, Matrix format) {
+  return new_matrix(machine, outputs, format, 0);
+}
+
+// Random codes and activations cancel, and never come near overflowing a narrow sum.
+static void absorb_largest_sums(Machine* machine, Matrix format, int span) {
+  const Tensor x = rows_of(WIDTH), spans = rows_of(WIDTH), y = rows_of(TILE);
+  for (int i = 0; i < 2 * WIDTH; ++i) row_of(x, 0)[i] = i < WIDTH ? 1 : -1;
+  const Matrix matrix = new_matrix(machine, TILE, format, 1);
+  Op ops[] = {
+      {.kind = OP_QUANTIZE, .starts_stage = 1, .width = WIDTH, .piece = span, .out = spans, .a = x, .b = x,
+       .matrix = matrix},
+      {.kind = OP_LINEAR, .starts_stage = 1, .width = TILE, .piece = span, .out = y, .a = spans, .matrix = matrix},
+  };
+  const int32_t two_rows[24 + 4 * ROWS] = {1, 0, 0, 0, 0, 2, 2, [26] = -1, 0, 0, 1};
+  edgekit_step(&(Program){machine, ops, NULL, 2, 0, 2}, two_rows);
+  absorb(y.data, 2 * y.stride);
 }
 
 // Places a state and its log at the end of the cache so far.
@@ -195,6 +215,7 @@ static int check_format(Machine* machine, Matrix format, int head_size, int wind
     edgekit_keep(&program, cache, length, path + ROWS - count, count);
     length += count, pending = rows > LOG_ROWS ? 0 : count;
   }
+  if (span) absorb_largest_sums(machine, format, span);
   while (block_count) free(blocks[--block_count]);
   return finite;
 }

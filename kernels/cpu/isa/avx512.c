@@ -28,7 +28,7 @@ INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits) {
   const Bits weights = (Bits)codes ^ 0x80808080u * (bits == 8);
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, _mm512_set1_epi32(words[at]));
 }
-INLINE Ints finish_dot(Ints sum, int bits) { return (void)bits, sum; }
+INLINE Ints finish_dot(Ints earlier, Ints sum) { return earlier + sum; }
 
 INLINE Ints spread_table(const void* table) { return (Ints)_mm512_broadcast_i32x4(_mm_loadu_si128(table)); }
 INLINE Ints look_up(Ints table, Ints nibbles) { return (Ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles); }

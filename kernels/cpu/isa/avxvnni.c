@@ -20,7 +20,7 @@ INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits) {
   const Bits weights = (Bits)codes ^ 0x80808080u * (bits == 8);
   return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, _mm256_set1_epi32(words[at]));
 }
-INLINE Ints finish_dot(Ints sum, int bits) { return (void)bits, sum; }
+INLINE Ints finish_dot(Ints earlier, Ints sum) { return earlier + sum; }
 
 #define KERNELS avxvnni_kernels
 #include "../ops/all.h"

@@ -26,7 +26,7 @@ INLINE Ints dot(Ints sum, Ints weights, const Word* words, int at, int bits) {
     default: return (Ints)vdotq_laneq_s32(sum, codes, four, 3);
   }
 }
-INLINE Ints finish_dot(Ints sum, int bits) { return (void)bits, sum; }
+INLINE Ints finish_dot(Ints earlier, Ints sum) { return earlier + sum; }
 
 INLINE Ints spread_table(const void* table) { return *(const Ints*)table; }
 INLINE Ints look_up(Ints table, Ints nibbles) { return (Ints)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)nibbles); }

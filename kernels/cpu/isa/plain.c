@@ -42,7 +42,7 @@ INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits) {
   const Ints pairs = (Ints)(even_bytes(codes) * even_bytes(word) + odd_bytes(codes) * odd_bytes(word));
   return sum + ((Ints)((Bits)pairs << 16) >> 16) + (pairs >> 16);
 }
-INLINE Ints finish_dot(Ints sum, int bits) { return (void)bits, sum; }
+INLINE Ints finish_dot(Ints earlier, Ints sum) { return earlier + sum; }
 
 typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
 INLINE Ints spread_table(const void* table) { return *(const Ints*)table; }

@@ -64,18 +64,23 @@ INLINE void fetch_ahead(const Span* span, int word) {
 
 INLINE void sum_by_rows(const Span* span, Ints sums[DOT_ROWS][PARTS]) {
   const int bits = span->has_table ? 8 : span->bits;
+  const int run = min(WORDS_PER_RUN(bits), span->words), is_whole = WORDS_PER_RUN(bits) == WHOLE_SPAN;
+  Ints running[DOT_ROWS][PARTS];
   UNROLL for (int r = 0; r < span->rows; ++r)
-    UNROLL for (int p = 0; p < span->parts; ++p) sums[r][p] = splat_int(end_of(span, r)->start);
+    UNROLL for (int p = 0; p < span->parts; ++p) {
+      running[r][p] = splat_int(is_whole ? end_of(span, r)->start : 0);
+      sums[r][p] = splat_int(is_whole ? 0 : end_of(span, r)->start);
+    }
   UNROLL for (int word = 0; word < span->words; ++word) {
     fetch_ahead(span, word);
     Ints weights[PARTS];
     UNROLL for (int p = 0; p < span->parts; ++p) weights[p] = weights_of(span, p, word);
     UNROLL for (int r = 0; r < span->rows; ++r)
-      UNROLL for (int p = 0; p < span->parts; ++p)
-        sums[r][p] = dot(sums[r][p], weights[p], words_of(span, r), word, bits);
+      UNROLL for (int p = 0; p < span->parts; ++p) {
+        running[r][p] = dot(running[r][p], weights[p], words_of(span, r), word, bits);
+        if ((word + 1) % run == 0) sums[r][p] = finish_dot(sums[r][p], running[r][p]), running[r][p] = (Ints){0};
+      }
   }
-  UNROLL for (int r = 0; r < span->rows; ++r)
-    UNROLL for (int p = 0; p < span->parts; ++p) sums[r][p] = finish_dot(sums[r][p], bits);
 }
 
 #ifdef DOTS_PAIRS

@@ -3,11 +3,17 @@
 //   DOT_ROWS     rows that share one pass over a tile of quantized weights
 //   PANEL_TILES  tiles of float sums that fit in the registers
 // It defines DOTS_PAIRS if it has `dot_pair` and `row_of_pair`, as isa/i8mm.c does.
+// It defines WORDS_PER_RUN if the sums of `dot` would overflow within a span, as isa/avx2.c does.
 #pragma once
 #include "../half.h"
 #include "../program.h"
 
 enum { PARTS = TILE / LANES };  // registers in a tile
+enum { WHOLE_SPAN = 16 };       // words in the longest
+#ifndef WORDS_PER_RUN
+#define WORDS_PER_RUN(bits) WHOLE_SPAN
+#endif
+
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -32,7 +38,7 @@ INLINE void store_bytes(int8_t* to, Ints values);
 INLINE int middle_code(int bits) { return bits == 8 ? 0 : 1 << (bits - 1); }
 INLINE int32_t dot_start(int32_t front, int32_t back, int bits);
 INLINE Ints dot(Ints sum, Ints codes, const Word* words, int at, int bits);
-INLINE Ints finish_dot(Ints sum, int bits);
+INLINE Ints finish_dot(Ints earlier, Ints sum);  // ends a run of dots
 
 INLINE Ints spread_table(const void* table);  // 16 bytes, in every 128 bits
 INLINE Ints look_up(Ints table, Ints nibbles);

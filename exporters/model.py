@@ -112,11 +112,6 @@ class Model:
         return self.blocks[-1]
 
     @property
-    def mapped_tables(self) -> set[str]:
-        """The weights that are only ever read a few rows at a time."""
-        return {name for graph in self.graphs.values() for name in graph.mapped_tables.values()}
-
-    @property
     def layer_sizes(self) -> list[int]:
         """The query heads and KV heads of the first attention, and the first MLP's channels, before width pruning."""
         first = {block.kind: self.weights[block.writer].shape for block in reversed(self.sublayers)}

@@ -223,7 +223,9 @@ class TextGenerator:
         batch_size: int,
         is_varied: bool = False,
         images: abc.Sequence[Path] = (),
+        cache_bytes: int = _MOST_CACHE_BYTES,
     ) -> None:
+        """The batch is smaller than `batch_size` if its caches would take more than `cache_bytes`."""
         self._bundle, self._context = bundle, backend.options.context
         self._temperatures, self._min_p = _VARIED if is_varied else _TYPICAL
         self._engine = Engine(bundle, backend, FixedPlanner(1))
@@ -235,7 +237,7 @@ class TextGenerator:
             else zip(starts if is_varied else _with_first_tokens(starts, bundle, backend, seed), itertools.repeat(None))
         )
         unused = math.prod(bundle.target.checkpoints(self._context))  # these requests take no checkpoints
-        fitting = _MOST_CACHE_BYTES // (bundle.target.sequence_bytes(self._context) - unused)
+        fitting = cache_bytes // (bundle.target.sequence_bytes(self._context) - unused)
         self._batch_size = max(1, min(batch_size, fitting))
         self._writing: dict[Request, _Recorder] = {}
 

@@ -12,7 +12,7 @@ from edgekit.exporters.torch_graph import run_graph
 from edgekit.runtimes.ir import graph as names
 from edgekit.runtimes.ir.blocks import Block
 from edgekit.runtimes.ir.cache_kinds import Cache
-from edgekit.runtimes.ir.graph import TARGET, Call, Graph
+from edgekit.runtimes.ir.graph import TARGET, Call, Graph, mapped_weights
 from edgekit.runtimes.ir.operations.definition import Tensor
 
 _LEAST_ROWS = 384
@@ -113,7 +113,7 @@ class Network:
 
     def loaded(self, name: str, weight: LazyWeight) -> Tensor | LazyWeight:
         """A weight as `run_stage` takes it. A mapped table stays lazy."""
-        return weight if name in self.model.mapped_tables else self.tensor(weight.whole())
+        return weight if name in mapped_weights(self.model.graphs) else self.tensor(weight.whole())
 
     def tensor(self, array: object) -> Tensor:
         return torch.tensor(array, device=self.device)

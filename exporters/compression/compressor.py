@@ -29,7 +29,7 @@ from edgekit.exporters.writers.weights import stored_bytes
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.ir.formats import WeightFormat
-from edgekit.runtimes.ir.graph import TARGET
+from edgekit.runtimes.ir.graph import TARGET, mapped_weights
 
 _VERSION = 2
 """The version of the store's contents."""
@@ -123,7 +123,8 @@ class Compressor:
             importance, candidates[name] = self._importance(name), {}
             for format in formats[name]:
                 table = in_format(name, weights[name], format, importance, recipe.positive)
-                if len(formats[name]) > 1 and name not in model.mapped_tables:  # a search reads each many times
+                # A search reads each many times.
+                if len(formats[name]) > 1 and name not in mapped_weights(model.graphs):
                     table = stored_matrix(name, table, recipe.positive, self._store)
                 candidates[name][format] = table
         finest = {name: each[formats[name][-1]] for name, each in candidates.items()}

@@ -9,7 +9,7 @@ import numpy as np
 
 from edgekit.errors import EdgekitError
 from edgekit.exporters.synthetic_text import Sample, TextGenerator
-from edgekit.exporters.time_budget import timed_steps
+from edgekit.exporters.time_budget import Tally, timed_steps
 from edgekit.runtimes.backends.contract import Backend, Segment
 from edgekit.runtimes.bundle import Bundle
 from edgekit.runtimes.bundle.manifest import NGRAM_TABLE, RECYCLING_TABLE
@@ -85,18 +85,12 @@ def make_warm_tables(
 ) -> dict[str, dict[str, Array]]:
     """Calls `advance` with each batch's seconds."""
     most_tokens, most_ngrams = (min(bundle.target.vocabulary, most) for most in (MAX_TOKENS, MAX_NGRAMS))
-    means, spent = MeanRankings(), [0.0]
-
-    def count(taken: float) -> None:
-        spent[0] += taken
-        advance(taken)
-
-    probing = timed_steps(seconds * _PROBING_SHARE, LEAST_BATCHES, count)
+    means, spent = MeanRankings(), Tally(advance)
+    probing = timed_steps(seconds * _PROBING_SHARE, LEAST_BATCHES, spent)
     for token, ranking in _probe_tokens(backend, context, most_tokens, probing):
         means.add((token,), ranking)
-    each_cache = bundle.target.sequence_bytes(backend.options.context)
-    generator = TextGenerator(bundle, backend, [], 0, min(_TEXTS_AT_ONCE, _CACHE_BYTES // each_cache))
-    for sample in _write(generator, WRITTEN_PER_NGRAM * most_ngrams, timed_steps(seconds - spent[0], 0, advance)):
+    generator = TextGenerator(bundle, backend, [], 0, _TEXTS_AT_ONCE, cache_bytes=_CACHE_BYTES)
+    for sample in _write(generator, WRITTEN_PER_NGRAM * most_ngrams, timed_steps(seconds - spent.seconds, 0, advance)):
         means.add_text(sample)
     return means.tables(most_tokens, most_ngrams)
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from edgekit.errors import InputError, ResourceError
 from edgekit.exporters.synthetic_text import Sample, TextGenerator
-from edgekit.exporters.time_budget import timed_steps
+from edgekit.exporters.time_budget import Tally, timed_steps
 from edgekit.exporters.writers.staged_folder import save_arrays
 from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.files import content_hash
@@ -64,19 +64,13 @@ class SampleFolder:
     def fill(self, generator: TextGenerator, seconds: float, sharers: int, advance: Callable[[float], None]) -> None:
         """Generates and saves samples for `seconds`. `sharers` processes are doing so at the same time."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        unrecorded = 0.0  # seconds since the last sample
-
-        def count(taken: float) -> None:
-            nonlocal unrecorded
-            unrecorded += taken
-            advance(taken)
-
-        steps = (generator.step for _ in timed_steps(seconds, LEAST_STEPS, count))
+        unrecorded = Tally(advance)  # since the last sample
+        steps = (generator.step for _ in timed_steps(seconds, LEAST_STEPS, unrecorded))
         for step in itertools.chain(steps, [generator.unfinished]):
             for sample in step():
                 if len(sample.candidates) >= _SHORTEST:
-                    self._save(sample, unrecorded / sharers)
-                    unrecorded = 0.0
+                    self._save(sample, unrecorded.seconds / sharers)
+                    unrecorded.seconds = 0.0
 
     def read(self, path: Path) -> Sample:
         with _open(path) as file:

@@ -56,6 +56,13 @@ def check_host_fit(bundle: Bundle, options: BackendOptions, weights: int) -> Roo
     return check_fit(options, 0 if options.spill_folder else weights, bundle.cache_bytes, runtime, gpu_free=None)
 
 
+def most_host_bytes(bundle: Bundle, context: int, texts: int) -> int:
+    """What a model will take with the caches of so many texts full, before any backend has packed its weights."""
+    picture_rows = 4 * context * bundle.target.picture_features
+    runtime = RUNTIME_BYTES + encoder_bytes(bundle.graphs, bundle.weights, bundle.most_patches) + picture_rows
+    return bundle.resident_bytes + texts * bundle.cache_bytes(context) + runtime
+
+
 def longest_context(cache: Callable[[int], int], room: int, limit: int, step: int) -> int:
     """The longest multiple of `step`, up to `limit`, whose cache fits in `room` bytes."""
     return step * bisect(range(step, limit + 1, step), room, key=cache)

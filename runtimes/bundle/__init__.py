@@ -33,7 +33,7 @@ from edgekit.runtimes.bundle.vision import DEFAULT_IMAGE_TOKENS, LEFT_OUT
 from edgekit.runtimes.bundle.weight_file import WeightFile
 from edgekit.runtimes.bundle.wrapped import wrapped_graph
 from edgekit.runtimes.ir.elements import Array
-from edgekit.runtimes.ir.graph import TARGET, VISION, Graph
+from edgekit.runtimes.ir.graph import TARGET, VISION, Graph, mapped_weights
 from edgekit.runtimes.ir.shapes import check_graph, matmul_bytes
 from edgekit.runtimes.ir.weights import Weight
 from edgekit.runtimes.lazy import lazy_property
@@ -147,8 +147,7 @@ class Bundle:
 
     @property
     def mapped_tables(self) -> set[str]:
-        """The weights that are only ever read a few rows at a time."""
-        return {name for graph in self.graphs.values() for name in graph.mapped_tables.values()}
+        return mapped_weights(self.graphs)
 
     @property
     def resident_bytes(self) -> int:

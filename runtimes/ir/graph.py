@@ -331,6 +331,11 @@ def only_used(weights: dict[str, _Weight], graphs: dict[str, Graph]) -> dict[str
     return {name: weight for name, weight in weights.items() if name in used}
 
 
+def mapped_weights(graphs: dict[str, Graph]) -> set[str]:
+    """The weights that are only ever read a few rows at a time, and so stay in their file."""
+    return {name for graph in graphs.values() for name in graph.mapped_tables.values()}
+
+
 def path_to(row: int, parents: list[int]) -> list[int]:
     """A tree's rows from its root down to this one."""
     path = [row]

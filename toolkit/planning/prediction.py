@@ -24,7 +24,7 @@ from edgekit.runtimes.bundle.cache_options import with_budget, with_quantized_ca
 from edgekit.runtimes.drafters.cost_benefit import MARGIN
 from edgekit.runtimes.ir.cache_kinds import FullCache
 from edgekit.runtimes.ir.formats import loaded_bytes
-from edgekit.runtimes.ir.graph import TARGET, Graph, only_used
+from edgekit.runtimes.ir.graph import TARGET, Graph, mapped_weights, only_used
 from edgekit.runtimes.ir.shapes import shortlist_bytes
 
 _PROMPT_TOKENS, _QUESTION_TOKENS = 512, 32
@@ -116,7 +116,7 @@ class Configuration:
             graphs = with_budget(graphs, (draft.spec for draft in self._drafts), usage.kv_budget)
         self._works = {name: workload_of(graph, weights) for name, graph in graphs.items()}
         self.max_context = model.max_context
-        mapped, used = replace(model, graphs=graphs).mapped_tables, only_used(weights, graphs)
+        mapped, used = mapped_weights(graphs), only_used(weights, graphs)
         self.weight_bytes = loaded_bytes(weight for name, weight in used.items() if name not in mapped)
         """The weights that take memory. A mapped table stays in the file."""
         self.weight_bytes += shortlist_bytes(graphs.values(), weights)

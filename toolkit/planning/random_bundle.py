@@ -16,7 +16,7 @@ from edgekit.runtimes.bundle.manifest import Manifest
 from edgekit.runtimes.bundle.weight_file import WeightFile
 from edgekit.runtimes.ir.elements import FP16, INT4, Array, Element
 from edgekit.runtimes.ir.formats import MOST_STAGED_CODE, WeightFormat
-from edgekit.runtimes.ir.graph import TARGET
+from edgekit.runtimes.ir.graph import TARGET, mapped_weights
 from edgekit.runtimes.ir.weights import QuantizedMatrix, Weight
 
 _HEAD_GAIN = 8  # so that the logits are as peaked as a trained model's, and drafters find something to propose
@@ -51,7 +51,8 @@ class RandomBundle(Bundle):
         self.graphs = {TARGET: model.graphs[TARGET].with_caches(FP16)}
         self.weights: dict[str, Weight] = {}
         self.drafts = {}
-        shared_matrix, mapped = functools.cache(_random_matrix), model.mapped_tables  # it may have over 8 shapes
+        shared_matrix = functools.cache(_random_matrix)  # it may have over 8 shapes
+        mapped = mapped_weights(model.graphs)
         for name, weight in model.weights.items():
             if name in mapped:
                 self.weights[name] = _repeated(

@@ -12,8 +12,7 @@ from edgekit.errors import BundleError, InputError
 from edgekit.model import Model
 from edgekit.profiles.cache import fingerprint
 from edgekit.profiles.files import FileRecord
-from edgekit.runtimes.backends.encoder_passes import encoder_bytes
-from edgekit.runtimes.backends.memory import RUNTIME_BYTES
+from edgekit.runtimes.backends.memory import most_host_bytes
 from edgekit.runtimes.bundle.manifest import CHAT_TEMPLATE, TOKENIZER, Manifest
 from edgekit.runtimes.decoding.request import PromptTooLongError
 from edgekit.runtimes.option_checks import check_integer, parse_size
@@ -62,9 +61,7 @@ class Version:
         manifest = bundle.manifest
         context = manifest.default_context if load["context"] is None else load["context"]
         check_integer("context", context, 2, math.inf if manifest.has_short_rope else manifest.max_context)
-        size = bundle.resident_bytes + load["max_batch"] * bundle.cache_bytes(context) + RUNTIME_BYTES
-        size += parse_size("prefix_cache", load["prefix_cache"]) + 4 * context * bundle.target.picture_features
-        size += encoder_bytes(bundle.graphs, bundle.weights, bundle.most_patches)
+        size = most_host_bytes(bundle, context, load["max_batch"]) + parse_size("prefix_cache", load["prefix_cache"])
         prefixes = [path.stat() for path in settings.prefixes if path.exists()]
         size, times = size + sum(each.st_size for each in prefixes), tuple(each.st_mtime_ns for each in prefixes)
         tokenizer = TokenizerKey(manifest.files[TOKENIZER], bundle.target.vocabulary, tuple(manifest.stop_tokens))

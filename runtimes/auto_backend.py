@@ -195,7 +195,11 @@ class _Refusals:
             log.warning("Using the %s backend. %s", chosen.name, " ".join(dict.fromkeys(reasons)))
 
     def error(self) -> EdgekitError:
-        reasons = dict(self._faults.values())
+        # Backends count memory differently, so of those on one device only the first gives its figures.
+        firsts: dict[bool | str, tuple[str, type[EdgekitError]]] = {}
+        for kind, fault in self._faults.items():
+            firsts.setdefault(kind.uses_gpu if fault[1] is ResourceError else kind.name, fault)
+        reasons = dict(firsts.values())
         if ResourceError in reasons.values():
             return ResourceError(" ".join(reasons))
         return BackendError("No backend can run this model. " + " ".join(reasons or self._absences[:1]))

@@ -233,6 +233,12 @@ def test_closing_ends_the_threads_and_an_idle_model_uses_no_cpu(bundles):
         model.generate("Hi")
 
 
+def test_one_backend_speaks_for_the_host_s_memory(bundles):
+    with pytest.raises(edgekit.ResourceError) as refusal:
+        edgekit.load(bundles("llama", "int4"), memory_limit="100MB")
+    assert str(refusal.value).count("The model needs") == 1
+
+
 def test_a_model_that_does_not_fit_gets_a_breakdown_and_a_context_that_does(bundles, monkeypatch):
     bundle = bundles("llama")
     limit = json.loads((bundle / "edgekit.json").read_text())["files"]["weights.bin"]["size"] + 250_100_000

@@ -7,6 +7,7 @@ import pytest
 from edgekit import InputError, ToolCall
 from edgekit.evaluation.answers import is_right, read_answered
 from edgekit.evaluation.choice import choose
+from edgekit.evaluation.table import verdict
 from edgekit.exporters.calibration.text import passages_from
 from edgekit.exporters.source_model import Original
 from edgekit.exporters.sources.hub import Source
@@ -229,6 +230,15 @@ ROWS += [("loops", 3, 0.5, 0.6, 2.0, 400)]
 def test_the_fastest_bundle_that_is_good_enough_is_chosen(max_kl, min_accuracy, has_questions, chosen):
     rows = [row(name, size, kl, share if has_questions else None, *speed) for name, size, kl, share, *speed in ROWS]
     assert choose(rows, max_kl, min_accuracy, by_answer=has_questions)["bundle"] == chosen
+
+
+def test_a_damaged_bundle_is_not_recommended_for_being_the_closest():
+    sound, damaged = row("sound", 8, 0.001, None, 1.0, 100), row("damaged", 4, 1.58, None, 0.1, 400)
+    assert verdict({"choice": choose([sound], None, None, by_answer=False)}).startswith("Ship sound: ")
+    assert verdict({"choice": choose([damaged], None, None, by_answer=False)}) == (
+        "Try damaged on your own task before you ship it: "
+        "no bundle has a KL divergence of at most 0.05, and its 1.6 is the least."
+    )
 
 
 def test_divergence_decides_if_next_to_no_reply_matches():

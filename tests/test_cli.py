@@ -31,6 +31,10 @@ def run(*arguments, stdin=b"", status=0):
     return finished.stdout.decode(), finished.stderr.decode()
 
 
+def test_serving_nothing_is_a_malformed_command_line():
+    assert "Name a model" in run("serve", status=2)[1]
+
+
 def test_version():
     assert run("--version")[0] == f"edgekit {metadata.version('edgekit-llm')}\n"
 

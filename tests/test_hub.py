@@ -166,6 +166,9 @@ def test_an_earlier_edgekit_s_export_is_made_again_from_its_commit(hub, monkeypa
         patch.setattr(Source, "_look_up", lambda source: source._use_earlier_download(OSError("No network")))
         patch.setattr(Source, "_cached", lambda *_: None)
         assert find_bundle("me/open") == earlier and "earlier edgekit's export" in caplog.text
+    with monkeypatch.context() as patch:
+        patch.setattr("os.access", lambda path, mode, **_: path != earlier.parent)  # root may write anywhere
+        assert find_bundle("me/open") == earlier and f"{earlier.parent} is read-only" in caplog.text
     monkeypatch.setattr("edgekit.api.export", functools.partial(edgekit.export, warm_seconds=0))
     assert Bundle(find_bundle("me/open")).manifest.source["revision"] == "a" * 40
     assert not earlier.exists()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from typing_extensions import Unpack
 
-from edgekit.errors import BackendError, CheckpointError, EdgekitError, InputError, extra_hint
+from edgekit.errors import BackendError, CheckpointError, EdgekitError, InputError, ResourceError, extra_hint
 from edgekit.exporters.export_options import AnyPath, ExportOptions, TrainOptions, VariantOptions
 from edgekit.exporters.progress import no_progress
 from edgekit.hub.updates import Found, find_published
@@ -239,7 +239,7 @@ def find(model: str) -> Found:
         earlier = outdated_export(model, cached)
         try:
             export(earlier.model if earlier else model, cached)
-        except CheckpointError as error:
+        except (CheckpointError, ResourceError) as error:  # as with no network, or a read-only cache
             if not earlier:
                 raise
             log.warning("Using an earlier edgekit's export, which may lack generation settings and vision. %s", error)

@@ -43,6 +43,9 @@ def check_destination(folder: Path) -> None:
         raise InputError(f"{folder} exists and is not an empty folder. Choose another, or remove it.")
     if folder.exists() and (folder.samefile(".") or os.path.ismount(folder)):
         raise InputError(f"{folder} cannot be replaced while it is in use. Choose a new folder inside it.")
+    parent = next(filter(os.path.exists, Path(os.path.realpath(folder)).parents))
+    if not os.access(parent, os.W_OK):  # before the work, which may take hours
+        raise ResourceError(f"Cannot write {folder}: {parent} is read-only.")
 
 
 @contextmanager

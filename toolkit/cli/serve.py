@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from edgekit.cli import options
 from edgekit.errors import BackendError, InputError, extra_hint
@@ -71,6 +71,8 @@ def serve(
     revision: options.Revision = None,
 ) -> None:
     """Serve models over HTTP, in the OpenAI protocol. SIGHUP reloads those that have changed."""
+    if not models and not config:
+        raise BadParameter("Name a model, or a file of them with --config.")
     try:
         from edgekit.server.app import Server, Settings
         from edgekit.server.hosts import cors_origin, host_name

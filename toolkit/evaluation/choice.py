@@ -25,17 +25,18 @@ def choose(rows: list[Row], max_kl: float | None, min_accuracy: float | None, by
     if min_accuracy is not None:
         bars.append(_accuracy_bar(min_accuracy))
     if not (good := _clearing(rows, bars)):
-        return {"bundle": None, "reason": f"no bundle has {_wording(bars)}"}
+        return {"bundle": None, "reason": f"no bundle has {_wording(bars)}", "is_good_enough": False}
     best = max((row["exact_match"] for row in good if row["exact_match"]), key=lambda x: x["share"], default=None)
     # A bar that no right answer is needed to clear would pass the most damaged bundle, as on chats in free prose.
     if min_accuracy is None and best and best["share"] > best["standard_error"]:
         wording = f"an exact match within one standard error of the best, {best['share']:.0%}"
         bars.append(_accuracy_bar(best["share"] - best["standard_error"])._replace(wording=wording))
     elif not bars:
-        least = min(map(_divergence, rows))
-        bars.append(
-            _kl_bar(_SMALL_KL) if least <= _SMALL_KL else _kl_bar(least)._replace(wording="the least KL divergence")
-        )
+        bars.append(_kl_bar(_SMALL_KL))
+        if not _clearing(rows, bars):
+            closest = min(rows, key=_divergence)
+            reason = f"no bundle has {_wording(bars)}, and its {_divergence(closest):.2g} is the least"
+            return {"bundle": closest["name"], "reason": reason, "is_good_enough": False}
     good = _clearing(good, bars)
 
     def seconds(row: Row) -> float:
@@ -45,7 +46,7 @@ def choose(rows: list[Row], max_kl: float | None, min_accuracy: float | None, by
     fastest = [row for row in good if seconds(row) <= min(map(seconds, good)) * _SAME_SPEED]
     rank = "only one" if len(good) == 1 else "fastest" if len(fastest) == 1 else "smallest of the fastest"
     reason = f"it is the {rank} with {_wording(bars)}"
-    return {"bundle": min(fastest, key=lambda row: row["bytes"])["name"], "reason": reason}
+    return {"bundle": min(fastest, key=lambda row: row["bytes"])["name"], "reason": reason, "is_good_enough": True}
 
 
 def _kl_bar(most: float) -> _Bar:

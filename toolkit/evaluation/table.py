@@ -44,6 +44,8 @@ def method_notes(report: Report) -> list[str]:
 
 def verdict(report: Report) -> str:
     choice = report["choice"]
+    if choice["bundle"] and not choice["is_good_enough"]:
+        return f"Try {choice['bundle']} on your own task before you ship it: {choice['reason']}."
     return f"Ship {choice['bundle'] or 'none'}: {choice['reason']}."
 
 

@@ -4,6 +4,8 @@
 
 enum { STREAMING_ROWS = 4 };
 enum { MOST_SUMS = 16 };  // in registers at once
+// Kinds of pass. Plain scales are fp16 without offsets: not testing for others saves AVX2 a twentieth of a tree.
+enum { PLAIN_SCALES, ANY_SCALES, WITH_TABLE };
 
 // The next line of a tile in each plane, in the order in which they come.
 typedef struct { const char* next[PLANES]; } Lines;
@@ -114,7 +116,8 @@ INLINE int in_pairs(int rows) { return (void)rows, 0; }
 INLINE int padded_rows(int rows) { return in_pairs(rows) ? DOT_ROWS : rows; }
 
 // Integer sums are exact, and each span's is added to the output in order: bits do not depend on `rows`.
-INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, const int has_table, const int length) {
+INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, const int kind, const int length) {
+  const int has_table = kind == WITH_TABLE, is_decoded = kind != PLAIN_SCALES && pass->scales;
   const Matrix matrix = *pass->matrix;
   const char *inputs = pass->inputs, *later_scales = pass->stored_scales + pass->ahead;
   const size_t stride = pass->input_stride, ahead = pass->ahead;
@@ -141,14 +144,14 @@ INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, cons
         else sum_by_rows(&span, sums);
         UNROLL for (int p = part; p < part + parts; ++p) {
           Floats scales;
-          if (pass->scales) scales = AT(pass->scales[group].scale + p * LANES);
+          if (is_decoded) scales = AT(pass->scales[group].scale + p * LANES);
           else scales = load_items(pass->stored_scales + group * TILE * 2, p, 16);
           UNROLL for (int r = 0; r < rows; ++r) {
             const Floats sum = __builtin_convertvector(sums[r][p - part], Floats);
             totals[r][p] = fused(sum, scales * end_of(&span, r)->scale, totals[r][p]);
           }
         }
-        if (!matrix.offsets) continue;
+        if (kind == PLAIN_SCALES || !matrix.offsets) continue;
         UNROLL for (int p = part; p < part + parts; ++p)
           UNROLL for (int r = 0; r < rows; ++r) {
             const float sum = end_of(&span, r)->sum;
@@ -161,22 +164,28 @@ INLINE void multiply_pass(const Pass* pass, const int rows, const int bits, cons
     UNROLL for (int p = 0; p < PARTS; ++p) AT(pass->out + min(r, last) * pass->out_stride + p * LANES) = totals[r][p];
 }
 
-// One copy of the loops for each number of rows, and each shape of span that a format has.
+// One copy of the loops for each number of rows, and each shape of span that a format has. The first that fits is run.
 #define EACH_PASS(X) \
-  X(2, 0, 16) X(2, 0, 32) X(2, 0, 64) X(3, 0, 16) X(3, 0, 32) X(3, 0, 64) X(4, 0, 32) X(4, 0, 64) X(4, 1, 16) \
-  X(4, 1, 32) X(5, 0, 32) X(5, 0, 64) X(6, 0, 16) X(6, 0, 32) X(6, 0, 64) X(8, 0, 32) X(8, 0, 64)
-#define DEFINE_PASS(BITS, TABLE, SPAN) \
-  static __attribute__((noinline)) void pass_##BITS##_##TABLE##_##SPAN(const Pass* pass) { \
+  X(2, ANY_SCALES, 16) X(2, ANY_SCALES, 32) X(2, ANY_SCALES, 64) \
+  X(3, ANY_SCALES, 16) X(3, ANY_SCALES, 32) X(3, ANY_SCALES, 64) \
+  X(4, PLAIN_SCALES, 64) X(4, ANY_SCALES, 32) X(4, ANY_SCALES, 64) X(4, WITH_TABLE, 16) X(4, WITH_TABLE, 32) \
+  X(5, ANY_SCALES, 32) X(5, ANY_SCALES, 64) \
+  X(6, ANY_SCALES, 16) X(6, ANY_SCALES, 32) X(6, ANY_SCALES, 64) \
+  X(8, ANY_SCALES, 32) X(8, ANY_SCALES, 64)
+#define DEFINE_PASS(BITS, KIND, SPAN) \
+  static __attribute__((noinline)) void pass_##BITS##_##KIND##_##SPAN(const Pass* pass) { \
     const int rows = padded_rows(pass->rows); \
     UNROLL for (int count = 1; count <= DOT_ROWS; ++count) \
-      if (count == padded_rows(count) && count == rows) multiply_pass(pass, count, BITS, TABLE, SPAN); \
+      if (count == padded_rows(count) && count == rows) multiply_pass(pass, count, BITS, KIND, SPAN); \
   }
-#define CHOOSE_PASS(BITS, TABLE, SPAN) \
-  if (m->bits == BITS && (m->codes == TABLE_CODES) == TABLE && span == SPAN) return pass_##BITS##_##TABLE##_##SPAN;
+#define CHOOSE_PASS(BITS, KIND, SPAN) \
+  if (m->bits == BITS && span == SPAN && (kind == KIND || (kind == PLAIN_SCALES && KIND == ANY_SCALES))) \
+    return pass_##BITS##_##KIND##_##SPAN;
 EACH_PASS(DEFINE_PASS)
 
 typedef void (*RunPass)(const Pass*);
-INLINE RunPass pass_for(const Matrix* m, int span) {
+INLINE RunPass pass_for(const Matrix* m, int span, int decodes) {
+  const int kind = m->codes == TABLE_CODES ? WITH_TABLE : decodes ? ANY_SCALES : PLAIN_SCALES;
   EACH_PASS(CHOOSE_PASS)
   return NULL;
 }

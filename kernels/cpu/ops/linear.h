@@ -10,7 +10,7 @@ static void integer_tile(const Op* op, int tile, Tensor x, Tensor y, int rows, i
   const int group_log2 = __builtin_ctz(m->group), decodes = m->offsets || m->scales != SCALES_FP16;
   const int span = op->piece, groups = m->inputs >> group_log2, passes = (rows + DOT_ROWS - 1) / DOT_ROWS;
   const int group_bytes = scale_sides(m) * scale_item_bytes(m->scales) * TILE;
-  const RunPass run_pass = pass_for(m, span);
+  const RunPass run_pass = pass_for(m, span, decodes);
   _Alignas(LINE) GroupScales scales[DECODED_GROUPS];
   if (streams)
     for (size_t at = 0; at < factor_bytes(m); at += LINE) __builtin_prefetch(tile_factors(m, tile + 2) + at, 0, 2);

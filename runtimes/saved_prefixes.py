@@ -7,10 +7,12 @@ import logging
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from edgekit.errors import InputError
 from edgekit.profiles.cache import fingerprint
 from edgekit.runtimes.backends.checkpoint_marks import checkpoint_marks
-from edgekit.runtimes.backends.picture_tokens import picture_spans
+from edgekit.runtimes.backends.picture_tokens import PictureToken
 from edgekit.runtimes.bundle.manifest import TOKENIZER
 from edgekit.runtimes.decoding.engine_thread import Caller
 from edgekit.runtimes.decoding.prefix_cache import Prefix
@@ -18,29 +20,39 @@ from edgekit.runtimes.decoding.prefix_files import PREFIX_FILE, Origin, read_pre
 from edgekit.runtimes.decoding.request import Request
 from edgekit.runtimes.sampling.params import SamplingParams
 from edgekit.runtimes.session import Session
-from edgekit.runtimes.vision.pictures import Placed
+from edgekit.runtimes.vision.pictures import Placed, SavedPicture
 
 log = logging.getLogger("edgekit")
 
 
 def save(session: Session, path: Path, tokens: list[int], placed: list[Placed], alone: Caller) -> None:
     PREFIX_FILE.check(path)
-    write_prefix(path, _compute(session, tokens, placed, alone), _origin(session))
+    write_prefix(path, _compute(session, tokens, placed, alone), _origin(session), [each.picture for each in placed])
 
 
 def load(session: Session, path: Path, alone: Caller) -> None:
     """Pins a saved prefix. One from other weights or kernels is prefilled again, or it could change the text."""
-    (prefix, origin), own = read_prefix(path), _origin(session)
+    (prefix, origin, pictures), own = read_prefix(path), _origin(session)
     if origin.tokenizer != own.tokenizer:
         raise InputError(f"{path} is for a model with another tokenizer.")
     if len(prefix.target.tokens) >= session.context:
         raise InputError(f"{path} has {len(prefix.target.tokens)} tokens, and the context is {session.context}.")
-    if origin != own and any(picture_spans(prefix.target.tokens)):
-        raise InputError(f"{path} comes from other weights or kernels, and lacks its pictures' pixels. Save it anew.")
     if origin != own:
+        placed = _place_again(session, path, prefix.target.tokens, pictures)
         log.warning("%s comes from other weights or kernels, and is run again. Save it anew to skip that.", path)
-        prefix = _compute(session, prefix.target.tokens, [], alone)
+        prefix = _compute(session, prefix.target.tokens, placed, alone)
     alone(partial(session.engine.caches.pinned.append, prefix))
+
+
+def _place_again(session: Session, path: Path, tokens: list[int], saved: list[SavedPicture]) -> list[Placed]:
+    if not len(positions := np.flatnonzero([isinstance(token, PictureToken) for token in tokens])):
+        return []
+    if not session.bundle.manifest.vision:
+        raise InputError(f"{path} has pictures, and this model takes none.")
+    pictures = [*filter(None, map(session.pictures.restore, saved))]
+    if sum(picture.layout.rows for picture in pictures) != len(positions):
+        raise InputError(f"{path} has pictures that were sized for another model or image_tokens. Save it anew.")
+    return session.pictures.place_at(positions, tokens, pictures)
 
 
 def _compute(session: Session, tokens: list[int], placed: list[Placed], alone: Caller) -> Prefix:

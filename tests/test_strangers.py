@@ -22,9 +22,11 @@ from edgekit.runtimes.text.chat_template import ChatTemplate
 from support import fuzzing
 from support.checkpoints import edit_json, relative_error
 from support.cpu_kernels import with_one_set
+from support.vision import logits_after
 
 SEEDS = int(os.environ.get("EDGEKIT_FUZZ_SEEDS", 100))
 FIRST_FORMAT = Path(__file__).parent / "fixtures" / "format-1"
+SECOND_RELEASE = FIRST_FORMAT.with_name("release-0.2.0")
 
 
 def test_a_bundle_of_the_first_format_still_writes_its_text(backend):
@@ -44,6 +46,20 @@ def test_a_bundle_of_the_first_format_still_gives_its_logits(backend):
             (scores,) = opened.run(graph, [Segment.chain(opened.new_sequence(graph), tokens, rows)._replace(**flow)])
             stored, limit = (expected[f"{graph}.gpu"], 0.01) if opened.uses_gpu else (expected[graph], 0.05)
             assert relative_error(scores.logits, stored) < limit
+
+
+@pytest.mark.parametrize("name", ["vision", "experts"])
+def test_a_bundle_and_a_prefix_of_0_2_0_still_open_whole(name):
+    """Both are hybrids in the default mix of widths. The prefix was saved with another type of cache."""
+    pictures = [{"type": "image", "image": SECOND_RELEASE / "picture.png"}] * (name == "vision")
+    chat = [{"role": "user", "content": [*pictures, {"type": "text", "text": "Why?"}]}]
+    with edgekit.load(SECOND_RELEASE / name, backend="cpu") as model:
+        assert relative_error(logits_after(model, chat, [*range(20)]), np.load(SECOND_RELEASE / f"{name}.npy")) < 0.05
+    with edgekit.load(SECOND_RELEASE / name, backend="cpu") as model:
+        model.load_prefix(SECOND_RELEASE / f"{name}.prefix")
+        chat += [{"role": "assistant", "content": "So."}, {"role": "user", "content": "How?"}]
+        stats = model.generate(chat, max_tokens=1).stats
+        assert stats.cached_tokens and not stats.encoded_tokens
 
 
 @pytest.mark.parametrize("change", [fuzzing.change_manifest, fuzzing.change_table])

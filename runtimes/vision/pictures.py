@@ -34,10 +34,19 @@ class Picture(NamedTuple):
     """The pixels for each run of the encoder."""
     key: str
     """A hash of those."""
+    source: tuple[int, int, int]
+    """The width, the height and the limit of tokens that it was laid out from."""
 
     @property
     def nbytes(self) -> int:
         return sum(tile.nbytes for tile in self.tiles)
+
+
+class SavedPicture(NamedTuple):
+    """As a saved prefix holds it."""
+
+    source: tuple[int, int, int]
+    tiles: Array
 
 
 class Placed(NamedTuple):
@@ -107,9 +116,14 @@ class PictureReader:
 
     def place(self, codec: TextCodec, tokens: list[int], pictures: list[Picture]) -> list[Placed]:
         """Gives the pictures the prompt's placeholders in turn, and replaces those by tokens that name the pixels."""
-        found, placed = np.flatnonzero(np.array(tokens) == codec.tokenizer.token_to_id(self.spec.placeholder)), []
+        found = np.flatnonzero(np.array(tokens) == codec.tokenizer.token_to_id(self.spec.placeholder))
         if len(found) != sum(picture.layout.rows for picture in pictures):
             raise InputError(f"The prompt has {self.spec.placeholder} where it has no picture.")
+        return self.place_at(found, tokens, pictures)
+
+    def place_at(self, found: Array, tokens: list[int], pictures: list[Picture]) -> list[Placed]:
+        """`found` has the position of each of their rows."""
+        placed = []
         for picture in pictures:
             positions, found = np.split(found, [picture.layout.rows])
             token = PictureToken(self.spec.row_token, picture.key, int(positions[-1] - positions[0]) + 1)
@@ -117,6 +131,14 @@ class PictureReader:
                 tokens[position] = token
             placed.append(Placed(picture, positions))
         return placed
+
+    def restore(self, saved: SavedPicture) -> Picture | None:
+        """None if this model, with its limit of tokens, would cut the picture otherwise."""
+        width, height, limit = saved.source
+        layout = lay_out(self.spec, width, height, min(limit, self._limit))
+        across, down = (tokens * self.spec.token_side for tokens in layout.grid)
+        fits = saved.tiles.shape == (layout.runs, down, across, 3) and saved.tiles.dtype == np.uint8
+        return _keyed(layout, list(saved.tiles), saved.source) if fits else None
 
     def _open(self, source: PictureSource, name: str, scope: str | None) -> Picture | _Opened:
         limit = min(self._limit, LOW_DETAIL_TOKENS) if source.is_low_detail else self._limit
@@ -138,15 +160,19 @@ class PictureReader:
         return picture
 
     def _cut(self, image: "Image", limit: int) -> Picture:
-        spec = self.spec
-        layout = lay_out(spec, *image.size, limit)
+        spec, source = self.spec, (*image.size, limit)
+        layout = lay_out(spec, *source)
         for size in layout.sizes:
             image = image.resize(size, spec.resample)
         (across, down), side = layout.tiles, layout.grid[0] * spec.token_side
         corners = ((column * side, row * side) for row in range(down) for column in range(across))
         parts = [image.crop((left, top, left + side, top + side)) for left, top in corners]
         tiles = [np.asarray(part) for part in (*parts, image.resize((side, side), spec.resample) if parts else image)]
-        digest = hashlib.sha256(repr((layout.grid, layout.tiles)).encode())
-        for tile in tiles:
-            digest.update(tile.data)
-        return Picture(layout, tiles, digest.hexdigest())
+        return _keyed(layout, tiles, source)
+
+
+def _keyed(layout: Layout, tiles: list[Array], source: tuple[int, int, int]) -> Picture:
+    digest = hashlib.sha256(repr((layout.grid, layout.tiles)).encode())
+    for tile in tiles:
+        digest.update(tile.data)
+    return Picture(layout, tiles, digest.hexdigest(), source)

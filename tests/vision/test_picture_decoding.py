@@ -15,7 +15,7 @@ from edgekit.runtimes.vision import feed
 from support.checkpoints import relative_error
 from support.drafting import ScriptedDrafter, record_choices, use_drafter
 from support.setups import NATIVE, ON_TWIN
-from support.vision import logits_after, picture
+from support.vision import VISION, logits_after, picture
 
 WIDE, TALL = picture(70, 31), picture(23, 45, seed=1)
 KINDS = ["smolvlm", "qwen3.5-vl", "gemma3-vl"]
@@ -143,8 +143,29 @@ def test_a_saved_prefix_keeps_its_picture_apart(name, seeing, tmp_path):
         same = model.generate("Why?", images=[WIDE], max_tokens=4, logprobs=1)
         assert same.logprobs == expected.logprobs and not same.stats.encoded_tokens
         assert model.generate("Why?", images=[picture(70, 31, seed=5)], max_tokens=1).stats.encoded_tokens
-    with edgekit.load(seeing(name, "fp32"), backend="cpu") as model, pytest.raises(InputError, match="lacks its pic"):
+
+
+@pytest.mark.parametrize("name", VISION)
+def test_other_weights_compute_a_saved_prefix_s_pictures_again(name, seeing, tmp_path):
+    options = {"images": [WIDE, TALL, WIDE], "max_tokens": 4, "logprobs": 1}
+    with edgekit.load(seeing(name), backend="cpu") as model:
+        model.save_prefix(tmp_path / "prefix", "Why?", images=options["images"])
+    with edgekit.load(seeing(name, "fp32"), backend="cpu") as model:
+        expected = model.generate("Why?", remember=False, **options)
         model.load_prefix(tmp_path / "prefix")
+        same = model.generate("Why?", **options)
+    assert same.logprobs == expected.logprobs and same.stats.cached_tokens and not same.stats.encoded_tokens
+
+
+def test_a_saved_picture_that_does_not_suit_the_model_is_refused(seeing, tmp_path):
+    with edgekit.load(seeing("qwen3.5-vl"), backend="cpu") as model:
+        model.save_prefix(tmp_path / "prefix", "Why?", images=[picture(200, 150)])
+    for bundle, options, cause in [
+        (seeing("qwen3.5-vl", "fp32"), {"image_tokens": 4}, "sized for another model or image_tokens"),
+        (seeing("qwen3.5-vl", text_only=True), {}, "this model takes none"),
+    ]:
+        with edgekit.load(bundle, backend="cpu", **options) as model, pytest.raises(InputError, match=cause):
+            model.load_prefix(tmp_path / "prefix")
 
 
 @pytest.mark.parametrize("name", KINDS)

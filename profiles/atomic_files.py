@@ -126,9 +126,13 @@ def _opened(path: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
+def nearest_existing_parent(path: Path) -> Path:
+    return next(parent for parent in path.parents if parent.exists())
+
+
 def _check_writable(path: Path) -> None:
     """Raises OSError unless the file and its nearest existing folder are writable. A rename ignores a file's mode."""
-    folder = next(parent for parent in path.parents if parent.exists())
+    folder = nearest_existing_parent(path)
     if not folder.is_dir():
         raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
     if not all(os.access(each, os.W_OK) for each in (folder, path) if each.exists()):

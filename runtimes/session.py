@@ -147,7 +147,7 @@ class Session:
 
     def _feature_bytes(self, room: Room) -> int:
         """Enough to keep all the encoded pictures of any prompt, or else what the KV caches leave."""
-        wanted = 4 * self.context * self.bundle.target.picture_features
+        wanted = self.bundle.picture_bytes(self.context)
         if room.spare_bytes is None or not room.is_on_host:
             return wanted
         return min(wanted, room.spare_bytes - (self.max_batch - 1) * room.sequence_bytes - self._prefix_bytes)

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from edgekit.errors import BundleError, InputError, ResourceError
-from edgekit.profiles.atomic_files import locked_scratch, replacing, sync, try_lock
+from edgekit.profiles.atomic_files import locked_scratch, nearest_existing_parent, replacing, sync, try_lock
 from edgekit.runtimes.bundle.manifest import MANIFEST, WARM_TABLES, Manifest
 from edgekit.runtimes.ir.elements import Array
 from edgekit.runtimes.option_checks import format_size
@@ -43,7 +43,7 @@ def check_destination(folder: Path) -> None:
         raise InputError(f"{folder} exists and is not an empty folder. Choose another, or remove it.")
     if folder.exists() and (folder.samefile(".") or os.path.ismount(folder)):
         raise InputError(f"{folder} cannot be replaced while it is in use. Choose a new folder inside it.")
-    parent = next(filter(os.path.exists, Path(os.path.realpath(folder)).parents))
+    parent = nearest_existing_parent(Path(os.path.realpath(folder)))
     if not os.access(parent, os.W_OK):  # before the work, which may take hours
         raise ResourceError(f"Cannot write {folder}: {parent} is read-only.")
 

@@ -58,9 +58,8 @@ def check_host_fit(bundle: Bundle, options: BackendOptions, weights: int) -> Roo
 
 def most_host_bytes(bundle: Bundle, context: int, texts: int) -> int:
     """What a model will take with the caches of so many texts full, before any backend has packed its weights."""
-    picture_rows = 4 * context * bundle.target.picture_features
-    runtime = RUNTIME_BYTES + encoder_bytes(bundle.graphs, bundle.weights, bundle.most_patches) + picture_rows
-    return bundle.resident_bytes + texts * bundle.cache_bytes(context) + runtime
+    runtime = RUNTIME_BYTES + encoder_bytes(bundle.graphs, bundle.weights, bundle.most_patches)
+    return bundle.resident_bytes + texts * bundle.cache_bytes(context) + bundle.picture_bytes(context) + runtime
 
 
 def longest_context(cache: Callable[[int], int], room: int, limit: int, step: int) -> int:

@@ -188,6 +188,10 @@ class Bundle:
         """All the memory of one text's sequences, in the target and in every drafter."""
         return sum(graph.sequence_bytes(length) for graph in self.cache_holders)
 
+    def picture_bytes(self, rows: int) -> int:
+        """The memory of so many rows of encoded pictures."""
+        return 4 * rows * self.target.picture_features
+
     def step_bytes(self, graph: str = TARGET) -> int:
         """What a native backend reads of the matrices, to run the graph on one row."""
         return self.weight_bytes if self.is_wrapped else sum(matmul_bytes(self.graphs[graph], self.weights).values())
